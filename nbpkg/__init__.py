@@ -1,0 +1,41 @@
+"""Checked answers about model training on Ascend NPUs, from a notebook.
+
+Each name is imported on first use, so that `import nbpkg` does not load torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Error": "errors",
+    "BlockAdapter": "adapters.records",
+    "MethodLocation": "adapters.records",
+    "ParamSource": "adapters.records",
+    "legacy_block_adapters": "adapters.legacy",
+    "mcore_block_adapters": "adapters.mcore",
+    "extract": "extraction.extract",
+    "profile": "profiling.profile",
+    "group_points": "kernels.ops.group_points.operator",
+    "AdsGroupPoints": "kernels.ops.group_points.operator",
+    "golden_data_cache": "kernels.golden.cache",
+    "Kernel": "kernels.record",
+    "sweep": "kernels.sweep",
+    "load": "results.store",
+    "report": "reporting.report",
+    "example": "examples.catalogue",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbpkg' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"nbpkg.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

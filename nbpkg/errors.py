@@ -1,0 +1,30 @@
+"""The one exception that users catch, and help with wording it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from numbers import Integral
+
+
+class Error(RuntimeError):
+    """Something that nbpkg was asked for cannot be done. The message says why."""
+
+    __module__ = "nbpkg"
+
+
+def suggest(typed: object, known: Iterable[object]) -> str:
+    """A sentence for someone who typed a name that does not exist."""
+    names = {str(name).lower(): str(name) for name in known}
+    close = get_close_matches(str(typed).lower(), names, n=1)
+    guess = f"Did you mean {names[close[0]]!r}? " if close else ""
+    return f"{guess}Choose from: {', '.join(names.values()) or '(nothing)'}."
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise Error(f"`{name}` must be a whole number, {least} or more. Got {value!r}.")
+
+
+def describe(error: BaseException) -> str:
+    """An exception as text, with its type unless it is ours."""
+    text = str(error).strip()
+    return text if isinstance(error, Error) else f"{type(error).__name__}: {text}".rstrip(": ")

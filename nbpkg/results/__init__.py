@@ -1,0 +1,1 @@
+"""What every result shares: a table, a display, saving, comparing and exploring."""

@@ -1,0 +1,113 @@
+"""The base of every result."""
+
+from abc import ABC, abstractmethod
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import pandas as pd
+
+from nbpkg.errors import Error
+from nbpkg.results import display, store
+from nbpkg.runtime.files import PathLike, write_text
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from nbpkg.results.explorer import Explorer
+
+
+def typed_table(rows: list[dict[str, Any]], axes: list[str], columns: dict[str, str]) -> pd.DataFrame:
+    """A table whose columns have the same types whatever is missing from it. Axes keep their own."""
+    series = {axis: pd.Series([row[axis] for row in rows]) for axis in axes}
+    for name, dtype in columns.items():
+        series[name] = pd.Series([row.get(name, "" if dtype == "str" else None) for row in rows], dtype=dtype)
+    return pd.DataFrame(series)
+
+
+class Result(ABC):
+    """A table, with what it takes to trust it, show it, save it and compare it."""
+
+    _kind: ClassVar[str]  # its name in a saved file
+    _compared: ClassVar[tuple[str, ...]]  # the columns that `compare` sets side by side
+
+    def __init__(self, tables: dict[str, pd.DataFrame], meta: dict[str, Any]) -> None:
+        self._tables, self.meta = tables, meta
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self._tables["table"]
+
+    @abstractmethod
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the result, on `ax` if one is given."""
+
+    @abstractmethod
+    def explore(self) -> "Explorer":
+        """A widget to look through the result with."""
+
+    @abstractmethod
+    def _keys(self) -> list[str]:
+        """The columns that say what a row is about."""
+
+    @abstractmethod
+    def _verdict(self) -> tuple[str, bool]:
+        """A sentence of facts that are the same on every run, and whether it is good news."""
+
+    @abstractmethod
+    def _details(self) -> list[str]:
+        """The HTML that follows the verdict."""
+
+    def save(self, path: PathLike) -> Path:
+        """Writes one JSON file, which `nbpkg.load` opens on any machine."""
+        return write_text(path, store.dumps(self._kind, self._tables, self.meta))
+
+    def to_csv(self, path: PathLike) -> Path:
+        """Writes the table for a spreadsheet. Text that would run as a formula gets a leading apostrophe."""
+
+        def inert(value: Any) -> Any:
+            risky = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
+            return f"'{value}" if risky else value
+
+        table = self.table if "device" in self.table else self.table.assign(device=self.meta["device"])
+        text = (
+            table.astype(object).map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\r\n")
+        )
+        return write_text(path, "\ufeff" + text)  # without the mark, Excel misreads Chinese
+
+    def compare(self, other: "Result") -> pd.DataFrame:
+        """This result beside another, row by row. The other's columns end in `_other`."""
+        if type(other) is not type(self):
+            raise Error(f"A {type(self).__name__} cannot be compared with a {type(other).__name__}.")
+        keys = [key for key in self._keys() if key in other._keys()]
+        sides = []
+        for result in (self, other):
+            if result.table.duplicated(keys).any():
+                extra = ", ".join(key for key in result._keys() if key not in keys)
+                raise Error(f"The rows cannot be paired: only one of the results varies {extra}.")
+            sides.append(result.table[[*keys, *self._compared]].assign(device=result.meta["device"]))
+        mixed = {key: object for key in keys if sides[0][key].dtype != sides[1][key].dtype}
+        left, right = (side.astype(mixed) for side in sides)
+        order = pd.concat([left[keys], right[keys]]).drop_duplicates()
+        both = order.merge(left, "left", keys).merge(right, "left", keys, suffixes=("", "_other"))
+        return both[keys + [name + end for name in (*self._compared, "device") for end in ("", "_other")]]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Result) or type(other) is not type(self):
+            return NotImplemented
+        same_parts = self.meta == other.meta and self._tables.keys() == other._tables.keys()
+        return same_parts and all(table.equals(other._tables[name]) for name, table in self._tables.items())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__} [{self.meta['device']}]: {self._verdict()[0]}"
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+        """The metadata is what a report lists as its findings."""
+        verdict, good = self._verdict()
+        summary = {"verdict": verdict, "good": good, "origin": display.origin(self.meta)}
+        return {"text/plain": verdict, "text/html": self._repr_html_()}, {"nbpkg": summary}
+
+    def _repr_html_(self) -> str:
+        verdict, good = self._verdict()
+        origin = display.note(display.measured(display.origin(self.meta)))
+        return display.card(escape(verdict), good, [*self._details(), origin])

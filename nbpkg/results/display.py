@@ -1,0 +1,145 @@
+"""HTML for notebooks and reports. Functions take plain text and escape it, unless an argument says `html`.
+
+Whatever differs from run to run goes through `measured`, so that notebook tests can mask it, and it alone.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from html import escape
+from typing import Any
+
+import pandas as pd
+
+_STYLE = """
+.nbpkg {color: var(--jp-content-font-color1, #222); font-family: var(--jp-content-font-family, sans-serif)}
+.nbpkg .verdict {border-left: 4px solid #0072b2; background: #0072b218; padding: .5em .8em; margin: .3em 0}
+.nbpkg .verdict.bad {border-color: #d55e00; background: #d55e0020}
+.nbpkg .note {color: var(--jp-content-font-color2, #555); font-size: .9em; margin: .4em 0}
+.nbpkg .scroll {overflow-x: auto}
+.nbpkg.nbpkg table {border-collapse: collapse; margin: .5em 0; table-layout: auto; font-size: 13px}
+.nbpkg.nbpkg th, .nbpkg.nbpkg td {padding: .25em .6em; text-align: right; white-space: nowrap}
+.nbpkg.nbpkg th {border-bottom: 1px solid #8888; white-space: normal; vertical-align: bottom}
+.nbpkg.nbpkg .text {text-align: left}
+.nbpkg.nbpkg td.long {white-space: normal; min-width: 22em}
+.nbpkg i {display: inline-block; height: .8em; margin-right: .4em; background: #56b4e9}
+.nbpkg summary {cursor: pointer; display: list-item}
+.nbpkg.nbpkg pre {margin: .4em 0; padding: .6em; background: #8881; overflow-x: auto; white-space: pre}
+""".replace("\n", "")
+
+
+def measured(text: str) -> str:
+    return _masked(escape(" ".join(text.split())))
+
+
+def _masked(html: str) -> str:
+    return f'<span class="measured">{html}</span>'
+
+
+def panel(html_parts: Iterable[str]) -> str:
+    return f'<div class="nbpkg"><style>{_STYLE}</style>{"".join(html_parts)}</div>'
+
+
+def card(verdict_html: str, good: bool, html_parts: Iterable[str]) -> str:
+    sign, style = ("✓", "verdict") if good else ("✗", "verdict bad")
+    return panel([f'<div class="{style}"><b>{sign}</b> {verdict_html}</div>', *html_parts])
+
+
+def paragraph(html: str) -> str:
+    return f"<p>{html}</p>"
+
+
+def note(html: str) -> str:
+    return f'<p class="note">{html}</p>'
+
+
+def bullets(lines: Iterable[str]) -> str:
+    items = "".join(f"<li>{escape(line)}</li>" for line in lines)
+    return items and f"<ul>{items}</ul>"
+
+
+def folded(summary_html: str, html: str) -> str:
+    return f"<details><summary>{summary_html}</summary>{html}</details>"
+
+
+def code(source: str) -> str:
+    return f"<pre>{escape(source)}</pre>"
+
+
+def plural(count: int, noun: str, nouns: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
+
+
+def scaled(value: float, base: int, units: list[str]) -> tuple[float, str]:
+    """The largest of `units` that is no more than `value`, with its size."""
+    power = max([0, *(power for power in range(len(units)) if abs(value) >= base**power)])
+    return base**power, units[power]
+
+
+BYTES, COUNTS = (1024, ["B", "KiB", "MiB", "GiB", "TiB"]), (1000, ["", "k", "M", "G", "T", "P"])
+
+
+def _digits(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def size(value: float) -> str:
+    unit, name = scaled(value, *BYTES)
+    return f"{_digits(value / unit)} {name}"
+
+
+def amount(value: float) -> str:
+    unit, name = scaled(value, *COUNTS)
+    return f"{_digits(value / unit)} {name}".strip()
+
+
+def text_of(column: str, value: Any) -> str:
+    """A cell as people read it, its unit known from the column's name."""
+    if pd.isna(value):
+        return "–"
+    if isinstance(value, str) or pd.api.types.is_bool(value):
+        return str(value)
+    formats: dict[tuple[str, ...], Callable[[float], str]] = {
+        ("bytes",): size,
+        ("flops", "flops_per_s"): amount,
+        ("share", "explained"): "{:.0%}".format,
+        ("params",): "{:,.0f}".format,
+    }
+    whole = str if pd.api.types.is_integer(value) else _digits
+    return next((write for endings, write in formats.items() if column.endswith(endings)), whole)(value)
+
+
+def heading_of(column: str) -> str:
+    words = column.removesuffix("_bytes").replace("flops_per_s", "FLOP/s").replace("flops", "FLOPs")
+    return (words.removesuffix("_ms") + " (ms)" * column.endswith("_ms")).replace("_", " ")
+
+
+def table(
+    frame: pd.DataFrame, varying: Collection[str] = (), bars: Collection[str] = (), limit: int = 40
+) -> str:
+    """A table of at most `limit` rows. `varying` columns are measured; `bars` ones are drawn as well."""
+    shown = frame.head(limit)
+    heads, columns = [], []
+    for name in frame.columns:
+        texts = [text_of(name, value) for value in shown[name].tolist()]
+        wordy = not pd.api.types.is_numeric_dtype(frame[name])
+        long = wordy and (name in ("message", "reason", "findings") or max(map(len, texts), default=0) > 60)
+        style = ' class="text long"' if long else ' class="text"' if wordy or name in bars else ""
+        cells = [escape(" ".join(text.split())) for text in texts]
+        if name in bars:
+            widths = (shown[name].astype(float) / frame[name].astype(float).max()).fillna(0) * 9
+            cells = [f'<i style="width:{w:.2f}em"></i>{cell}' for w, cell in zip(widths, cells, strict=True)]
+        heads.append(f"<th{style.replace(' long', '')}>{escape(heading_of(name))}</th>")
+        columns.append([f"<td{style}>{_masked(cell) if name in varying else cell}</td>" for cell in cells])
+    body = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*columns, strict=True))
+    rest = note(f"… and {plural(len(frame) - limit, 'more row')}.") if len(frame) > limit else ""
+    head = f"<thead><tr>{''.join(heads)}</tr></thead>"
+    return f'<div class="scroll"><table>{head}<tbody>{body}</tbody></table></div>{rest}'
+
+
+def device_of(meta: Mapping[str, Any]) -> str:
+    return f"{meta['device']} ({meta['device_name']})"
+
+
+def origin(meta: Mapping[str, Any]) -> str:
+    """The device and the versions, in a line."""
+    seed = [] if meta["seed"] is None else [f"seed {meta['seed']}"]
+    return " · ".join([device_of(meta), *(f"{name} {v}" for name, v in meta["versions"].items()), *seed])

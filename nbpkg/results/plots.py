@@ -1,0 +1,52 @@
+"""The style that every plot shares."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from nbpkg.results.display import device_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# The palette of Okabe and Ito, whose colours stay apart under every common colour blindness.
+BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY = PALETTE = (
+    "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999",
+)  # fmt: skip
+
+
+def look(index: int) -> dict[str, Any]:
+    """A fill for bars, hatched once the colours run out."""
+    hatches = ["", "//", "..", "xx"]
+    hatch = hatches[index // len(PALETTE) % len(hatches)]
+    return {"color": PALETTE[index % len(PALETTE)], "hatch": hatch, "edgecolor": "white", "linewidth": 0.5}
+
+
+def plain(text: object) -> str:
+    """Keeps matplotlib from reading a name as mathematics, or hiding it from the legend."""
+    return str(text).replace("$", r"\$").replace("_", "\u200b_", str(text).startswith("_"))
+
+
+def canvas(ax: "Axes | None", height: float = 3.6) -> "Axes":
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(
+            figsize=(8, min(height, 14)), dpi=110, layout="constrained", facecolor="white"
+        )
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def finish(
+    ax: "Axes", title: str, x: str, y: str, meta: Mapping[str, Any], how: str = "measured on"
+) -> "Axes":
+    """Labels the plot, and names the device in a way that keeps the Axes' repr the same on every machine."""
+    ax.set_title(plain(title), loc="left", fontweight="bold", fontsize=11, pad=18)
+    where = textwrap.shorten(f"{how} {device_of(meta)}", 100)
+    ax.annotate(plain(where), (0, 1), (0, 5), "axes fraction", "offset points", fontsize=8, color="#555555")
+    ax.set(xlabel=plain(x), ylabel=plain(y))
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    return ax

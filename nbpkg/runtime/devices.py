@@ -1,0 +1,128 @@
+"""Choosing a device and talking to it. One code path serves npu, cuda and cpu."""
+
+import os
+import platform
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbpkg.errors import Error, describe, suggest
+
+# An NPU comes first: importing mx_driving makes `torch.cuda.is_available()` true on one.
+KINDS = ("npu", "cuda", "cpu")
+FLOAT_TYPES = {
+    "float64": torch.float64,
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+_SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+CPU = torch.device("cpu")
+
+
+def choose_device(wanted: str | torch.device | None = None) -> torch.device:
+    """The device that was asked for, else `NBPKG_DEVICE`, else the best one present."""
+    name = str(wanted or os.environ.get("NBPKG_DEVICE", "")).strip().lower()
+    kind, _, index = (name or next(kind for kind in KINDS if not why_absent(kind))).partition(":")
+    asked = f"device {name!r}" + ("" if wanted else " (from NBPKG_DEVICE)")
+    if kind not in KINDS or (index and not index.isdecimal()):
+        raise Error(f"There is no {asked}. {suggest(kind, KINDS)}")
+    if reason := why_absent(kind):
+        raise Error(f"The {asked} cannot be used: {reason}")
+    if kind == "cpu":
+        return CPU
+    count = torch.get_device_module(kind).device_count()
+    if index and int(index) >= count:
+        raise Error(f"The {asked} cannot be used: this machine has {count}, numbered from 0.")
+    return torch.device(kind, int(index) if index else torch.get_device_module(kind).current_device())
+
+
+def why_absent(kind: str) -> str | None:
+    """Why no device of this kind can be used, or None if one can."""
+    if kind == "npu":
+        if not hasattr(torch, "npu") and (reason := _load_torch_npu()):
+            return reason
+        if not torch.get_device_module("npu").is_available():
+            return "torch_npu finds no card. Check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES."
+    if kind == "cuda" and not why_absent("npu"):
+        return "this is an Ascend machine, where CUDA calls are only redirected. Ask for 'npu'."
+    if kind == "cuda" and not torch.cuda.is_available():
+        return f"torch {torch.__version__} finds no CUDA card."
+    return None
+
+
+@cache
+def _load_torch_npu() -> str | None:
+    if find_spec("torch_npu") is None:
+        version = torch.__version__.partition("+")[0]
+        return f"torch_npu is not installed. Run: pip install 'torch-npu=={version}.*'"
+    try:
+        import_module("torch_npu")
+    except Exception as error:
+        return f"torch_npu does not load ({describe(error)}). Install CANN, and source its set_env.sh."
+    return None
+
+
+def backend(device: torch.device) -> Any:
+    """`torch.npu`, `torch.cuda` or `torch.cpu`."""
+    return torch.get_device_module(device.type)
+
+
+def selected(device: torch.device) -> AbstractContextManager[Any]:
+    """Makes a card the current one of its kind."""
+    return nullcontext() if device.type == "cpu" else backend(device).device(device.index)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        backend(device).synchronize(device)
+
+
+def release_memory(device: torch.device) -> None:
+    if device.type != "cpu":
+        backend(device).empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    signs = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return str(backend(device).get_device_name(device.index))  # torch_npu names this argument otherwise
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return models[0] if models else platform.machine()
+
+
+def dtype_name(dtype: object) -> str:
+    """'float16' for torch.float16, 'fp16' and 'float16' alike."""
+    name = str(dtype).lower().removeprefix("torch.")
+    return _SHORT_NAMES.get(name, name)
+
+
+def choose_dtype(dtype: str | torch.dtype, device: torch.device = CPU) -> torch.dtype:
+    """A floating type, provided that the device really computes in it."""
+    name = dtype_name(dtype)
+    if name not in FLOAT_TYPES:
+        raise Error(f"{str(dtype)!r} is not a floating type. {suggest(name, FLOAT_TYPES)}")
+    if reason := why_unsupported(FLOAT_TYPES[name], device):
+        raise Error(reason)
+    return FLOAT_TYPES[name]
+
+
+def why_unsupported(dtype: torch.dtype, device: torch.device) -> str | None:
+    if dtype == torch.float64 and device.type == "npu":
+        return "An NPU has no float64: it would silently compute in float32."
+    if dtype == torch.bfloat16 and device.type != "cpu" and not backend(device).is_bf16_supported():
+        return f"{device_name(device)} has no bfloat16."
+    return None

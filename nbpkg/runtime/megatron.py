@@ -1,0 +1,98 @@
+"""Megatron takes CUDA for granted. Inside these scopes, and nowhere else, another device stands in."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+from unittest import mock
+
+import torch
+
+from nbpkg.runtime.devices import backend
+
+_RANDOM = "megatron.core.tensor_parallel.random"
+_MOE = "megatron.core.transformer.moe.moe_utils"
+_STATE = "megatron.core.parallel_state"
+_standing_in: ContextVar[bool] = ContextVar("standing_in", default=False)
+
+
+def is_megatron(model: torch.nn.Module) -> bool:
+    classes = {type(module) for module in model.modules()}
+    return any(base.__module__.startswith("megatron.") for cls in classes for base in cls.__mro__)
+
+
+@contextmanager
+def standing_in_for_cuda(device: torch.device) -> Iterator[None]:
+    """Lets Megatron's layers run on `device`. Entering it twice is free."""
+    with ExitStack() as stack:
+        if not _standing_in.get():
+            stack.callback(_standing_in.reset, _standing_in.set(True))
+            _mend_gaps(stack)
+            # On an NPU, MindSpeed and transfer_to_npu redirect torch.cuda themselves, and then claim CUDA.
+            if device.type == "cpu" or not torch.cuda.is_available():
+                _redirect_cuda(stack, device)
+        yield
+
+
+def _replace(stack: ExitStack, module: str, name: str, value: Any) -> None:
+    if hasattr(sys.modules.get(module), name):
+        stack.enter_context(mock.patch.object(sys.modules[module], name, value))
+
+
+def _mend_gaps(stack: ExitStack) -> None:
+    """What a model misses on any device, when it is built outside Megatron's training script."""
+    if _MOE in sys.modules and not hasattr(sys.modules[_MOE], "te_general_gemm"):
+        # 0.16.1 leaves this name undefined when Transformer Engine is absent.
+        stack.enter_context(mock.patch.object(sys.modules[_MOE], "te_general_gemm", None, create=True))
+    if tracker := _tracker():
+        fork = type(tracker).fork
+
+        def fork_if_seeded(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return fork(self, *args, **kwargs) if self.get_states() else nullcontext()
+
+        stack.enter_context(mock.patch.object(type(tracker), "fork", fork_if_seeded))
+
+
+def _redirect_cuda(stack: ExitStack, device: torch.device) -> None:
+    generator = torch if device.type == "cpu" else backend(device)
+
+    def causal_mask(size: int) -> torch.Tensor:
+        return torch.ones(size, size, dtype=torch.bool, device=device).triu(1)
+
+    _replace(stack, "torch.cuda", "current_device", lambda: str(device))
+    _replace(stack, "torch.cuda", "get_rng_state", lambda *_, **__: generator.get_rng_state())
+    _replace(stack, _RANDOM, "_get_cuda_rng_state", lambda *_, **__: generator.get_rng_state())
+    _replace(stack, _RANDOM, "_set_cuda_rng_state", lambda state, *_, **__: generator.set_rng_state(state))
+    _replace(stack, "megatron.core.fusions.fused_softmax", "get_default_causal_mask", causal_mask)
+    # Megatron compiles its small functions for CUDA; elsewhere that takes minutes and a C++ compiler.
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _tracker() -> Any:
+    return sys.modules[_RANDOM].get_cuda_rng_tracker() if _RANDOM in sys.modules else None
+
+
+def save_tracker_state() -> Callable[[], None]:
+    """Returns a function that rewinds the generators which Megatron keeps for dropout."""
+    tracker = _tracker()
+    states = tracker.get_states() if tracker else {}
+    return lambda: tracker.set_states(dict(states)) if states else None
+
+
+@contextmanager
+def own_scratch_space(model: torch.nn.Module) -> Iterator[None]:
+    """Keeps our runs out of Megatron's global buffers, caches and loss logs, which ignore the device."""
+
+    def clear_caches() -> None:
+        for cls in {type(module) for module in model.modules()}:
+            getattr(cls.forward, "cache_clear", lambda: None)()
+
+    with ExitStack() as stack:
+        if scratch := getattr(sys.modules.get(_STATE), "_GLOBAL_MEMORY_BUFFER", None):
+            stack.enter_context(mock.patch.object(scratch, "buffer", {}))
+        for module in (_STATE, _MOE):
+            _replace(stack, module, "_MOE_LAYER_WISE_LOGGING_TRACKER", {})
+        clear_caches()
+        stack.callback(clear_caches)
+        yield

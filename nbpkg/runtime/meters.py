@@ -1,0 +1,139 @@
+"""Meters split a stretch of work into labelled spans, and measure each."""
+
+import gc
+import os
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._C._profiler import RecordScope
+from torch.autograd import profiler
+
+from nbpkg.errors import Error
+from nbpkg.runtime.devices import backend, synchronize
+
+
+class Meter:
+    """Follows the label of the running span. Subclasses measure something on the way."""
+
+    label: Hashable = None
+
+    def mark(self, label: Hashable) -> None:
+        """Ends the running span and starts one with this label. Spans labelled None count for nothing."""
+        self.label = label
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds all the spans."""
+        yield
+
+
+class Stopwatch(Meter):
+    """Milliseconds by label. It waits for the device at each mark, so queued work lands in its own span."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.ms: dict[Hashable, float] = defaultdict(float)
+        self._since = 0.0
+
+    def mark(self, label: Hashable) -> None:
+        synchronize(self.device)
+        now = time.perf_counter()
+        if self.label is not None:
+            self.ms[self.label] += (now - self._since) * 1e3
+        self.label, self._since = label, now
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if gc.isenabled():  # a collection would be charged to whichever span it fell in
+                gc.disable()
+                stack.callback(gc.enable)
+            yield
+
+
+@dataclass
+class Span:
+    """Bytes held at the end of a span, and at its fullest, beyond those held at its start."""
+
+    label: Hashable
+    net: int = 0
+    peak: int = 0
+
+
+def peak_of(spans: list[Span]) -> int:
+    """The most that these spans would hold, run one after another."""
+    held = peak = 0
+    for span in spans:
+        peak = max(peak, held + span.peak)
+        held += span.net
+    return peak
+
+
+class MemoryMeter(Meter):
+    """Reads a card's allocator counters."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.spans: list[Span] = []
+        self._start = 0
+
+    def mark(self, label: Hashable) -> None:
+        card = backend(self.device)
+        synchronize(self.device)  # also initialises the card, which resetting its peak takes for granted
+        held = card.memory_allocated(self.device)
+        if self.label is not None:
+            peak = card.max_memory_allocated(self.device)
+            self.spans.append(Span(self.label, held - self._start, peak - self._start))
+        card.reset_peak_memory_stats(self.device)
+        self.label, self._start = label, held
+
+
+class _HostMemoryMeter(MemoryMeter):
+    """The CPU's allocator keeps no counters, but it tells torch's profiler of every allocation."""
+
+    _MARK = "nbpkg.mark"
+
+    def mark(self, label: Hashable) -> None:
+        self.spans.append(Span(label))
+        with profiler.record_function(self._MARK):
+            pass
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        setup = profiler.profile(profile_memory=True, use_kineto=True)
+        with quiet_profiler():
+            torch.autograd._prepare_profiler(setup.config(), setup.kineto_activities)
+            # Leaving operators out of the record makes this several times cheaper than torch.profiler.
+            scopes = {RecordScope.USER_SCOPE}
+            torch.autograd._enable_profiler(setup.config(), setup.kineto_activities, scopes)  # type: ignore[call-arg]
+            try:
+                yield
+            finally:
+                events: list[Any] = torch.autograd._disable_profiler().events()
+        spans, span = iter(self.spans), Span(None)
+        for event in sorted(events, key=lambda event: event.start_ns()):
+            if event.name() == self._MARK:
+                span = next(spans)
+            elif event.name() == "[memory]" and event.device_type() == torch.autograd.DeviceType.CPU:
+                span.net += event.nbytes()
+                span.peak = max(span.peak, span.net)
+        self.spans = [span for span in self.spans if span.label is not None]
+
+
+def memory_meter(device: torch.device) -> MemoryMeter:
+    return _HostMemoryMeter(device) if device.type == "cpu" else MemoryMeter(device)
+
+
+@contextmanager
+def quiet_profiler() -> Iterator[None]:
+    """Makes sure that torch's profiler is free, and keeps it from logging each start and stop."""
+    if torch.autograd._profiler_enabled():
+        raise Error("torch's profiler is already running, and only one can. Call nbpkg outside it.")
+    with mock.patch.dict(os.environ, KINETO_LOG_LEVEL=os.environ.get("KINETO_LOG_LEVEL", "6")):
+        yield
