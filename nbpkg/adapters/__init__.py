@@ -1,0 +1,1 @@
+"""What a block is, and where Megatron's blocks lie. Data only."""

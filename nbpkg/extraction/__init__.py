@@ -1,0 +1,1 @@
+"""Cut a model into blocks, and prove that the blocks reproduce it."""

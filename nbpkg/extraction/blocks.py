@@ -1,0 +1,112 @@
+"""Blocks, however they were found."""
+
+import html
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from nbpkg.errors import Error, suggest
+from nbpkg.extraction.state import device_of, running_on
+from nbpkg.extraction.step import Inputs, Mark, Step
+from nbpkg.results import display
+
+OTHER = "other"  # the row for whatever no block owns
+
+
+class UnknownBlock(Error, KeyError):
+    __str__ = Error.__str__
+
+
+class Block(ABC):
+    """A callable part of a model."""
+
+    name: str
+    source: str
+
+    @abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __repr__(self) -> str:
+        return f"<Block {self.name!r}>"
+
+    def _repr_html_(self) -> str:
+        return display.code(self.source)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of the step that is measured as one. A block has one or more."""
+
+    label: str  # as the chain marks it
+    block: str
+    count: int
+    parameters: dict[str, int]  # the size of each that it owns
+
+
+def claim(modules: list[nn.Module], unowned: dict[int, tuple[str, int]]) -> dict[str, int]:
+    """Takes the modules' parameters out of `unowned`, so that a shared one goes to its first owner."""
+    return dict(unowned.pop(id(p)) for module in modules for p in module.parameters() if id(p) in unowned)
+
+
+def all_parameters(model: nn.Module) -> dict[int, tuple[str, int]]:
+    return {id(parameter): (name, parameter.numel()) for name, parameter in model.named_parameters()}
+
+
+class Blocks(Mapping[str, Block], ABC):
+    """A model's blocks by name, in order, proven to reproduce it on one batch."""
+
+    parts: list[Part]
+    proof: str  # how closely the chain agrees with the model
+    cold_ms: dict[Hashable, float]  # the very first step, by part and direction
+    _blocks: Mapping[str, Block]
+
+    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
+        self._model, self._inputs = model, inputs
+
+    @property
+    def names(self) -> list[str]:
+        return list(self)
+
+    def run(self) -> Any:
+        """Chains the blocks on the batch that they were proven on, and returns what the last gives."""
+        with running_on(self._model, device_of(self._model)):
+            return self.chain(dict(self._inputs), lambda _: None)
+
+    @abstractmethod
+    def observe(self, inputs: Inputs, mark: Mark) -> Any:
+        """Runs the uncut model, and learns from it what the chain needs to know."""
+
+    @abstractmethod
+    def forget(self) -> None:
+        """Lets go of what was kept only for the proof."""
+
+    @abstractmethod
+    def chain(self, inputs: Inputs, mark: Mark) -> Any:
+        """Runs the blocks in order, marking each part as it starts."""
+
+    def first_fault(self, step: Step) -> str | None:
+        """Where the chain's forward pass first leaves the model's, if that can be told."""
+        return None
+
+    def __getitem__(self, name: str) -> Block:
+        if name not in self._blocks:
+            raise UnknownBlock(f"There is no block {name!r}. {suggest(name, self)}")
+        return self._blocks[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._blocks)
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def __repr__(self) -> str:
+        return f"{len(self)} blocks that reproduce the model: {', '.join(self)}"
+
+    def _repr_html_(self) -> str:
+        proof = display.measured(f"{self.proof}, on {device_of(self._model)}")
+        sources = [display.folded(html.escape(name), block._repr_html_()) for name, block in self.items()]
+        verdict = f"{len(self)} blocks reproduce the model's loss and every gradient ({proof})."
+        return display.card(verdict, True, sources)
