@@ -1,0 +1,133 @@
+"""What `nbpkg.profile` returns."""
+
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from nbpkg.errors import Error
+from nbpkg.profiling import views
+from nbpkg.results import display
+from nbpkg.results.base import Result, typed_table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from nbpkg.profiling.profile import Job
+    from nbpkg.results.explorer import Explorer
+
+_TIMES = dict.fromkeys(["forward_ms", "forward_spread_ms", "backward_ms", "backward_spread_ms"], "float64")
+COLUMNS = {
+    "table": {"block": "str"}
+    | dict.fromkeys(["count", "params", "flops", "forward_flops"], "Int64")
+    | _TIMES
+    | {"cold_ms": "float64", "flops_per_s": "float64"}
+    | {"activation_bytes": "Int64", "peak_bytes": "Int64", "status": "str"},
+    "totals": dict.fromkeys(["step_ms", "step_spread_ms", "cold_ms"], "float64")
+    | {"peak_bytes": "Int64", "explained": "float64", "repeats": "Int64"}
+    | dict.fromkeys(["proof", "status", "message"], "str"),
+    "samples": {"block": "str", "repeat": "Int64", "forward_ms": "float64", "backward_ms": "float64"},
+}
+_NOISY = 0.1  # a spread above this share of the median earns a warning
+
+
+class Profile(Result):
+    """Time, memory and arithmetic. `table` has a row for each block at each grid point."""
+
+    _kind = "profile"
+    _compared = ("forward_ms", "backward_ms", "activation_bytes", "peak_bytes")
+    _job: "Job | None" = None
+
+    @classmethod
+    def from_rows(cls, rows: dict[str, list[dict[str, Any]]], meta: dict[str, Any], job: "Job") -> "Profile":
+        tables = {name: typed_table(rows[name], meta["axes"], columns) for name, columns in COLUMNS.items()}
+        profile = cls(tables, meta)
+        profile._job = job
+        return profile
+
+    @property
+    def totals(self) -> pd.DataFrame:
+        """The uncut model at each grid point. `explained` is the blocks' time over the step's."""
+        return self._tables["totals"]
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """Every timing behind the medians."""
+        return self._tables["samples"]
+
+    def measure(self, **point: Any) -> "Profile":
+        """A new Profile with one more grid point, or with that point measured again."""
+        axes = self.meta["axes"]
+        if set(point) != set(axes):
+            raise Error(f"A point of this grid has the axes {axes}, not {list(point)}.")
+        new = self._live().run([{axis: point[axis] for axis in axes}], progress=False)
+        for name, table in self._tables.items():
+            rest = table[~views.at(table, new.totals.iloc[0][axes].to_dict())]
+            new._tables[name] = pd.concat([rest, new._tables[name]], ignore_index=True)
+        new.meta |= {
+            "interrupted": self.meta["interrupted"],
+            "sources": self.meta["sources"] | new.meta["sources"],
+        }
+        return new
+
+    def _live(self) -> "Job":
+        if self._job is None:
+            raise Error(
+                "This profile was loaded from a file, and has no model to run. Profile the model again."
+            )
+        return self._job
+
+    def compare(self, other: Result) -> pd.DataFrame:
+        """Two profiles side by side. `ratio` is the other's time over this one's, and `change` is "faster" or
+        "slower" only where the medians differ by more than both spreads together, and by 5%."""
+        both = super().compare(other)
+        keys = [key for key in self._keys() if key in both]
+        times, spreads = [], []
+        for side in (self, other):
+            rows = (
+                both[keys].astype(object).merge(side.table.astype(dict.fromkeys(keys, object)), "left", keys)
+            )
+            times.append(rows.forward_ms + rows.backward_ms)
+            spreads.append(rows.forward_spread_ms + rows.backward_spread_ms)
+        noise = np.maximum(spreads[0] + spreads[1], 0.05 * times[0])
+        gap = times[1] - times[0]
+        change = np.select([gap.isna(), gap > noise, gap < -noise], ["unpaired", "slower", "faster"], "noise")
+        return both.assign(
+            ratio=times[1] / times[0], noise_ms=noise, significant=gap.abs() > noise, change=change
+        )
+
+    def plot(self, ax: "Axes | None" = None, *, metric: str = "time") -> "Axes":
+        """Bars of "time", "activation_bytes", "peak_bytes", "flops" or "params"."""
+        return views.plot(self, ax, metric)
+
+    def explore(self) -> "Explorer":
+        return views.explore(self)
+
+    def _keys(self) -> list[str]:
+        return [*self.meta["axes"], "block"]
+
+    def _verdict(self) -> tuple[str, bool]:
+        done = self.totals.status == "ok"
+        model, blocks = self.meta["model"], display.plural(len(self.meta["sources"]), "block")
+        where = f" at {display.plural(done.sum(), 'grid point')}" if self.meta["axes"] else ""
+        text = f"{model} in {blocks}, proven to give its loss and gradients, and measured{where}."
+        text = text if done.any() else f"{model} was not measured."
+        if not done.all():
+            text += f" {display.plural((~done).sum(), 'point')} ran out of memory."
+        text += " Interrupted before the end of the grid." * self.meta["interrupted"]
+        return text, bool(done.all()) and not self.meta["interrupted"]
+
+    def _details(self) -> list[str]:
+        axes, done = self.meta["axes"], self.totals[self.totals.status == "ok"]
+        parts = []
+        if len(done):
+            point = done[axes].astype(object).iloc[-1].to_dict()
+            parts += [display.paragraph(views.finding(self, point)), views.block_table(self, point)]
+        columns = ["step_ms", "step_spread_ms", "cold_ms", "peak_bytes", "explained", "proof"]
+        trouble = ["status"] * (len(done) < len(self.totals))
+        parts += [display.paragraph(f"The uncut model, in {escape(self.meta['dtype'])}:")]
+        parts += [display.table(self.totals[axes + columns + trouble], varying=columns)]
+        noisy = (done.step_spread_ms > _NOISY * done.step_ms).any()
+        warning = f"Noisy: a step's spread exceeds {_NOISY:.0%} of its median. Try more `repeats`."
+        return [*parts, display.note(display.measured(warning * bool(noisy)))]

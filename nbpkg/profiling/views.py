@@ -1,0 +1,153 @@
+"""A Profile's tables, plot and explorer."""
+
+import ast
+from contextlib import suppress
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from nbpkg.errors import Error, suggest
+from nbpkg.results import display, plots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from nbpkg.profiling.result import Profile
+    from nbpkg.results.explorer import Explorer
+
+METRICS = {
+    "time": "time",
+    "activation_bytes": "saved activations",
+    "peak_bytes": "peak memory",
+    "flops": "arithmetic",
+    "params": "parameters",
+}
+Point = dict[str, Any]
+
+
+def at(table: pd.DataFrame, point: Point) -> pd.Series:
+    """Which rows belong to a grid point."""
+    matches = pd.Series(True, table.index)
+    for axis, value in point.items():
+        matches &= table[axis] == value
+    return matches
+
+
+def _points(profile: "Profile") -> dict[str, Point]:
+    axes = profile.meta["axes"]
+    points = profile.totals[axes].to_dict("records") if axes else [{}]
+    return {_name(point) or "the batch": point for point in points}
+
+
+def _name(point: Point) -> str:
+    return ", ".join(f"{axis}={value}" for axis, value in point.items())
+
+
+def _rows(profile: "Profile", point: Point) -> pd.DataFrame:
+    rows = profile.table[at(profile.table, point)]
+    time = rows.forward_ms + rows.backward_ms
+    return rows.assign(time=time, time_share=time / time.sum())
+
+
+def finding(profile: "Profile", point: Point) -> str:
+    rows = _rows(profile, point)
+    slowest, fullest = rows.loc[rows.time.idxmax()], rows.loc[rows.activation_bytes.idxmax()]
+    text = f"{slowest.block} takes {slowest.time_share:.0%} of the time"
+    if saved := rows.activation_bytes.sum():
+        who = "and" if fullest.block == slowest.block else f"and {fullest.block}"
+        text += f", {who} holds {fullest.activation_bytes / saved:.0%} of the saved activations"
+    return escape(f"At {_name(point)}: " * bool(point)) + display.measured(text) + "."
+
+
+def block_table(profile: "Profile", point: Point) -> str:
+    varying = ["forward_ms", "backward_ms", "time_share", "flops_per_s", "activation_bytes", "peak_bytes"]
+    rows = _rows(profile, point)[["block", "count", "params", "flops", *varying]]
+    # Fused kernels change what is counted, so FLOPs too depend on the device.
+    return display.table(rows, ["flops", *varying], bars=["time_share"])
+
+
+def plot(profile: "Profile", ax: "Axes | None", metric: str) -> "Axes":
+    if metric not in METRICS:
+        raise Error(f"There is no metric {metric!r}. {suggest(metric, METRICS)}")
+    points = _points(profile)
+    rows = {name: _rows(profile, point).query("status == 'ok'") for name, point in points.items()}
+    if len(points) == 1:
+        columns = ["forward_ms", "backward_ms"] if metric == "time" else [metric]
+        bars = next(iter(rows.values())).set_index("block")[columns].astype(float)
+        bars.columns = [column.removesuffix("_ms") for column in columns]
+    else:
+        by_point = [each.set_index("block")[metric].astype(float) for each in rows.values()]
+        bars = pd.DataFrame(by_point, [" × ".join(map(str, point.values())) for point in points.values()])
+    stacked = metric != "peak_bytes"  # peaks do not add up
+    largest = bars.fillna(0).sum(axis=1).max()
+    scale, unit = display.scaled(largest, *(display.BYTES if "bytes" in metric else display.COUNTS))
+    scale, unit = (1, "ms") if metric == "time" else (scale, unit + "FLOP" * (metric == "flops"))
+
+    ax = plots.canvas(ax, max(1.5 + 0.36 * len(bars), 1 + 0.25 * len(bars.columns)))
+    places, left = pd.Series(range(len(bars)), bars.index, float), 0.0
+    for index, name in enumerate(bars):
+        widths, label = bars[name].fillna(0) / scale, plots.plain(name) if len(bars.columns) > 1 else None
+        height = 0.7 if stacked else 0.8 / len(bars.columns)
+        shift = 0 if stacked else (index + 0.5) * height - 0.4
+        ax.barh(places + shift, widths, height, left, label=label, **plots.look(index))
+        left = left + widths * stacked
+    if len(points) > 1 and metric in ("time", "peak_bytes"):
+        whole = profile.totals["step_ms" if metric == "time" else metric].astype(float) / scale
+        ax.plot(whole, places, "k|", markersize=16, markeredgewidth=1.5, label="uncut model")
+    for place in profile.totals.index[profile.totals.status != "ok"]:
+        ax.annotate(" out of memory", (0, place), va="center", color=plots.RED)
+    ax.set_yticks(places, map(plots.plain, bars.index))
+    ax.set_ylim(max(len(bars), 1) - 0.5, -0.5)
+    ax.grid(axis="x", alpha=0.3)
+    title = f"{profile.meta['model']}: {METRICS[metric]} by block, in {profile.meta['dtype']}"
+    side = " × ".join(profile.meta["axes"]) if len(points) > 1 else "block"
+    return plots.finish(ax, title, METRICS[metric] + f" ({unit})" * bool(unit), side, profile.meta)
+
+
+def explore(profile: "Profile") -> "Explorer":
+    import ipywidgets as widgets
+
+    from nbpkg.results.explorer import Explorer, choice
+
+    def view(metric: str, point: str, block: str | None) -> list[str]:
+        rows = _rows(profile, _points(profile)[point]).rename(columns={"time": "time_ms"})
+        column = "time_ms" if metric == "time" else metric
+        shown = ["block", "count", column] + ["status"] * bool((rows.status != "ok").any())
+        table = display.table(rows[shown], [column], [column], limit=200)
+        source = display.code(profile.meta["sources"][block]) if block else ""
+        return [table, source, display.note(display.measured(display.origin(profile.meta)))]
+
+    explorer = Explorer(
+        f"Explorer of {profile.meta['model']}'s profile",
+        view,
+        metric=choice("Metric", [(label, metric) for metric, label in METRICS.items()]),
+        point=choice("Grid point", list(_points(profile))),
+        block=choice(
+            "Source of", [("(no block)", None), *((name, name) for name in profile.meta["sources"])]
+        ),
+    )
+    *_, last = _points(profile).values()
+    fields = {
+        axis: widgets.Text(str(v), description=axis, layout={"width": "13em"}) for axis, v in last.items()
+    }
+
+    def measure() -> list[str]:
+        nonlocal profile
+        profile = explorer.result = profile.measure(**{axis: _typed(f.value) for axis, f in fields.items()})
+        menu = explorer.controls["point"]
+        menu.options = list(_points(profile))
+        menu.value = menu.options[-1]
+        explorer.refresh()
+        return [display.note("Measured. The explorer's <code>.result</code> has the new point.")]
+
+    explorer.result = profile
+    if profile._job:
+        explorer.add_action("Measure", measure, *fields.values())
+    return explorer
+
+
+def _typed(text: str) -> Any:
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text.strip())
+    return text.strip()

@@ -1,0 +1,30 @@
+"""The independent measurements that benchmarks and tests hold nbpkg against."""
+
+import itertools
+import statistics
+import time
+
+import torch
+
+
+def allocator_peak(model, step):
+    """The most that the CPU's allocator held during `step`, by torch.profiler's public events."""
+    step()  # fills whatever caches the model keeps
+    model.zero_grad()
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        step()
+    model.zero_grad()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+
+
+def seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def race(calls, rounds=9):
+    """Median seconds of each call. They take turns, after one round to warm up."""
+    times = [[seconds(call) for call in calls.values()] for _ in range(rounds + 1)][1:]
+    return dict(zip(calls, map(statistics.median, zip(*times, strict=True)), strict=True))
