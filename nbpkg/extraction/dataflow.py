@@ -113,7 +113,7 @@ class Flow:
             if missing and node not in self.run_by:
                 self.recomputed.add(node)
             else:
-                self.carried |= dict.fromkeys(sorted(missing), self.run_by[node])
+                self.carried.update((name, self.run_by[node]) for name in sorted(missing))
                 self.handed_at = dict.fromkeys(sorted(wanted), node) | self.handed_at
                 return live
         self._taken += 1

@@ -35,7 +35,7 @@ _NOISY = 0.1  # a spread above this share of the median earns a warning
 class Profile(Result):
     """Time, memory and arithmetic. `table` has a row for each block at each grid point."""
 
-    _kind = "profile"
+    _kind, _columns = "profile", COLUMNS
     _compared = ("forward_ms", "backward_ms", "activation_bytes", "peak_bytes")
     _job: "Job | None" = None
 

@@ -1,7 +1,5 @@
 """A Profile's tables, plot and explorer."""
 
-import ast
-from contextlib import suppress
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +7,7 @@ import pandas as pd
 
 from nbpkg.errors import Error, suggest
 from nbpkg.results import display, plots
+from nbpkg.runtime.naming import typed_value
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -134,7 +133,9 @@ def explore(profile: "Profile") -> "Explorer":
 
     def measure() -> list[str]:
         nonlocal profile
-        profile = explorer.result = profile.measure(**{axis: _typed(f.value) for axis, f in fields.items()})
+        profile = explorer.result = profile.measure(
+            **{axis: typed_value(f.value) for axis, f in fields.items()}
+        )
         menu = explorer.controls["point"]
         menu.options = list(_points(profile))
         menu.value = menu.options[-1]
@@ -145,9 +146,3 @@ def explore(profile: "Profile") -> "Explorer":
     if profile._job:
         explorer.add_action("Measure", measure, *fields.values())
     return explorer
-
-
-def _typed(text: str) -> Any:
-    with suppress(ValueError, SyntaxError):
-        return ast.literal_eval(text.strip())
-    return text.strip()

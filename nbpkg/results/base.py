@@ -29,6 +29,9 @@ class Result(ABC):
     """A table, with what it takes to trust it, show it, save it and compare it."""
 
     _kind: ClassVar[str]  # its name in a saved file
+    _columns: ClassVar[
+        dict[str, dict[str, str]]
+    ]  # of each table, with their types; a grid's axes come on top
     _compared: ClassVar[tuple[str, ...]]  # the columns that `compare` sets side by side
 
     def __init__(self, tables: dict[str, pd.DataFrame], meta: dict[str, Any]) -> None:

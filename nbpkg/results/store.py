@@ -61,7 +61,9 @@ def load(path: PathLike) -> "Result":
             raise ValueError(f"format_version is {version!r}")
         tables = {name: _table(columns) for name, columns in document["tables"].items()}
         result: Result = pkgutil.resolve_name(_KINDS[str(kind)])(tables, document["meta"])
-        result._repr_html_()  # a missing part is better found now than at first use
+        for name, columns in result._columns.items():  # a missing part is better found now than at first use
+            tables[name][list(columns)]
+        result._repr_html_()
     except Exception as error:
         raise Error(f"{path} is damaged: {describe(error)}.") from error
     return result

@@ -2,13 +2,14 @@
 
 import os
 import platform
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from nbpkg.errors import Error, describe, suggest
@@ -126,3 +127,18 @@ def why_unsupported(dtype: torch.dtype, device: torch.device) -> str | None:
     if dtype == torch.bfloat16 and device.type != "cpu" and not backend(device).is_bf16_supported():
         return f"{device_name(device)} has no bfloat16."
     return None
+
+
+def free_bytes(device: torch.device) -> int:
+    """Memory that can still be allocated, within a container's limit if there is one."""
+    if device.type != "cpu":
+        card = backend(device)
+        cached = card.memory_reserved(device) - card.memory_allocated(device)
+        return int(card.mem_get_info(device.index)[0] + cached)
+    free = psutil.virtual_memory().available
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            free = min(
+                free, int(Path("/sys/fs/cgroup", file).read_text()) - psutil.Process().memory_info().rss
+            )
+    return int(free)

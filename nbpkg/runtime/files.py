@@ -10,7 +10,7 @@ from pathlib import Path
 from nbpkg.errors import Error
 
 PathLike = str | os.PathLike[str]
-_PATH = re.compile(r"""(?<![\w/.<~…)\]])(?:~|/[\w.@+-]+)(?:/([\w.@+-]+))+""")
+_PATH = re.compile(r"base64,[\w+/=]+|(?<![\w/.<~…)\]])(?:~|/[\w.@+-]+)(?:/([\w.@+-]+))+")
 
 
 def as_path(path: PathLike) -> Path:
@@ -75,4 +75,4 @@ def without_paths(text: str) -> str:
     """Cuts each absolute path in `text` down to its last part, for whatever may be shared."""
     if len(Path.home().parts) > 2:
         text = re.sub(rf"{re.escape(str(Path.home()))}\b", "~", text)
-    return _PATH.sub(r"…/\1", text)
+    return _PATH.sub(lambda found: f"…/{found[1]}" if found[1] else found[0], text)

@@ -16,13 +16,13 @@ def expand(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Every combination, the last axis changing fastest. A lone value is an axis of one."""
     if not isinstance(grid, Mapping) or not all(isinstance(name, str) for name in grid):
         raise Error(f"A grid maps axis names to values, as in {{'size': [1, 2]}}. Got {grid!r:.80}.")
-    axes = {name: _values(name, values) for name, values in grid.items()}
+    axes = {name: axis_values(name, values) for name, values in grid.items()}
     if math.prod(map(len, axes.values())) > MAX_POINTS:
         raise Error(f"The grid has more than the limit of {MAX_POINTS:,} points.")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def _values(name: str, given: Any) -> list[Any]:
+def axis_values(name: str, given: Any) -> list[Any]:
     many = isinstance(given, Iterable) and not isinstance(given, str)
     values = itertools.islice(given, MAX_POINTS + 1) if many else [given]
     plain = [value.item() if isinstance(value, np.generic) else value for value in values]

@@ -1,0 +1,1 @@
+"""Operators, and the sweep that checks them."""

@@ -1,0 +1,82 @@
+"""From a kernel and a grid to the cases to run."""
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbpkg.errors import Error, suggest
+from nbpkg.kernels.record import Kernel
+from nbpkg.kernels.result import COLUMNS
+from nbpkg.kernels.samples import LAYOUTS
+from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
+from nbpkg.runtime.grid import axis_values, cell, expand
+
+Case = dict[str, Any]
+Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+_COMMON = {
+    "dtype": ["float32", "float16", "bfloat16", "float64"],
+    "direction": ["forward", "backward"],
+    "layout": list(LAYOUTS),
+    "grad_layout": [*LAYOUTS, "expanded"],
+}
+_MIXED_CASES = 160
+
+
+def axes_of(kernel: Kernel) -> dict[str, list[Any]]:
+    if taken := [axis for axis in kernel.axes if axis in COLUMNS]:
+        raise Error(f"Kernel {kernel.name!r}: the axis {taken[0]!r} has the name of a result column.")
+    common = {axis: values for axis, values in _COMMON.items() if axis not in kernel.axes}
+    axes = {**kernel.axes, **common}
+    return {
+        axis: [_spelled(axis, value) for value in axis_values(axis, values)] for axis, values in axes.items()
+    }
+
+
+def _spelled(axis: str, value: Any) -> Any:
+    return dtype_name(value) if axis.endswith("dtype") else value
+
+
+def cases_of(kernel: Kernel, grid: Grid | None) -> list[Case]:
+    """Each case once, with a value for every axis."""
+    axes = axes_of(kernel)
+    # A value that only a corner uses is kept out of the mixtures, but may be asked for.
+    rare = [point for corner in kernel.corners for point in expand(corner)]
+    known = {axis: values + [p[axis] for p in rare if axis in p] for axis, values in axes.items()}
+    grids = _acceptance(kernel, axes) if grid is None else grid if isinstance(grid, list | tuple) else [grid]
+    cases = [_completed(point, known) for each in grids for point in expand(each)]  # type: ignore[arg-type]
+    return list({identity(case): case for case in cases}.values())
+
+
+def identity(case: Mapping[str, Any]) -> str:
+    """The same for a case and for its row in a table, where 1 may have become 1.0."""
+    cells = {axis: cell(value) for axis, value in case.items()}
+    return repr(sorted((axis, float(v) if isinstance(v, int) else v) for axis, v in cells.items()))
+
+
+def _completed(point: Case, axes: dict[str, list[Any]]) -> Case:
+    case = {axis: values[0] for axis, values in axes.items()}
+    for axis, given in point.items():
+        if axis not in axes:
+            raise Error(f"There is no axis {axis!r}. {suggest(axis, axes)}")
+        value = case[axis] = _spelled(axis, given)
+        known = FLOAT_TYPES if axis == "dtype" else _COMMON.get(axis, axes[axis])
+        if all(isinstance(each, str) for each in known) and value not in list(known):
+            raise Error(f"The axis {axis!r} has no value {given!r}. {suggest(value, known)}")
+        if is_size(axes[axis]) and not is_size([value]):
+            raise Error(f"The axis {axis!r} takes whole numbers, 0 or more. Got {given!r}.")
+    if case["direction"] == "forward":  # there is no gradient to lay out
+        case["grad_layout"] = axes["grad_layout"][0]
+    return case
+
+
+def is_size(values: list[Any]) -> bool:
+    return all(type(value) is int and value >= 0 for value in values)
+
+
+def _acceptance(kernel: Kernel, axes: dict[str, list[Any]]) -> list[Mapping[str, Any]]:
+    """Each value of each axis alone, in every dtype and direction; then mixtures; then the corners."""
+    always = {axis: axes[axis] for axis in ("dtype", "direction")}
+    alone = [{axis: values} | always for axis, values in axes.items()]
+    draw = random.Random(0)
+    mixed = [{axis: [draw.choice(values)] for axis, values in axes.items()} for _ in range(_MIXED_CASES)]
+    return [*alone, *mixed, *({"direction": axes["direction"], **corner} for corner in kernel.corners)]

@@ -1,0 +1,161 @@
+"""The operator: its checks, its choice of back end, and its place in autograd and torch.compile."""
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbpkg.errors import Error, suggest
+from nbpkg.kernels.ops.contract import check_range
+from nbpkg.kernels.record import Unsupported, default_backend
+from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
+
+# Each module has `forward(features, indices)` and `backward(gradient, indices, N)`, for checked inputs.
+BACKENDS = {"torch": "portable", "cpu": "on_cpu", "triton": "on_triton", "mx_driving": "on_ascend"}
+EMPTY_GRADIENT = "Error! Input Tensor can not be a empty Tensor.\n"  # mx_driving's words, which tests compare
+_FEATURES, _INDICES, _GRADIENT = (
+    ("B", "C", "N"),
+    ("B", "npoints", "nsample"),
+    ("B", "C", "npoints", "nsample"),
+)
+_TINY = 2**13  # elements: up to here torch is done before our CPU kernel has been set up
+_FLOATS, _INTEGERS = set(FLOAT_TYPES.values()), (torch.int32, torch.int64)
+
+
+def group_points(features: Tensor, indices: Tensor, *, backend: str | None = None) -> Tensor:
+    """Gathers the features of each group's points: `out[b, c, p, s] = features[b, c, indices[b, p, s]]`.
+
+    Args:
+        features: (B, C, N), of any floating type, in any layout. Half types sum their gradient in float32.
+        indices: (B, npoints, nsample), int32 or int64, each in [0, N).
+        backend: "torch", "cpu", "triton" or "mx_driving". By default, the one made for the tensors' device.
+
+    Returns:
+        (B, C, npoints, nsample), contiguous.
+    """
+    if backend is not None and backend not in BACKENDS:
+        raise Error(f"group_points has no back end {backend!r}. {suggest(backend, BACKENDS)}")
+    _check("features", features, _FEATURES, indices)
+    if torch.compiler.is_compiling() or _is_watched(features):
+        return _forward_op(features, indices, backend)
+    return _forward(features, indices, backend)  # the dispatcher would take longer than a small case does
+
+
+def _is_watched(tensor: Tensor) -> bool:
+    return (
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or type(tensor) is not Tensor
+        or tensor.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def _check(name: str, values: Tensor, dimensions: tuple[str, ...], indices: Tensor) -> None:
+    for label, tensor, shape in ((name, values, dimensions), ("indices", indices, _INDICES)):
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+            raise Error(f"{label} must be a dense tensor, not a {type(tensor).__name__}.")
+        if tensor.ndim != len(shape):
+            raise Error(f"{label} must have the shape ({', '.join(shape)}), not {tuple(tensor.shape)}.")
+    if values.dtype not in _FLOATS:
+        raise Error(
+            f"The dtype of {name} must be one of {', '.join(FLOAT_TYPES)}, not {dtype_name(values.dtype)}."
+        )
+    if indices.dtype not in _INTEGERS:
+        raise Error(f"The dtype of indices must be int32 or int64, not {dtype_name(indices.dtype)}.")
+    if values.device != indices.device:
+        raise Error(
+            f"{name} and indices must share a device, and are on {values.device} and {indices.device}."
+        )
+    if values.shape[0] != indices.shape[0]:
+        raise Error(
+            f"{name} and indices must share a batch size, and have {values.shape[0]} and {indices.shape[0]}."
+        )
+
+
+@cache
+def _module(backend: str) -> ModuleType:
+    return import_module(f"{__package__}.{BACKENDS[backend]}")
+
+
+def _launch(direction: str, backend: str | None, values: Tensor, indices: Tensor, *more: int) -> Tensor:
+    tiny = values.is_cpu and values.shape[1] * indices.numel() <= _TINY
+    chosen = backend or ("torch" if tiny else default_backend(BACKENDS, values.device))
+    try:
+        return getattr(_module(chosen), direction)(values, indices, *more)
+    except Unsupported:
+        if backend:
+            raise
+        return getattr(_module("torch"), direction)(values, indices, *more)
+
+
+def _forward(features: Tensor, indices: Tensor, backend: str | None = None) -> Tensor:
+    check_range(indices, features.shape[2])
+    return _launch("forward", backend, features, indices)
+
+
+def _backward(gradient: Tensor, indices: Tensor, size: int, backend: str | None = None) -> Tensor:
+    if not gradient.numel():
+        raise Error(EMPTY_GRADIENT)
+    _check("the gradient", gradient, _GRADIENT, indices)
+    if gradient.shape[2:] != indices.shape[1:]:
+        raise Error(
+            f"A gradient of shape {tuple(gradient.shape)} does not fit indices of {tuple(indices.shape)}."
+        )
+    check_range(indices, size)
+    return _launch("backward", backend, gradient, indices, size)
+
+
+@torch.library.custom_op("nbpkg::group_points", mutates_args=())
+def _forward_op(features: Tensor, indices: Tensor, backend: str | None = None) -> Tensor:
+    _check("features", features, _FEATURES, indices)
+    return _forward(features, indices, backend)
+
+
+_backward_op = torch.library.custom_op("nbpkg::group_points_backward", _backward, mutates_args=())
+_forward_op.register_fake(lambda values, indices, *_: values.new_empty(*values.shape[:2], *indices.shape[1:]))
+_backward_op.register_fake(lambda values, indices, size, *_: values.new_empty(*values.shape[:2], size))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.size, ctx.backend = inputs[0].shape[2], inputs[-1]
+
+
+def _through_forward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    return _gradient(gradient, *ctx.saved_tensors, ctx.size, ctx.backend), None, None
+
+
+def _through_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    """The two are each other's transpose."""
+    return _forward_op(gradient, *ctx.saved_tensors, ctx.backend), None, None, None
+
+
+def _gradient(gradient: Tensor, *more: Any) -> Tensor:
+    return (_backward_op if torch.compiler.is_compiling() or _is_watched(gradient) else _backward)(
+        gradient, *more
+    )
+
+
+_forward_op.register_autograd(_through_forward, setup_context=_remember)
+_backward_op.register_autograd(_through_backward, setup_context=_remember)
+
+
+class AdsGroupPoints(torch.autograd.Function):
+    """`group_points` under mx_driving's name and with its contract, so that its tests run as they are."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, indices: Tensor) -> Tensor:
+        output = group_points(features, indices)
+        ctx.for_backwards = (indices, features.shape[2])
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        if not grad_out.numel():
+            raise Error(EMPTY_GRADIENT)
+        return _gradient(grad_out, *ctx.for_backwards), None

@@ -1,0 +1,144 @@
+"""A Sweep's heat map and explorer."""
+
+from html import escape
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from nbpkg.errors import Error, suggest
+from nbpkg.results import display, plots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from nbpkg.kernels.result import Sweep
+    from nbpkg.results.explorer import Explorer
+
+STATUSES = ("pass", "fail", "error", "unsupported")
+_METRICS = {
+    "status": "share of cases that fail",
+    "max_abs_err": "largest error",
+    "time_ms": "median time (ms)",
+}
+_MAX_SIDE = 40  # values of an axis that a heat map shows
+
+
+def varied(sweep: "Sweep", rows: pd.DataFrame | None = None) -> list[str]:
+    table = sweep.table if rows is None else rows
+    return [axis for axis in sweep.meta["axes"] if table[axis].nunique() > 1]
+
+
+def _ran(sweep: "Sweep") -> pd.DataFrame:
+    ran = sweep.table[sweep.table.status != "unsupported"]
+    return ran.assign(status=ran.status != "pass")
+
+
+def _most_telling(sweep: "Sweep") -> list[str]:
+    """Axes by how much of the failures they explain, and then by how many values they have."""
+    ran = _ran(sweep)
+
+    def merit(axis: str) -> tuple[float, int]:
+        spread = ran.groupby(axis).status.transform("mean").var() if len(ran) > 1 else 0
+        return round(spread, 9), sweep.table[axis].nunique()
+
+    return sorted(sweep.meta["axes"], key=merit, reverse=True)
+
+
+def _cells(sweep: "Sweep", x: str, y: str, column: str, how: str) -> pd.DataFrame:
+    ran = _ran(sweep)
+    cells = ran[column].groupby([ran[y].rename("y"), ran[x].rename("x")]).agg(how).unstack()
+    across, down = (sweep.table[axis].drop_duplicates() for axis in (x, y))
+    order = [side.sort_values() if pd.api.types.is_numeric_dtype(side) else side for side in (down, across)]
+    return cells.reindex(index=order[0].head(_MAX_SIDE), columns=order[1].head(_MAX_SIDE)).astype(float)
+
+
+def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric: str) -> "Axes":
+    from matplotlib import colors
+
+    for name, known in [(x, sweep.meta["axes"]), (y, sweep.meta["axes"]), (metric, _METRICS)]:
+        if name is not None and name not in known:
+            raise Error(f"Cannot plot {name!r}. {suggest(name, known)}")
+    if sweep.table.empty:
+        raise Error("This sweep has no cases to plot.")
+    spare = (axis for axis in _most_telling(sweep) if axis not in (x, y))
+    x, y = x or next(spare), y or next(spare)
+    cells = _cells(sweep, x, y, metric, {"status": "mean", "max_abs_err": "max", "time_ms": "median"}[metric])
+    if metric == "status":
+        # The least failure must stand out from none, so the scale jumps just above zero.
+        palette = colors.LinearSegmentedColormap.from_list(
+            "", [(0, "#d5e9f5"), (0.001, "#fbd9a5"), (1, plots.RED)], 2048
+        )
+        norm, counts = colors.Normalize(0, 1), _cells(sweep, x, y, metric, "size")
+        labels = (cells * counts).map("{:.0f}".format) + "/" + counts.map("{:.0f}".format)
+    else:
+        palette = colors.LinearSegmentedColormap.from_list("", ["#f4f9fc", plots.SKY])
+        finite = cells.where((cells > 0) & (cells < float("inf"))).stack().dropna()
+        norm = colors.LogNorm(*((finite.min(), finite.max()) if len(finite) else (1, 10)), clip=True)
+        labels = cells.map("{:.2g}".format)
+
+    ax = plots.canvas(ax, 1.6 + 0.42 * len(cells))
+    mesh = ax.pcolormesh(cells, cmap=palette, norm=norm, edgecolors="white", linewidth=1.5)
+    for (row, column), label in (
+        labels.where(cells.notna()).reset_index(drop=True).T.reset_index(drop=True).T.stack().dropna().items()
+    ):
+        ax.text(
+            column + 0.5, row + 0.5, label, ha="center", va="center", fontsize=min(9, 100 / cells.shape[1])
+        )
+    turned = sum(len(str(value)) + 2 for value in cells.columns) > 80
+    ax.set_xticks(
+        [n + 0.5 for n in range(cells.shape[1])], map(plots.plain, cells.columns), rotation=45 * turned
+    )
+    ax.set_yticks([n + 0.5 for n in range(len(cells))], map(plots.plain, cells.index))
+    ax.invert_yaxis()
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    ax.figure.colorbar(mesh, ax=ax, label=_METRICS[metric].replace(" of cases that fail", " failing"))
+    what = "failing cases, of those run" if metric == "status" else _METRICS[metric]
+    return plots.finish(ax, f"{sweep.meta['kernel']}: {what}", x, y, sweep.meta)
+
+
+def _heat_table(sweep: "Sweep", x: str, y: str) -> str:
+    failed, counts = (_cells(sweep, x, y, "status", how) for how in ("sum", "size"))
+    lines = [
+        f"<th>{escape(y)} ╲ {escape(x)}</th>" + "".join(f"<th>{escape(str(value))}</th>" for value in failed)
+    ]
+    for value, bad, ran in zip(failed.index, failed.to_numpy(), counts.to_numpy(), strict=True):
+        line = f"<th>{escape(str(value))}</th>"
+        for wrong, total in zip(bad, ran, strict=True):
+            shade = (
+                f"rgba(213,94,0,{0.25 + 0.6 * wrong / total:.2f})" if wrong > 0 else "rgba(86,180,233,.25)"
+            )
+            line += (
+                f'<td style="background:{shade}">{wrong:.0f}/{total:.0f}</td>' if total > 0 else "<td></td>"
+            )
+        lines.append(line)
+    return f'<div class="scroll"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+
+
+def explore(sweep: "Sweep") -> "Explorer":
+    import ipywidgets as widgets
+
+    from nbpkg.results.explorer import Explorer, choice
+
+    axes, shown = _most_telling(sweep), [*varied(sweep), "status", "max_abs_err", "time_ms", "message"]
+
+    def view(x: str, y: str, status: str) -> list[str]:
+        rows = sweep.table if status == "any" else sweep.table[sweep.table.status == status]
+        heat = _heat_table(sweep, x, y) if len(sweep.table) else ""
+        cases = display.table(rows[shown].reset_index(names="case"), shown[-3:], limit=6)
+        origin = display.note(display.measured(display.origin(sweep.meta)))
+        return [display.note("Failing cases, of those run:"), heat, cases, origin]
+
+    explorer = Explorer(
+        f"Explorer of {sweep.meta['kernel']}'s sweep",
+        view,
+        x=choice("Across", sweep.meta["axes"], value=axes[0]),
+        y=choice("Down", sweep.meta["axes"], value=axes[1]),
+        status=choice("List", ["any", *STATUSES], value=next(iter(sweep.failures.status), "any")),
+    )
+    first = int(next(iter(sweep.failures.index), 0))
+    case = widgets.BoundedIntText(
+        first, max=max(len(sweep.table) - 1, 0), description="Case", layout={"width": "9em"}
+    )
+    explorer.add_action("Replay", lambda: [sweep.replay(case.value)._repr_html_()], case)
+    return explorer

@@ -1,0 +1,22 @@
+"""Large host buffers that are quick to touch for the first time."""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+import torch
+
+_HUGE_PAGE = 2 * 2**20
+_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
+_madvise = ctypes.CDLL(None).madvise if _ADVICE else None
+
+
+def empty_on_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """`torch.empty`, but a page fault maps 2 MiB and not 4 KiB. Faults cost more than filling the pages."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if _madvise and tensor.nbytes >= 2 * _HUGE_PAGE:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(
+            ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped), _ADVICE
+        )
+    return tensor

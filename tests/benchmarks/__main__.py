@@ -1,0 +1,8 @@
+"""Runs each benchmark in a process of its own, since some measure imports or peak memory."""
+
+import subprocess
+import sys
+
+for name in sys.argv[1:] or ["profile", "group_points", "sweep"]:
+    print(f"\n== {name} ==", flush=True)
+    subprocess.run([sys.executable, "-m", f"tests.benchmarks.{name}"], check=True)

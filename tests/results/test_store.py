@@ -1,0 +1,91 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nbpkg
+from nbpkg.results import store
+
+SAMPLES = Path(__file__).parent / "samples"  # as each release saved them: never regenerate one
+FILES = sorted(SAMPLES.glob("v*/*.json"))
+SWEEP = SAMPLES / "v1" / "sweep.json"
+
+
+def test_every_kind_has_a_sample():
+    assert {path.stem for path in SAMPLES.glob(f"v{store.VERSION}/*.json")} == set(store._KINDS)
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_saved_result_opens_whole(path, tmp_path):
+    result, saved = nbpkg.load(path), json.loads(path.read_text())
+    assert result.meta == saved["meta"]
+    for column in saved["tables"]["table"]:
+        assert result.table[column["name"]].notna().tolist() == [v is not None for v in column["values"]]
+    again = nbpkg.load(result.save(tmp_path / "again.json"))
+    assert again == result
+    pd.testing.assert_frame_equal(again.table, result.table)
+    assert result.plot().get_xlabel()
+    assert "verdict bad" not in result.explore().output.value
+    assert len(result.compare(again)) == len(result.table)
+
+
+def test_opening_needs_no_torch():
+    program = (
+        "import sys, nbpkg\nfor f in sys.argv[1:]: nbpkg.load(f).explore()\nsys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program, *FILES], check=True)
+
+
+@given(
+    st.lists(st.tuples(st.floats(), st.text(), st.none() | st.booleans(), st.integers(0, 2**62)), max_size=3)
+)
+def test_any_values_come_back(tmp_path_factory, rows):
+    result = nbpkg.load(SWEEP)
+    for index, row in enumerate(rows):
+        for column, value in zip(["time_ms", "message", "deterministic", "N"], row, strict=True):
+            result.table.loc[index, column] = value
+    assert nbpkg.load(result.save(tmp_path_factory.getbasetemp() / "any.json")) == result
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:-200], "cut short"),
+        (lambda text: "", "not an nbpkg result"),
+        (lambda text: "[" * 10**5, "not an nbpkg result"),
+        (lambda text: '{"cells": []}', "some other kind"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 99'), "newer nbpkg"),
+        (lambda text: text.replace('"name": "status"', '"name": "state"'), "damaged"),
+        (lambda text: text.replace('"name": "time_ms"', '"name": "time"'), "damaged"),
+        (lambda text: text.replace('"float64"', '"category"'), "unknown column type"),
+    ],
+)
+def test_other_files_are_refused(change, message, tmp_path):
+    (tmp_path / "a.json").write_text(change(SWEEP.read_text()))
+    with pytest.raises(nbpkg.Error, match=message):
+        nbpkg.load(tmp_path / "a.json")
+
+
+def test_a_failed_save_keeps_the_earlier_file(tmp_path):
+    result = nbpkg.load(SWEEP)
+    path = result.save(tmp_path / "a.json")
+    result.meta["extra"] = object()
+    with pytest.raises(nbpkg.Error, match="JSON cannot"):
+        result.save(path)
+    assert nbpkg.load(path) == nbpkg.load(SWEEP)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_users_text_stays_text(tmp_path):
+    result = nbpkg.load(SWEEP)
+    result.table["message"] = "=1+1<script>"
+    result.meta["kernel"] = result.meta["implementation"] = "<script>"
+    assert "<script>" not in result._repr_html_() + result.explore().output.value
+    with result.to_csv(tmp_path / "a.csv").open(encoding="utf-8-sig") as file:
+        assert {(row["message"], row["device"]) for row in csv.DictReader(file)} == {("'=1+1<script>", "cpu")}
