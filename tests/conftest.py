@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import matplotlib
 import pytest
@@ -22,3 +23,14 @@ def on_the_cpu(monkeypatch):
     from matplotlib import pyplot
 
     pyplot.close("all")
+
+
+@pytest.fixture
+def page():
+    """A tab in headless Chromium."""
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on the PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield browser.new_page(viewport={"width": 1200, "height": 1400})
+        browser.close()

@@ -1,0 +1,3 @@
+from nbpkg.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,88 @@
+"""A notebook that has run, as one page that needs nothing outside itself."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader
+from nbconvert import HTMLExporter
+
+from nbpkg.runtime.files import without_paths
+
+_TEMPLATES = Path(__file__).with_name("template")
+_STATIC = (
+    "text/html",
+    "text/markdown",
+    "text/latex",
+    "text/plain",
+    "image/svg+xml",
+    "image/png",
+    "image/jpeg",
+)
+
+
+@dataclass
+class Summary:
+    """What a report opens with."""
+
+    title: str
+    findings: list[dict[str, Any]]  # each result's verdict, whether it is good, and its cell's id
+    origins: list[str]  # devices and versions
+
+
+def summarise(notebook: Any, name: str) -> Summary:
+    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    heading = re.search(r"^# +(.+)", prose, re.MULTILINE)
+    findings = [
+        {"cell": cell.get("id", ""), **output.metadata["nbpkg"]}
+        for cell in notebook.cells
+        for output in cell.get("outputs", [])
+        if "nbpkg" in output.get("metadata", {})
+    ]
+    for finding in findings:
+        finding["verdict"] = without_paths(finding["verdict"])
+    origins = list(dict.fromkeys(finding["origin"] for finding in findings))
+    # Versions are added as packages load, so a later origin often holds all that an earlier one does.
+    parts = {origin: set(origin.split(" · ")) for origin in origins}
+    origins = [origin for origin in origins if not any(parts[origin] < other for other in parts.values())]
+    return Summary(without_paths(heading[1]) if heading else name, findings, origins)
+
+
+def render(notebook: Any, summary: Summary, folder: Path) -> str:
+    notebook.metadata.pop("widgets", None)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.source = without_paths(cell.source)
+            cell.outputs = [output for output in map(_shareable, cell.outputs) if output]
+    exporter = HTMLExporter(
+        template_name="lab",
+        template_file="report.html.j2",
+        extra_template_paths=[str(_TEMPLATES)],
+        embed_images=True,
+    )
+    exporter.exclude_input_prompt = exporter.exclude_output_prompt = exporter.exclude_anchor_links = True
+    html, _ = exporter.from_notebook_node(notebook, {"metadata": {"path": str(folder)}, "summary": summary})
+    return html.replace("No description has been provided for this image", "A plot")
+
+
+def _shareable(output: Any) -> Any:
+    """The output with no widget and no path, or None if nothing is left to see."""
+    if output.output_type == "stream":
+        output.text = without_paths(output.text)
+    elif output.output_type == "error":  # from a cell that is tagged as raising
+        output.traceback = [without_paths(f"{output.ename}: {output.evalue}")]
+    else:
+        shown = {kind: value for kind, value in output.data.items() if kind in _STATIC and value}
+        if re.match(r"(array\(\[)?<Axes:", shown.get("text/plain", "")) and len(shown) == 1:
+            return None
+        output.data = {
+            kind: without_paths(value) if kind.startswith("text/") else value for kind, value in shown.items()
+        }
+        return output if shown else None
+    return output
+
+
+def render_index(reports: dict[str, Summary]) -> str:
+    templates = Environment(loader=FileSystemLoader(_TEMPLATES), autoescape=True)
+    return templates.get_template("contents.html.j2").render(reports=reports)

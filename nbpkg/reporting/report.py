@@ -1,0 +1,62 @@
+"""`nbpkg.report`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nbpkg.errors import Error, check_count, suggest
+from nbpkg.reporting import page, running
+from nbpkg.runtime.files import PathLike, as_path, write_text
+from nbpkg.runtime.progress import progress_bar
+
+
+def report(
+    notebook: PathLike,
+    out: PathLike,
+    *,
+    parameters: Mapping[str, Any] | None = None,
+    device: str | None = None,
+    timeout: int = 3600,
+    progress: bool = True,
+) -> Path:
+    """Runs a notebook, and writes it as one HTML file that needs no network. Returns that file's path.
+
+    Args:
+        notebook: It is not changed. If it is a folder, each notebook in it gets a report in the folder `out`,
+            beside an `index.html`.
+        out: If a cell fails, an earlier report there stays as it was.
+        parameters: Values for variables in the cell tagged `parameters`.
+        device: The run's `NBPKG_DEVICE`.
+        timeout: The seconds that one cell may take.
+        progress: Whether to show a progress bar.
+    """
+    check_count("timeout", timeout)
+    source, out = as_path(notebook), as_path(out)
+    targets = _targets(source, out)
+    notebooks = {path: running.read_notebook(path) for path in targets}
+    known = [name for each in notebooks.values() for name in running.parameter_names(each)]
+    if unknown := [name for name in parameters or {} if name not in known]:
+        raise Error(f"No cell tagged `parameters` sets {unknown[0]!r}. {suggest(unknown[0], known)}")
+
+    summaries = {}
+    with progress_bar(len(targets), "reporting", "notebook", progress) as bar:
+        for path, target in targets.items():
+            running.set_parameters(notebooks[path], parameters or {})
+            running.execute(notebooks[path], path, device and str(device), timeout)
+            summary = summaries[target.name] = page.summarise(notebooks[path], path.stem)
+            write_text(target, page.render(notebooks[path], summary, path.parent))
+            bar.update()
+    return write_text(out / "index.html", page.render_index(summaries)) if source.is_dir() else out
+
+
+def _targets(source: Path, out: Path) -> dict[Path, Path]:
+    if not source.is_dir():
+        if out.is_dir() or out.suffix == ".ipynb" or out.resolve() == source.resolve():
+            raise Error(f"A report cannot take the place of {out}. Name an HTML file.")
+        return {source: out}
+    paths = [path for path in sorted(source.glob("*.ipynb")) if not path.name.startswith(".")]
+    if not paths:
+        raise Error(f"{source} holds no notebook.")
+    if any(path.stem == "index" for path in paths):
+        raise Error(f"The report of {source / 'index.ipynb'} would take the index page's name. Rename it.")
+    return {path: out / f"{path.stem}.html" for path in paths}

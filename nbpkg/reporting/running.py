@@ -1,0 +1,96 @@
+"""Reading a notebook, giving it parameters, and running it."""
+
+import ast
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
+
+from nbpkg.errors import Error, describe
+from nbpkg.runtime.files import read_text
+
+_MAX_BYTES = 256 * 2**20
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def read_notebook(path: Path) -> Any:
+    text = read_text(path, _MAX_BYTES)
+    try:
+        notebook = nbformat.convert(nbformat.reader.reads(text), 4)
+        _, notebook = nbformat.validator.normalize(notebook)
+        nbformat.validate(notebook, relax_add_props=True)
+    except Exception as error:
+        raise Error(f"{path} is not a notebook: {describe(error).splitlines()[0][:200]}") from error
+    return notebook
+
+
+def _parameter_cell(notebook: Any) -> Any:
+    return next((cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])), None)
+
+
+def parameter_names(notebook: Any) -> list[str]:
+    """What the cell tagged `parameters` assigns, as with papermill."""
+    cell = _parameter_cell(notebook)
+    return re.findall(r"^(\w+)\s*(?::[^=\n]+)?=(?!=)", cell.source, re.MULTILINE) if cell else []
+
+
+def set_parameters(notebook: Any, parameters: Mapping[str, Any]) -> None:
+    """Adds a cell after the defaults, for those of `parameters` that this notebook has."""
+    lines = [
+        f"{name} = {_literal(name, parameters[name])}"
+        for name in parameter_names(notebook)
+        if name in parameters
+    ]
+    if lines:
+        cell = nbformat.v4.new_code_cell("\n".join(["# Parameters of this run", *lines]))
+        notebook.cells.insert(notebook.cells.index(_parameter_cell(notebook)) + 1, cell)
+
+
+def _literal(name: str, value: Any) -> str:
+    text = repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise Error(f"The parameter {name!r} must be made of numbers, text, lists and dicts.") from None
+    return text
+
+
+class _ThisPython(AsyncKernelManager):
+    """Whatever kernel the notebook names, it runs where nbpkg is installed."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+
+
+def execute(notebook: Any, path: Path, device: str | None, timeout: int) -> None:
+    """Runs it in its own folder. `timeout` is for each cell."""
+    started: list[int] = []
+    client = NotebookClient(
+        notebook,
+        kernel_name="python3",
+        kernel_manager_class=_ThisPython,
+        timeout=timeout,
+        record_timing=False,
+        store_widget_state=False,
+        coalesce_streams=True,
+        extra_arguments=["--IPKernelApp.log_level=ERROR"],
+        on_cell_execute=lambda cell_index, **_: started.append(cell_index),
+    )
+    # A backend that was chosen for scripts would keep the plots out of the page.
+    environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+    try:
+        client.execute(cwd=str(path.parent), env=environment | ({"NBPKG_DEVICE": device} if device else {}))
+    except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
+        if isinstance(error, CellExecutionError):
+            cause = f"raised {error.ename}: {_COLOURS.sub('', error.evalue)}"
+        else:
+            cause = "killed its kernel." if isinstance(error, DeadKernelError) else f"took over {timeout} s."
+        index = started[-1] if started else 0
+        raise Error(f"Cell {index + 1} of {path.name} {cause}\n\n{notebook.cells[index].source}") from error
