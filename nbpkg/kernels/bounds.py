@@ -152,7 +152,7 @@ class ErrorTracker(TorchDispatchMode):
             plain = run(torch.abs)
             worst = run(lambda x: x.abs() + inexact[id(x)][1] * lift if id(x) in inexact else x.abs())
             counts = run(lambda x: ((x != 0) | (inexact[id(x)][1] > 0 if id(x) in inexact else False)).to(x))
-            errors = []
+            errors: list[Any] = []
             for value, size, larger, count in zip(values, plain, worst, counts, strict=True):
                 if name == "mean":
                     count = count * (operands[0].numel() / max(value.numel(), 1)) + 2
@@ -168,7 +168,7 @@ class ErrorTracker(TorchDispatchMode):
             )
             for index, value in enumerate(values):
                 moved = torch.fmax((up[index] - value).abs(), (down[index] - value).abs()) / lift
-                errors[index] = moved if errors[index] is None else errors[index] + moved  # type: ignore[assignment]
+                errors[index] = moved if errors[index] is None else errors[index] + moved
         if name in _MOVES:
             return errors
         # Device libraries promise their elementary functions to two units in the last place of float32.

@@ -20,7 +20,8 @@ def common_ground(table: pd.DataFrame, axes: list[str]) -> str:
     if failed.all():
         return "Every case that ran fails."
     conditions = [(text, holds) for text, holds in _conditions(ran, axes, failed) if holds[failed].all()]
-    chosen, inside = [], np.ones(len(ran), bool)
+    chosen: list[str] = []
+    inside = np.ones(len(ran), bool)
     while conditions and len(chosen) < 3 and (passes := (inside & ~failed).sum()):
         text, holds = min(
             conditions, key=lambda each: (inside & each[1]).sum() * (1.05 if "×" in each[0] else 1)

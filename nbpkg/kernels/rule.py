@@ -32,7 +32,8 @@ def judge(name: str, got: torch.Tensor | None, expected: Expected, dtype: torch.
     if got.dtype != dtype:
         return Judgement(f"{name} is {dtype_name(got.dtype)}, not {dtype_name(dtype)}", None)
 
-    wrong, nonfinite, largest, worst = 0, 0, 0.0, []
+    wrong, nonfinite, largest = 0, 0, 0.0
+    worst: list[dict[str, Any]] = []
     for start, (mine, exact, slack) in _chunks(got, value, bound):
         if slack is None and torch.equal(mine, exact.to(dtype)):
             continue
@@ -62,5 +63,5 @@ def judge(name: str, got: torch.Tensor | None, expected: Expected, dtype: torch.
 
 def _chunks(*tensors: Any) -> Iterator[tuple[int, list[Any]]]:
     flat = [tensor if tensor is None else tensor.reshape(-1) for tensor in tensors]
-    for start in range(0, len(flat[0]), _CHUNK):
+    for start in range(0, tensors[0].numel(), _CHUNK):
         yield start, [tensor if tensor is None else tensor[start : start + _CHUNK] for tensor in flat]

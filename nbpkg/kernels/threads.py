@@ -64,7 +64,7 @@ def claim(typing_context: Any, task: Any) -> Any:
         word = given[0].type
         fields = builder.inttoptr(given[0], word.as_pointer())
         _, shares, items, memory, step, *rest = (
-            builder.load(builder.gep(fields, [word(n)])) for n in range(_Task._length_)
+            builder.load(builder.gep(fields, [word(n)])) for n in range(5 + _ARGUMENTS)
         )
         mine = builder.atomic_rmw("add", fields, word(1), "monotonic")
         ends = [

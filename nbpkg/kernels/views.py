@@ -73,7 +73,8 @@ def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric
     else:
         palette = colors.LinearSegmentedColormap.from_list("", ["#f4f9fc", plots.SKY])
         finite = cells.where((cells > 0) & (cells < float("inf"))).stack().dropna()
-        norm = colors.LogNorm(*((finite.min(), finite.max()) if len(finite) else (1, 10)), clip=True)
+        low, high = (finite.min(), finite.max()) if len(finite) else (1, 10)
+        norm = colors.LogNorm(low, high, clip=True)
         labels = cells.map("{:.2g}".format)
 
     ax = plots.canvas(ax, 1.6 + 0.42 * len(cells))

@@ -37,7 +37,9 @@ def wide(tensor):
 
 
 def overwriting(g, i, n):
-    return g.new_zeros(*g.shape[:2], n).scatter_(2, i.flatten(1).long()[:, None].expand(-1, g.shape[1], -1), g.flatten(2))
+    return g.new_zeros(*g.shape[:2], n).scatter_(
+        2, i.flatten(1).long()[:, None].expand(-1, g.shape[1], -1), g.flatten(2)
+    )
 
 
 def in_the_input_dtype(g, i, n):
@@ -73,7 +75,9 @@ def truncated(sums, dtype):
 
 
 BROKEN = {
-    "drops the channels after the last tile": kernel(backward=lambda g, i, n: add(zeroed(g, slice(None), slice(g.shape[1] // 8 * 8, None)), i, n)),
+    "drops the channels after the last tile": kernel(
+        backward=lambda g, i, n: add(zeroed(g, slice(None), slice(g.shape[1] // 8 * 8, None)), i, n)
+    ),
     "stops at 1024 channels": kernel(lambda f, i: zeroed(gather(f, i), slice(None), slice(1024, None))),
     "stops at 64 batch entries": kernel(lambda f, i: zeroed(gather(f, i), slice(64, None))),
     "drops the rows after the last tile": kernel(backward=without_the_last_rows),
@@ -95,7 +99,9 @@ BROKEN = {
     "loses negative gradients": kernel(backward=lambda g, i, n: add(g.relu(), i, n)),
     "flushes small gradients": kernel(backward=lambda g, i, n: add(g * (g.abs() > 1e-20), i, n)),
     "hides NaN": kernel(lambda f, i: gather(f, i).nan_to_num()),
-    "gets one element wrong": kernel(backward=lambda g, i, n: add(zeroed(g, -1, -1, -1, -1) if g.numel() > 10**5 else g, i, n)),
+    "gets one element wrong": kernel(
+        backward=lambda g, i, n: add(zeroed(g, -1, -1, -1, -1) if g.numel() > 10**5 else g, i, n)
+    ),
     "changes its indices": kernel(sorting_its_indices),
 }
 

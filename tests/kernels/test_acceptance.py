@@ -49,10 +49,17 @@ def widened(function):
 
 # A reference, a right implementation, and a slightly wrong one.
 OWN = {
-    "rms_norm": (rms_norm, lambda x, w: functional.rms_norm(x, w.shape, w, 1e-6), lambda x, w: rms_norm(x, w, 1e-3)),
+    "rms_norm": (
+        rms_norm,
+        lambda x, w: functional.rms_norm(x, w.shape, w, 1e-6),
+        lambda x, w: rms_norm(x, w, 1e-3),
+    ),
     "layer_norm": (*[lambda x, w: functional.layer_norm(x, w.shape, w)] * 2, rms_norm),
     "softmax": (*[lambda x, w: (x * w).softmax(-1)] * 2, lambda x, w: (x * w * 1.001).softmax(-1)),
-    "gelu": (*[lambda x, w: functional.gelu(x) * w] * 2, lambda x, w: functional.gelu(x, approximate="tanh") * w),
+    "gelu": (
+        *[lambda x, w: functional.gelu(x) * w] * 2,
+        lambda x, w: functional.gelu(x, approximate="tanh") * w,
+    ),
     "swiglu": (*[lambda x, w: functional.silu(x) * w] * 2, lambda x, w: functional.hardswish(x) * w),
     "matmul": (lambda x, w: x @ w, lambda x, w: (x * w).sum(-1), lambda x, w: x.bfloat16().to(x) @ w),
 }
@@ -67,7 +74,12 @@ def test_bounds_are_derived_for_a_users_operator(name):
         reference=reference,
         axes={"rows": [4], "width": [64]},
     )
-    grid = {"rows": [1, 33], "width": [1, 7, 300], "dtype": ["fp32", "fp16", "bf16", "fp64"], "direction": ["forward", "backward"]}
+    grid = {
+        "rows": [1, 33],
+        "width": [1, 7, 300],
+        "dtype": ["fp32", "fp16", "bf16", "fp64"],
+        "direction": ["forward", "backward"],
+    }
     nbpkg.sweep(kernel, implementation=widened(right), grid=grid).assert_ok()
     failures = nbpkg.sweep(kernel, implementation=widened(wrong), grid=grid | {"dtype": "fp32"}).failures
     assert set(failures.status) == {"fail"} and set(failures.direction) == {"forward", "backward"}

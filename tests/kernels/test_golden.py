@@ -61,7 +61,15 @@ def test_an_edit_counts_even_in_a_helper(runs):
 
 
 def test_different_calls_never_share_an_entry(runs):
-    calls = [((), {"a": 1}), ((), {"b": 1}), (([1, 2], 3), {}), ((1, [2, 3]), {}), ((1,), {}), ((1.0,), {}), ((True,), {})]
+    calls = [
+        ((), {"a": 1}),
+        ((), {"b": 1}),
+        (([1, 2], 3), {}),
+        ((1, [2, 3]), {}),
+        ((1,), {}),
+        ((1.0,), {}),
+        ((True,), {}),
+    ]
     assert [repr(echo(*args, **kwargs)) for args, kwargs in calls * 2] == list(map(repr, calls * 2))
     assert runs() == len(calls)
 
@@ -82,10 +90,16 @@ def test_what_cannot_be_keyed_is_not_cached(runs):
 
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
-LEAVES |= st.sampled_from([np.float16(2), np.zeros((0, 3)), np.eye(2).T, torch.ones(2).bfloat16(), torch.tensor(3)])
+LEAVES |= st.sampled_from(
+    [np.float16(2), np.zeros((0, 3)), np.eye(2).T, torch.ones(2).bfloat16(), torch.tensor(3)]
+)
 
 
-@given(st.recursive(LEAVES, lambda x: st.lists(x) | st.tuples(x) | st.dictionaries(st.integers(), x), max_leaves=6))
+@given(
+    st.recursive(
+        LEAVES, lambda x: st.lists(x) | st.tuples(x) | st.dictionaries(st.integers(), x), max_leaves=6
+    )
+)
 def test_a_value_comes_back_with_its_types(tmp_path_factory, value):
     path = tmp_path_factory.getbasetemp() / "entry"
     store.write(path, [value], 2**30, 2**30)
@@ -137,5 +151,7 @@ def test_processes_share_a_folder(folder):
 def test_a_sweep_caches_its_references(monkeypatch):
     first = nbpkg.sweep("three_interpolate", grid={"C": [3, 8]})
     monkeypatch.setattr(reference, "ErrorTracker", None)
-    assert nbpkg.sweep("three_interpolate", grid={"C": [3, 8]}).table.max_abs_err.equals(first.table.max_abs_err)
+    assert nbpkg.sweep("three_interpolate", grid={"C": [3, 8]}).table.max_abs_err.equals(
+        first.table.max_abs_err
+    )
     assert not nbpkg.sweep("three_interpolate", grid={"C": [3, 8]}, seed=1).ok

@@ -8,8 +8,8 @@ import torch
 
 import nbpkg
 from nbpkg.cli import main
-from nbpkg.kernels.other_rules import assert_rtol_equal, msprobe
 from nbpkg.kernels.ops.group_points.portable import forward as gather
+from nbpkg.kernels.other_rules import assert_rtol_equal, msprobe
 from tests.kernels.suspects import BROKEN, kernel
 
 TILED = BROKEN["drops the channels after the last tile"]
@@ -37,9 +37,14 @@ def test_failures_are_explained(buggy):
 def test_replay_gives_the_inputs_the_worst_elements_and_a_small_case(buggy):
     replay = buggy.replay(buggy.failures.index[-1])
     features = replay.inputs[0].requires_grad_()
-    got, right = (torch.autograd.grad(f(features, replay.inputs[1]), features, replay.gradients)[0] for f in (TILED, gather))
+    got, right = (
+        torch.autograd.grad(f(features, replay.inputs[1]), features, replay.gradients)[0]
+        for f in (TILED, gather)
+    )
     worst = replay.worst.iloc[0]
-    assert worst.error == pytest.approx(float((got - right).abs().max())) == buggy.failures.max_abs_err.iloc[-1]
+    assert (
+        worst.error == pytest.approx(float((got - right).abs().max())) == buggy.failures.max_abs_err.iloc[-1]
+    )
     assert (worst.got, worst.position[1] // 8) == (0, 3)
     assert [replay.smallest[axis] for axis in ("B", "C", "N", "npoints", "nsample")] == [1] * 5
 
@@ -68,13 +73,18 @@ def test_a_varying_order_of_addition_is_reported():
     orders = itertools.cycle([[0, 1, 2], [0, 2, 1]])
     total = nbpkg.Kernel("sum", inputs=lambda: torch.tensor([1e8, 1, -1e8]), reference=torch.sum, axes={})
     for strict in (False, True):
-        result = nbpkg.sweep(total, implementation=lambda x: sum(x[next(orders)]), grid={}, deterministic=strict)
+        result = nbpkg.sweep(
+            total, implementation=lambda x: sum(x[next(orders)]), grid={}, deterministic=strict
+        )
         assert result.table.deterministic.tolist() == [False] and "Not deterministic" in repr(result)
         assert result.ok != strict
 
 
 def test_accumulating_in_the_input_dtype_can_be_allowed():
-    narrow, grid = BROKEN["adds half types in their own precision"], {"dtype": ["fp16", "bf16"], "N": 4, **BOTH}
+    narrow, grid = (
+        BROKEN["adds half types in their own precision"],
+        {"dtype": ["fp16", "bf16"], "N": 4, **BOTH},
+    )
     assert not sweep(narrow, grid).ok
     assert sweep(narrow, grid, accumulate="input").ok
     assert not sweep(BROKEN["overwrites and does not add"], grid, accumulate="input").ok
@@ -86,7 +96,11 @@ def test_other_rules_are_as_lenient_as_the_originals():
     assert [assert_rtol_equal(each, exact) for each in spoiled] == ["pass", "fail"]
     assert assert_rtol_equal(torch.zeros(9), torch.full([9], 5e-5)) == "pass"
     assert assert_rtol_equal(*[torch.tensor([torch.inf])] * 2) == "fail"
-    assert [msprobe(exact.float() * 100 + by, exact * 100) for by in (0.001, 0.05, 1)] == ["pass", "warning", "fail"]
+    assert [msprobe(exact.float() * 100 + by, exact * 100) for by in (0.001, 0.05, 1)] == [
+        "pass",
+        "warning",
+        "fail",
+    ]
     grid = {"C": 512, "N": 1000, "npoints": 100, "direction": "backward"}
     row = sweep(BROKEN["gets one element wrong"], grid, rules=["assertRtolEqual", "msprobe"]).table.iloc[0]
     assert row[["status", "assertRtolEqual", "msprobe"]].tolist() == ["fail", "pass", "pass"]
@@ -157,7 +171,15 @@ def test_bad_input(options, message):
 
 
 def test_the_command_saves_and_tells_by_its_exit_code(tmp_path):
-    command = ["sweep", "group_points", "-o", str(tmp_path / "a.json"), "--grid", "C=3,8", "direction=backward"]
+    command = [
+        "sweep",
+        "group_points",
+        "-o",
+        str(tmp_path / "a.json"),
+        "--grid",
+        "C=3,8",
+        "direction=backward",
+    ]
     assert main(command) == 0
     assert main([*command, "--implementation", f"{__name__}:TILED"]) == 1
     assert nbpkg.load(tmp_path / "a.json").table.status.tolist() == ["fail", "pass"]

@@ -185,9 +185,8 @@ class Survey:
             return self._all([array.shape, array.tolist()])
         else:
             about = str(array.dtype)
-        content = xxhash.xxh3_128_hexdigest(
-            raw_bytes(np.asarray(array) if isinstance(array, np.generic) else array)
-        )
+        values = raw_bytes(np.asarray(array) if isinstance(array, np.generic) else array)
+        content = xxhash.xxh3_128_hexdigest(values.data)
         self.arrays.append((array, content))
         return f"{about} {tuple(array.shape)} {content}"
 
