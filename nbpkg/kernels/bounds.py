@@ -36,6 +36,7 @@ _SUMS = _names("""
     sum mean cumsum scatter_add scatter_reduce index_add index_put _index_put_impl embedding_dense_backward
     max_pool2d_with_indices_backward""")
 _PRODUCT_SUMS = _names("mm bmm addmm baddbmm mv dot convolution convolution_backward")
+_TESTS = _names("eq ne lt le gt ge isnan isinf argmax argmin any all nonzero")
 _BASIC = _names("add sub rsub mul")
 _FUNCTIONS = _names("div reciprocal sqrt rsqrt pow exp exp2 expm1 log log2 log1p sin cos tanh sigmoid erf")
 
@@ -113,9 +114,7 @@ class ErrorTracker(TorchDispatchMode):
         if aliases or name in _FRESH or not operands:
             return func(*args, **kwargs)
         known = any(name in names for names in (_MOVES, _SUMS, _PRODUCT_SUMS, _BASIC, _FUNCTIONS))
-        gives_floats = "Tensor" in str(func._schema.returns) and name not in _names(
-            "eq ne lt le gt ge isnan isinf"
-        )
+        gives_floats = name not in _TESTS and any("Tensor" in str(each.type) for each in func._schema.returns)
         if not known and gives_floats and func in decomposition_table and func not in self._decomposing:
             return self._decomposed(decomposition_table[func], func, args, kwargs)
 
@@ -173,7 +172,9 @@ class ErrorTracker(TorchDispatchMode):
             return errors
         # Device libraries promise their elementary functions to two units in the last place of float32.
         inner = (1 if name in _BASIC else 4) * min(rounding.summed, 2**-24)
-        own_errors = [rounding.of_storing(value) + inner * value.abs() for value in values]
+        # These two are often computed as 1 minus something, and so err by a share of 1 on top.
+        near_one = 2 * inner * (name in ("erf", "tanh"))
+        own_errors = [rounding.of_storing(value) + inner * value.abs() + near_one for value in values]
         return [own if error is None else own + error for own, error in zip(own_errors, errors, strict=True)]
 
 

@@ -124,7 +124,8 @@ class Sweep(Result):
     def _verdict(self) -> tuple[str, bool]:
         counts = self.table.status.value_counts()
         told = ", ".join(f"{counts[status]:,} {status}" for status in views.STATUSES if status in counts)
-        text = f"{self.meta['kernel']} is {'right' if self.ok else 'not accepted'}"
+        own = "" if self.meta["backend"] else f" ({self.meta['implementation']})"
+        text = f"{self.meta['kernel']}{own} is {'right' if self.ok else 'not accepted'}"
         text += (
             f" in {display.plural(len(self.table), 'case')}"
             if counts.get("pass") == len(self.table)
@@ -152,8 +153,7 @@ class Sweep(Result):
     def _details(self) -> list[str]:
         parts, failures, rules = [], self.failures, self.meta["rules"]
         if len(failures):
-            rows = failures[[*views.varied(self, failures), "status", *rules, "max_abs_err", "message"]]
-            parts += [display.table(rows.reset_index(names="case"), ["max_abs_err", "message"], limit=5)]
+            parts += [views.case_table(self, failures, ["status", *rules, "max_abs_err", "message"])]
         for rule in rules:
             missed = ((self.table.status == "fail") & self.table[rule].isin(["pass", "warning"])).sum()
             alarms = ((self.table.status == "pass") & (self.table[rule] == "fail")).sum()

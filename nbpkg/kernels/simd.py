@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, registry
 from numba.extending import intrinsic
 
 # A tile is HEIGHT rows of LANES elements. Heights of 4 and 16 were both slower, by up to a third.
@@ -25,6 +25,12 @@ _STORED = {
 }
 _BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 _CONSTANTS = ("dtype", "bits")
+
+
+def converts_float16() -> bool:
+    """Every aarch64 does. An x86 without F16C would need a library routine that numba does not link."""
+    triple, _, features = registry.cpu_target.target_context.codegen().magic_tuple()
+    return not triple.startswith("x86") or "+f16c" in features
 
 
 def _operation(emit: Callable[..., Any]) -> Any:

@@ -16,16 +16,27 @@ if TYPE_CHECKING:
 
 STATUSES = ("pass", "fail", "error", "unsupported")
 _METRICS = {
-    "status": "share of cases that fail",
+    "status": "share failing",
     "max_abs_err": "largest error",
     "time_ms": "median time (ms)",
 }
+_MAX_ROWS = 5
 _MAX_SIDE = 40  # values of an axis that a heat map shows
 
 
 def varied(sweep: "Sweep", rows: pd.DataFrame | None = None) -> list[str]:
     table = sweep.table if rows is None else rows
     return [axis for axis in sweep.meta["axes"] if table[axis].nunique() > 1]
+
+
+def case_table(sweep: "Sweep", rows: pd.DataFrame, results: list[str]) -> str:
+    """The first few rows. Axes on which they agree are told once, which leaves room for the message."""
+    shown = rows.head(_MAX_ROWS)
+    apart = varied(sweep, shown)
+    same = [f"{axis}={shown[axis].iloc[0]}" for axis in varied(sweep) if axis not in apart and len(shown)]
+    frame = rows[apart + results].reset_index(names="case")
+    table = display.table(frame, ["max_abs_err", "time_ms", "message"], limit=_MAX_ROWS)
+    return display.note(escape(f"With {', '.join(same)}:")) * bool(same) + table
 
 
 def _ran(sweep: "Sweep") -> pd.DataFrame:
@@ -77,23 +88,22 @@ def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric
         norm = colors.LogNorm(low, high, clip=True)
         labels = cells.map("{:.2g}".format)
 
-    ax = plots.canvas(ax, 1.6 + 0.42 * len(cells))
+    crowded = cells.shape[1] > 12  # the labels then stand upright
+    ax = plots.canvas(ax, 1.6 + (0.6 if crowded else 0.42) * len(cells))
     mesh = ax.pcolormesh(cells, cmap=palette, norm=norm, edgecolors="white", linewidth=1.5)
-    for (row, column), label in (
-        labels.where(cells.notna()).reset_index(drop=True).T.reset_index(drop=True).T.stack().dropna().items()
-    ):
-        ax.text(
-            column + 0.5, row + 0.5, label, ha="center", va="center", fontsize=min(9, 100 / cells.shape[1])
-        )
+    for row, column in zip(*cells.notna().to_numpy().nonzero(), strict=True):
+        style = {"ha": "center", "va": "center", "fontsize": 8 if crowded else 9, "rotation": 90 * crowded}
+        ax.text(column + 0.5, row + 0.5, labels.iloc[row, column], style)
     turned = sum(len(str(value)) + 2 for value in cells.columns) > 80
     ax.set_xticks(
-        [n + 0.5 for n in range(cells.shape[1])], map(plots.plain, cells.columns), rotation=45 * turned
+        [n + 0.5 for n in range(cells.shape[1])], map(plots.plain, cells.columns), rotation=90 * turned
     )
     ax.set_yticks([n + 0.5 for n in range(len(cells))], map(plots.plain, cells.index))
     ax.invert_yaxis()
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
-    ax.figure.colorbar(mesh, ax=ax, label=_METRICS[metric].replace(" of cases that fail", " failing"))
+    bar = ax.figure.colorbar(mesh, ax=ax, label=_METRICS[metric], format="%.2g")
+    bar.minorticks_off()
     what = "failing cases, of those run" if metric == "status" else _METRICS[metric]
     return plots.finish(ax, f"{sweep.meta['kernel']}: {what}", x, y, sweep.meta)
 
@@ -121,12 +131,12 @@ def explore(sweep: "Sweep") -> "Explorer":
 
     from nbpkg.results.explorer import Explorer, choice
 
-    axes, shown = _most_telling(sweep), [*varied(sweep), "status", "max_abs_err", "time_ms", "message"]
+    axes = _most_telling(sweep)
 
     def view(x: str, y: str, status: str) -> list[str]:
         rows = sweep.table if status == "any" else sweep.table[sweep.table.status == status]
         heat = _heat_table(sweep, x, y) if len(sweep.table) else ""
-        cases = display.table(rows[shown].reset_index(names="case"), shown[-3:], limit=6)
+        cases = case_table(sweep, rows, ["status", "max_abs_err", "time_ms", "message"])
         origin = display.note(display.measured(display.origin(sweep.meta)))
         return [display.note("Failing cases, of those run:"), heat, cases, origin]
 

@@ -118,12 +118,16 @@ class Profile(Result):
         text += " Interrupted before the end of the grid." * self.meta["interrupted"]
         return text, bool(done.all()) and not self.meta["interrupted"]
 
+    def _last_point(self) -> dict[str, Any] | None:
+        done = self.totals[self.totals.status == "ok"]
+        return done[self.meta["axes"]].astype(object).iloc[-1].to_dict() if len(done) else None
+
+    def _finding(self) -> str:
+        return "" if (point := self._last_point()) is None else views.finding(self, point)
+
     def _details(self) -> list[str]:
         axes, done = self.meta["axes"], self.totals[self.totals.status == "ok"]
-        parts = []
-        if len(done):
-            point = done[axes].astype(object).iloc[-1].to_dict()
-            parts += [display.paragraph(views.finding(self, point)), views.block_table(self, point)]
+        parts = [] if (point := self._last_point()) is None else [views.block_table(self, point)]
         columns = ["step_ms", "step_spread_ms", "cold_ms", "peak_bytes", "explained", "proof"]
         trouble = ["status"] * (len(done) < len(self.totals))
         parts += [display.paragraph(f"The uncut model, in {escape(self.meta['dtype'])}:")]

@@ -1,6 +1,5 @@
 """A Profile's tables, plot and explorer."""
 
-from html import escape
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -56,7 +55,7 @@ def finding(profile: "Profile", point: Point) -> str:
     if saved := rows.activation_bytes.sum():
         who = "and" if fullest.block == slowest.block else f"and {fullest.block}"
         text += f", {who} holds {fullest.activation_bytes / saved:.0%} of the saved activations"
-    return escape(f"At {_name(point)}: " * bool(point)) + display.measured(text) + "."
+    return f"At {_name(point)}, " * bool(point) + text + "."
 
 
 def block_table(profile: "Profile", point: Point) -> str:

@@ -29,9 +29,7 @@ class Result(ABC):
     """A table, with what it takes to trust it, show it, save it and compare it."""
 
     _kind: ClassVar[str]  # its name in a saved file
-    _columns: ClassVar[
-        dict[str, dict[str, str]]
-    ]  # of each table, with their types; a grid's axes come on top
+    _columns: ClassVar[dict[str, dict[str, str]]]  # of each table, with their types, besides a grid's axes
     _compared: ClassVar[tuple[str, ...]]  # the columns that `compare` sets side by side
 
     def __init__(self, tables: dict[str, pd.DataFrame], meta: dict[str, Any]) -> None:
@@ -60,6 +58,10 @@ class Result(ABC):
     @abstractmethod
     def _details(self) -> list[str]:
         """The HTML that follows the verdict."""
+
+    def _finding(self) -> str:
+        """What a reader should take away, where that is measured and so has no place in the verdict."""
+        return ""
 
     def save(self, path: PathLike) -> Path:
         """Writes one JSON file, which `nbpkg.load` opens on any machine."""
@@ -107,10 +109,16 @@ class Result(ABC):
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
         """The metadata is what a report lists as its findings."""
         verdict, good = self._verdict()
-        summary = {"verdict": verdict, "good": good, "origin": display.origin(self.meta)}
+        summary = {
+            "verdict": f"{verdict} {self._finding()}".strip(),
+            "good": good,
+            "origin": display.origin(self.meta),
+        }
         return {"text/plain": verdict, "text/html": self._repr_html_()}, {"nbpkg": summary}
 
     def _repr_html_(self) -> str:
         verdict, good = self._verdict()
         origin = display.note(display.measured(display.origin(self.meta)))
-        return display.card(escape(verdict), good, [*self._details(), origin])
+        return display.card(
+            f"{escape(verdict)} {display.measured(self._finding())}", good, [*self._details(), origin]
+        )

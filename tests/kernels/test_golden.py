@@ -150,7 +150,7 @@ def test_processes_share_a_folder(folder):
 
 def test_a_sweep_caches_its_references(monkeypatch):
     first = nbpkg.sweep("three_interpolate", grid={"C": [3, 8]})
-    monkeypatch.setattr(reference, "ErrorTracker", None)
+    monkeypatch.setattr(reference.ErrorTracker, "__init__", None)
     assert nbpkg.sweep("three_interpolate", grid={"C": [3, 8]}).table.max_abs_err.equals(
         first.table.max_abs_err
     )

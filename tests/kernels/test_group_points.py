@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -8,9 +9,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from llvmlite import binding as llvm
 
 import nbpkg
 from nbpkg import AdsGroupPoints, group_points
+from nbpkg.kernels.ops.group_points import on_cpu
 from nbpkg.kernels.samples import LAYOUTS
 
 FEATURES = torch.tensor([[[10.0, 20, 30]]])
@@ -147,6 +150,20 @@ assert on_cpu._gather(16).cache_hits == int(os.environ["HITS"])
 """
     for hits in "01":
         python(program, HITS=hits, NBPKG_CACHE=str(tmp_path), NUMBA_CPU_NAME="generic")
+
+
+def test_the_kernels_compile_to_vector_code_for_aarch64(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBPKG_CACHE", str(tmp_path))  # code from the cache comes without its IR
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
+    for kernel, wanted in [
+        (on_cpu._gather.__wrapped__(32), r"zip1\s+v\d+\.4s"),
+        (on_cpu._scatter.__wrapped__(torch.float16), r"fadd\s+v\d+\.4s"),
+    ]:
+        module = llvm.parse_assembly(kernel.inspect_llvm())
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        assert re.search(wanted, machine.emit_assembly(module))
 
 
 def test_triton_in_its_interpreter():

@@ -63,9 +63,11 @@ def forward(features: Tensor, indices: Tensor) -> Tensor:
 
 
 def backward(gradient: Tensor, indices: Tensor, size: int) -> Tensor:
-    rows = _rows(gradient)
+    rows = _rows(
+        gradient.float() if gradient.dtype == torch.float16 and not simd.converts_float16() else gradient
+    )
     out = empty_on_huge_pages((*gradient.shape[:2], size), torch.promote_types(gradient.dtype, torch.float32))
-    _launch(_scatter(gradient.dtype), rows, indices, out, size)
+    _launch(_scatter(rows.dtype), rows, indices, out, size)
     return out.to(gradient.dtype)
 
 
