@@ -39,7 +39,7 @@ refresh: $(READY)  ## Store new outputs in the notebooks. ARGS picks some.
 $(VENV)/ready: pyproject.toml constraints.txt
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install -q -c constraints.txt torch
-	$(VENV)/bin/pip install -q -c constraints.txt -e ".[lab,megatron,test]"
+	$(VENV)/bin/pip install -q -c constraints.txt -e ".[lab,megatron,transformers,test]"
 	touch $@
 
 $(OLD_MEGATRON): | $(READY)

@@ -11,6 +11,10 @@ from nbpkg.errors import Error, suggest
 
 _BUILDERS = {
     "megatron-gpt": "megatron_gpt:build",
+    **{
+        name: f"families:{name.replace('-', '_')}"
+        for name in ("llama", "qwen3-moe", "gpt2", "bert", "t5", "vit", "hiera")
+    },
 }
 
 

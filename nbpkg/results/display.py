@@ -135,6 +135,23 @@ def table(
     return f'<div class="scroll"><table>{head}<tbody>{body}</tbody></table></div>{rest}'
 
 
+def lines(x: Any, rows: Any, across: str, up: str) -> str:
+    """A line for each of `rows`. Unlike a matplotlib figure, it keeps up with a slider and follows the theme."""
+    right, top = max(x[-1], 1), max((max(row) for row in rows), default=0) or 1
+    paths = [
+        " ".join(f"{60 + 460 * a / right:.0f},{150 - 130 * b / top:.1f}" for a, b in zip(x, row, strict=True))
+        for row in rows
+    ]
+    drawn = "".join(f'<polyline points="{path}" fill="none" stroke="#3a97cf"/>' for path in paths)
+    labels = [(55, 24, "end", f"{top:.2g}"), (55, 154, "end", "0"), (520, 166, "end", f"{right:,}")]
+    labels += [(290, 166, "middle", across), (60, 12, "start", up)]
+    texts = "".join(
+        f'<text x="{a}" y="{b}" text-anchor="{end}">{escape(text)}</text>' for a, b, end, text in labels
+    )
+    frame = '<path d="M60 20V150H520" fill="none" stroke="#888"/>'
+    return f'<svg width="530" height="172" font-size="12" fill="currentColor">{frame}{drawn}{texts}</svg>'
+
+
 def device_of(meta: Mapping[str, Any]) -> str:
     return f"{meta['device']} ({meta['device_name']})"
 

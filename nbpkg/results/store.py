@@ -19,6 +19,7 @@ MAX_BYTES = 512 * 2**20
 _KINDS = {
     "profile": "nbpkg.profiling.result:Profile",
     "sweep": "nbpkg.kernels.result:Sweep",
+    "audit": "nbpkg.optimizer.result:Audit",
 }
 _DTYPES = {"int64", "Int64", "float64", "bool", "boolean", "str", "object"}
 

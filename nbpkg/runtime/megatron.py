@@ -42,9 +42,9 @@ def _replace(stack: ExitStack, module: str, name: str, value: Any) -> None:
 
 def _mend_gaps(stack: ExitStack) -> None:
     """What a model misses on any device, when it is built outside Megatron's training script."""
-    if _MOE in sys.modules and not hasattr(sys.modules[_MOE], "te_general_gemm"):
-        # 0.16.1 leaves this name undefined when Transformer Engine is absent.
-        stack.enter_context(mock.patch.object(sys.modules[_MOE], "te_general_gemm", None, create=True))
+    if _MOE in sys.modules:
+        # 0.16.1 leaves this name undefined without Transformer Engine. It stays, for a later backward.
+        vars(sys.modules[_MOE]).setdefault("te_general_gemm", None)
     if tracker := _tracker():
         fork = type(tracker).fork
 

@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._C._profiler import RecordScope
@@ -132,8 +131,12 @@ def memory_meter(device: torch.device) -> MemoryMeter:
 
 @contextmanager
 def quiet_profiler() -> Iterator[None]:
-    """Makes sure that torch's profiler is free, and keeps it from logging each start and stop."""
+    """Makes sure that torch's profiler is free, and drops what its C++ side logs to standard error."""
     if torch.autograd._profiler_enabled():
         raise Error("torch's profiler is already running, and only one can. Call nbpkg outside it.")
-    with mock.patch.dict(os.environ, KINETO_LOG_LEVEL=os.environ.get("KINETO_LOG_LEVEL", "6")):
-        yield
+    with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(2), "w") as real:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(real.fileno(), 2)

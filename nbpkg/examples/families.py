@@ -1,0 +1,73 @@
+"""One small model of each transformers family, with random weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbpkg.runtime.optional import require
+
+transformers = require("transformers", "transformers")
+Example = tuple[nn.Module, dict[str, Any]]
+_WIDTHS = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
+_WORDS = {"vocab_size": 2048}
+
+
+def _built(model: str, defaults: dict[str, Any], config: dict[str, Any]) -> Any:
+    cls = getattr(transformers, model)
+    return cls(cls.config_class(**defaults | config))
+
+
+def _text(model: Any, micro_batch: int, seq_length: int) -> Example:
+    tokens = torch.randint(model.config.vocab_size, (micro_batch, seq_length))
+    return model, {"input_ids": tokens, "labels": tokens.clone()}
+
+
+def _images(model: Any, micro_batch: int, side: int) -> Example:
+    pixels = torch.randn(micro_batch, model.config.num_channels, side, side)
+    return model, {"pixel_values": pixels, "labels": torch.randint(model.config.num_labels, (micro_batch,))}
+
+
+def llama(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Example:
+    return _text(_built("LlamaForCausalLM", _WIDTHS | _WORDS, config), micro_batch, seq_length)
+
+
+def qwen3_moe(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Example:
+    """Its first layer is dense."""
+    experts = {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "mlp_only_layers": [0],
+    }
+    return _text(_built("Qwen3MoeForCausalLM", _WIDTHS | _WORDS | experts, config), micro_batch, seq_length)
+
+
+def gpt2(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Example:
+    sizes = {"n_embd": 256, "n_layer": 4, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
+    model = _built("GPT2LMHeadModel", sizes | _WORDS, config)
+    model.loss_type = "ForCausalLM"  # else transformers warns that it has to assume so
+    return _text(model, micro_batch, seq_length)
+
+
+def bert(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Example:
+    return _text(_built("BertForMaskedLM", _WIDTHS | _WORDS, config), micro_batch, seq_length)
+
+
+def t5(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Example:
+    sizes = {"d_model": 256, "d_ff": 688, "num_layers": 3, "num_heads": 4, "decoder_start_token_id": 0}
+    return _text(_built("T5ForConditionalGeneration", sizes | _WORDS, config), micro_batch, seq_length)
+
+
+def vit(*, micro_batch: int = 4, image_size: int = 64, **config: Any) -> Example:
+    sizes = {"image_size": image_size, "patch_size": 8, "num_labels": 10}
+    return _images(_built("ViTForImageClassification", _WIDTHS | sizes, config), micro_batch, image_size)
+
+
+def hiera(*, micro_batch: int = 32, image_size: int = 8, **config: Any) -> Example:
+    """Sized for the 8 × 8 grey digits in data/."""
+    stem = {"num_channels": 1, "patch_size": [3, 3], "patch_stride": [1, 1], "patch_padding": [1, 1]}
+    stages = {"embed_dim": 16, "depths": [1, 3, 2], "num_heads": [1, 2, 4], "num_query_pool": 2}
+    units = {"masked_unit_size": [4, 4], "masked_unit_attention": [True, False, False]}
+    sizes = stem | stages | units | {"image_size": [image_size] * 2, "num_labels": 10}
+    return _images(_built("HieraForImageClassification", sizes, config), micro_batch, image_size)

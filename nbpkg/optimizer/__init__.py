@@ -1,0 +1,1 @@
+"""Layer-wise decay, its schedule, and an audit of any optimizer."""

@@ -1,0 +1,162 @@
+"""The `training` section of a config: its keys, their ranges and their defaults."""
+
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from numbers import Real
+from typing import Any
+
+from nbpkg.errors import Error, suggest
+from nbpkg.optimizer.curves import SHAPES
+from nbpkg.optimizer.reading import read_document
+from nbpkg.runtime.files import PathLike
+
+Config = Mapping[str, Any] | PathLike
+Reader = Callable[[str, Any], Any]
+
+
+class ConfigError(Error, ValueError):
+    pass
+
+
+def _number(expected: str, fits: Callable[[float], bool]) -> Reader:
+    def read(key: str, value: Any) -> float:
+        try:
+            number = value if isinstance(value, Real) else float(value)
+            number = int(number) if isinstance(value, int) else float(number)
+            if not isinstance(value, bool) and math.isfinite(number) and fits(number):
+                return number
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise ConfigError(f"`{key}` is {value!r:.60}. It must be a number {expected}.")
+
+    return read
+
+
+def _one_of(kind: str, names: Iterable[str]) -> Reader:
+    def read(key: str, value: Any) -> str:
+        if (name := str(value).strip().lower().replace("-", "_")) not in names:
+            raise ConfigError(f"Unsupported {kind}: {value!s:.60} (in `{key}`). {suggest(name, names)}")
+        return name
+
+    return read
+
+
+def _betas(key: str, value: Any) -> list[float]:
+    if isinstance(value, str):
+        value = re.findall(r"[^\s,()\[\]]+", unicodedata.normalize("NFKC", value))
+    if not isinstance(value, Sequence) or len(value) != 2:
+        raise ConfigError(f"`{key}` is {value!r:.60}. It must be two numbers, as in [0.9, 0.999].")
+    return [float(_FRACTION(key, each)) for each in value]
+
+
+def _switch(key: str, value: Any) -> bool:
+    words = {
+        "true": True,
+        "yes": True,
+        "on": True,
+        "1": True,
+        "false": False,
+        "no": False,
+        "off": False,
+        "0": False,
+    }
+    if (word := str(value).strip().lower()) not in words:
+        raise ConfigError(f"`{key}` is {value!r:.60}. It must be true or false.")
+    return words[word]
+
+
+_POSITIVE, _NOT_NEGATIVE = _number("above 0", lambda x: x > 0), _number("of 0 or more", lambda x: x >= 0)
+_FRACTION = _number("from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
+# How each key is read, and a value to show when it is missing. Those with no example are optional.
+OPTIMIZER: dict[str, tuple[Reader, str]] = {
+    "optimizer": (_one_of("optimizer", ["adamw", "sgd"]), "adamw"),
+    "learning_rate": (_POSITIVE, "1e-4"),
+    "weight_decay": (_NOT_NEGATIVE, "0.05"),
+    "betas": (_betas, "[0.9, 0.999]"),
+    "momentum": (_FRACTION, ""),
+    "head_lr": (_NOT_NEGATIVE, ""),
+    "layer_decay": (_number("above 0 and at most 1", lambda x: 0 < x <= 1), ""),
+    "no_weight_decay": (_switch, ""),
+    "mae_assignment": (_switch, ""),
+    "fused": (_switch, ""),
+}
+SCHEDULE: dict[str, tuple[Reader, str]] = {
+    "lr_scheduler": (_one_of("scheduler", SHAPES), "cosine"),
+    "learning_rate": OPTIMIZER["learning_rate"],
+    "epochs": (_POSITIVE, "100"),
+    "warmup_epochs": (_NOT_NEGATIVE, "5"),
+    "min_lr": (_NOT_NEGATIVE, "1e-6"),
+    "accum_iter": (_number("that is whole, and 1 or more", lambda x: x >= 1 and x % 1 == 0), ""),
+}
+_NOT_NEEDED = {"betas": ("optimizer", "sgd"), "min_lr": ("lr_scheduler", "constant")}
+_OTHER_NAMES = {
+    "learning_rate": "lr base_lr",
+    "weight_decay": "wd",
+    "head_lr": "lr_head head_learning_rate",
+    "layer_decay": "layer_decay_rate layer_lr_decay lr_layer_decay layerwise_decay layer_wise_lr_decay llrd",
+    "lr_scheduler": "scheduler sched lr_scheduler_type",
+    "epochs": "num_epochs max_epochs num_train_epochs",
+}
+
+
+def load_config(path: PathLike) -> dict[str, Any]:
+    """Reads a YAML, JSON or TOML file, and checks our keys in its `training` section. The rest is kept."""
+    document = _with_section(read_document(path))
+    scheduled = "lr_scheduler" in document["training"]
+    keys = OPTIMIZER | {
+        key: (read, example * scheduled) for key, (read, example) in SCHEDULE.items() if key not in OPTIMIZER
+    }
+    return document | {"training": dict(document["training"]) | settings(document, keys)}
+
+
+def _with_section(document: Any) -> dict[str, Any]:
+    if not isinstance(document, Mapping):
+        raise ConfigError(
+            f"A config must map keys to values, with ours under `training`. Got {document!r:.60}."
+        )
+    if "training" not in document and document.keys() & OPTIMIZER.keys() >= {"learning_rate"}:
+        return {"training": document}
+    if not isinstance(document.get("training"), Mapping):
+        advice = "Indent its keys under it." if "training" in document else ""
+        if near := _near("training", document):
+            advice = f"Rename `{near}` to `training`."
+        raise ConfigError(f"The config has no `training` section. {advice}".strip())
+    return dict(document)
+
+
+def _near(key: str, given: Iterable[Any]) -> str | None:
+    others = {
+        str(name).lower().replace("-", "_"): str(name)
+        for name in given
+        if name not in {key, *OPTIMIZER, *SCHEDULE}
+    }
+    known = [name for name in _OTHER_NAMES.get(key, "").split() if name in others]
+    found = get_close_matches(key, others, 1, 0.85) + known
+    return others[found[0]] if found else None
+
+
+def settings(config: Config, keys: dict[str, tuple[Reader, str]]) -> dict[str, Any]:
+    """Those of `keys` that the config sets, checked."""
+    document = _with_section(read_document(config) if isinstance(config, str | os.PathLike) else config)
+    section, found = document["training"], dict[str, Any]()
+    for key, (read, example) in keys.items():
+        other, choice = _NOT_NEEDED.get(key, (key, ""))
+        needed = example and found.get(other) != choice
+        if section.get(key) is not None:
+            found[key] = read(key, section[key])
+        elif near := _near(key, section):
+            raise ConfigError(f"`training` has `{near}` but no `{key}`. Rename it to `{key}`.")
+        elif key in document and (needed or key in ("layer_decay", "head_lr")):
+            raise ConfigError(f"`{key}` lies outside the `training` section. Indent it under `training`.")
+        elif needed:
+            raise ConfigError(f"`training` is missing `{key}`. Add it, as in `{key}: {example}`.")
+    for low, high in [("min_lr", "learning_rate"), ("warmup_epochs", "epochs")]:
+        if found.get(low, 0) > found.get(high, math.inf):
+            raise ConfigError(
+                f"`{low}` is {found[low]:g}. It must be at most `{high}`, which is {found[high]:g}."
+            )
+    return found

@@ -1,0 +1,96 @@
+"""What `nbpkg.audit` returns."""
+
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from nbpkg.optimizer import views
+from nbpkg.results import display
+from nbpkg.results.base import Result, typed_table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from nbpkg.results.explorer import Explorer
+
+# The gravest first.
+FINDINGS = {
+    "left out": "It is trainable but in no group, so it never changes.",
+    "not in the model": "The optimizer holds a tensor that the model does not. Was a module replaced later?",
+    "duplicated": "It is listed twice, so each step updates it twice.",
+    "frozen": "It has requires_grad=False.",
+    "zero rate": "Its rate is 0, so it never changes.",
+    "late layer at the lowest rate": "It is near the output, and trains more slowly than layers before it.",
+    "unapplied lr_scale": "Its group has an lr_scale, which torch's own schedulers ignore.",
+    "below min_lr": "Even its peak rate is below min_lr.",
+    "decayed norm": "Weight decay pulls this norm towards 0.",
+}
+_FAULTS = ["left out", "not in the model", "duplicated"]
+COLUMNS = {
+    "table": {"parameter": "str", "lr": "float64", "weight_decay": "float64", "status": "str"}
+    | {"findings": "str", "layer": "str", "depth": "Int64", "group": "str", "size": "Int64"},
+    "schedule": {"layer": "str", "depth": "Int64", "step": "Int64", "lr": "float64"},
+}
+
+
+class Audit(Result):
+    """An optimizer's plan. `table` has a row for each parameter, those with findings first."""
+
+    _kind, _columns = "audit", COLUMNS
+    _compared = ("lr", "weight_decay", "status")
+
+    @classmethod
+    def from_rows(
+        cls, rows: list[dict[str, Any]], rates: list[dict[str, Any]], meta: dict[str, Any]
+    ) -> "Audit":
+        schedule = typed_table(rates, [], COLUMNS["schedule"]).drop_duplicates(ignore_index=True)
+        return cls({"table": typed_table(rows, [], COLUMNS["table"]), "schedule": schedule}, meta)
+
+    @property
+    def ok(self) -> bool:
+        """Every trainable parameter is in exactly one group, and nothing else is. Other findings are advice."""
+        return not self.table.status.isin(_FAULTS).any()
+
+    @property
+    def schedule(self) -> pd.DataFrame:
+        """Each layer's rate at about 200 steps. It is empty unless `audit` was given the scheduler."""
+        return self._tables["schedule"]
+
+    def plot(self, ax: "Axes | None" = None, *, by: str = "depth") -> "Axes":
+        """The learning rate by "depth", or for each layer by "step"."""
+        return views.plot(self, ax, by)
+
+    def explore(self) -> "Explorer":
+        return views.explore(self)
+
+    def _keys(self) -> list[str]:
+        return ["parameter"]
+
+    def _having(self) -> dict[str, pd.Series]:
+        names = {name: self.table.parameter[self.table.findings.str.contains(name)] for name in FINDINGS}
+        return {name: found for name, found in names.items() if len(found)}
+
+    def _verdict(self) -> tuple[str, bool]:
+        text = (
+            f"{self.meta['optimizer']} {'holds' if self.ok else 'does not hold'} each trainable parameter of "
+        )
+        text += f"{self.meta['model']} exactly once."
+        if counts := [f"{name} ({len(found)})" for name, found in self._having().items()]:
+            text += f" Findings: {', '.join(counts)}."
+        return text + " The depths are a guess." * bool(self.meta["guesses"]), self.ok
+
+    def _details(self) -> list[str]:
+        findings = [
+            f"{name.capitalize()}: {', '.join(found.head(2))}{f' and {len(found) - 2} more' * (len(found) > 2)}. {FINDINGS[name]}"
+            for name, found in self._having().items()
+        ]
+        guesses = [
+            display.note(escape(f"{guess} If that is wrong, pass `layers=`."))
+            for guess in self.meta["guesses"]
+        ]
+        return [
+            display.bullets(findings),
+            *guesses,
+            display.table(views.by_layer(self), bars=["lr"], limit=60),
+        ]

@@ -1,0 +1,87 @@
+"""`nbpkg.create_lr_scheduler`, and a look ahead at any scheduler."""
+
+import copy
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from nbpkg.errors import Error, check_count, describe
+from nbpkg.optimizer.config import SCHEDULE, Config, settings
+from nbpkg.optimizer.curves import Curve
+
+_POINTS, _MAX_STEPS = 200, 200_000
+
+
+class Schedule(LambdaLR):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Sets the rates too, so that it does not matter whether the optimizer was loaded first."""
+        super().load_state_dict(state_dict)
+        for group, rate in zip(self.optimizer.param_groups, self.get_last_lr(), strict=True):
+            group["lr"] = rate
+
+
+def create_lr_scheduler(optimizer: Optimizer, config: Config, steps_per_epoch: int) -> LambdaLR:
+    """A warm-up and a decay that scale every group alike, so that the layers keep their ratios.
+
+    Args:
+        optimizer: Any torch optimizer.
+        config: A mapping or a file. docs/optimizer.md lists its keys.
+        steps_per_epoch: Optimizer updates, not batches. Call `step()` once after each.
+    """
+    whole = isinstance(steps_per_epoch, float) and steps_per_epoch.is_integer()
+    check_count("steps_per_epoch", int(steps_per_epoch) if whole else steps_per_epoch)
+    chosen = settings(config, SCHEDULE)
+    if (batches := chosen.get("accum_iter", 1)) > 1:
+        warnings.warn(
+            f"accum_iter is {batches:g}, and steps_per_epoch ({steps_per_epoch}) counts optimizer updates. If it "
+            f"is your number of batches, divide it by {batches:g}, or the run ends 1/{batches:g} of the way through "
+            "the schedule.",
+            stacklevel=2,
+        )
+    warmup, total = (float(chosen[key] * steps_per_epoch) for key in ("warmup_epochs", "epochs"))
+    floor = chosen.get("min_lr", 0) / chosen["learning_rate"]
+    return Schedule(optimizer, Curve(chosen["lr_scheduler"], warmup, total, floor))
+
+
+def curve_of(scheduler: Any) -> Curve | None:
+    first = next(iter(getattr(scheduler, "lr_lambdas", [])), None)
+    return first if isinstance(first, Curve) else None
+
+
+def look_ahead(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
+    """Each group's rate at some of the steps. The scheduler and its optimizer are not touched."""
+    lengths = [getattr(scheduler, name, None) for name in ("total_steps", "T_max", "total_iters")]
+    curve = curve_of(scheduler)
+    steps = steps or int(curve.total if curve else next(filter(None, lengths), 1000))
+    wanted = {*np.linspace(0, steps, _POINTS + 1).astype(int).tolist(), int(curve.warmup) if curve else 0}
+    if isinstance(scheduler, LambdaLR):
+        pairs = list(zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True))
+        return {step: [float(rate * factor(step)) for rate, factor in pairs] for step in sorted(wanted)}
+    if steps > _MAX_STEPS:
+        raise Error(
+            f"This scheduler can only be followed step by step. Pass `steps=`, at most {_MAX_STEPS:,}."
+        )
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _stepped(scheduler, wanted)
+    except Exception as error:
+        raise Error(f"Cannot look ahead at this {type(scheduler).__name__}: {describe(error)}") from error
+
+
+def _stepped(scheduler: Any, wanted: set[int]) -> dict[int, list[float]]:
+    """From where it stands now, a copy drives a stand-in for the optimizer."""
+    groups = [
+        copy.deepcopy(group | {"params": [torch.zeros(())]}) for group in scheduler.optimizer.param_groups
+    ]
+    stand_in = torch.optim.SGD(groups)
+    twin, rates = copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in}), {}
+    for step in range(max(twin.last_epoch, 0), max(wanted) + 1):
+        if step in wanted:
+            rates[step] = [float(group["lr"]) for group in stand_in.param_groups]
+        twin.step()
+    return rates

@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch import nn
+
+import nbpkg
+from tests.optimizer.models import Classifier, config, setting
+from tests.optimizer.test_schedule import run
+
+
+def test_a_hand_written_optimizer():
+    model = Classifier()
+    model.cls_token.requires_grad = False
+    slow = [*model.patch_embed.parameters(), *model.encoder_norm.parameters()]
+    groups = [
+        {"params": slow, "lr": 0.01},
+        {"params": model.blocks.parameters()},
+        {"params": model.head.parameters()},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=1)
+    model.head = nn.Linear(4, 3)
+    audit = nbpkg.audit(model, optimizer, min_lr=0.1)
+    findings = audit.table.set_index("parameter").findings
+    assert not audit.ok and audit.table.status.iloc[[0, -1]].tolist() == ["left out", "ok"]
+    expected = {
+        **dict.fromkeys(["pos_embed", "norm.weight", "head.weight"], "left out"),
+        "param_groups[2][0]": "not in the model",
+        "cls_token": "frozen",
+        "encoder_norm.weight": "late layer at the lowest rate; below min_lr; decayed norm",
+        "patch_embed.weight": "below min_lr",
+        "blocks.0.norm.weight": "decayed norm",
+        "blocks.0.multihead_attn.weight": "",
+    }
+    assert findings[list(expected)].to_dict() == expected
+
+
+def test_ours_shows_peak_rates_during_warm_up():
+    model = Classifier()
+    optimizer = nbpkg.create_optimizer(model, config(min_lr=0.2))
+    peaks = setting(model, optimizer)
+    audit = nbpkg.audit(model, optimizer, nbpkg.create_lr_scheduler(optimizer, config(min_lr=0.2), 10))
+    rows = audit.table.set_index("parameter")
+    assert audit.ok and rows.lr.to_dict() == peaks and rows.status["pos_embed"] == "below min_lr"
+    assert audit.plot().lines[0].get_xydata().tolist() == [
+        [0, 0.125],
+        [1, 0.25],
+        [2, 0.5],
+        [2, 0.125],
+        [3, 1],
+    ]
+    stem = audit.plot(by="step").lines[0]
+    assert (max(stem.get_ydata()), stem.get_xydata()[-1].tolist()) == (0.125, [110, 0.025])
+    explorer = audit.explore()
+    explorer.controls["layer_decay"].value = 0.9
+    assert "0.729" in explorer.output.value
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda o: torch.optim.lr_scheduler.CosineAnnealingLR(o, 50),
+        lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 1.0, 50),
+    ],
+)
+def test_any_scheduler_is_followed_and_left_alone(make):
+    model = Classifier()
+    optimizer = torch.optim.AdamW(model.parameters(), 1.0)
+    scheduler = make(optimizer)
+    foreseen = nbpkg.audit(model, optimizer, scheduler).schedule.query("layer == 'head'").lr.tolist()
+    assert foreseen[:50] == [rates[0] for rates in run(optimizer, scheduler, 50)]
