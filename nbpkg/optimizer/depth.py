@@ -73,5 +73,5 @@ def _place_the_rest(model: nn.Module, layers: Layers, depths: Depths) -> list[st
             depths.of[key], in_head = last + 1, after
         else:
             depths.of[key], in_head = last + 1 if after else reached, after
-            unsure.append(name)
+            unsure += [name] * (key not in depths.norms or not reached)
     return unsure

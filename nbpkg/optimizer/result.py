@@ -81,10 +81,10 @@ class Audit(Result):
         return text + " The depths are a guess." * bool(self.meta["guesses"]), self.ok
 
     def _details(self) -> list[str]:
-        findings = [
-            f"{name.capitalize()}: {', '.join(found.head(2))}{f' and {len(found) - 2} more' * (len(found) > 2)}. {FINDINGS[name]}"
-            for name, found in self._having().items()
-        ]
+        findings = []
+        for name, found in self._having().items():
+            more = f" and {len(found) - 2} more" * (len(found) > 2)
+            findings.append(f"{name.capitalize()}: {', '.join(found.head(2))}{more}. {FINDINGS[name]}")
         guesses = [
             display.note(escape(f"{guess} If that is wrong, pass `layers=`."))
             for guess in self.meta["guesses"]

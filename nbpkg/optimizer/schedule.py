@@ -37,9 +37,9 @@ def create_lr_scheduler(optimizer: Optimizer, config: Config, steps_per_epoch: i
     chosen = settings(config, SCHEDULE)
     if (batches := chosen.get("accum_iter", 1)) > 1:
         warnings.warn(
-            f"accum_iter is {batches:g}, and steps_per_epoch ({steps_per_epoch}) counts optimizer updates. If it "
-            f"is your number of batches, divide it by {batches:g}, or the run ends 1/{batches:g} of the way through "
-            "the schedule.",
+            f"accum_iter is {batches:g}, and steps_per_epoch ({steps_per_epoch}) counts optimizer updates. "
+            f"If it is your number of batches, divide it by {batches:g}, or the run ends 1/{batches:g} of "
+            "the way through the schedule.",
             stacklevel=2,
         )
     warmup, total = (float(chosen[key] * steps_per_epoch) for key in ("warmup_epochs", "epochs"))
@@ -83,5 +83,6 @@ def _stepped(scheduler: Any, wanted: set[int]) -> dict[int, list[float]]:
     for step in range(max(twin.last_epoch, 0), max(wanted) + 1):
         if step in wanted:
             rates[step] = [float(group["lr"]) for group in stand_in.param_groups]
-        twin.step()
+        if step < max(wanted):
+            twin.step()
     return rates

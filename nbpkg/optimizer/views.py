@@ -42,7 +42,12 @@ def plot(audit: "Audit", ax: "Axes | None", by: str) -> "Axes":
 
 def _by_depth(audit: "Audit", ax: "Axes") -> None:
     rates = (
-        _trained(audit)[["depth", "lr"]].astype(float).drop_duplicates().sort_values("depth").query("lr > 0")
+        _trained(audit)[["depth", "lr"]]
+        .astype(float)
+        .query("lr > 0")
+        .value_counts()
+        .sort_index()
+        .reset_index()
     )
     ax.plot(rates.depth, rates.lr, "o", color=plots.BLUE, label="peak rate")
     ax.set_yscale("log" if len(rates) else "linear")

@@ -136,7 +136,7 @@ def table(
 
 
 def lines(x: Any, rows: Any, across: str, up: str) -> str:
-    """A line for each of `rows`. Unlike a matplotlib figure, it keeps up with a slider and follows the theme."""
+    """A line for each of `rows`. Unlike matplotlib, it keeps up with a slider and follows the theme."""
     right, top = max(x[-1], 1), max((max(row) for row in rows), default=0) or 1
     paths = [
         " ".join(f"{60 + 460 * a / right:.0f},{150 - 130 * b / top:.1f}" for a, b in zip(x, row, strict=True))

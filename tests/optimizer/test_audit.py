@@ -43,8 +43,8 @@ def test_ours_shows_peak_rates_during_warm_up():
     assert audit.plot().lines[0].get_xydata().tolist() == [
         [0, 0.125],
         [1, 0.25],
-        [2, 0.5],
         [2, 0.125],
+        [2, 0.5],
         [3, 1],
     ]
     stem = audit.plot(by="step").lines[0]

@@ -98,7 +98,11 @@ def test_depth_without_blocks(family):
     model = family() if callable(family) else nbpkg.example(family)[0]
     (layers, expected), found = FAMILIES[family], rates(model)
     for part, depth in expected.items():
-        assert {layers + 1 + math.log2(rate) for name, rate in found.items() if part in name} == {depth}, part
+        assert {
+            layers + 1 + math.log2(rate)
+            for name, rate in found.items()
+            if part in name.replace("multihead", "")
+        } == {depth}, part
     assert not nbpkg.audit(model, create_optimizer(model, config())).meta["guesses"]
 
 
