@@ -17,6 +17,7 @@ _HOMES = {
     "mcore_block_adapters": "adapters.mcore",
     "extract": "extraction.extract",
     "profile": "profiling.profile",
+    "precision": "profiling.precision.check",
     "group_points": "kernels.ops.group_points.operator",
     "AdsGroupPoints": "kernels.ops.group_points.operator",
     "golden_data_cache": "kernels.golden.cache",

@@ -41,6 +41,16 @@ def _sweep(args: argparse.Namespace) -> int:
     return 0
 
 
+def _profile(args: argparse.Namespace) -> int:
+    from nbpkg.examples.catalogue import named_model
+
+    model, inputs = named_model(args.model)
+    options = {name: getattr(args, name) for name in ("device", "dtype", "repeats", "seed", "operators")}
+    result = nbpkg.profile(model, inputs, grid=dict(args.grid) or None, **options)
+    print(result, result.table.to_string(index=False), f"Saved {result.save(args.out)}", sep="\n")
+    return int(result.meta["interrupted"] or not (result.totals.status == "ok").any())
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("nbpkg", description=(nbpkg.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"nbpkg {nbpkg.__version__}")
@@ -70,6 +80,15 @@ def _parser() -> argparse.ArgumentParser:
         help="for the cell tagged `parameters`",
     )
     add("--timeout", type=int, default=3600, help="seconds for one cell (default 3600)")
+
+    add = command(_profile, "measure a model block by block, and save the result")
+    add("model", help="a folder, a hub name, an example, or a MODULE:FUNCTION that returns (model, inputs)")
+    add("-o", "--out", default="profile.json", help="where to save the result (default profile.json)")
+    add("--grid", **many, type=_axis, metavar="AXIS=A,B", help="such as micro_batch=1,2 seq_length=512")
+    add("--dtype", help="such as bfloat16; by default the model's own")
+    add("--repeats", type=int, help="steps to time; by default 3 to 30")
+    add("--seed", type=int, default=0)
+    add("--no-operators", dest="operators", action="store_false", help="leave out each block's operators")
 
     add = command(_sweep, "check an operator; the exit code is 1 unless it is accepted")
     add("kernel", help="a built-in's name, or MODULE:NAME of a Kernel")

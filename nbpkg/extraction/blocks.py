@@ -58,6 +58,7 @@ def all_parameters(model: nn.Module) -> dict[int, tuple[str, int]]:
 class Blocks(Mapping[str, Block], ABC):
     """A model's blocks by name, in order, proven to reproduce it on one batch."""
 
+    in_place = False  # whether the chain is the model's own call, with marks between its blocks
     parts: list[Part]
     proof: str  # how closely the chain agrees with the model
     cold_ms: dict[Hashable, float]  # the very first step, by part and direction
@@ -79,7 +80,10 @@ class Blocks(Mapping[str, Block], ABC):
     def observe(self, inputs: Inputs, mark: Mark) -> Any:
         """Runs the uncut model, and learns from it what the chain needs to know."""
 
-    @abstractmethod
+    def label_of(self, mark: str) -> str:
+        """The part to which a mark made by `observe` belongs."""
+        return mark
+
     def forget(self) -> None:
         """Lets go of what was kept only for the proof."""
 

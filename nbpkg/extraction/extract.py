@@ -12,9 +12,11 @@ from nbpkg.adapters.records import BlockAdapter
 from nbpkg.errors import Error
 from nbpkg.extraction.adapted import AdaptedBlocks
 from nbpkg.extraction.blocks import Blocks
+from nbpkg.extraction.discovered import DiscoveredBlocks
 from nbpkg.extraction.proof import prove
 from nbpkg.extraction.state import borrowed, check_model, device_of
 from nbpkg.extraction.step import Loss, Step, check_inputs
+from nbpkg.runtime.meters import Meter
 
 
 def extract(
@@ -29,7 +31,7 @@ def extract(
     Args:
         model: It is run where it lies, in training mode, and left as it was found.
         inputs: Its keyword arguments.
-        adapters: Where to cut. A Megatron GPT needs none.
+        adapters: Where to cut. A Megatron GPT gets its table, and any other model's blocks are discovered.
         loss: From the model's output to one number. By default the output's own loss, else the mean of its
             first floating tensor.
 
@@ -38,13 +40,16 @@ def extract(
     """
     check_model(model)
     with borrowed(model) as rewind:
-        return proven_blocks(Step(model, check_inputs(inputs), loss, device_of(model), rewind), adapters)
+        step = Step(model, check_inputs(inputs), loss, device_of(model), rewind)
+        return proven_blocks(step, adapters, Meter())
 
 
-def proven_blocks(step: Step, adapters: Sequence[BlockAdapter] | None) -> Blocks:
-    adapters = _table_for(step.model) if adapters is None else _checked(adapters)
-    blocks = AdaptedBlocks(step.model, step.inputs, adapters)
-    prove(blocks, step)
+def proven_blocks(step: Step, adapters: Sequence[BlockAdapter] | None, meter: Meter) -> Blocks:
+    table = _table_for(step.model) if adapters is None else _checked(adapters)
+    blocks = (
+        AdaptedBlocks(step.model, step.inputs, table) if table else DiscoveredBlocks(step.model, step.inputs)
+    )
+    prove(blocks, step, meter)
     return blocks
 
 
@@ -55,7 +60,7 @@ def _table_for(model: nn.Module, prefix: str = "") -> list[BlockAdapter]:
             return [replace(each, module_path=f"{prefix}{each.module_path}".strip(".")) for each in table]
     if "module" in model._modules:  # DistributedDataParallel, Float16Module
         return _table_for(model.get_submodule("module"), f"{prefix}module.")
-    raise Error(f"{type(model).__name__} is not a Megatron GPT. Say where to cut it, with `adapters=`.")
+    return []
 
 
 def _checked(adapters: Any) -> list[BlockAdapter]:

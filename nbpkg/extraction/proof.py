@@ -1,6 +1,6 @@
 """The check that the chained blocks are the model: the same loss, the same gradients, the same work."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -27,8 +27,8 @@ class _Outcome:
     calls: Counter[tuple[str, Any]]  # how often each module with parameters ran, and in which span
 
 
-def prove(blocks: Blocks, step: Step) -> None:
-    """Sets `blocks.proof`, or raises an error that names the block at fault."""
+def prove(blocks: Blocks, step: Step, meter: Meter) -> None:
+    """Sets `blocks.proof`, or raises an error that names the block at fault. `meter` measures the chain."""
     clock = Stopwatch(step.device)
     try:
         real = _outcome(step, blocks.observe, clock)
@@ -40,9 +40,10 @@ def prove(blocks: Blocks, step: Step) -> None:
         raise Error(
             f"The model's own loss is {real.values[_LOSS].item()}, so nothing can be proven against it."
         )
-    blocks.cold_ms = dict(clock.ms)
+    blocks.cold_ms = defaultdict(float)
+    for (mark, direction), ms in clock.ms.items():
+        blocks.cold_ms[blocks.label_of(mark), direction] += ms
 
-    meter = Meter()
     try:
         chained = _outcome(step, blocks.chain, meter)
     except Exception as error:

@@ -28,6 +28,10 @@ def device_of(model: nn.Module) -> torch.device:
     return next((tensor.device for tensor in [*model.parameters(), *model.buffers()]), CPU)
 
 
+def is_compiled(model: nn.Module) -> bool:
+    return any("_orig_mod" in each._modules or each._compiled_call_impl for each in model.modules())
+
+
 def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters, buffers, and tensors kept as plain attributes (a pipeline stage's input), each once."""
     found = {
@@ -51,6 +55,8 @@ def running_on(model: nn.Module, device: torch.device) -> Iterator[None]:
         stack.enter_context(selected(device))
         if megatron.is_megatron(model):
             stack.enter_context(megatron.standing_in_for_cuda(device))
+        if is_compiled(model):  # a compiled graph has no edges between its blocks
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 

@@ -89,7 +89,8 @@ class Step:
         rewind: Callable[[], None],
     ) -> None:
         self.model, self.inputs, self.loss, self.device = model, inputs, loss or default_loss, device
-        self._rewinds = [rewind, save_random_state(device), megatron.save_tracker_state()]
+        self._rewind_generators = save_random_state(device)
+        self._rewinds = [rewind, self._rewind_generators, megatron.save_tracker_state()]
         self._trained = {name: tensor for name, tensor in tensors_of(model).items() if tensor.requires_grad}
         self._batch: Inputs = {}
 
@@ -105,11 +106,18 @@ class Step:
     def run(self, forward: Forward, meter: Meter) -> torch.Tensor:
         """Returns the loss. The meter's labels are (block, "forward") and (block, "backward")."""
         self.clear_gradients()
+        self._rewind_generators()  # so that every run drops the same layers
         self._batch = batch = self.fresh_batch()
         starts: list[tuple[int, str]] = []
+        wrapped = False
 
         def mark(block: str) -> None:
-            starts.append((torch.autograd._get_sequence_nr(), block))
+            nonlocal wrapped
+            number = torch.autograd._get_sequence_nr()
+            # Inside a reentrant checkpoint, the block's node has been made already.
+            early = not torch._C._is_fwd_grad_enabled() and starts and number > starts[-1][0] + wrapped
+            wrapped = bool(early)
+            starts.append((number - wrapped, block))
             meter.mark((block, "forward"))
 
         with meter.running():

@@ -1,7 +1,6 @@
 """What a case should give: float64 values from the CPU, each with the error that it may have."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from nbpkg.kernels.bounds import Arithmetic, ErrorTracker
 from nbpkg.kernels.golden.cache import Cache, cached_call
 from nbpkg.kernels.golden.keys import Known, own_code
 from nbpkg.kernels.record import Function
+from nbpkg.runtime.devices import float64_by_default
 
 Expected = tuple[torch.Tensor, torch.Tensor | None]  # the value, and its bound unless it is exact
 _LARGEST_CACHED = 64 * 2**20  # reading a larger reference back takes about as long as computing it
@@ -69,7 +69,7 @@ def _compute(
     wide = [_widened(value) if isinstance(value, torch.Tensor) else value for value in arguments]
     leaves = [wide[position].requires_grad_() for position in wanted or ()]
     incoming = list(map(_widened, incoming))
-    with _float64_by_default(), ErrorTracker(arithmetic) as tracker:
+    with float64_by_default(), ErrorTracker(arithmetic) as tracker:
         results = outputs_of(reference(*wide))
         if wanted is not None:
             found = gradients_of(results, leaves, incoming)
@@ -82,13 +82,3 @@ def _compute(
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     kind = torch.float64 if tensor.is_floating_point() else tensor.dtype
     return tensor.detach().to(kind, copy=True, memory_format=torch.contiguous_format)
-
-
-@contextmanager
-def _float64_by_default() -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Hashable, Mapping
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,11 @@ DIRECTIONS = ("forward", "backward")
 _REPEATS, _BUDGET_S = range(3, 31), 1.5  # by default, as many repeats as fit the budget
 
 
-def measure(step: Step, blocks: Blocks, repeats: int | None) -> dict[str, list[Row]]:
-    """Rows for each table of a Profile. The proof has already warmed the model up."""
+def measure(step: Step, blocks: Blocks, spans: list[Span], repeats: int | None) -> dict[str, list[Row]]:
+    """Rows for the tables of a Profile. The proof has warmed the model up, and measured the chain's `spans`."""
     counters = Counters(step.model)
     step.run(blocks.chain, counters)
-    spans = _memory(step, blocks.chain)
-    whole_spans = _memory(step, step.uncut)
+    whole_spans = spans if blocks.in_place else _memory(step, step.uncut)
     chained, uncut = _times(step, blocks, repeats)
 
     def summed(values: Mapping[Hashable, Any], parts: list[Part], *directions: str) -> Any:
@@ -47,13 +45,12 @@ def measure(step: Step, blocks: Blocks, repeats: int | None) -> dict[str, list[R
             "peak_bytes": peak_of([span for span in spans if span.label in labels]),
         }
 
-    order = list(dict.fromkeys(part.block for part in blocks.parts))
-    by_block = groupby(
-        sorted(blocks.parts, key=lambda part: order.index(part.block)), lambda part: part.block
-    )
-    groups = {block: list(parts) for block, parts in by_block}
+    groups: dict[str, list[Part]] = {}
+    for part in blocks.parts:
+        groups.setdefault(part.block, []).append(part)
+    layers = [row([part]) | {"layer": part.label.removesuffix(" (call 1)")} for part in blocks.parts]
     table = [row(parts) for parts in groups.values()]
-    totals = _statistics("step", uncut) | {"cold_ms": sum(blocks.cold_ms.values())}
+    totals: Row = _statistics("step", uncut) | {"cold_ms": sum(blocks.cold_ms.values())}
     explained = sum(each["forward_ms"] + each["backward_ms"] for each in table) / totals["step_ms"]
     samples = [
         {"block": block, "repeat": repeat} | {f"{way}_ms": summed(run, parts, way) for way in DIRECTIONS}
@@ -61,7 +58,8 @@ def measure(step: Step, blocks: Blocks, repeats: int | None) -> dict[str, list[R
         for repeat, run in enumerate(chained)
     ]
     more = {"peak_bytes": peak_of(whole_spans), "explained": explained, "repeats": len(uncut)}
-    return {"table": table, "totals": [totals | more | {"proof": blocks.proof}], "samples": samples}
+    totals |= more | {"proof": blocks.proof}
+    return {"table": table, "layers": layers, "totals": [totals], "samples": samples}
 
 
 def _memory(step: Step, forward: Forward) -> list[Span]:

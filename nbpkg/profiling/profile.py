@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,13 +11,15 @@ from torch import nn
 from nbpkg.adapters.records import BlockAdapter
 from nbpkg.errors import Error, check_count, describe
 from nbpkg.extraction.extract import proven_blocks
-from nbpkg.extraction.state import borrowed, check_model
+from nbpkg.extraction.state import borrowed, check_model, is_compiled
 from nbpkg.extraction.step import WHOLE, Inputs, Loss, Step, check_inputs, placed
 from nbpkg.profiling.measure import Row, measure
 from nbpkg.profiling.result import COLUMNS, Profile
+from nbpkg.profiling.tracing import operator_rows
 from nbpkg.runtime import devices
 from nbpkg.runtime.files import without_paths
 from nbpkg.runtime.grid import cell, expand
+from nbpkg.runtime.meters import Meter, memory_meter
 from nbpkg.runtime.progress import progress_bar
 from nbpkg.runtime.provenance import provenance
 from nbpkg.runtime.randomness import seed_everything
@@ -36,6 +38,7 @@ def profile(
     dtype: str | torch.dtype | None = None,
     repeats: int | None = None,
     seed: int = 0,
+    operators: bool = False,
     progress: bool = True,
 ) -> Profile:
     """Measures a training step block by block, after proving that the blocks reproduce the model.
@@ -50,6 +53,7 @@ def profile(
         dtype: Casts weights and floating inputs, for instance to "bfloat16".
         repeats: How many steps to time. By default 3 to 30, fewer for slow steps.
         seed: For dropout, and for whatever `inputs` draws.
+        operators: Record every block's operators now, so that a saved profile has them too.
         progress: Whether to show a progress bar.
 
     A grid point that runs out of memory becomes a row that says so. An interrupt returns the finished points.
@@ -65,7 +69,7 @@ def profile(
         raise Error(f"The grid's axis {taken[0]!r} has the name of a result column. Rename it.")
     chosen = devices.choose_device(device)
     cast = None if dtype is None else devices.choose_dtype(dtype, chosen)
-    return Job(model, inputs, adapters, loss, chosen, cast, repeats, seed).run(points, progress)
+    return Job(model, inputs, adapters, loss, chosen, cast, repeats, seed, operators).run(points, progress)
 
 
 @dataclass
@@ -80,6 +84,8 @@ class Job:
     dtype: torch.dtype | None
     repeats: int | None
     seed: int
+    operators: bool
+    points: dict[str, dict[str, Any]] = field(default_factory=dict)  # as given, by how a table holds them
 
     def run(self, points: list[dict[str, Any]], progress: bool) -> Profile:
         results: list[dict[str, list[Row]]] = []
@@ -93,6 +99,7 @@ class Job:
                 for point in points:
                     found = self._measure(point, rewind, sources)
                     place = {axis: cell(value) for axis, value in point.items()}
+                    self.points[repr(place)] = point
                     results.append({name: [place | row for row in rows] for name, rows in found.items()})
                     self.model.zero_grad()
                     devices.release_memory(self.device)
@@ -102,6 +109,8 @@ class Job:
                 raise
         meta = provenance(self.device, self.seed) | {
             "model": type(self.model).__name__,
+            "weights": without_paths(str(getattr(self.model, "name_or_path", ""))),
+            "compile_disabled": is_compiled(self.model),
             "dtype": ", ".join(sorted(dtypes)),
             "axes": list(points[0]),
             "interrupted": len(results) < len(points),
@@ -109,6 +118,11 @@ class Job:
         }
         rows = {name: [row for found in results for row in found.get(name, [])] for name in COLUMNS}
         return Profile.from_rows(rows, meta, self)
+
+    def operators_at(self, point: dict[str, Any]) -> list[Row]:
+        with borrowed(self.model, self.device, self.dtype) as rewind:
+            step = self.step(self.points.get(repr(point), point), rewind)
+            return [point | row for row in operator_rows(step, proven_blocks(step, self.adapters, Meter()))]
 
     def step(self, point: dict[str, Any], rewind: Callable[[], None]) -> Step:
         rewind()
@@ -122,9 +136,10 @@ class Job:
     ) -> dict[str, list[Row]]:
         try:
             step = self.step(point, rewind)
-            blocks = proven_blocks(step, self.adapters)
+            blocks = proven_blocks(step, self.adapters, memory := memory_meter(self.device))
             sources |= {name: block.source for name, block in blocks.items()}
-            found = measure(step, blocks, self.repeats)
+            found = measure(step, blocks, memory.spans, self.repeats)
+            found["operators"] = operator_rows(step, blocks) if self.operators else []
             outcome = {"status": "ok", "message": ""}
         except Exception as error:
             if not devices.is_out_of_memory(error):

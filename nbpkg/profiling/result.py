@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from nbpkg.errors import Error
+from nbpkg.errors import Error, suggest
 from nbpkg.profiling import views
+from nbpkg.profiling.operators import OPERATOR_COLUMNS, Operators
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
+from nbpkg.runtime.grid import cell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,7 +31,14 @@ COLUMNS = {
     | dict.fromkeys(["proof", "status", "message"], "str"),
     "samples": {"block": "str", "repeat": "Int64", "forward_ms": "float64", "backward_ms": "float64"},
 }
+COLUMNS["layers"] = {"layer": "str"} | COLUMNS["table"]
+COLUMNS["operators"] = {"block": "str"} | OPERATOR_COLUMNS
 _NOISY = 0.1  # a spread above this share of the median earns a warning
+
+
+def _joined(*tables: pd.DataFrame) -> pd.DataFrame:
+    """An empty table's axes have no type, and must not lend it to the others."""
+    return pd.concat([table for table in tables if len(table)] or tables[:1], ignore_index=True)
 
 
 class Profile(Result):
@@ -56,6 +65,33 @@ class Profile(Result):
         """Every timing behind the medians."""
         return self._tables["samples"]
 
+    @property
+    def layers(self) -> pd.DataFrame:
+        """As `table`, with a row for each call of a discovered layer."""
+        return self._tables["layers"]
+
+    def operators(self, block: str | None = None, **point: Any) -> Operators:
+        """The operators of a block by time, with their shapes. By default the slowest block, at the last point.
+
+        Unless they were recorded already, the model runs once more, under the device's profiler.
+        """
+        axes = self.meta["axes"]
+        if unknown := [axis for axis in point if axis not in axes]:
+            raise Error(f"There is no axis {unknown[0]!r}. {suggest(unknown[0], axes)}")
+        point = (self._last_point() or {}) | {axis: cell(value) for axis, value in point.items()}
+        rows = self.table[views.at(self.table, point) & (self.table.status == "ok")].set_index("block")
+        if rows.empty:
+            raise Error(f"Nothing was measured at {point or 'all'}.")
+        block = block or (rows.forward_ms + rows.backward_ms).idxmax()
+        if block not in rows.index:
+            raise Error(f"There is no block {block!r}. {suggest(block, rows.index)}")
+        if not views.at(known := self._tables["operators"], point).any():
+            new = typed_table(self._live().operators_at(point), axes, COLUMNS["operators"])
+            known = self._tables["operators"] = _joined(known, new)
+        table = known[views.at(known, point) & (known.block == block)][list(OPERATOR_COLUMNS)]
+        origin = {name: self.meta[name] for name in ("device", "device_name", "seed", "versions")}
+        return Operators({"table": table.reset_index(drop=True)}, origin | {"subject": block, "point": point})
+
     def measure(self, **point: Any) -> "Profile":
         """A new Profile with one more grid point, or with that point measured again."""
         axes = self.meta["axes"]
@@ -64,7 +100,7 @@ class Profile(Result):
         new = self._live().run([{axis: point[axis] for axis in axes}], progress=False)
         for name, table in self._tables.items():
             rest = table[~views.at(table, new.totals.iloc[0][axes].to_dict())]
-            new._tables[name] = pd.concat([rest, new._tables[name]], ignore_index=True)
+            new._tables[name] = _joined(rest, new._tables[name])
         new.meta |= {
             "interrupted": self.meta["interrupted"],
             "sources": self.meta["sources"] | new.meta["sources"],
@@ -74,7 +110,8 @@ class Profile(Result):
     def _live(self) -> "Job":
         if self._job is None:
             raise Error(
-                "This profile was loaded from a file, and has no model to run. Profile the model again."
+                "This profile was loaded from a file, and has no model to run. Profile the model again, "
+                "with `operators=True` if you want those saved."
             )
         return self._job
 
@@ -116,6 +153,7 @@ class Profile(Result):
         if not done.all():
             text += f" {display.plural((~done).sum(), 'point')} ran out of memory."
         text += " Interrupted before the end of the grid." * self.meta["interrupted"]
+        text += " torch.compile was switched off." * self.meta["compile_disabled"]
         return text, bool(done.all()) and not self.meta["interrupted"]
 
     def _last_point(self) -> dict[str, Any] | None:
@@ -123,7 +161,8 @@ class Profile(Result):
         return done[self.meta["axes"]].astype(object).iloc[-1].to_dict() if len(done) else None
 
     def _finding(self) -> str:
-        return "" if (point := self._last_point()) is None else views.finding(self, point)
+        finding = "" if (point := self._last_point()) is None else views.finding(self, point)
+        return finding + f" Weights: {self.meta['weights']}." * bool(self.meta["weights"])
 
     def _details(self) -> list[str]:
         axes, done = self.meta["axes"], self.totals[self.totals.status == "ok"]

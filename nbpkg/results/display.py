@@ -43,6 +43,11 @@ def card(verdict_html: str, good: bool, html_parts: Iterable[str]) -> str:
     return panel([f'<div class="{style}"><b>{sign}</b> {verdict_html}</div>', *html_parts])
 
 
+def measured_table(frame: pd.DataFrame, **options: Any) -> str:
+    """For a table whose very rows depend on a measurement."""
+    return _masked(table(frame, **options))
+
+
 def paragraph(html: str) -> str:
     return f"<p>{html}</p>"
 

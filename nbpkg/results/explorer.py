@@ -49,6 +49,22 @@ class Explorer(widgets.VBox):
         return super()._repr_mimebundle_(**kwargs) | {"text/plain": self.title, "text/html": still}
 
 
+def table_explorer(
+    title: str, rows: Callable[..., Any], meta: dict[str, Any], bar: str, **controls: Any
+) -> Explorer:
+    """The table that `rows` makes of the controls' values, with bars for one column."""
+
+    def view(**values: Any) -> list[str]:
+        table = display.measured_table(rows(**values), bars=[bar], limit=15)
+        return [table, display.note(display.measured(display.origin(meta)))]
+
+    return Explorer(title, view, **controls)
+
+
+def search(label: str) -> Any:
+    return widgets.Text(description=label, placeholder="part of a name")
+
+
 def choice(label: str, options: Any, **more: Any) -> Any:
     return widgets.Dropdown(description=label, options=options, layout={"width": "auto"}, **more)
 

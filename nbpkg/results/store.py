@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from nbpkg.errors import Error, describe
-from nbpkg.runtime.files import PathLike, read_text
+from nbpkg.runtime.files import PathLike, as_path, read_text
 
 if TYPE_CHECKING:
     from nbpkg.results.base import Result
@@ -18,6 +18,8 @@ MAX_BYTES = 512 * 2**20
 # These modules import no torch, so a result opens wherever pandas does.
 _KINDS = {
     "profile": "nbpkg.profiling.result:Profile",
+    "operators": "nbpkg.profiling.operators:Operators",
+    "precision": "nbpkg.profiling.precision.result:Precision",
     "sweep": "nbpkg.kernels.result:Sweep",
     "audit": "nbpkg.optimizer.result:Audit",
 }
@@ -43,7 +45,12 @@ def _column(series: pd.Series) -> dict[str, Any]:
 
 
 def load(path: PathLike) -> "Result":
-    """Opens a result that `.save` wrote. It needs no device, and runs nothing that the file holds."""
+    """Opens a result that `.save` wrote. It needs no device, and runs nothing that the file holds.
+
+    A `.csv` file is read as the `kernel_details.csv` of Ascend's profiler.
+    """
+    if as_path(path).suffix.lower() == ".csv":
+        return pkgutil.resolve_name("nbpkg.profiling.kernel_details:load_operators")(path)
     text = read_text(path, MAX_BYTES)
     try:
         document = json.loads(text)

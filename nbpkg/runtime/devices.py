@@ -2,7 +2,8 @@
 
 import os
 import platform
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -142,3 +143,24 @@ def free_bytes(device: torch.device) -> int:
                 free, int(Path("/sys/fs/cgroup", file).read_text()) - psutil.Process().memory_info().rss
             )
     return int(free)
+
+
+@contextmanager
+def float64_by_default() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def npu_profiler(folder: str) -> AbstractContextManager[Any]:
+    """Writes a kernel_details.csv below `folder` as it ends. Shapes and core types need level 1."""
+    profiler = import_module("torch_npu.profiler")
+    return profiler.profile(
+        activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
+        record_shapes=True,
+        on_trace_ready=profiler.tensorboard_trace_handler(folder),
+        experimental_config=profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1),
+    )

@@ -37,7 +37,7 @@ class Stopwatch(Meter):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.ms: dict[Hashable, float] = defaultdict(float)
+        self.ms: dict[Any, float] = defaultdict(float)
         self._since = 0.0
 
     def mark(self, label: Hashable) -> None:
@@ -99,6 +99,7 @@ class _HostMemoryMeter(MemoryMeter):
     _MARK = "nbpkg.mark"
 
     def mark(self, label: Hashable) -> None:
+        self.label = label
         self.spans.append(Span(label))
         with profiler.record_function(self._MARK):
             pass

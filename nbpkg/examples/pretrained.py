@@ -1,0 +1,115 @@
+"""Models from the Hugging Face hub or from a folder, each with a batch that suits it."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbpkg.errors import Error, describe
+from nbpkg.examples.families import Example, gpt2, transformers
+
+Batches = Callable[..., dict[str, Any]]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    logs = transformers.logging
+    with ExitStack() as stack:
+        stack.callback(logs.set_verbosity, logs.get_verbosity())
+        if logs.is_progress_bar_enabled():
+            stack.callback(logs.enable_progress_bar)
+        logs.set_verbosity_error()
+        logs.disable_progress_bar()
+        yield
+
+
+def open_model(name: str) -> tuple[nn.Module, Batches]:
+    """Only safetensors are read, and no code from the hub is run. A folder with no weights gets random ones."""
+    folder = Path(name).expanduser()
+    try:
+        with _quietly():
+            source = folder if folder.is_dir() else _reachable(name)
+            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+            cls = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+            if folder.is_dir() and not any(folder.glob("*.safetensors")):
+                model = cls.from_config(config) if cls is transformers.AutoModel else cls(config)
+                model.name_or_path = f"random, since {folder.resolve().name} has no safetensors"
+            else:
+                model = cls.from_pretrained(source, use_safetensors=True, trust_remote_code=False)
+            if (
+                model.loss_type is None and "LMHead" in cls.__name__
+            ):  # else transformers warns, and assumes so
+                model.loss_type = "ForCausalLM"
+            return model, _batches(model, _words(source))
+    except Exception as error:
+        raise Error(
+            f"Cannot open {name!r} as a folder or on the hub: {describe(error).splitlines()[0]}"
+        ) from error
+
+
+def _reachable(name: str) -> str:
+    """Asks once. Left to itself, transformers retries for minutes."""
+    import huggingface_hub as hub
+
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)
+    except Exception:
+        if not isinstance(cached := hub.try_to_load_from_cache(name, "model.safetensors"), str):
+            raise
+        return str(Path(cached).parent)
+    return name
+
+
+def _words(source: str | Path) -> torch.Tensor | None:
+    """Real text that every machine has: Python's language reference."""
+    with suppress(Exception):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokens = torch.tensor(tokenizer(" ".join(topics["execmodel"].split()))["input_ids"])
+        return tokens if len(tokens.unique()) > 10 else None
+    return None
+
+
+def _batches(model: Any, words: torch.Tensor | None) -> Batches:
+    config, main = model.config, model.main_input_name
+    takes = inspect.signature(model.forward).parameters
+
+    def batch(micro_batch: int = 2, seq_length: int = 128) -> dict[str, Any]:
+        count = micro_batch * seq_length
+        if main == "pixel_values":
+            side = getattr(config, "image_size", 224)
+            sides = side if isinstance(side, list | tuple) else (side, side)
+            return {main: torch.randn(micro_batch, getattr(config, "num_channels", 3), *sides)}
+        if main == "input_values":
+            return {main: torch.randn(micro_batch, 320 * seq_length)}
+        tokens = (
+            torch.randint(config.vocab_size, [count])
+            if words is None
+            else words[torch.arange(count) % len(words)]
+        )
+        tokens = tokens.view(micro_batch, seq_length)
+        inputs = {main: tokens}
+        if main == "input_features":
+            inputs[main] = torch.randn(micro_batch, config.num_mel_bins, 2 * config.max_source_positions)
+        if "labels" in takes and model.get_output_embeddings() is not None:
+            return inputs | {"labels": tokens.clone()}
+        return inputs | ({"decoder_input_ids": tokens.clone()} if "decoder_input_ids" in takes else {})
+
+    return batch
+
+
+def distilgpt2(*, micro_batch: int = 2, seq_length: int = 128) -> Example:
+    """With no hub in reach, its architecture with random weights. `name_or_path` says which it is."""
+    try:
+        model, batch = open_model("distilbert/distilgpt2")
+        inputs, used = batch(micro_batch, seq_length), "distilbert/distilgpt2, pretrained, on real text"
+    except Error:
+        sizes = {"n_embd": 768, "n_layer": 6, "n_head": 12, "vocab_size": 50257}
+        model, inputs = gpt2(micro_batch=micro_batch, seq_length=seq_length, **sizes)
+        used = "random, on random tokens, since distilbert/distilgpt2 is out of reach"
+    vars(model)["name_or_path"] = used
+    return model, inputs

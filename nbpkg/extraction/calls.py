@@ -1,0 +1,122 @@
+"""Seeing every call of a module, and the tree that one call of a model makes of them."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from nbpkg.extraction.step import Inputs, Mark, tensors_in
+
+# Takes the module's path, the call to make, and its arguments.
+Around = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+@contextmanager
+def intercepted(modules: Mapping[str, nn.Module], around: Around) -> Iterator[None]:
+    """Has `around` make each call of these modules: with their hooks, and also when `.forward` is called."""
+    inside: set[str] = set()
+
+    def wrapped(path: str, call: Callable[..., Any]) -> Any:
+        @functools.wraps(call)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if path in inside:
+                return call(*args, **kwargs)
+            inside.add(path)
+            try:
+                return around(path, call, args, kwargs)
+            finally:
+                inside.discard(path)
+
+        return wrapper
+
+    with ExitStack() as stack:
+        stack.callback(inside.update, modules)  # a checkpoint may keep a wrapper, and call it in backward
+        for path, module in modules.items():
+            own = vars(module)
+            for name in () if isinstance(module, torch.jit.ScriptModule) else ("_call_impl", "forward"):
+                stack.callback(own.update, {name: own[name]}) if name in own else stack.callback(
+                    own.pop, name, None
+                )
+                own[name] = wrapped(path, getattr(module, name))
+        yield
+
+
+@dataclass(eq=False)
+class Call:
+    """Time is counted in ticks: one at each entry to a module, and one at each exit."""
+
+    path: str
+    module: nn.Module
+    start: int
+    stop: int = 0
+    shapes: tuple[Any, ...] = ()  # of the first tensor in and the first out
+    chained: bool = False  # it takes what the call before it gave
+    children: list["Call"] = field(default_factory=list)
+
+    def walk(self) -> Iterator["Call"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+@dataclass
+class Trace:
+    root: Call
+    work: list[
+        set[int] | None
+    ]  # after each tick: the parameters that torch was given, or None if it was idle
+
+
+class _Work(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_tick: list[set[int] | None] = [None]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        first = result[0] if isinstance(result, tuple | list) and len(result) else result
+        if isinstance(first, torch.Tensor):
+            given = [*args, *(kwargs or {}).values()]
+            given += [each for group in given if isinstance(group, tuple | list) for each in group]
+            used = {id(each) for each in given if isinstance(each, nn.Parameter)}
+            self.by_tick[-1] = used | (self.by_tick[-1] or set())
+        return result
+
+
+def record(model: nn.Module, inputs: Inputs, mark: Mark) -> tuple[Any, Trace]:
+    """Calls the model, marking each tick by its number. Returns the output too."""
+    modules, work = dict(model.named_modules()), _Work()
+    open_calls = [Call("", model, 0)]
+    latest: list[weakref.ref[torch.Tensor]] = []
+
+    def tick() -> int:
+        work.by_tick.append(None)
+        mark(str(len(work.by_tick) - 1))
+        return len(work.by_tick) - 1
+
+    def around(path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        taken = tensors_in([args, kwargs])
+        call = Call(path, modules[path], tick())
+        call.chained = any(given() is tensor for given in latest for tensor in taken)
+        open_calls[-1].children.append(call)
+        open_calls.append(call)
+        try:
+            output = run(*args, **kwargs)
+        finally:
+            open_calls.pop().stop = tick()
+        gave = tensors_in(output)
+        call.shapes = tuple(tuple(each[0].shape) if each else None for each in (taken, gave))
+        latest[:] = map(weakref.ref, gave)
+        return output
+
+    mark("0")
+    with intercepted({path: module for path, module in modules.items() if path}, around), work:
+        output = model(**inputs)
+    open_calls[0].stop = len(work.by_tick)
+    return output, Trace(open_calls[0], work.by_tick)

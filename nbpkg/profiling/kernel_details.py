@@ -1,0 +1,105 @@
+"""The `kernel_details.csv` that torch_npu.profiler writes, also after a spreadsheet has saved it."""
+
+import csv
+import io
+import re
+import warnings
+
+import pandas as pd
+
+from nbpkg import __version__
+from nbpkg.errors import Error
+from nbpkg.profiling.operators import OPERATOR_COLUMNS, Operators, summed
+from nbpkg.runtime.files import PathLike, as_path, read_text
+
+_MAX_BYTES = 2 * 2**30
+_COLUMNS = {"name": "name", "type": "operator", "acceleratorcore": "core", "inputshapes": "shapes"}
+_COLUMNS |= {"starttimeus": "start", "durationus": "duration"}
+
+
+def load_operators(path: PathLike) -> Operators:
+    meta = {"device": "npu", "device_name": "as recorded by Ascend's profiler", "seed": None}
+    table = summed(read_kernels(path))[list(OPERATOR_COLUMNS)]
+    return Operators(
+        {"table": table}, meta | {"versions": {"nbpkg": __version__}, "subject": as_path(path).name}
+    )
+
+
+def read_kernels(path: PathLike) -> pd.DataFrame:
+    """A row for each kernel that ran."""
+    text = read_text(path, _MAX_BYTES)
+    skipped, separator, names = _header(text[: 2**16], path)
+    wanted = {index: _COLUMNS[name] for index, name in enumerate(names) if name in _COLUMNS}
+    if len(set(wanted.values())) < len(wanted):
+        raise Error(f"{path} has two columns of the same name.")
+    source = io.BytesIO(text.encode())
+    del text
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            options = {"dtype": str, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
+            rows = pd.read_csv(
+                source, sep=separator, skiprows=skipped, usecols=list(wanted), index_col=False, **options
+            )
+    except ValueError as error:
+        raise Error(f"{path} is cut short or damaged: {error}") from error
+    rows.columns = list(wanted.values())
+    for name in rows.columns.difference(["start", "duration"]):
+        cleaned = {value: value.strip().strip('"').replace("N/A", "") for value in rows[name].unique()}
+        rows[name] = rows[name].map(cleaned)
+    rows["operator"] = (
+        rows.operator.where(rows.operator != "", rows.name) if "operator" in rows else rows.name
+    )
+    rows = rows[(rows.operator != "") | (rows.duration.str.strip() != "")]
+    rows = rows[rows.duration.map(_plain) != "durationus"] if rows.name.str.lower().eq("name").any() else rows
+    totals = rows.name.str.lower().isin(["", "total", "sum", "grand total", "合计", "总计"]) & (
+        rows.index >= rows.index.max()
+    )
+    rows = rows[~totals]
+    if rows.empty:
+        raise Error(f"{path} has a header, and no kernels.")
+    durations = _numbers(rows.duration, separator)
+    if len(wrong := rows.index[~durations.between(0, 1e15)]):
+        raise Error(
+            f"Line {wrong[0] + skipped + 2} of {path} has the duration {rows.duration[wrong[0]]!r:.40}, which is not a number of microseconds."
+        )
+    # A spreadsheet rounds start times to a few digits, so only a fresh trace may be put in order by them.
+    start = pd.to_numeric(rows.start.str.strip(), errors="coerce") if "start" in rows else 0
+    return rows.drop(columns=["name", "duration"]).assign(start=start, time_ms=durations / 1e3)
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[^a-z]", "", heading.lower().replace("µ", "u").replace("μ", "u"))
+
+
+def _header(opening: str, path: PathLike) -> tuple[int, str, list[str]]:
+    """Its line, below any title; the separator; and the columns' names."""
+    for number, line in enumerate(opening.split("\n")[:30]):
+        for separator in ",;\t|":
+            names = [_plain(name) for name in next(csv.reader([line], delimiter=separator), [])]
+            if {"name", "durationus"} <= set(names):
+                return number, separator, names
+    raise Error(
+        f"{path} is not an nbpkg result, nor a kernel_details.csv: it has no header with `Name` and `Duration(us)`."
+    )
+
+
+def _numbers(texts: pd.Series, separator: str) -> pd.Series:
+    """NaN where a text is no number. One decimal mark holds for the whole column."""
+    plain = pd.to_numeric(texts, errors="coerce")
+    if plain.notna().all():
+        return plain
+    texts = texts.str.replace(r"[\s\xa0\u202f'’]", "", regex=True)
+    fits = {
+        mark: texts.str.fullmatch(rf"(\d*|[1-9]\d{{0,2}}(\{group}\d{{3}})+)(\{mark}\d*)?([eE][-+]?\d+)?")
+        for mark, group in (".,", ",.")
+    }
+    if texts.str.contains(",").any() and fits["."].all() and fits[","].all() and separator == "\t":
+        example = texts[texts.str.contains(",")].iloc[0]
+        raise Error(
+            f"The duration {example!r} may have a decimal comma or a thousands separator. Save it with neither."
+        )
+    # Where both fit, the separator tells: a spreadsheet uses semicolons where commas are decimal.
+    mark = max(",." if separator == ";" else ".,", key=lambda mark: fits[mark].sum())
+    cleaned = texts.str.replace(".,".replace(mark, ""), "").str.replace(mark, ".")
+    return pd.to_numeric(cleaned.where(fits[mark]), errors="coerce")

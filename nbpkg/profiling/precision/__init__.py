@@ -1,0 +1,1 @@
+"""Finding the first module that computes wrongly on a device, or in a dtype."""

@@ -1,0 +1,154 @@
+"""`nbpkg.precision`. docs/precision.md explains the method."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nbpkg.errors import Error, describe
+from nbpkg.extraction.state import borrowed, check_model, tensors_of
+from nbpkg.extraction.step import Inputs, Loss, check_inputs, default_loss, placed
+from nbpkg.profiling.precision.modes import Choices, in_float64, without_randomness
+from nbpkg.profiling.precision.result import Precision
+from nbpkg.profiling.precision.taps import Place, tapped_step
+from nbpkg.runtime import devices
+from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.provenance import provenance
+from nbpkg.runtime.randomness import seed_everything
+
+_MARGIN = 4
+_ACCUMULATION = 2**-19  # long sums in float32 lose more than one rounding
+
+
+def precision(
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    *,
+    reference: nn.Module | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    loss: Loss | None = None,
+) -> Precision:
+    """Checks each module's forward and backward against float64 on the CPU, on the same inputs and gradients.
+
+    Args:
+        model: It is left as it was found. Dropout is off during the check.
+        inputs: Its keyword arguments.
+        reference: A model to trust instead, with the same weights and module names. It is run in float64.
+        device: The device under test. By default `NBPKG_DEVICE`, else npu, cuda or cpu.
+        dtype: The dtype under test. By default, the model's own.
+        loss: From the model's output to one number, as in `extract`.
+    """
+    trusted = model if reference is None else reference
+    for each in (model, trusted):
+        check_model(each)
+    chosen = devices.choose_device(device)
+    cast = None if dtype is None else devices.choose_dtype(dtype, chosen)
+    inputs, loss = check_inputs(inputs), loss or default_loss
+    with _blaming("The model"), borrowed(model, chosen, cast):
+        dtypes = {name: each.dtype for name, each in tensors_of(model).items() if each.is_floating_point()}
+        coarsest = cast or max(dtypes.values() or [torch.float32], key=lambda each: torch.finfo(each).eps)
+        run = _Run(devices.choose_dtype(coarsest, chosen), loss)
+        run.record(model, placed(inputs, chosen, cast), chosen)
+    for shaken in (False, True):
+        with _blaming("On the CPU in float64, the reference"), borrowed(trusted, CPU, torch.float64):
+            run.follow(trusted, placed(placed(inputs, CPU, cast), CPU, torch.float64), dtypes, shaken)
+    meta = provenance(chosen, 0) | {"model": type(model).__name__, "dtype": devices.dtype_name(run.dtype)}
+    return Precision.from_rows(run.rows(), meta | {"reference": type(trusted).__name__})
+
+
+@contextmanager
+def _blaming(who: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error):
+            raise
+        raise Error(f"{who} fails on these inputs, with {describe(error)}") from error
+
+
+@dataclass
+class _Run:
+    dtype: torch.dtype
+    loss: Loss
+    tested: dict[Place, Tensor] = field(default_factory=dict)
+    exact: dict[Place, Tensor] = field(default_factory=dict)
+    moved: dict[Place, float] = field(default_factory=dict)  # how far a rounding of its inputs moves each
+    choices: Choices = field(default_factory=Choices)
+
+    @property
+    def unit(self) -> float:
+        return torch.finfo(self.dtype).eps / 2 + _ACCUMULATION
+
+    def record(self, model: nn.Module, inputs: Inputs, device: torch.device) -> None:
+        def keep(place: Place, value: Tensor) -> Tensor:
+            self.tested[place] = value.detach().to(CPU, copy=True)
+            return value
+
+        without_randomness(model)
+        seed_everything(0, device)
+        with self.choices:
+            tapped_step(model, inputs, self.loss, keep)
+
+    def follow(self, model: nn.Module, inputs: Inputs, dtypes: dict[str, torch.dtype], shaken: bool) -> None:
+        """Runs the reference, and at each edge goes on with the tested run's value, so errors do not travel."""
+        noise = torch.Generator().manual_seed(0)
+
+        def given(value: Tensor) -> Tensor:
+            if not value.is_floating_point():
+                return value
+            wide = value.double()
+            return (
+                wide * torch.empty_like(wide).uniform_(1 - self.unit, 1 + self.unit, generator=noise)
+                if shaken
+                else wide
+            )
+
+        def visit(place: Place, value: Tensor) -> Tensor:
+            if place not in self.tested:
+                return value
+            if value.is_floating_point() and not shaken:
+                self.exact[place] = value.detach().clone()
+            elif place in self.exact:
+                self.moved[place] = self._distance(value.detach(), self.exact[place])[0]
+            return given(self.tested[place])
+
+        for name, tensor in tensors_of(model).items():  # rounding the weights is not the device's fault
+            if tensor.is_floating_point():
+                tensor.data = given(tensor.data.to(dtypes.get(name, self.dtype)))
+        without_randomness(model)
+        seed_everything(0, CPU)
+        with in_float64(), Choices(self.choices, 2 * _MARGIN * self.unit):
+            tapped_step(model, inputs, self.loss, visit)
+
+    def _distance(self, value: Tensor, exact: Tensor) -> tuple[float, float]:
+        """And the exact value's size. Masks, which hold their dtype's lowest number, are left out."""
+        lowest, value = torch.finfo(self.dtype).min / 2, value.double()
+        skipped = ((value <= lowest) & (exact <= lowest)) | ~(value.isfinite() | exact.isfinite())
+        gap, size = (float(each.masked_fill(skipped, 0).norm()) for each in (value - exact, exact))
+        return math.inf if math.isnan(gap) else gap, size
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each tensor, in the order of the tested run."""
+        rows, spoiled, info = [], False, torch.finfo(self.dtype)
+        for place, value in self.tested.items():
+            if (exact := self.exact.get(place)) is None:
+                continue
+            gap, size = self._distance(value, exact)
+            underflow = info.smallest_normal * info.eps * math.sqrt(value.numel())
+            allowed = _MARGIN * (self.unit * size + self.moved.get(place, 0) + underflow)
+            status = "pass" if gap <= allowed and gap < math.inf else "fail"
+            if not (value < math.inf).all():
+                inherited = spoiled and not (exact < math.inf).all()
+                status, spoiled = "unchecked" if inherited else "nan", True
+            scale = size if 0 < size < math.inf else 1
+            rows.append(
+                place._asdict() | {"error": gap / scale, "allowed": allowed / scale, "status": status}
+            )
+        if not any(row["tensor"] == "output" for row in rows):
+            raise Error("The reference and the model have no module with the same name and output shape.")
+        return rows

@@ -1,0 +1,93 @@
+"""Which operators each block runs, by the device's own profiler."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from nbpkg.errors import Error
+from nbpkg.extraction.blocks import Blocks
+from nbpkg.extraction.step import Step
+from nbpkg.profiling.kernel_details import read_kernels
+from nbpkg.profiling.operators import summed
+from nbpkg.runtime.devices import npu_profiler, synchronize
+from nbpkg.runtime.meters import Meter, quiet_profiler
+
+_MARK = "nbpkg.mark"
+
+
+def operator_rows(step: Step, blocks: Blocks) -> list[dict[str, Any]]:
+    tracer = (_NpuTracer if step.device.type == "npu" else _Tracer)(step.device)
+    step.run(blocks.chain, tracer)
+    calls, marks = tracer.calls, tracer.calls.operator == _MARK
+    if marks.sum() != len(tracer.labels):
+        raise Error(
+            f"The profiler recorded {marks.sum()} of {len(tracer.labels)} block edges, so its rows cannot be placed."
+        )
+    names = {part.label: part.block for part in blocks.parts}
+    spans = pd.DataFrame([(names[at[0]], at[1]) if at else (None, None) for at in [None, *tracer.labels]])
+    calls[["block", "direction"]] = spans.iloc[marks.cumsum()].to_numpy()
+    return summed(calls[~marks & calls.block.notna() & (calls.time_ms > 0)]).to_dict("records")
+
+
+class _Tracer(Meter):
+    """Leaves a marker in the trace at each mark. `calls` has the markers and the operators, in order."""
+
+    calls: pd.DataFrame
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.labels: list[Any] = []
+
+    def mark(self, label: Any) -> None:
+        self.labels.append(label)
+        self._leave_marker()
+
+    def _leave_marker(self) -> None:
+        with torch.profiler.record_function(_MARK):
+            pass
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with quiet_profiler(), torch.profiler.profile(record_shapes=True) as profiler:
+            yield
+            synchronize(self.device)
+        events = [
+            event for event in profiler.events() or [] if event.device_type == torch.autograd.DeviceType.CPU
+        ]
+        own = "self_cpu_time_total" if self.device.type == "cpu" else "self_device_time_total"
+        rows = [
+            (
+                event.name,
+                ";".join(",".join(map(str, shape)) for shape in event.input_shapes if shape),
+                getattr(event, own) / 1e3,
+            )
+            for event in sorted(events, key=lambda event: event.time_range.start)
+            if not event.name.startswith("autograd::engine")
+        ]
+        self.calls = pd.DataFrame(rows, columns=["operator", "shapes", "time_ms"])
+
+
+class _NpuTracer(_Tracer):
+    """An NPU's trace lists only kernels, on the card's clock. So the marker is a kernel that no model uses."""
+
+    def _leave_marker(self) -> None:
+        synchronize(self.device)
+        torch.acosh(self._one)
+        synchronize(self.device)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._one = torch.ones(1).to(self.device)
+        with tempfile.TemporaryDirectory() as folder:
+            with npu_profiler(folder):
+                yield
+            files = list(Path(folder).glob("*_ascend_pt/ASCEND_PROFILER_OUTPUT/kernel_details.csv"))
+            if not files:
+                raise Error("torch_npu.profiler wrote no kernel_details.csv. Is CANN's msprof on the PATH?")
+            self.calls = read_kernels(files[0]).sort_values("start", kind="stable", ignore_index=True)
+        self.calls["operator"] = self.calls.operator.mask(self.calls.operator.str.lower() == "acosh", _MARK)
