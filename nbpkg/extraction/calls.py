@@ -57,6 +57,7 @@ class Call:
     stop: int = 0
     shapes: tuple[Any, ...] = ()  # of the first tensor in and the first out
     chained: bool = False  # it takes what the call before it gave
+    merges: bool = False  # its own code joins two tensors, as a residual connection does
     children: list["Call"] = field(default_factory=list)
 
     def walk(self) -> Iterator["Call"]:
@@ -74,8 +75,9 @@ class Trace:
 
 
 class _Work(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, open_calls: list[Call]) -> None:
         super().__init__()
+        self._open_calls = open_calls
         self.by_tick: list[set[int] | None] = [None]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,6 +86,7 @@ class _Work(TorchFunctionMode):
         if isinstance(first, torch.Tensor):
             given = [*args, *(kwargs or {}).values()]
             given += [each for group in given if isinstance(group, tuple | list) for each in group]
+            self._open_calls[-1].merges |= sum(isinstance(x, torch.Tensor) and x.ndim > 1 for x in given) > 1
             used = {id(each) for each in given if isinstance(each, nn.Parameter)}
             self.by_tick[-1] = used | (self.by_tick[-1] or set())
         return result
@@ -91,8 +94,8 @@ class _Work(TorchFunctionMode):
 
 def record(model: nn.Module, inputs: Inputs, mark: Mark) -> tuple[Any, Trace]:
     """Calls the model, marking each tick by its number. Returns the output too."""
-    modules, work = dict(model.named_modules()), _Work()
-    open_calls = [Call("", model, 0)]
+    modules, open_calls = dict(model.named_modules()), [Call("", model, 0)]
+    work = _Work(open_calls)
     latest: list[weakref.ref[torch.Tensor]] = []
 
     def tick() -> int:

@@ -68,6 +68,8 @@ def _opened(stack: list[Call], modules: dict[str, nn.Module]) -> list[Call]:
 
 def _inside(stage: Call, modules: dict[str, nn.Module]) -> list[Call]:
     """A stage is a chain of like layers, with at most a downsampling and a norm. Experts form no chain."""
+    if stage.merges:
+        return []
     rest = list(filter(has_parameters, stage.children))
     for holder in [stage, *(child for child in rest if isinstance(child.module, nn.Sequential))]:
         for stack in _stacks(holder, modules):

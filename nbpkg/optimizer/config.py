@@ -26,7 +26,7 @@ def _number(expected: str, fits: Callable[[float], bool]) -> Reader:
     def read(key: str, value: Any) -> float:
         try:
             number = value if isinstance(value, Real) else float(value)
-            number = int(number) if isinstance(value, int) else float(number)
+            number = int(number) if str(value).strip().isdecimal() else float(number)
             if not isinstance(value, bool) and math.isfinite(number) and fits(number):
                 return number
         except (TypeError, ValueError, OverflowError):
@@ -38,7 +38,7 @@ def _number(expected: str, fits: Callable[[float], bool]) -> Reader:
 
 def _one_of(kind: str, names: Iterable[str]) -> Reader:
     def read(key: str, value: Any) -> str:
-        if (name := str(value).strip().lower().replace("-", "_")) not in names:
+        if (name := unicodedata.normalize("NFKC", str(value)).strip().lower().replace("-", "_")) not in names:
             raise ConfigError(f"Unsupported {kind}: {value!s:.60} (in `{key}`). {suggest(name, names)}")
         return name
 

@@ -2,14 +2,14 @@
 
 import re
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 from torch import nn
 
 from nbpkg.errors import Error
 from nbpkg.optimizer.layers import Layers, Stated, find_layers, is_norm, unwrapped
 
-_STEM = re.compile(r"embed|token|stem|(^|\.)(wte|wpe|pos\w*_(enc|bias)\w*|norm_pre|conv1|bn1)(\.|$)")
+_STEM = re.compile(r"embed|token|stem|(^|\.)(wte|wpe|shared|pos\w*_(enc|bias)\w*|norm_pre|conv1|bn1)(\.|$)")
 _HEAD = re.compile(r"head|classifier|(^|\.)(fc|cls|score|logits|pooler|output(_layer)?)\.")
 _FINAL_NORM = re.compile(r"((final|last|post|fc)_\w*norm|norm|ln_f|ln_post)\.\w+")
 
@@ -41,17 +41,21 @@ def find_depths(model: nn.Module, layers: Stated | None) -> Depths:
     return depths
 
 
+def _shared(paths: list[list[str]]) -> list[str]:
+    return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))]
+
+
 def _place_the_rest(model: nn.Module, layers: Layers, depths: Depths) -> list[str]:
     """By name where a name is telling, and otherwise by what was defined before. Returns the latter."""
     last, inside = len(layers.paths), dict(depths.of)
-    trunk = commonprefix([path.split(".")[:-2] for path in layers.paths])
+    trunk = _shared([path.split(".")[:-2] for path in layers.paths])
     reached, in_head, unsure = 0, False, []
     for index, (name, parameter) in enumerate(model.named_parameters()):
         key, parts = id(parameter), name.split(".")
         if key in inside:
             reached = max(reached, inside[key])
             continue
-        short = ".".join(parts[len(commonprefix([parts, list(trunk)])) :])
+        short = ".".join(parts[len(_shared([parts, trunk])) :])
         stage = next((path for path in reversed(layers.stages) if name.startswith(f"{path}.")), None)
         after = reached >= max(inside.values(), default=0) and bool(inside or index > 1)
         if stage:  # a downsampling goes with the nearest layer of its stage

@@ -61,7 +61,8 @@ def read_kernels(path: PathLike) -> pd.DataFrame:
     durations = _numbers(rows.duration, separator)
     if len(wrong := rows.index[~durations.between(0, 1e15)]):
         raise Error(
-            f"Line {wrong[0] + skipped + 2} of {path} has the duration {rows.duration[wrong[0]]!r:.40}, which is not a number of microseconds."
+            f"Line {wrong[0] + skipped + 2} of {path} has the duration {rows.duration[wrong[0]]!r:.40}, "
+            "which is not a number of microseconds."
         )
     # A spreadsheet rounds start times to a few digits, so only a fresh trace may be put in order by them.
     start = pd.to_numeric(rows.start.str.strip(), errors="coerce") if "start" in rows else 0

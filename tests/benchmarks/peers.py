@@ -6,12 +6,14 @@ import time
 
 import torch
 
+from nbpkg.runtime.meters import quiet_profiler
+
 
 def allocator_peak(model, step):
     """The most that the CPU's allocator held during `step`, by torch.profiler's public events."""
     step()  # fills whatever caches the model keeps
     model.zero_grad()
-    with torch.profiler.profile(profile_memory=True) as profiler:
+    with quiet_profiler(), torch.profiler.profile(profile_memory=True) as profiler:
         step()
     model.zero_grad()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]

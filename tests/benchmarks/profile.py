@@ -1,20 +1,25 @@
 """Do the blocks' times add up to the step, and is its peak memory the allocator's?"""
 
+from functools import partial
+
 import pandas as pd
 
 import nbpkg
 from nbpkg.extraction.step import default_loss
-from tests.benchmarks.peers import allocator_peak
+from tests.benchmarks.peers import allocator_peak, race, seconds
 
 MODELS = {
     "Megatron GPT": lambda: nbpkg.example("megatron-gpt"),
     "Megatron GPT, 4 × 256": lambda: nbpkg.example("megatron-gpt", micro_batch=4, seq_length=256),
     "Megatron MoE": lambda: nbpkg.example("megatron-gpt", num_moe_experts=4, add_bias_linear=False),
+} | {
+    name: partial(nbpkg.example, name)
+    for name in ("llama", "qwen3-moe", "gpt2", "bert", "t5", "vit", "hiera")
 }
 
 
 def row(model, inputs):
-    result = nbpkg.profile(model, inputs, device="cpu", repeats=15, progress=False)
+    result = nbpkg.profile(model, inputs, device="cpu", repeats=21, progress=False)
     totals = result.totals.iloc[0]
     peak = allocator_peak(model, lambda: default_loss(model(**inputs)).backward())
     return {
@@ -25,5 +30,14 @@ def row(model, inputs):
     }
 
 
+def cost(layers):
+    """In training steps of a Llama of hidden size 256, on a batch of 2 × 256."""
+    model, inputs = nbpkg.example("llama", num_hidden_layers=layers, seq_length=256)
+    step = race({"step": lambda: (model(**inputs).loss.backward(), model.zero_grad())}, rounds=3)["step"]
+    return seconds(lambda: nbpkg.profile(model, inputs, device="cpu", progress=False)) / step
+
+
 if __name__ == "__main__":
     print(pd.DataFrame({name: row(*build()) for name, build in MODELS.items()}).T.round(3).to_string())
+    for layers in (32, 320):
+        print(f"Profiling {layers} layers, proof included, costs {cost(layers):.1f} steps")

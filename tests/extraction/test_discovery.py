@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -134,6 +135,13 @@ def test_models_with_no_repeated_layer():
     stacked = nn.Sequential(nn.Linear(8, 8), Layer(), Layer(), nn.LayerNorm(8), nn.Linear(8, 2))
     assert rows(stacked, x)["count"].to_dict() == around(**{"Layer 1-2": 2})
     assert "compile was switched off" in repr(nbpkg.profile(torch.compile(stacked), x, repeats=1))
+
+
+def test_stages_are_opened_and_residual_layers_are_not():
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[2, 3])
+    table = rows(transformers.ResNetModel(config), {"pixel_values": torch.randn(2, 3, 32, 32)})
+    layers = table["count"].filter(like="stages").rename(lambda name: name.partition("stages.")[2])
+    assert layers.to_dict() == {"0.layers": 2, "1.layers.0": 1, "1.layers.1-2": 2}
 
 
 def test_a_class_with_no_source():

@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -134,7 +135,9 @@ def grouped(seed):
     return group_points(features.detach(), indices, backend="cpu")
 
 
-def test_in_dataloader_workers():
+def test_in_dataloader_workers(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
     expected = grouped(0)  # the parent's threads have run, which is when a fork is dangerous
     loader = torch.utils.data.DataLoader(range(4), None, collate_fn=grouped, num_workers=2, timeout=60)
     assert [torch.equal(each, expected) for each in loader] == [True] * 4

@@ -1,6 +1,7 @@
 """`nbpkg.precision`. docs/precision.md explains the method."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -78,6 +79,7 @@ class _Run:
     tested: dict[Place, Tensor] = field(default_factory=dict)
     exact: dict[Place, Tensor] = field(default_factory=dict)
     moved: dict[Place, float] = field(default_factory=dict)  # how far a rounding of its inputs moves each
+    row_sums: set[tuple[str, str]] = field(default_factory=set)  # parameters whose gradient adds up rows
     choices: Choices = field(default_factory=Choices)
 
     @property
@@ -89,6 +91,11 @@ class _Run:
             self.tested[place] = value.detach().to(CPU, copy=True)
             return value
 
+        for path, module in model.named_modules():
+            own = module.named_parameters(recurse=False)
+            self.row_sums |= {
+                (path, name) for name, p in own if p.ndim == 1 or isinstance(module, nn.Embedding)
+            }
         without_randomness(model)
         seed_everything(0, device)
         with self.choices:
@@ -132,23 +139,40 @@ class _Run:
         gap, size = (float(each.masked_fill(skipped, 0).norm()) for each in (value - exact, exact))
         return math.inf if math.isnan(gap) else gap, size
 
+    def _allowed(self, place: Place, size: float, largest: float, incoming: Tensor | None) -> float:
+        """`largest` is the typical element of the module's largest tensor in this direction."""
+        count, info = self.tested[place].numel(), torch.finfo(self.dtype)
+        noise = (info.smallest_normal * info.eps + _ACCUMULATION * largest) * math.sqrt(count)
+        allowed = _MARGIN * (self.unit * size + self.moved.get(place, 0)) + noise
+        if (place.module, place.tensor) in self.row_sums and incoming is not None and incoming.ndim:
+            # torch's own kernels add these rows in the dtype, and so round each partial sum.
+            rows = incoming.double().nan_to_num(0, 0, 0).reshape(-1, incoming.shape[-1])
+            allowed += self.unit * max(size * math.sqrt(len(rows)), float(rows.cumsum(0).norm()))
+        return allowed * (3 if count == 1 else 1)  # a lone number's error does not average out
+
     def rows(self) -> list[dict[str, Any]]:
         """One for each tensor, in the order of the tested run."""
-        rows, spoiled, info = [], False, torch.finfo(self.dtype)
-        for place, value in self.tested.items():
-            if (exact := self.exact.get(place)) is None:
-                continue
-            gap, size = self._distance(value, exact)
-            underflow = info.smallest_normal * info.eps * math.sqrt(value.numel())
-            allowed = _MARGIN * (self.unit * size + self.moved.get(place, 0) + underflow)
+        found = {
+            at: self._distance(value, self.exact[at]) for at, value in self.tested.items() if at in self.exact
+        }
+        if not any(place.tensor == "output" for place in found):
+            raise Error("The reference and the model have no module with the same name and output shape.")
+        largest: dict[tuple[str, str], float] = defaultdict(float)
+        for place, (_, size) in found.items():
+            typical = size / math.sqrt(self.tested[place].numel() or 1) if size < math.inf else 0
+            largest[place[:2]] = max(largest[place[:2]], typical)
+        incoming = {at.tensor: value for at, value in self.tested.items() if at.direction == "backward"}
+        rows, spoiled = [], False
+        for place, (gap, size) in found.items():
+            allowed = self._allowed(
+                place, size, largest[place[:2]], incoming.get(f"output of {place.module}")
+            )
             status = "pass" if gap <= allowed and gap < math.inf else "fail"
-            if not (value < math.inf).all():
-                inherited = spoiled and not (exact < math.inf).all()
+            if not (self.tested[place] < math.inf).all():
+                inherited = spoiled and not (self.exact[place] < math.inf).all()
                 status, spoiled = "unchecked" if inherited else "nan", True
             scale = size if 0 < size < math.inf else 1
             rows.append(
                 place._asdict() | {"error": gap / scale, "allowed": allowed / scale, "status": status}
             )
-        if not any(row["tensor"] == "output" for row in rows):
-            raise Error("The reference and the model have no module with the same name and output shape.")
         return rows
