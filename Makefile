@@ -4,9 +4,14 @@ VENV := .venv
 PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/ready)
 OLD_MEGATRON := build/megatron-core-0.12.1
+WHEELS := build/ascend-wheels
+OLD_TORCH := build/torch-2.7.1
+ASCEND_TRITON := build/triton-ascend
+CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
+EXTRAS := megatron,transformers,test
 ARGS ?=
 
-.PHONY: report test lint unit notebooks lab bench refresh
+.PHONY: report test lint unit notebooks test-torch-2.7 compile-ascend lab bench refresh
 
 report: $(READY)  ## Run the notebooks and write reports/*.html
 	$(PYTHON) -m nbpkg report notebooks -o reports $(ARGS)
@@ -19,12 +24,18 @@ lint: $(READY)
 	$(PYTHON) -m mypy
 	$(PYTHON) -c "from importlinter.cli import lint_imports_command as run; run()"
 
-unit: $(READY) $(OLD_MEGATRON)
-	$(PYTHON) -m pytest -q -n 2
+unit: $(READY) $(OLD_MEGATRON) $(WHEELS)
+	$(PYTHON) -m pytest -q -n 2 tests
 	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m pytest -q tests/extraction/test_megatron.py
 
 notebooks: $(READY)
 	$(PYTHON) -m pytest -q --nbval notebooks
+
+test-torch-2.7: $(OLD_TORCH)/ready  ## The unit tests on mx_driving's torch, beside a torch_npu with no CANN
+	$(OLD_TORCH)/bin/python -m pytest -q -n 2 tests
+
+compile-ascend: $(ASCEND_TRITON)/ready  ## Compile the Triton kernels for Ascend910B, as far as one can without CANN
+	$(ASCEND_TRITON)/bin/python -m tests.ascend.compile_triton
 
 lab: $(READY)  ## Open the notebooks in JupyterLab
 	$(PYTHON) -m jupyterlab --ip 127.0.0.1 notebooks
@@ -39,8 +50,27 @@ refresh: $(READY)  ## Store new outputs in the notebooks. ARGS picks some.
 $(VENV)/ready: pyproject.toml constraints.txt
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install -q -c constraints.txt torch
-	$(VENV)/bin/pip install -q -c constraints.txt -e ".[lab,megatron,transformers,test]"
+	$(VENV)/bin/pip install -q -c constraints.txt -e ".[lab,$(EXTRAS)]"
 	touch $@
 
 $(OLD_MEGATRON): | $(READY)
 	$(PYTHON) -m pip install -q --no-deps --target $@ megatron-core==0.12.1
+
+# These are only read. Without a network, the tests that read them are skipped.
+$(WHEELS): | $(READY)
+	-for each in torch-npu==2.13.0 torch-npu==2.7.1.post2 mx-driving==26.2.0.post2; do \
+		$(PYTHON) -m pip download -q --no-deps --python-version 3.11 -d $@.part $$each || exit 1; \
+	done && mv $@.part $@
+
+$(OLD_TORCH)/ready: pyproject.toml
+	$(CONDA) create -q -y -p ./$(OLD_TORCH) -c conda-forge python=3.11 pytorch-cpu=2.7.1 pip
+	$(OLD_TORCH)/bin/python -m pip install -q torch==2.7.1 megatron-core==0.16.1 -e ".[$(EXTRAS)]"
+	$(OLD_TORCH)/bin/python -m pip install -q --no-deps torch-npu==2.7.1.post2
+	touch $@
+
+# triton-ascend installs itself as `triton`, so it needs an environment of its own.
+$(ASCEND_TRITON)/ready:
+	python3 -m venv $(ASCEND_TRITON)
+	$(ASCEND_TRITON)/bin/pip install -q -c constraints.txt torch numpy psutil pybind11 ascendnpu-ir==1.2.0
+	$(ASCEND_TRITON)/bin/pip install -q --no-deps triton-ascend==3.2.0
+	touch $@

@@ -6,6 +6,10 @@ Each name is imported on first use, so that `import nbpkg` does not load torch.
 from importlib import import_module
 from typing import Any
 
+from nbpkg.runtime.cann import hide_unusable_torch_npu as _hide_unusable_torch_npu
+
+_hide_unusable_torch_npu()
+
 __version__ = "0.1.0"
 
 _HOMES = {

@@ -51,6 +51,16 @@ def _profile(args: argparse.Namespace) -> int:
     return int(result.meta["interrupted"] or not (result.totals.status == "ok").any())
 
 
+def _doctor(args: argparse.Namespace) -> int:
+    from nbpkg.runtime.doctor import examine
+
+    usable = True
+    for topic, finding in examine(args.device):
+        print(f"{topic:15}{finding}".replace("\n", "\n" + " " * 15), flush=True)
+        usable &= topic != "unusable"
+    return int(not usable)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("nbpkg", description=(nbpkg.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"nbpkg {nbpkg.__version__}")
@@ -80,6 +90,8 @@ def _parser() -> argparse.ArgumentParser:
         help="for the cell tagged `parameters`",
     )
     add("--timeout", type=int, default=3600, help="seconds for one cell (default 3600)")
+
+    command(_doctor, "check this machine's devices and versions, and try a short profile and sweep")
 
     add = command(_profile, "measure a model block by block, and save the result")
     add("model", help="a folder, a hub name, an example, or a MODULE:FUNCTION that returns (model, inputs)")

@@ -5,8 +5,6 @@ import matplotlib
 import pytest
 from hypothesis import settings
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers' threads fight for the cores
-    os.environ["OMP_NUM_THREADS"] = "1"
 matplotlib.use("agg")
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -25,6 +23,11 @@ def on_the_cpu(monkeypatch):
     from matplotlib import pyplot
 
     pyplot.close("all")
+
+
+@pytest.fixture
+def card(pytestconfig):
+    return pytestconfig.device
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Choosing a device and talking to it. One code path serves npu, cuda and cpu."""
 
+import logging
 import os
 import platform
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ import psutil
 import torch
 
 from nbpkg.errors import Error, describe, suggest
+from nbpkg.runtime.cann import NO_CANN, torch_npu_is_hidden
 
 # An NPU comes first: importing mx_driving makes `torch.cuda.is_available()` true on one.
 KINDS = ("npu", "cuda", "cpu")
@@ -30,7 +32,7 @@ CPU = torch.device("cpu")
 def choose_device(wanted: str | torch.device | None = None) -> torch.device:
     """The device that was asked for, else `NBPKG_DEVICE`, else the best one present."""
     name = str(wanted or os.environ.get("NBPKG_DEVICE", "")).strip().lower()
-    kind, _, index = (name or next(kind for kind in KINDS if not why_absent(kind))).partition(":")
+    kind, _, index = (name or _best_kind()).partition(":")
     asked = f"device {name!r}" + ("" if wanted else " (from NBPKG_DEVICE)")
     if kind not in KINDS or (index and not index.isdecimal()):
         raise Error(f"There is no {asked}. {suggest(kind, KINDS)}")
@@ -42,6 +44,18 @@ def choose_device(wanted: str | torch.device | None = None) -> torch.device:
     if index and int(index) >= count:
         raise Error(f"The {asked} cannot be used: this machine has {count}, numbered from 0.")
     return torch.device(kind, int(index) if index else torch.get_device_module(kind).current_device())
+
+
+def _best_kind() -> str:
+    kind = next(kind for kind in KINDS if not why_absent(kind))
+    if kind != "npu" and (torch_npu_is_hidden() or find_spec("torch_npu")):
+        _say_once(f"Running on {kind}: {why_absent('npu')}")
+    return kind
+
+
+@cache
+def _say_once(text: str) -> None:
+    logging.getLogger("nbpkg").warning(text)
 
 
 def why_absent(kind: str) -> str | None:
@@ -60,6 +74,8 @@ def why_absent(kind: str) -> str | None:
 
 @cache
 def _load_torch_npu() -> str | None:
+    if torch_npu_is_hidden():
+        return NO_CANN
     if find_spec("torch_npu") is None:
         version = torch.__version__.partition("+")[0]
         return f"torch_npu is not installed. Run: pip install 'torch-npu=={version}.*'"

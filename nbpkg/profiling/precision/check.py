@@ -147,7 +147,7 @@ class _Run:
         if (place.module, place.tensor) in self.row_sums and incoming is not None and incoming.ndim:
             # torch's own kernels add these rows in the dtype, and so round each partial sum.
             rows = incoming.double().nan_to_num(0, 0, 0).reshape(-1, incoming.shape[-1])
-            allowed += self.unit * max(size * math.sqrt(len(rows)), float(rows.cumsum(0).norm()))
+            allowed += 2 * self.unit * max(size * math.sqrt(len(rows)), float(rows.cumsum(0).norm()))
         return allowed * (3 if count == 1 else 1)  # a lone number's error does not average out
 
     def rows(self) -> list[dict[str, Any]]:

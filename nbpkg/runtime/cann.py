@@ -1,0 +1,37 @@
+"""Getting along with a torch_npu that has no CANN to stand on. This runs before torch is imported."""
+
+import ctypes
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+NO_CANN = (
+    "torch_npu is installed, but CANN's libhccl.so cannot be loaded. Install CANN's toolkit and kernels, and run "
+    "`source /usr/local/Ascend/ascend-toolkit/set_env.sh` before starting Python."
+)
+
+
+def cann_is_loadable() -> bool:
+    if any(
+        Path(folder, "libhccl.so").exists()
+        for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    ):
+        return True
+    try:
+        ctypes.CDLL("libhccl.so")
+    except OSError:
+        return False
+    return True
+
+
+def hide_unusable_torch_npu() -> None:
+    """Otherwise `import torch` fails for good, as it loads torch_npu, and so do transformers' imports."""
+    if "torch_npu" not in sys.modules and find_spec("torch_npu") and not cann_is_loadable():
+        os.environ[AUTOLOAD] = "0"
+        sys.modules["torch_npu"] = None  # type: ignore[assignment]
+
+
+def torch_npu_is_hidden() -> bool:
+    return sys.modules.get("torch_npu", True) is None

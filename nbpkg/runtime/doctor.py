@@ -1,0 +1,118 @@
+"""`nbpkg doctor`. It never imports torch itself: whatever can crash runs in another process."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from nbpkg.runtime.cann import AUTOLOAD, NO_CANN, cann_is_loadable
+
+_PACKAGES = ("torch", "torch_npu", "mx_driving", "megatron-core", "triton", "triton-ascend", "transformers")
+_TIMEOUT_S = 900  # a card's first call may compile for minutes
+_DEVICES = """
+import json, nbpkg, torch
+from nbpkg.runtime import devices
+def about(kind):
+    if reason := devices.why_absent(kind):
+        return reason
+    return f"{torch.get_device_module(kind).device_count()} × {devices.device_name(devices.choose_device(kind))}"
+print(json.dumps({"cuda_build": bool(torch.version.cuda), **{kind: about(kind) for kind in devices.KINDS}}))
+"""
+_TRIAL = """
+import sys, nbpkg, torch
+device = nbpkg.choose_device(sys.argv[1] or None)
+layers = (torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()) for _ in range(2))
+print(nbpkg.profile(torch.nn.Sequential(*layers), {"input": torch.randn(8, 64)}, device=device, repeats=3), flush=True)
+grid = {"C": [3, 16], "dtype": ["float32", "float16"], "direction": ["forward", "backward"]}
+print(nbpkg.sweep("group_points", grid=grid, device=device))
+"""
+
+
+def _run(program: str, *arguments: str, **environment: str) -> tuple[str, str]:
+    """What it printed, and why it failed if it did."""
+    command = [sys.executable, "-c", program, *arguments]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=_TIMEOUT_S, env=os.environ | environment
+        )
+    except subprocess.TimeoutExpired:
+        return "", f"no answer in {_TIMEOUT_S} s"
+    errors = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", done.stderr, re.MULTILINE)
+    return done.stdout.strip(), (errors[-1] if errors else f"exit code {done.returncode}") * bool(
+        done.returncode
+    )
+
+
+def installed_versions() -> dict[str, str]:
+    found = {}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _cann() -> str:
+    home = Path(os.environ.get("ASCEND_HOME_PATH") or "/usr/local/Ascend/ascend-toolkit/latest")
+    state = "loadable" if cann_is_loadable() else "not loadable"
+    for file in [*home.glob("*/ascend_toolkit_install.info"), *home.glob("*/version.info")]:
+        if version := re.search(r"(?im)^version=(.+)", file.read_text(errors="replace")):
+            return f"{version[1]}, {state}"
+    return state if state == "loadable" else "not found"
+
+
+def mismatches(
+    versions: dict[str, str], python: tuple[int, ...], cann: bool, cuda_build: bool
+) -> Iterator[str]:
+    """Each with its fix."""
+    number = {name: tuple(map(int, re.findall(r"\d+", text)[:3])) for name, text in versions.items()}
+    torch, plain = number.get("torch", ()), versions.get("torch", "").partition("+")[0]
+    if torch < (2, 7):
+        yield "nbpkg needs torch 2.7 or later. Install a CPU build of it, and the torch_npu of that number."
+    if "torch_npu" in number:
+        if number["torch_npu"] != torch:
+            yield f"torch_npu {versions['torch_npu']} does not fit torch {plain}. Run: pip install 'torch-npu=={plain}.*'"
+        if cuda_build:
+            yield "torch_npu refuses to load beside a CUDA build of torch. Install a CPU build of torch."
+        if not cann:
+            yield NO_CANN
+        if "triton" in number and "triton-ascend" not in number:
+            yield "This Triton cannot compile for an NPU. For the triton back end, replace it by triton-ascend."
+    elif cann or "mx_driving" in number:
+        yield f"torch_npu is missing. Run: pip install 'torch-npu=={plain}.*'"
+    if "mx_driving" in number and not ((2, 6) <= torch < (2, 9) and python < (3, 12)):
+        yield "mx_driving needs torch 2.6 to 2.8 and Python 3.11 at most. Use torch 2.7.1 and torch-npu 2.7.1.post2."
+    if "triton" in number and "triton-ascend" in number:
+        yield "triton and triton-ascend overwrite each other. Uninstall both, and install only one."
+    if number.get("megatron-core", ()) >= (0, 17) and python < (3, 12):
+        yield "megatron-core 0.17 and later need Python 3.12. Run: pip install megatron-core==0.16.1"
+
+
+def examine(device: str | None) -> Iterator[tuple[str, str]]:
+    """Topics and findings. The topic "unusable" comes only if the device that was asked for cannot be used."""
+    asked, versions = device or os.environ.get("NBPKG_DEVICE", ""), installed_versions()
+    yield "python", f"{platform.python_version()} on {platform.machine()}"
+    yield "CANN", _cann()
+    yield from ((name, versions.get(name, "not installed")) for name in _PACKAGES)
+    _, bare = _run("import torch", **{AUTOLOAD: "1"})
+    safely = {AUTOLOAD: "0"} if bare else {}
+    printed, failure = _run(_DEVICES, **safely)
+    devices = {} if failure else json.loads(printed.splitlines()[-1])
+    problems = list(
+        mismatches(versions, sys.version_info[:2], cann_is_loadable(), devices.pop("cuda_build", False))
+    )
+    yield from devices.items()
+    if failure:
+        problems.append(f"torch does not load: {failure}. Reinstall it.")
+    elif bare:
+        problems.append(f"A bare `import torch` fails: {bare}\nUntil that is mended, set {AUTOLOAD}=0.")
+    yield from (("problem", problem) for problem in problems)
+    printed, failure = _run(_TRIAL, asked, **safely)
+    yield from (("trial", line) for line in printed.splitlines())
+    if failure:
+        yield "unusable" if asked and "Profile" not in printed else "problem", failure

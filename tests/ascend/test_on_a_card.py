@@ -1,0 +1,68 @@
+"""These run on a real NPU or GPU, and on the simulator."""
+
+import pytest
+
+import nbpkg
+from tests.extraction.test_discovery import TOKENS, Net
+from tests.optimizer.models import config
+
+pytestmark = pytest.mark.card
+BOTH = {"direction": ["forward", "backward"]}
+
+
+def test_a_profile_counts_as_on_the_cpu(card):
+    model = Net((16, 16))
+    there, here = (nbpkg.profile(model, TOKENS, device=device, repeats=3) for device in (card, "cpu"))
+    assert there.meta["device"] == str(card) and there.table[["block", "params", "flops"]].equals(
+        here.table[["block", "params", "flops"]]
+    )
+    assert there.totals.peak_bytes[0] > there.table.activation_bytes.sum() > 0
+    assert {parameter.device.type for parameter in model.parameters()} == {"cpu"}
+    assert set(there.operators("layers").table.direction) == {"forward", "backward"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["megatron-gpt", "gpt2"])
+def test_real_models_with_dropout(card, name, dtype):
+    model, inputs = nbpkg.example(name, seq_length=16)
+    assert (
+        nbpkg.profile(model, inputs, device=card, dtype=dtype, repeats=1).table.status.tolist() == ["ok"] * 4
+    )
+
+
+def test_precision_finds_a_fault_of_the_device_alone(card):
+    model = Net()
+    assert nbpkg.precision(model, TOKENS, device=card).ok
+    model.layers[1].up.register_forward_hook(lambda _, __, x: x if x.is_cpu else x * 1.001)
+    assert nbpkg.precision(model, TOKENS, device=card).first_failure.module == "layers.1.up"
+
+
+@pytest.mark.parametrize("kernel", ["group_points", "three_interpolate", "scatter_max"])
+def test_the_portable_kernels(card, kernel):
+    grid = {"C": [3, 16], "layout": ["contiguous", "strided"], **BOTH}
+    nbpkg.sweep(kernel, implementation="torch", grid=grid, device=card).assert_ok()
+
+
+def test_the_devices_own_kernel(card):
+    grid = {
+        "C": [3, 16, 1025],
+        "dtype": ["fp32", "fp16", "bf16"],
+        "grad_layout": ["contiguous", "expanded"],
+        **BOTH,
+    }
+    nbpkg.sweep("group_points", grid=grid, device=card).assert_ok()
+
+
+def test_the_optimizer_trains(card):
+    model, tokens = Net().to(card), TOKENS["tokens"].to(card)
+    settings = config(learning_rate=0.01, min_lr=0, warmup_epochs=0)
+    optimizer = nbpkg.create_optimizer(model, settings)
+    scheduler, losses = nbpkg.create_lr_scheduler(optimizer, settings, 1), []
+    for _ in range(5):
+        losses.append(model(tokens).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    audit = nbpkg.audit(model, optimizer, scheduler)
+    assert losses[-1] < losses[0] and audit.ok and audit.meta["device"] == str(card)
