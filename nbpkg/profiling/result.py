@@ -171,6 +171,6 @@ class Profile(Result):
         trouble = ["status"] * (len(done) < len(self.totals))
         parts += [display.paragraph(f"The uncut model, in {escape(self.meta['dtype'])}:")]
         parts += [display.table(self.totals[axes + columns + trouble], varying=columns)]
-        noisy = (done.step_spread_ms > _NOISY * done.step_ms).any()
-        warning = f"Noisy: a step's spread exceeds {_NOISY:.0%} of its median. Try more `repeats`."
+        noisy = (np.maximum(done.step_spread_ms / done.step_ms, (done.explained - 1).abs()) > _NOISY).any()
+        warning = f"Noisy: timings of one step differ by over {_NOISY:.0%}. Try more `repeats`."
         return [*parts, display.note(display.measured(warning * bool(noisy)))]

@@ -76,7 +76,7 @@ def mismatches(
         yield "nbpkg needs torch 2.7 or later. Install a CPU build of it, and the torch_npu of that number."
     if "torch_npu" in number:
         if number["torch_npu"] != torch:
-            yield f"torch_npu {versions['torch_npu']} does not fit torch {plain}. Run: pip install 'torch-npu=={plain}.*'"
+            yield f"torch_npu {versions['torch_npu']} does not fit torch {plain}: pip install 'torch-npu=={plain}.*'"
         if cuda_build:
             yield "torch_npu refuses to load beside a CUDA build of torch. Install a CPU build of torch."
         if not cann:

@@ -29,8 +29,8 @@ def standing_in_for_cuda(device: torch.device) -> Iterator[None]:
         if not _standing_in.get():
             stack.callback(_standing_in.reset, _standing_in.set(True))
             _mend_gaps(stack)
-            # On an NPU, MindSpeed and transfer_to_npu redirect torch.cuda themselves, and then claim CUDA.
-            if device.type == "cpu" or not torch.cuda.is_available():
+            # On an NPU, MindSpeed redirects torch.cuda itself.
+            if device.type == "cpu" or (device.type == "npu" and "mindspeed" not in sys.modules):
                 _redirect_cuda(stack, device)
         yield
 

@@ -4,6 +4,7 @@ Values are computed at once, on the CPU. Their time is queued on a clock that mo
 """
 
 import csv
+import itertools
 import sys
 import time
 import weakref
@@ -72,6 +73,8 @@ class NpuTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func.namespace == "nbpkg":  # a custom operator's own code must see the device's tensors
+            return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.PrivateUse1), *args, **kwargs or {})
         return run(func, args, kwargs or {})
 
 
@@ -188,9 +191,11 @@ for factory in (
 library.impl(
     "_copy_from", lambda source, target, *_: run(aten.copy_.default, (target, source), {}), "PrivateUse1"
 )
-time.perf_counter = lambda: card.now
+ticks = itertools.count()
+time.perf_counter = lambda: card.now + next(ticks) * 1e-9
+torch.distributed.Backend.register_backend("hccl", torch.distributed.ProcessGroupGloo, devices=["npu"])
 torch.cuda.is_available = lambda: sys._getframe(1).f_globals["__name__"].startswith(("nbpkg", "tests"))
-module("torch_npu", __version__="simulated", npu=npu)
+module("torch_npu", __version__="simulated", npu=npu, npu_fusion_attention=None)
 module(
     "torch_npu.profiler",
     profile=profile,
