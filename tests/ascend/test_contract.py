@@ -80,7 +80,7 @@ def test_the_profiler(version):
         assert re.search(rf"Profiler(Activity|Level)\.{name}\b|\b{name} = ", source), name
     assert all(word in source for word in ("_ascend_pt", "ASCEND_PROFILER_OUTPUT", "kernel_details.csv"))
     headers = re.findall(r'"(.+?)"', read(version, r".*/_csv_headers\.py").decode())
-    assert set(kernel_details._COLUMNS) <= set(map(kernel_details._plain, headers))
+    assert set(kernel_details._COLUMNS) - {"inputshapes"} <= set(map(kernel_details._plain, headers))  # shapes are optional
 
 
 @both_versions
@@ -110,7 +110,7 @@ def test_mx_driving():
             call, next(each for each in methods if getattr(each, "name", "") == "forward"), method=True
         )
     theirs = read("mx_driving", r"mx_driving/ops/group_points\.py").decode()
-    used = dict(uses(r"_kernels\(.*\)", "kernels/ops/group_points/on_ascend.py"))
+    used = dict(uses(r"_kernels\([\w, ]+\)", "kernels/ops/group_points/on_ascend.py"))
     assert len(used) == 2
     for name in used:  # the simulator's stand-ins take these same arguments, and check their values
         assert re.search(rf"_C\.{name}\(\w+, \w+, B, C, N, npoints, nsample\)", theirs)

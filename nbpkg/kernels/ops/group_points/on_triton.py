@@ -41,6 +41,11 @@ def move_rows(  # type: ignore[no-untyped-def]
             tl.store(in_rows, tl.load(in_table, mask=inside), mask=inside)
 
 
+def tile_shape(channels: int) -> tuple[int, int]:
+    width = min(triton.next_power_of_2(channels), 256)
+    return min(_TILE // width, 256), width
+
+
 def _launch(table: Tensor, indices: Tensor, rows: Tensor, add: bool) -> None:
     if table.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise Unsupported(
@@ -48,8 +53,7 @@ def _launch(table: Tensor, indices: Tensor, rows: Tensor, add: bool) -> None:
         )
     if rows.numel():
         _, size, channels = table.shape
-        width = min(triton.next_power_of_2(channels), 256)
-        height = min(_TILE // width, 256)
+        height, width = tile_shape(channels)
         tiles = triton.cdiv(indices.numel(), height) * triton.cdiv(channels, width)
         sizes = (channels, size, indices[0].numel(), indices.numel(), tiles)
         with selected(table.device):
