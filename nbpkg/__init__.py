@@ -22,6 +22,8 @@ _HOMES = {
     "extract": "extraction.extract",
     "profile": "profiling.profile",
     "precision": "profiling.precision.check",
+    "plan": "planning.plan",
+    "launch": "results.launch",
     "group_points": "kernels.ops.group_points.operator",
     "AdsGroupPoints": "kernels.ops.group_points.operator",
     "golden_data_cache": "kernels.golden.cache",

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import nbpkg
@@ -28,14 +29,24 @@ def _report(args: argparse.Namespace) -> int:
     return 0
 
 
+def _options(args: argparse.Namespace, names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names.split()}
+
+
 def _sweep(args: argparse.Namespace) -> int:
-    kernel, implementation = (
-        find_object(name) if name and ":" in name else name for name in (args.kernel, args.implementation)
-    )
-    names = ("device", "seed", "accumulate", "rules", "deterministic", "isolate", "timeout", "resume")
-    options = {name: getattr(args, name) for name in names}
-    result = nbpkg.sweep(kernel, implementation=implementation, grid=dict(args.grid) or None, **options)
-    print(f"Saved {result.save(args.out)}")
+    from nbpkg.runtime import ranks
+
+    with ranks.joined(args.device) as device:
+        kernel, implementation = (
+            find_object(name) if name and ":" in name else name for name in (args.kernel, args.implementation)
+        )
+        options = _options(args, "seed accumulate rules deterministic isolate timeout resume")
+        result = nbpkg.sweep(
+            kernel, implementation=implementation, grid=dict(args.grid) or None, device=device, **options
+        )
+        if ranks.index():
+            return 0
+        print(f"Saved {result.save(args.out)}")
     result.assert_ok()
     print(result)
     return 0
@@ -43,12 +54,37 @@ def _sweep(args: argparse.Namespace) -> int:
 
 def _profile(args: argparse.Namespace) -> int:
     from nbpkg.examples.catalogue import named_model
+    from nbpkg.profiling.collectives import measure_collectives
+    from nbpkg.runtime import ranks
 
-    model, inputs = named_model(args.model)
-    options = {name: getattr(args, name) for name in ("device", "dtype", "repeats", "seed", "operators")}
-    result = nbpkg.profile(model, inputs, grid=dict(args.grid) or None, **options)
-    print(result, result.table.to_string(index=False), f"Saved {result.save(args.out)}", sep="\n")
+    with ranks.joined(args.device) as device:
+        options = _options(args, "dtype repeats seed operators") | {"device": device}
+        if for_a_plan := Path(args.model).is_file():
+            from nbpkg.planning.measure import profile_layers
+
+            result = profile_layers(args.model, dict(args.grid), **options)
+        else:
+            result = nbpkg.profile(*named_model(args.model), grid=dict(args.grid) or None, **options)
+        if for_a_plan or ranks.count() > 1:
+            result._add_collectives(measure_collectives(device))
+        if not ranks.index():
+            print(result, result.table.to_string(index=False), f"Saved {result.save(args.out)}", sep="\n")
     return int(result.meta["interrupted"] or not (result.totals.status == "ok").any())
+
+
+def _plan(args: argparse.Namespace) -> int:
+    options = _options(args, "devices memory_gib global_batch seq_length profile dtype vocab_size")
+    result = nbpkg.plan(args.file, hardware=dict(args.hardware), **options)
+    print(
+        result,
+        result.table.head(10).to_string(),
+        result.flags(args.row),
+        f"Saved {result.save(args.out)}",
+        sep="\n",
+    )
+    if args.write_script:
+        print(f"Saved {result.write_script(args.write_script, args.row)}")
+    return int(not result.table.fits.any())
 
 
 def _doctor(args: argparse.Namespace) -> int:
@@ -94,13 +130,26 @@ def _parser() -> argparse.ArgumentParser:
     command(_doctor, "check this machine's devices and versions, and try a short profile and sweep")
 
     add = command(_profile, "measure a model block by block, and save the result")
-    add("model", help="a folder, a hub name, an example, or a MODULE:FUNCTION that returns (model, inputs)")
+    add("model", help="a folder, hub name, example or MODULE:FUNCTION; or for a plan, its config or script")
     add("-o", "--out", default="profile.json", help="where to save the result (default profile.json)")
     add("--grid", **many, type=_axis, metavar="AXIS=A,B", help="such as micro_batch=1,2 seq_length=512")
     add("--dtype", help="such as bfloat16; by default the model's own")
     add("--repeats", type=int, help="steps to time; by default 3 to 30")
     add("--seed", type=int, default=0)
     add("--no-operators", dest="operators", action="store_false", help="leave out each block's operators")
+
+    add = command(_plan, "rank parallel strategies; the exit code is 1 if none fits", device=False)
+    add("file", help="a Hugging Face config.json, or a launch script, which is never run")
+    add("-o", "--out", default="plan.json", help="where to save the result (default plan.json)")
+    add("--devices", type=int, required=True)
+    add("--memory-gib", type=float, required=True, help="what tensors may use of each card")
+    for flag in ("--global-batch", "--seq-length", "--vocab-size"):
+        add(flag, type=int)
+    add("--dtype")
+    add("--profile", metavar="FILE", help="from `nbpkg profile`; without it, times are estimates")
+    add("--hardware", **many, type=_setting, metavar="NAME=VALUE", help="such as tflops=376")
+    add("--row", type=int, default=0, help="the strategy to give flags for (default 0, the best)")
+    add("--write-script", metavar="FILE", help="a copy of the script with that strategy")
 
     add = command(_sweep, "check an operator; the exit code is 1 unless it is accepted")
     add("kernel", help="a built-in's name, or MODULE:NAME of a Kernel")

@@ -1,64 +1,17 @@
-"""A real megatron-core GPT that needs no card, no Transformer Engine and no launcher."""
+"""A small real megatron-core GPT."""
 
-import atexit
-import logging
-import os
-import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest import mock
+
+from nbpkg.runtime.gpt import GPTModel, quietly, start_megatron  # isort: split
 
 import torch
-from torch import distributed, nn
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+from torch import nn
 
 from nbpkg.errors import Error
-from nbpkg.runtime.devices import CPU, why_absent
+from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.megatron import standing_in_for_cuda
-from nbpkg.runtime.optional import require
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Megatron warns, with this machine's paths, of each CUDA library that it does without."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)
-
-
-with _quietly():
-    require("megatron.core", "megatron-core")
-    from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel as _GPTModel
-    from megatron.core.models.gpt import gpt_layer_specs
-    from megatron.core.transformer import TransformerConfig
-
-
-class GPTModel(_GPTModel):
-    """Megatron's own, with the stand-in for CUDA around each call."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with standing_in_for_cuda(next(self.parameters()).device):
-            return super().__call__(*args, **kwargs)
-
-
-def start_megatron() -> None:
-    """Joins a process group of one, unless there is one already. Megatron's layers cannot do without."""
-    if not distributed.is_initialized():
-        cards = [
-            f"{kind}:{name}" for kind, name in [("npu", "hccl"), ("cuda", "nccl")] if not why_absent(kind)
-        ]
-        backend = ",".join(["cpu:gloo", *cards]) if cards else "gloo"
-        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-    if not parallel_state.model_parallel_is_initialized():
-        parallel_state.initialize_model_parallel()
 
 
 def build(
@@ -75,8 +28,7 @@ def build(
 ) -> tuple[nn.Module, dict[str, Any]]:
     """Further options go to Megatron's TransformerConfig."""
     settings = {"num_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "use_cpu_initialization": True}
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    with _quietly(), standing_in_for_cuda(CPU), mock.patch.dict(os.environ, loopback | dict(os.environ)):
+    with quietly(), standing_in_for_cuda(CPU):
         start_megatron()
         try:
             chosen = TransformerConfig(**settings | config)

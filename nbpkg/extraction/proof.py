@@ -12,6 +12,7 @@ from torch import nn
 from nbpkg.errors import Error, describe
 from nbpkg.extraction.blocks import Blocks
 from nbpkg.extraction.step import Forward, Step, tensors_in
+from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import is_out_of_memory
 from nbpkg.runtime.meters import Meter, Stopwatch
 
@@ -55,7 +56,8 @@ def prove(blocks: Blocks, step: Step, meter: Meter) -> None:
 
     wrong = _unequal(real, chained)
     blocks.proof = ROUNDED if wrong else EXACT
-    if wrong := wrong and _beyond_rounding(wrong, real, chained, step):
+    # That takes one more step, which ranks that share a model must take together.
+    if any(ranks.gather(bool(wrong))) and (wrong := _beyond_rounding(wrong, real, chained, step)):
         raise _refusal(blocks.first_fault(step) or _blame(wrong, real, chained, blocks))
     _check_calls(real, chained, blocks)
     blocks.forget()

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing import Pipe
@@ -12,13 +11,13 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
-import psutil
 import torch
 
 from nbpkg.errors import Error, describe
 from nbpkg.kernels.cases import Case
 from nbpkg.kernels.check import Checker, Row
 from nbpkg.runtime.devices import choose_device
+from nbpkg.runtime.processes import die_with_parent, end_process
 
 _STARTUP_S = 600  # importing torch_npu and opening a card is slow, and is not the case's fault
 
@@ -77,18 +76,13 @@ class Worker:
 
     def close(self) -> None:
         if self._process:
-            with suppress(psutil.Error):  # with whatever it started
-                for child in psutil.Process(self._process.pid).children(recursive=True):
-                    child.kill()
-            self._process.kill()
-            self._process.communicate()
+            end_process(self._process)
             self._pipe.close()
             self._process = None
 
 
 def _serve(pipe: Any) -> None:
-    # Standard input closes when the parent dies, however it dies.
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    die_with_parent()
     device, threads, pickled = pipe.recv()
     try:
         choose_device(device)

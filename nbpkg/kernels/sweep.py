@@ -17,6 +17,7 @@ from nbpkg.kernels.other_rules import RULES
 from nbpkg.kernels.record import Function, Kernel, default_backend
 from nbpkg.kernels.result import Sweep
 from nbpkg.results.store import load
+from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import choose_device
 from nbpkg.runtime.files import PathLike
 from nbpkg.runtime.grid import cell
@@ -150,13 +151,15 @@ class Job:
     def run(self, cases: list[Case], earlier: Any, progress: bool) -> Sweep:
         settings = self.settings()
         done = {} if earlier is None else _rows_of(earlier, settings)
+        mine = cases[ranks.index() :: ranks.count()]
         title = f"sweeping {settings['kernel']}"
-        with suppress(KeyboardInterrupt), progress_bar(len(cases), title, "case", progress) as bar:  # noqa: SIM117
+        with suppress(KeyboardInterrupt), progress_bar(len(mine), title, "case", progress) as bar:  # noqa: SIM117
             with self.checking() as check:
-                for case in cases:
+                for case in mine:
                     if identity(case) not in done:
                         done[identity(case)] = check(case)
                     bar.update()
+        done = {key: row for part in ranks.gather(done) for key, row in part.items()}
         finished = [case for case in cases if identity(case) in done]
         rows = [
             done[identity(case)] | {axis: cell(value) for axis, value in case.items()} for case in finished
@@ -169,6 +172,8 @@ class Job:
 def _rows_of(earlier: Any, settings: dict[str, Any]) -> dict[str, Row]:
     if not isinstance(earlier, Sweep):
         raise Error(f"`resume` needs a sweep, not a {type(earlier).__name__}.")
+    if earlier.meta["device"].partition(":")[0] == settings["device"].partition(":")[0]:
+        settings = settings | {"device": earlier.meta["device"]}  # any card of the kind will do
     if changed := [name for name, value in settings.items() if earlier.meta[name] != value]:
         raise Error(f"That sweep cannot be resumed, as its {changed[0]} was not this one's. Start afresh.")
     rows = earlier.table.to_dict("records")

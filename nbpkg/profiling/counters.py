@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 from nbpkg.runtime.meters import Meter
 
 
-def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, backward: bool) -> int:
+def attention_flops(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, backward: bool) -> int:
     """Two products in forward. Backward has four, and computes the scores again. Masks save nothing."""
     pairs, wide, narrow = math.prod(query.shape[:-1]) * key.shape[-2], query.shape[-1], value.shape[-1]
     return 2 * pairs * (3 * wide + 2 * narrow if backward else wide + narrow)
@@ -36,8 +36,8 @@ def _grouped(a: torch.Tensor, b: torch.Tensor) -> int:
 
 # Operators that torch's own table lacks.
 _MORE_FLOPS: dict[str, Callable[..., int]] = {
-    "_scaled_dot_product_flash_attention_for_cpu": lambda a: _attention(*a[:3], backward=False),  # type: ignore[misc]
-    "_scaled_dot_product_flash_attention_for_cpu_backward": lambda a: _attention(*a[1:4], backward=True),  # type: ignore[misc]
+    "_scaled_dot_product_flash_attention_for_cpu": lambda a: attention_flops(*a[:3], backward=False),  # type: ignore[misc]
+    "_scaled_dot_product_flash_attention_for_cpu_backward": lambda a: attention_flops(*a[1:4], backward=True),  # type: ignore[misc]
     "npu_fusion_attention": lambda a: _npu_attention(a, a[4], backward=False),
     "npu_fusion_attention_grad": lambda a: _npu_attention(a, a[5], backward=True),
     "_grouped_mm": lambda a: _grouped(*a[:2]),
@@ -112,9 +112,11 @@ class _CountFlops(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        operator = func._overloadpacket
-        if formula := flop_registry.get(operator):
-            self._counters.flops[self._counters.label] += formula(*args, **(kwargs or {}), out_val=result)
-        elif formula := _MORE_FLOPS.get(operator.__name__):
-            self._counters.flops[self._counters.label] += formula(args)
+        self._counters.flops[self._counters.label] += flops_of(func, args, kwargs or {}, result)
         return result
+
+
+def flops_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    if formula := flop_registry.get(func._overloadpacket):
+        return formula(*args, **kwargs, out_val=result)
+    return _MORE_FLOPS.get(func._overloadpacket.__name__, lambda _: 0)(args)

@@ -9,6 +9,7 @@ import numpy as np
 from nbpkg.extraction.blocks import Blocks, Part
 from nbpkg.extraction.step import Forward, Step
 from nbpkg.profiling.counters import Counters
+from nbpkg.runtime import ranks
 from nbpkg.runtime.meters import Span, Stopwatch, memory_meter, peak_of
 
 Row = dict[str, Any]
@@ -73,7 +74,8 @@ def _times(step: Step, blocks: Blocks, repeats: int | None) -> tuple[list[Times]
     chained: list[Times] = []
     uncut: list[float] = []
     deadline = time.perf_counter() + _BUDGET_S
-    while len(uncut) < (repeats or (_REPEATS[-1] if time.perf_counter() < deadline else _REPEATS[0])):
+    # Ranks that share a model must take the same number of steps.
+    while len(uncut) < (repeats or _REPEATS[-all(ranks.gather(time.perf_counter() < deadline))]):
         parts, whole = Stopwatch(step.device), Stopwatch(step.device)
         step.run(blocks.chain, parts)
         step.run(step.uncut, whole)

@@ -33,6 +33,13 @@ COLUMNS = {
 }
 COLUMNS["layers"] = {"layer": "str"} | COLUMNS["table"]
 COLUMNS["operators"] = {"block": "str"} | OPERATOR_COLUMNS
+_COLLECTIVES = {
+    "operation": "str",
+    "ranks": "Int64",
+    "spread": "Int64",
+    "bytes": "Int64",
+    "time_ms": "float64",
+}
 _NOISY = 0.1  # a spread above this share of the median earns a warning
 
 
@@ -44,16 +51,32 @@ def _joined(*tables: pd.DataFrame) -> pd.DataFrame:
 class Profile(Result):
     """Time, memory and arithmetic. `table` has a row for each block at each grid point."""
 
-    _kind, _columns = "profile", COLUMNS
+    _kind, _columns = "profile", COLUMNS | {"collectives": _COLLECTIVES}
     _compared = ("forward_ms", "backward_ms", "activation_bytes", "peak_bytes")
     _job: "Job | None" = None
 
     @classmethod
     def from_rows(cls, rows: dict[str, list[dict[str, Any]]], meta: dict[str, Any], job: "Job") -> "Profile":
         tables = {name: typed_table(rows[name], meta["axes"], columns) for name, columns in COLUMNS.items()}
-        profile = cls(tables, meta)
+        profile = cls(tables | {"collectives": typed_table([], [], _COLLECTIVES)}, meta)
         profile._job = job
         return profile
+
+    @classmethod
+    def _joining(cls, parts: list["Profile"], **meta: Any) -> "Profile":
+        """Profiles with the same axes, as one."""
+        tables = {name: _joined(*(part._tables[name] for part in parts)) for name in cls._columns}
+        return cls(
+            tables, parts[0].meta | {"interrupted": any(part.meta["interrupted"] for part in parts)} | meta
+        )
+
+    def _add_collectives(self, rows: list[dict[str, Any]]) -> None:
+        self._tables["collectives"] = typed_table(rows, [], _COLLECTIVES)
+
+    @property
+    def collectives(self) -> pd.DataFrame:
+        """From `nbpkg profile`: transfers among `ranks` that reach over `spread` cards, and parameter updates."""
+        return self._tables["collectives"]
 
     @property
     def totals(self) -> pd.DataFrame:
@@ -98,8 +121,9 @@ class Profile(Result):
         if set(point) != set(axes):
             raise Error(f"A point of this grid has the axes {axes}, not {list(point)}.")
         new = self._live().run([{axis: point[axis] for axis in axes}], progress=False)
-        for name, table in self._tables.items():
-            rest = table[~views.at(table, new.totals.iloc[0][axes].to_dict())]
+        place = new.totals.iloc[0][axes].to_dict()
+        for name in COLUMNS:
+            rest = self._tables[name][~views.at(self._tables[name], place)]
             new._tables[name] = _joined(rest, new._tables[name])
         new.meta |= {
             "interrupted": self.meta["interrupted"],

@@ -20,6 +20,7 @@ _KINDS = {
     "profile": "nbpkg.profiling.result:Profile",
     "operators": "nbpkg.profiling.operators:Operators",
     "precision": "nbpkg.profiling.precision.result:Precision",
+    "plan": "nbpkg.planning.result:Plan",
     "sweep": "nbpkg.kernels.result:Sweep",
     "audit": "nbpkg.optimizer.result:Audit",
 }

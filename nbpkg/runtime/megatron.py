@@ -30,7 +30,7 @@ def standing_in_for_cuda(device: torch.device) -> Iterator[None]:
             stack.callback(_standing_in.reset, _standing_in.set(True))
             _mend_gaps(stack)
             # On an NPU, MindSpeed redirects torch.cuda itself.
-            if device.type == "cpu" or (device.type == "npu" and "mindspeed" not in sys.modules):
+            if device.type in ("cpu", "meta") or (device.type == "npu" and "mindspeed" not in sys.modules):
                 _redirect_cuda(stack, device)
         yield
 
@@ -55,7 +55,7 @@ def _mend_gaps(stack: ExitStack) -> None:
 
 
 def _redirect_cuda(stack: ExitStack, device: torch.device) -> None:
-    generator = torch if device.type == "cpu" else backend(device)
+    generator = torch if device.type in ("cpu", "meta") else backend(device)
 
     def causal_mask(size: int) -> torch.Tensor:
         return torch.ones(size, size, dtype=torch.bool, device=device).triu(1)

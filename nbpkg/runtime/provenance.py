@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from nbpkg import __version__
+from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import device_name
 
 _WORTH_NOTING = ("torch", "torch_npu", "mx_driving", "megatron.core", "transformers", "triton", "numba")
@@ -18,6 +19,7 @@ def provenance(device: torch.device, seed: int | None) -> dict[str, Any]:
         "device": str(device),
         "device_name": device_name(device),
         "threads": torch.get_num_threads(),
+        "ranks": ranks.count(),
         "seed": seed,
         "versions": {
             "nbpkg": __version__,

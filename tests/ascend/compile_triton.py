@@ -1,6 +1,5 @@
 """Compiles group_points' Triton kernel for Ascend910B, down to optimised HIVM IR. The last step needs CANN."""
 
-import os
 import re
 import subprocess
 import sysconfig
@@ -17,7 +16,11 @@ from nbpkg.kernels.ops.group_points import on_triton
 CHIP = "Ascend910B3"
 TOOLS = Path(sysconfig.get_path("purelib"), "ascendnpuir", "bin")
 # The table's type, the rows' type, and whether rows are added. Forward moves bits, as integers.
-VARIANTS = [("i16", "i16", False), ("i32", "i32", False), *(("fp32", rows, True) for rows in ("fp32", "fp16", "bf16"))]
+VARIANTS = [
+    ("i16", "i16", False),
+    ("i32", "i32", False),
+    *(("fp32", rows, True) for rows in ("fp32", "fp16", "bf16")),
+]
 
 
 def hivm(table, rows, add, index, height, width):
@@ -30,11 +33,21 @@ def hivm(table, rows, add, index, height, width):
     backend.load_dialects(context)
     module = source.make_ir(options, backend.get_codegen_implementation(), backend.get_module_map(), context)
     metadata = dict(vars(options))
-    linalg = compiler.ttir_to_linalg(compiler.make_ttir(module, metadata, options), metadata, options, named_ops=True)
+    linalg = compiler.ttir_to_linalg(
+        compiler.make_ttir(module, metadata, options), metadata, options, named_ops=True
+    )
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.mlir").write_text(linalg)
         stages = [f"--enable-{stage}-compile=true" for stage in ("hfusion", "hivm", "triton-kernel")]
-        command = [TOOLS / "bishengir-compile", "kernel.mlir", f"--target={CHIP}", *stages, f"--save-temps={folder}", "-o", "kernel"]
+        command = [
+            TOOLS / "bishengir-compile",
+            "kernel.mlir",
+            f"--target={CHIP}",
+            *stages,
+            f"--save-temps={folder}",
+            "-o",
+            "kernel",
+        ]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         optimised = list(Path(folder).glob("**/*hivm.opt.mlir"))
         if not optimised:
@@ -48,8 +61,13 @@ def main():
         for index in ("i32", "i64"):
             for variant in VARIANTS:
                 code = hivm(*variant, index, height, width)
-                assert code.count("scf.for") == 2, "a loop over tiles, one over rows, and none over elements"
-                print(f"{CHIP}: {variant}, {index} indices, tiles of {height} × {width}: compiled", flush=True)
+                assert not re.search(r"memref\.(load|store) .*address_space<gm>", code), (
+                    "an element moves alone"
+                )
+                assert re.search(r"load_gm_to_ubuf_2d", code)
+                print(
+                    f"{CHIP}: {variant}, {index} indices, tiles of {height} × {width}: compiled", flush=True
+                )
 
 
 if __name__ == "__main__":

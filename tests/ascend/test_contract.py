@@ -80,7 +80,9 @@ def test_the_profiler(version):
         assert re.search(rf"Profiler(Activity|Level)\.{name}\b|\b{name} = ", source), name
     assert all(word in source for word in ("_ascend_pt", "ASCEND_PROFILER_OUTPUT", "kernel_details.csv"))
     headers = re.findall(r'"(.+?)"', read(version, r".*/_csv_headers\.py").decode())
-    assert set(kernel_details._COLUMNS) - {"inputshapes"} <= set(map(kernel_details._plain, headers))  # shapes are optional
+    assert set(kernel_details._COLUMNS) - {"inputshapes"} <= set(
+        map(kernel_details._plain, headers)
+    )  # shapes are optional
 
 
 @both_versions

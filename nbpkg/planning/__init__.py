@@ -1,0 +1,1 @@
+"""Full-size models on many cards: what fits, and what is fastest."""

@@ -1,0 +1,84 @@
+"""What is to be trained, however it was described."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbpkg.errors import Error, check_count
+
+_LIMITS = {"layers": 1024, "hidden": 2**17, "ffn": 2**20, "heads": 2**12, "groups": 2**12, "head_size": 2**12}
+_LIMITS |= {"vocab": 2**22, "seq_length": 2**22, "positions": 2**26}
+
+
+@dataclass
+class Workload:
+    """A GPT in Megatron's terms. Every field is a plain value, so that it can be sent as JSON."""
+
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    groups: int
+    head_size: int
+    vocab: int
+    seq_length: int
+    positions: int
+    vocab_multiple: int = 1
+    learned_positions: bool = False
+    tied: bool = False
+    gated: bool = True
+    rms_norm: bool = True
+    qk_norm: bool = False
+    biases: list[str] = field(default_factory=list)  # of "qkv", "proj" and "mlp"
+    latent: dict[str, Any] = field(default_factory=dict)  # the sizes of multi-latent attention
+    sparse_layers: list[int] = field(default_factory=list)
+    experts: int = 0
+    top_k: int = 2
+    expert_ffn: int = 0
+    shared_ffn: int = 0
+    shared_gate: bool = False
+    hidden_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    dtype: str = "bfloat16"
+    flash: bool = True
+    fused_norm: bool = True
+    fused_activation: bool = True
+    softmax_in_fp32: bool = False
+    overlap: bool = False  # of the gradients' reduction with backward
+
+    def __post_init__(self) -> None:
+        for name, limit in _LIMITS.items():
+            check_count(name, getattr(self, name))
+            if getattr(self, name) > limit:
+                raise Error(f"`{name}` is {getattr(self, name):,}, over the limit of {limit:,}.")
+        for name in ("experts", "top_k", "expert_ffn") if self.sparse_layers else ():
+            check_count(name, getattr(self, name))
+        if self.heads % self.groups:
+            raise Error(f"{self.heads} attention heads cannot be shared among {self.groups} key-value heads.")
+
+    @property
+    def kinds(self) -> list[str]:
+        return ["sparse" if index in self.sparse_layers else "dense" for index in range(self.layers)]
+
+    def padded_vocab(self, tp: int) -> int:
+        return self.vocab + -self.vocab % (self.vocab_multiple * tp)
+
+    def splits_over(self, tp: int) -> bool:
+        return not any(size % tp for size in (self.groups, self.ffn, self.expert_ffn, self.shared_ffn))
+
+    def sequence_choices(self, tp: int) -> list[bool]:
+        """Megatron's experts need sequence parallelism wherever there is tensor parallelism."""
+        return [False] * (tp == 1 or not self.sparse_layers) + [True] * (tp > 1 and not self.seq_length % tp)
+
+
+@dataclass
+class Source:
+    """A file, once read."""
+
+    workload: Workload
+    global_batch: int | None = None
+    tp: int = 1  # the script's own, which decides how its vocabulary is padded
+    unmodelled: list[str] = field(default_factory=list)
+    params_exact: bool = True
+    assumptions: list[str] = field(default_factory=list)
+    is_script: bool = False
+    mindspeed: bool = False

@@ -1,0 +1,82 @@
+"""The work of a step that no block does: transfers between ranks, and updating the parameters."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import distributed
+
+from nbpkg.runtime import ranks
+from nbpkg.runtime.meters import Stopwatch
+
+_SIZES, _REPEATS = [2**12, 2**17, 2**20, 2**23, 2**26], 7  # bytes
+
+
+def _local(data: torch.Tensor) -> dict[str, Callable[[], Any]]:
+    weight = torch.zeros_like(data, requires_grad=True)
+    weight.grad = gradient = torch.zeros_like(data)
+    optimizer = torch.optim.AdamW([weight], fused=data.device.type != "npu")
+    return {
+        "accumulate": lambda: gradient.add_(data),
+        "optimize": lambda: (optimizer.step(), gradient.zero_()),
+    }
+
+
+def _among(group: Any, members: list[int], data: torch.Tensor) -> dict[str, Callable[[], Any]]:
+    whole = data[: len(data) // len(members) * len(members)]
+    share, other = whole[: len(whole) // len(members)].clone(), torch.empty_like(whole)
+
+    def send() -> None:
+        """Both ways at once, as between pipeline stages."""
+        peer = members[1 - members.index(ranks.index())]
+        pair = [
+            distributed.P2POp(distributed.isend, whole, peer, group),
+            distributed.P2POp(distributed.irecv, other, peer, group),
+        ]
+        for request in distributed.batch_isend_irecv(pair):
+            request.wait()
+
+    return {
+        "all_reduce": lambda: distributed.all_reduce(whole, group=group),
+        "all_gather": lambda: distributed.all_gather_into_tensor(other, share, group),
+        "reduce_scatter": lambda: distributed.reduce_scatter_tensor(share, whole, group=group),
+        "all_to_all": lambda: distributed.all_to_all_single(other, whole, group=group),
+    } | ({"send": send} if len(members) == 2 else {})
+
+
+def _layouts() -> Iterator[list[list[int]]]:
+    """For each size: groups of neighbours, and groups whose members lie as far apart as they can."""
+    world = ranks.count()
+    for size in (size for size in range(2, world + 1) if world % size == 0):
+        yield [list(range(start, start + size)) for start in range(0, world, size)]
+        if size < world:
+            yield [list(range(start, world, world // size)) for start in range(world // size)]
+
+
+def measure_collectives(device: torch.device) -> list[dict[str, Any]]:
+    rows = []
+    for layout in [None, *_layouts()]:
+        members = next(each for each in layout if ranks.index() in each) if layout else [0]
+        group = distributed.new_subgroups_by_enumeration(layout)[0] if layout else None
+        spread = len(members) * (members[1] - members[0] if layout else 1)
+        for size in _SIZES:
+            data = torch.zeros(size // 4, device=device)
+            for operation, call in (_among(group, members, data) if layout else _local(data)).items():
+                clock = Stopwatch(device)
+                for repeat in range(1 + _REPEATS):
+                    ranks.gather(None)  # so that none waits for another inside its timing
+                    clock.mark(repeat)
+                    call()
+                    clock.mark(None)
+                time_ms = statistics.median(list(clock.ms.values())[1:])
+                rows.append(
+                    {
+                        "operation": operation,
+                        "ranks": len(members),
+                        "spread": spread,
+                        "bytes": size,
+                        "time_ms": time_ms,
+                    }
+                )
+    return rows
