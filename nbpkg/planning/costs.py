@@ -144,7 +144,8 @@ class Costs:
         """At each point, and for each kind of block: forward ms, backward ms and forward FLOPs."""
         if profile.meta["dtype"] != self._workload.dtype:
             raise Error(
-                f"The profile is in {profile.meta['dtype']}, and the plan in {self._workload.dtype}. Pass `dtype=` to one of them."
+                f"The profile is in {profile.meta['dtype']}, and the plan in {self._workload.dtype}. "
+                "Pass `dtype=` to one of them."
             )
         table, axes, points = profile.table.query("status == 'ok'"), profile.meta["axes"], []
         for _, rows in table.groupby(axes) if axes else [(None, table)]:
@@ -168,6 +169,7 @@ class Costs:
                 points.append(point | sums)
         if not points:
             raise Error(
-                "The profile is not of this model: it needs the embedding, the head, and one layer of each kind at the real width. `nbpkg profile FILE` makes one."
+                "The profile is not of this model: it needs the embedding, the head, and one layer of each "
+                "kind at the real width. `nbpkg profile FILE` makes one."
             )
         return points

@@ -66,7 +66,7 @@ class _Flags:
                 raise Error(f"--{name} is missing.")
             return default
         try:
-            if (value := kind(text)) >= 0:
+            if (value := kind(text)) >= 0 or name == "first-k-dense-replace":
                 return value
         except ValueError:
             pass

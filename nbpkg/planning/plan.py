@@ -73,7 +73,7 @@ def plan(
     found = [search.evaluate(strategy) for strategy in search.strategies(devices, shards)]
     if not found:
         raise Error(
-            f"A global batch of {global_batch} cannot be shared out over {devices} cards. Make it a multiple of {devices}."
+            f"A global batch of {global_batch} cannot be shared by {devices} cards. Make it a multiple."
         )
     for row, _ in found:
         row["time_source"] = (

@@ -8,8 +8,10 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
+from torch import distributed
 from torch._C._profiler import RecordScope
 from torch.autograd import profiler
 
@@ -107,7 +109,7 @@ class _HostMemoryMeter(MemoryMeter):
     @contextmanager
     def running(self) -> Iterator[None]:
         setup = profiler.profile(profile_memory=True, use_kineto=True)
-        with quiet_profiler():
+        with quiet_profiler(), _outlasting_gloo():
             torch.autograd._prepare_profiler(setup.config(), setup.kineto_activities)
             # Leaving operators out of the record makes this several times cheaper than torch.profiler.
             scopes = {RecordScope.USER_SCOPE}
@@ -124,6 +126,22 @@ class _HostMemoryMeter(MemoryMeter):
                 span.net += event.nbytes()
                 span.peak = max(span.peak, span.net)
         self.spans = [span for span in self.spans if span.label is not None]
+
+
+@contextmanager
+def _outlasting_gloo() -> Iterator[None]:
+    """A tensor that one of gloo's threads is the last to hold would be freed out of the profiler's sight."""
+    with ExitStack() as stack:
+        if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+            wait = distributed.Work.wait
+
+            def wait_longer(*args: Any, **kwargs: Any) -> Any:
+                done = wait(*args, **kwargs)
+                time.sleep(0.005)
+                return done
+
+            stack.enter_context(mock.patch.object(distributed.Work, "wait", wait_longer))
+        yield
 
 
 def memory_meter(device: torch.device) -> MemoryMeter:

@@ -1,0 +1,125 @@
+"""Really trains a script's GPT on two CPU processes, with Megatron's own schedules and data parallelism.
+
+The update is torch's fused AdamW on Megatron's gradient buffers, since Megatron's optimizer insists on CUDA.
+"""
+
+import gc
+import itertools
+import json
+import os
+import statistics
+import tempfile
+from pathlib import Path
+
+from nbpkg.runtime.gpt import parallel_state  # isort: split
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import distributed
+
+from nbpkg.planning import model
+from nbpkg.planning.reading import read_source
+from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.megatron import standing_in_for_cuda
+from nbpkg.runtime.meters import memory_meter, peak_of
+from nbpkg.runtime.processes import LOOPBACK
+from tests.benchmarks.peers import seconds
+
+
+def trainer(source, row):
+    workload, layers = source.workload, list(map(int, row["layers"].split(",")))
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    options = {
+        "tensor_model_parallel_size": row["tp"],
+        "pipeline_model_parallel_size": row["pp"],
+        "sequence_parallel": row["sp"],
+    }
+    options |= {
+        "num_layers": workload.layers,
+        "use_cpu_initialization": True,
+        "deallocate_pipeline_outputs": True,
+    }
+    if len(set(layers)) > 1:
+        options |= {
+            "num_layers_in_first_pipeline_stage": layers[0],
+            "num_layers_in_last_pipeline_stage": layers[-1],
+        }
+    ends = stage == 0, stage == row["pp"] - 1
+    gpt = model.build(
+        workload, workload.kinds[: layers[stage]], ends, **options, **model.RECOMPUTE[row["recompute"]]
+    )
+    wrapped = DistributedDataParallel(gpt.config, DistributedDataParallelConfig(), gpt)
+    gpt.config.finalize_model_grads_func = finalize_model_grads
+    optimizer, batch = (
+        torch.optim.AdamW(gpt.parameters(), 1e-3, fused=True),
+        model.batch(workload, row["micro_batch"]),
+    )
+
+    def step():
+        wrapped.zero_grad_buffer()
+        losses = get_forward_backward_func()(
+            forward_step_func=lambda data, gpt: (
+                gpt(**next(data)),
+                lambda each: (each.mean(), each.mean().item()),
+            ),
+            data_iterator=itertools.repeat(batch),
+            model=wrapped,
+            num_microbatches=row["micro_batches"],
+            seq_length=workload.seq_length,
+            micro_batch_size=row["micro_batch"],
+        )
+        for parameter in gpt.parameters():
+            parameter.grad = parameter.main_grad
+        optimizer.step()
+        optimizer.zero_grad()
+        return losses
+
+    return step
+
+
+def measure(source, row, steps):
+    """With `steps`, their seconds. With none, the peak of everything that building and training allocate."""
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(row["tp"], row["pp"])
+    gc.collect()
+    if steps:
+        step = trainer(source, row)
+        return [seconds(lambda: (step(), distributed.barrier())) for _ in range(steps + 1)][1:]
+    with (meter := memory_meter(CPU)).running():
+        meter.mark("everything")
+        step = trainer(source, row)
+        first, second = step(), step()
+        meter.mark(None)
+    assert second <= first, "training lowers the loss"
+    return peak_of(meter.spans)
+
+
+def rank(index, folder, script, rows, rounds):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=index, world_size=2)
+    zeros, source = torch.zeros, read_source(script)
+    torch.zeros = lambda *size, device=None, **more: zeros(
+        *size, device=None if device == "cuda" else device, **more
+    )
+    torch.cuda.synchronize, torch.Tensor.cuda = lambda *_: None, lambda self: self
+    with standing_in_for_cuda(CPU):
+        peaks = [measure(source, row, 0) for row in rows]
+        times = [[measure(source, row, 2) for row in rows] for _ in range(rounds)]  # in turns, against drift
+    Path(folder, str(index)).write_text(json.dumps([peaks, times]))
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+def train(script, table, rounds):
+    """The rows of a plan's table, with their real peak and, given some `rounds`, their real step time."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(rank, (folder, script, table.to_dict("records"), rounds), nprocs=2)
+        (first, times), (second, _) = (json.loads(Path(folder, name).read_text()) for name in "01")
+    step_ms = [1e3 * statistics.median(itertools.chain(*each)) for each in zip(*times, strict=True)]
+    return table.assign(real_bytes=list(map(max, first, second)), real_ms=step_ms or None)

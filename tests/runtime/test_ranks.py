@@ -1,0 +1,40 @@
+import os
+import signal
+
+import psutil
+import pytest
+
+import nbpkg
+from nbpkg.kernels.ops.group_points.portable import forward
+
+
+def wrong_on_rank_1(features, indices):
+    for connection in psutil.Process().net_connections() + psutil.Process().parent().net_connections():
+        assert connection.laddr.ip.endswith(("127.0.0.1", "::1"))
+    return forward(features, indices) + int(os.environ["RANK"])
+
+
+def dies_on_rank_1(features, indices):
+    if os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return forward(features, indices)
+
+
+def sweep(function):
+    named = f"{__name__}:{function.__name__}"
+    return nbpkg.launch(
+        "sweep", "group_points", "--implementation", named, "--grid", "C=1,2,3,4,5", processes=2, timeout=200
+    )
+
+
+def test_ranks_share_the_cases_and_merge_one_result():
+    result = sweep(wrong_on_rank_1)
+    assert result.table.C.tolist() == [1, 2, 3, 4, 5] and result.meta["ranks"] == 2
+    assert result.table.status.tolist() == ["pass", "fail", "pass", "fail", "pass"]
+
+
+def test_a_rank_that_dies_is_an_error_and_leaves_no_process():
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(nbpkg.Error, match="Rank 1 was killed by signal 9"):
+        sweep(dies_on_rank_1)
+    assert set(psutil.Process().children(recursive=True)) <= before
