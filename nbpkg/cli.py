@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,16 @@ def _doctor(args: argparse.Namespace) -> int:
     return int(not usable)
 
 
+def _init(args: argparse.Namespace) -> int:
+    from nbpkg.examples.starter import lay_down
+
+    print(*lay_down(args.folder), sep="\n")
+    needed = {"jupyterlab": "jupyterlab", "megatron": "megatron-core", "transformers": "transformers"}
+    if missing := [package for module, package in needed.items() if not find_spec(module)]:
+        print(f"To run them all: pip install {' '.join(missing)}")
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("nbpkg", description=(nbpkg.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"nbpkg {nbpkg.__version__}")
@@ -127,6 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--timeout", type=int, default=3600, help="seconds for one cell (default 3600)")
 
+    command(_init, "lay down the notebooks and their data", device=False)("folder")
     command(_doctor, "check this machine's devices and versions, and try a short profile and sweep")
 
     add = command(_profile, "measure a model block by block, and save the result")

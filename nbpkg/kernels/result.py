@@ -42,7 +42,7 @@ class Sweep(Result):
     _job: "Job | None" = None
 
     @classmethod
-    def from_rows(cls, rows: list[dict[str, Any]], meta: dict[str, Any], job: "Job") -> "Sweep":
+    def _from_rows(cls, rows: list[dict[str, Any]], meta: dict[str, Any], job: "Job") -> "Sweep":
         columns = COLUMNS | dict.fromkeys(meta["rules"], "str")
         result = cls({"table": typed_table(rows, meta["axes"], columns)}, meta)
         result._job = job

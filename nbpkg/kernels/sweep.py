@@ -166,7 +166,7 @@ class Job:
         ]
         meta = provenance(self.checker.device, self.checker.seed) | settings
         meta |= {"cases": len(cases), "interrupted": len(rows) < len(cases), "timeout": self.timeout}
-        return Sweep.from_rows(rows, meta, self)
+        return Sweep._from_rows(rows, meta, self)
 
 
 def _rows_of(earlier: Any, settings: dict[str, Any]) -> dict[str, Row]:

@@ -69,7 +69,7 @@ def audit(
         "curve": asdict(curve) if curve else None,
     }
     order = [*FINDINGS, "ok"]
-    return Audit.from_rows(sorted(rows, key=lambda row: order.index(row["status"])), schedule, meta)
+    return Audit._from_rows(sorted(rows, key=lambda row: order.index(row["status"])), schedule, meta)
 
 
 def _rows(model: nn.Module, groups: list[dict[str, Any]], depths: Depths) -> list[Row]:

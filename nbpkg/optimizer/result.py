@@ -41,7 +41,7 @@ class Audit(Result):
     _compared = ("lr", "weight_decay", "status")
 
     @classmethod
-    def from_rows(
+    def _from_rows(
         cls, rows: list[dict[str, Any]], rates: list[dict[str, Any]], meta: dict[str, Any]
     ) -> "Audit":
         schedule = typed_table(rates, [], COLUMNS["schedule"]).drop_duplicates(ignore_index=True)

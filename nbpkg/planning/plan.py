@@ -96,7 +96,7 @@ def plan(
         "profiled": bool(measured),
         "devices_needed": None if fits else search.cards_needed(devices, memory_gib * 2**30),
     }
-    return Plan.from_rows(found, meta, as_path(path).resolve() if source.is_script else None)
+    return Plan._from_rows(found, meta, as_path(path).resolve() if source.is_script else None)
 
 
 def set_dtype(workload: Workload, dtype: Any) -> None:

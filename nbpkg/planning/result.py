@@ -37,7 +37,7 @@ class Plan(Result):
     _script: Path | None = None
 
     @classmethod
-    def from_rows(
+    def _from_rows(
         cls, found: list[tuple[dict[str, Any], list[Any]]], meta: dict[str, Any], script: Path | None
     ) -> "Plan":
         limit = meta["memory_gib"] * 2**30
@@ -128,7 +128,7 @@ class Plan(Result):
             f"{best.step_ms / 1e3:.3g} s a step ({best.time_source}), in {display.size(best.peak_bytes)} (simulated)."
         )
 
-    def remarks(self) -> list[str]:
+    def _remarks(self) -> list[str]:
         """What the figures take for granted, and what they leave out."""
         meta = self.meta
         remarks = [f"Not modelled, though they change the cost: {', '.join(meta['unmodelled'])}."] * bool(
@@ -141,14 +141,14 @@ class Plan(Result):
         return remarks
 
     def __repr__(self) -> str:
-        return " ".join([super().__repr__(), self._finding(), *self.remarks()])
+        return " ".join([super().__repr__(), self._finding(), *self._remarks()])
 
     def _details(self) -> list[str]:
         setting = "In {dtype}, with a global batch of {global_batch:,} × {seq_length:,} tokens. ".format(
             **self.meta
         )
         setting += "Memory counts tensors alone: leave room for CANN, HCCL and fragmentation."
-        notes = [display.note(escape(text)) for text in [setting, *self.remarks()]]
+        notes = [display.note(escape(text)) for text in [setting, *self._remarks()]]
         return [
             views.ranking(self, self.table),
             display.paragraph(f"<code>{display.measured(self.flags())}</code>"),

@@ -117,7 +117,7 @@ class Job:
             "sources": sources,
         }
         rows = {name: [row for found in results for row in found.get(name, [])] for name in COLUMNS}
-        return Profile.from_rows(rows, meta, self)
+        return Profile._from_rows(rows, meta, self)
 
     def operators_at(self, point: dict[str, Any]) -> list[Row]:
         with borrowed(self.model, self.device, self.dtype) as rewind:

@@ -56,7 +56,7 @@ class Profile(Result):
     _job: "Job | None" = None
 
     @classmethod
-    def from_rows(cls, rows: dict[str, list[dict[str, Any]]], meta: dict[str, Any], job: "Job") -> "Profile":
+    def _from_rows(cls, rows: dict[str, list[dict[str, Any]]], meta: dict[str, Any], job: "Job") -> "Profile":
         tables = {name: typed_table(rows[name], meta["axes"], columns) for name, columns in COLUMNS.items()}
         profile = cls(tables | {"collectives": typed_table([], [], _COLLECTIVES)}, meta)
         profile._job = job

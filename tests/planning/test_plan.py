@@ -38,7 +38,8 @@ def test_the_parameters_are_those_of_transformers(family, tmp_path):
 
 
 def test_latent_attention(tmp_path):
-    latent = "--multi-latent-attention --q-lora-rank 16 --kv-lora-rank 8 --qk-head-dim 4 --qk-pos-emb-head-dim 2 --v-head-dim 6"
+    latent = "--multi-latent-attention --q-lora-rank 16 --kv-lora-rank 8 --qk-head-dim 4"
+    latent += " --qk-pos-emb-head-dim 2 --v-head-dim 6"
     (tmp_path / "a.sh").write_text(
         TINY.read_text().replace(
             "--mic", f"{latent} --disable-bias-linear --qk-layernorm --normalization RMSNorm --mic"

@@ -54,7 +54,7 @@ def test_in_a_browser(reports, page):
     page.click("h2 a")
     assert page.title() == "A *small* study"
     opening = page.inner_text("header")
-    assert f"✗ {HOSTILE} is not accepted" in opening
+    assert f"✗ {HOSTILE} (tiled) is not accepted" in opening
     assert "Run on cpu" in opening
     assert "Failing cases, of those run" in page.inner_text("main")  # in the widget's place
     assert page.locator("img[alt='A plot']").evaluate("image => image.naturalWidth") > 500

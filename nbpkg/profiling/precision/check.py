@@ -59,7 +59,7 @@ def precision(
         with _blaming("On the CPU in float64, the reference"), borrowed(trusted, CPU, torch.float64):
             run.follow(trusted, placed(placed(inputs, CPU, cast), CPU, torch.float64), dtypes, shaken)
     meta = provenance(chosen, 0) | {"model": type(model).__name__, "dtype": devices.dtype_name(run.dtype)}
-    return Precision.from_rows(run.rows(), meta | {"reference": type(trusted).__name__})
+    return Precision._from_rows(run.rows(), meta | {"reference": type(trusted).__name__})
 
 
 @contextmanager

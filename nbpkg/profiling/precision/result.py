@@ -24,7 +24,7 @@ class Precision(Result):
     _compared = ("status", "error", "allowed")
 
     @classmethod
-    def from_rows(cls, rows: list[dict[str, Any]], meta: dict[str, Any]) -> "Precision":
+    def _from_rows(cls, rows: list[dict[str, Any]], meta: dict[str, Any]) -> "Precision":
         worst: dict[tuple[str, str], tuple[Any, int, dict[str, Any]]] = {}
         for order, row in enumerate(rows):
             ratio = row["error"] / row["allowed"] if 0 < row["allowed"] < float("inf") else row["error"]
