@@ -35,7 +35,8 @@ def surface():
         for table, columns in cls._columns.items():
             yield f"{cls.__name__}.{table}: {' '.join(columns)}"
     for name, command in _parser()._subparsers._group_actions[0].choices.items():
-        yield f"nbpkg {name} {' '.join(word for each in command._actions[1:] for word in each.option_strings or [each.dest])}"
+        words = [word for each in command._actions[1:] for word in each.option_strings or [each.dest]]
+        yield f"nbpkg {name} {' '.join(words)}"
 
 
 def test_the_public_names_signatures_and_columns():

@@ -60,4 +60,4 @@ def start_megatron(tp: int | None = None) -> None:
         if tp:
             parallel_state.destroy_model_parallel()
         if not parallel_state.model_parallel_is_initialized():
-            parallel_state.initialize_model_parallel(tp or 1)
+            parallel_state.initialize_model_parallel(tp or 1, create_gloo_process_groups=False)

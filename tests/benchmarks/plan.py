@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -29,7 +30,13 @@ def proof():
     table = nbpkg.plan(TINY, devices=2, memory_gib=8, profile=profile).table
     chosen = "micro_batch <= 2 and not distributed_optimizer and layers in ('4', '2,2')"
     chosen += " and (recompute == 'none' or recompute == 'full' and micro_batch == 2 and not sp)"
-    rows = train(TINY, table.query(chosen), rounds=4)
+    rows = table.query(chosen)
+    rounds = [train(TINY, rows, steps=2) for _ in range(4)]  # in turns, since a machine's speed drifts
+    times = [[step for first_rank, _ in row for step in first_rank] for row in zip(*rounds, strict=True)]
+    rows = rows.assign(
+        real_ms=[1e3 * statistics.median(each) for each in times],
+        real_bytes=list(map(max, train(TINY, rows))),
+    )
     rows = rows.assign(memory=rows.peak_bytes / rows.real_bytes - 1, time=rows.step_ms / rows.real_ms - 1)
     shown = ["tp", "sp", "pp", "dp", "micro_batch", "recompute", "real_bytes", "memory", "real_ms", "time"]
     print(rows[shown].to_string(formatters=dict.fromkeys(["memory", "time"], "{:+.1%}".format)))

@@ -143,6 +143,5 @@ def test_from_two_processes_to_a_plan_whose_memory_real_training_confirms():
     rows = table.query(
         "micro_batch == 2 and not distributed_optimizer and not sp and recompute == 'none' and layers != '3,1'"
     )
-    rows = train(TINY, rows, rounds=0)
     assert len(rows) == 4 and set(rows.time_source) == {"measured parts"}
-    assert rows.peak_bytes.tolist() == pytest.approx(rows.real_bytes.tolist(), rel=0.02)
+    assert rows.peak_bytes.tolist() == pytest.approx(list(map(max, train(TINY, rows))), rel=0.02)

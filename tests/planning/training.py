@@ -6,8 +6,8 @@ The update is torch's fused AdamW on Megatron's gradient buffers, since Megatron
 import gc
 import itertools
 import json
+import multiprocessing
 import os
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -29,6 +29,8 @@ from nbpkg.runtime.megatron import standing_in_for_cuda
 from nbpkg.runtime.meters import memory_meter, peak_of
 from nbpkg.runtime.processes import LOOPBACK
 from tests.benchmarks.peers import seconds
+
+multiprocessing.set_forkserver_preload([__name__])  # importing Megatron takes longer than training
 
 
 def trainer(source, row):
@@ -84,8 +86,8 @@ def trainer(source, row):
 
 def measure(source, row, steps):
     """With `steps`, their seconds. With none, the peak of everything that building and training allocate."""
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(row["tp"], row["pp"])
+    parallel_state.destroy_global_memory_buffer()
+    parallel_state._set_global_memory_buffer()
     gc.collect()
     if steps:
         step = trainer(source, row)
@@ -99,27 +101,29 @@ def measure(source, row, steps):
     return peak_of(meter.spans)
 
 
-def rank(index, folder, script, rows, rounds):
+def rank(index, folder, script, rows, steps):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=index, world_size=2)
+    parallel_state.initialize_model_parallel(rows[0]["tp"], rows[0]["pp"], create_gloo_process_groups=False)
     zeros, source = torch.zeros, read_source(script)
     torch.zeros = lambda *size, device=None, **more: zeros(
         *size, device=None if device == "cuda" else device, **more
     )
     torch.cuda.synchronize, torch.Tensor.cuda = lambda *_: None, lambda self: self
     with standing_in_for_cuda(CPU):
-        peaks = [measure(source, row, 0) for row in rows]
-        times = [[measure(source, row, 2) for row in rows] for _ in range(rounds)]  # in turns, against drift
-    Path(folder, str(index)).write_text(json.dumps([peaks, times]))
+        Path(folder, str(index)).write_text(json.dumps([measure(source, row, steps) for row in rows]))
     distributed.barrier()
     distributed.destroy_process_group()
 
 
-def train(script, table, rounds):
-    """The rows of a plan's table, with their real peak and, given some `rounds`, their real step time."""
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(rank, (folder, script, table.to_dict("records"), rounds), nprocs=2)
-        (first, times), (second, _) = (json.loads(Path(folder, name).read_text()) for name in "01")
-    step_ms = [1e3 * statistics.median(itertools.chain(*each)) for each in zip(*times, strict=True)]
-    return table.assign(real_bytes=list(map(max, first, second)), real_ms=step_ms or None)
+def train(script, table, steps=0):
+    """For each row of a plan's table, what `measure` gives on the two ranks."""
+    found = {}
+    for _, rows in table.groupby(["tp", "pp"]):
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = (folder, script, rows.to_dict("records"), steps)
+            torch.multiprocessing.start_processes(rank, arguments, nprocs=2, start_method="forkserver")
+            answers = zip(*(json.loads(Path(folder, name).read_text()) for name in "01"), strict=True)
+        found |= dict(zip(rows.index, answers, strict=True))
+    return [found[index] for index in table.index]

@@ -20,7 +20,8 @@ KINDS = ["profile", "sweep", "audit", "plan", "precision", "operators"]
 def lab(page, tmp_path):
     pytest.importorskip("jupyterlab")
     cells = [
-        f"import nbpkg\nresult = nbpkg.load({str(SAMPLES / 'v1' / f'{kind}.json')!r})\ndisplay(result)\nresult.explore()"
+        f"import nbpkg\nresult = nbpkg.load({str(SAMPLES / 'v1' / f'{kind}.json')!r})\n"
+        "display(result)\nresult.explore()"
         for kind in KINDS
     ]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
