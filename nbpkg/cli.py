@@ -59,7 +59,7 @@ def _profile(args: argparse.Namespace) -> int:
     from nbpkg.runtime import ranks
 
     with ranks.joined(args.device) as device:
-        options = _options(args, "dtype repeats seed operators") | {"device": device}
+        options: dict[str, Any] = _options(args, "dtype repeats seed operators") | {"device": device}
         if for_a_plan := Path(args.model).is_file():
             from nbpkg.planning.measure import profile_layers
 

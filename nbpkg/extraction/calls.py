@@ -1,10 +1,10 @@
 """Seeing every call of a module, and the tree that one call of a model makes of them."""
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ def intercepted(modules: Mapping[str, nn.Module], around: Around) -> Iterator[No
     inside: set[str] = set()
 
     def wrapped(path: str, call: Callable[..., Any]) -> Any:
-        @functools.wraps(call)
+        @wraps(call)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if path in inside:
                 return call(*args, **kwargs)
@@ -40,8 +40,8 @@ def intercepted(modules: Mapping[str, nn.Module], around: Around) -> Iterator[No
         for path, module in modules.items():
             own = vars(module)
             for name in () if isinstance(module, torch.jit.ScriptModule) else ("_call_impl", "forward"):
-                stack.callback(own.update, {name: own[name]}) if name in own else stack.callback(
-                    own.pop, name, None
+                stack.callback(
+                    partial(own.__setitem__, name, own[name]) if name in own else partial(own.pop, name, None)
                 )
                 own[name] = wrapped(path, getattr(module, name))
         yield

@@ -48,7 +48,11 @@ class DiscoveredBlocks(Blocks):
         return self._labels[mark]
 
     def chain(self, inputs: Inputs, mark: Mark) -> Any:
-        return self.cross(inputs, lambda label, value: (mark(label), value)[1])
+        def at_edge(label: str, value: Any) -> Any:
+            mark(label)
+            return value
+
+        return self.cross(inputs, at_edge)
 
     def cross(self, inputs: Inputs, at_edge: Callable[[str, Any], Any]) -> Any:
         """Runs the model. What crosses into each part goes through `at_edge`, with that part's label."""

@@ -1,7 +1,6 @@
 """Dividing one call of a model into named stretches, with no gap between them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -40,7 +39,8 @@ def divide(trace: Trace, modules: dict[str, nn.Module]) -> list[Stretch]:
     for layer in layers:
         busy = any(work is not None for work in trace.work[reached : layer.start])
         if busy or (not reached and opening != OTHER):
-            stretches.append(Stretch(reached, *[OTHER if reached else opening] * 2))
+            name = OTHER if reached else opening
+            stretches.append(Stretch(reached, name, name))
         calls[layer.path] += 1
         label = f"{layer.path} (call {calls[layer.path]})"
         stretches.append(Stretch(layer.start if stretches else 0, label, names[layer], layer))
@@ -53,12 +53,12 @@ def divide(trace: Trace, modules: dict[str, nn.Module]) -> list[Stretch]:
 
 def _row_names(layers: list[Call], modules: dict[str, nn.Module]) -> dict[Call, str]:
     """Layers share a row if their place, their structure and their shapes agree."""
-    rows: dict[Hashable, list[Call]] = defaultdict(list)
+    rows: dict[tuple[object, ...], list[Call]] = defaultdict(list)
     for layer in layers:
         kinds = tuple((path, type(module)) for path, module in layer.module.named_modules())
         weights = tuple((name, each.shape) for name, each in layer.module.named_parameters())
         rows[pattern(layer), kinds, weights, layer.shapes].append(layer)
-    names, taken = {}, {"embedding", "final_norm", "head", "loss", OTHER}
+    names, taken = dict[Call, str](), {"embedding", "final_norm", "head", "loss", OTHER}
     for members in rows.values():
         name = base = _name(members, modules)
         while name in taken:

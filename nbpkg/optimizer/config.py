@@ -6,7 +6,6 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from numbers import Real
 from typing import Any
 
 from nbpkg.errors import Error, suggest
@@ -25,8 +24,7 @@ class ConfigError(Error, ValueError):
 def _number(expected: str, fits: Callable[[float], bool]) -> Reader:
     def read(key: str, value: Any) -> float:
         try:
-            number = value if isinstance(value, Real) else float(value)
-            number = int(number) if str(value).strip().isdecimal() else float(number)
+            number = int(value) if str(value).strip().isdecimal() else float(value)
             if not isinstance(value, bool) and math.isfinite(number) and fits(number):
                 return number
         except (TypeError, ValueError, OverflowError):

@@ -13,7 +13,7 @@ from nbpkg.optimizer.config import OPTIMIZER, SCHEDULE, Config, settings
 from nbpkg.optimizer.depth import Depths, find_depths
 from nbpkg.optimizer.layers import Stated
 
-_DEFAULTS = {"layer_decay": 0.8, "momentum": 0.9}
+_DEFAULTS: dict[str, Any] = {"layer_decay": 0.8, "momentum": 0.9}
 # What each optimizer was made from, for its audit. The optimizer itself stays a plain one.
 RECIPES: WeakKeyDictionary[Optimizer, dict[str, Any]] = WeakKeyDictionary()
 

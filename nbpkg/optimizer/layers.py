@@ -123,7 +123,7 @@ def _inside(stage: nn.Module, path: str) -> Named:
 def _stated(model: nn.Module, stated: Any) -> list[str]:
     modules = dict(model.named_modules(remove_duplicate=False))
     paths = {id(module): path for path, module in reversed(modules.items())}
-    single, found = isinstance(stated, str | nn.Module), []
+    single, found = isinstance(stated, str | nn.Module), list[str]()
     for each in [stated] if single else stated:
         path = re.sub(r"^((module|_orig_mod)\.)+", "", each) if isinstance(each, str) else paths.get(id(each))
         if not path or path not in modules:

@@ -32,7 +32,7 @@ def create_lr_scheduler(optimizer: Optimizer, config: Config, steps_per_epoch: i
         config: A mapping or a file. docs/optimizer.md lists its keys.
         steps_per_epoch: Optimizer updates, not batches. Call `step()` once after each.
     """
-    whole = isinstance(steps_per_epoch, float) and steps_per_epoch.is_integer()
+    whole = isinstance(steps_per_epoch, float) and steps_per_epoch % 1 == 0
     check_count("steps_per_epoch", int(steps_per_epoch) if whole else steps_per_epoch)
     chosen = settings(config, SCHEDULE)
     if (batches := chosen.get("accum_iter", 1)) > 1:

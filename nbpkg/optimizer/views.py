@@ -1,6 +1,6 @@
 """An Audit's summary table, plots and explorer."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -55,7 +55,12 @@ def _by_depth(audit: "Audit", ax: "Axes") -> None:
         ax.axhline(audit.meta["min_lr"], color=plots.GREY, linestyle="--", label="min_lr")
     for status, marker, color in [("left out", "X", plots.RED), ("frozen", "s", plots.SKY)]:
         if len(depths := audit.table.depth[audit.table.status == status].dropna().unique()):
-            style = {"transform": ax.get_xaxis_transform(), "clip_on": False, "markersize": 9, "zorder": 3}
+            style: dict[str, Any] = {
+                "transform": ax.get_xaxis_transform(),
+                "clip_on": False,
+                "markersize": 9,
+                "zorder": 3,
+            }
             ax.plot(list(depths), [0] * len(depths), marker, color=color, label=f"some {status}", **style)
     head = len(audit.meta["layers"]) - 1
     stride = 1 + head // 16

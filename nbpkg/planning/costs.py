@@ -96,8 +96,10 @@ class Costs:
             estimates = [
                 self._compute(each) + self._talk(each, shard.tp) for each in (block.forward, block.backward)
             ]
-            found = self._scaled(shard, kind) if self._points else (*estimates, False)
-            self._known[shard, kind] = Cost(found[0], found[2]), Cost(found[1], found[2])
+            *times, measured = (
+                self._scaled(shard, kind) if self._points else (estimates[0], estimates[1], False)
+            )
+            self._known[shard, kind] = tuple(Cost(ms, measured) for ms in times)
         return self._known[shard, kind]
 
     def _compute(self, work: Pass) -> float:

@@ -35,7 +35,8 @@ def read_config(text: str, seq_length: int | None) -> Source:
 def _size(config: dict[str, Any], key: str, default: int | None = None) -> int:
     if key not in config and default is None:
         raise Error(f"It has no `{key}`.")
-    check_count(key, value := config.get(key, default))
+    value: Any = config.get(key, default)
+    check_count(key, value)
     return value
 
 

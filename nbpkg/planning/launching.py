@@ -9,6 +9,7 @@ from nbpkg.planning import known_flags
 from nbpkg.planning.from_script import launch_flags
 
 _VALUE = r"""(?:[ \t]+|=)(\$\(\(.*?\)\)|"[^"\s]+"|'[^'\n]*'|(?:\$\{.*?\}|[\w$,.+*\[\]])+)"""
+_PROGRAM = re.compile(r"""(?m)^(?!\s*(?:#|echo))[^#\n]*?\.py\b["']?(?=\s+(?:\\|"?\$|--))""")
 
 
 def flags_of(row: Mapping[str, Any], meta: Mapping[str, Any]) -> dict[str, str]:
@@ -68,12 +69,7 @@ def changed_script(script: str, row: Mapping[str, Any], meta: Mapping[str, Any])
         added = "".join(
             f" \\\n    {flag}" for flag in spelled({k: v for k, v in wanted.items() if k not in old})
         )
-        text = re.sub(
-            r"(?m)^(?!\s*(?:#|echo))[^#\n]*?\.py\b[\"']?(?=\s+(?:\\|\"?\$|--))",
-            lambda found, added=added: found[0] + added,
-            text,
-            count=1,
-        )  # type: ignore[misc]
+        text = _PROGRAM.sub(r"\g<0>" + added.replace("\\", "\\\\"), text, count=1)
         if launch_flags(text)[:2] == (launcher | cards, wanted):
             return text
     raise Error(f"This script cannot be changed safely. Set these flags by hand: {' '.join(spelled(new))}")

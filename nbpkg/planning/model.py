@@ -39,9 +39,13 @@ class _FlashAttention(nn.Module):
         self.dropout = config.attention_dropout
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-        heads_first = [each.permute(1, 2, 0, 3) for each in (query, key, value)]
-        options = {"dropout_p": self.dropout, "is_causal": True, "enable_gqa": key.shape[2] < query.shape[2]}
-        return functional.scaled_dot_product_attention(*heads_first, **options).permute(2, 0, 1, 3).flatten(2)
+        query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+        options = {"dropout_p": self.dropout, "is_causal": True, "enable_gqa": key.shape[1] < query.shape[1]}
+        return (
+            functional.scaled_dot_product_attention(query, key, value, **options)
+            .permute(2, 0, 1, 3)
+            .flatten(2)
+        )
 
 
 class _EvenExperts(nn.Module):

@@ -46,8 +46,9 @@ def _strategies(plan: "Plan", ax: "Axes", row: pd.Series) -> tuple[str, str, str
     table = plan.table.assign(x=plan.table.peak_bytes / _GIB, y=plan.table.step_ms / 1e3)
     ax.plot("x", "y", ".", data=table[~table.fits], color="#bbbbbb", label="does not fit")
     for index, (recompute, rows) in enumerate(table[table.fits].groupby("recompute")):
-        style = {"color": plots.PALETTE[index], "markersize": 4, "label": f"recompute: {recompute}"}
-        ax.plot(rows.x, rows.y, "os^"[index], **style)
+        ax.plot(
+            rows.x, rows.y, "os^"[index], color=plots.PALETTE[index], ms=4, label=f"recompute: {recompute}"
+        )
     ax.plot(table.x[row.name], table.y[row.name], "k*", markersize=13, label=f"row {row.name}")
     ax.axvline(plan.meta["memory_gib"], color=plots.RED, linestyle="--", label="memory limit")
     ax.set(xscale="log", yscale="log")

@@ -7,10 +7,15 @@ import statistics
 import tempfile
 from pathlib import Path
 
+import pandas as pd
+
 import nbpkg
 from tests.benchmarks.peers import seconds
 from tests.planning.files import LLAMA_70B, TINY
 from tests.planning.training import train
+
+CHOSEN = "micro_batch <= 2 and not distributed_optimizer and layers in ('4', '2,2')"
+CHOSEN += " and (recompute == 'none' or recompute == 'full' and micro_batch == 2 and not sp)"
 
 
 def cost():
@@ -21,22 +26,24 @@ def cost():
     print(f"70B on 512 cards: {took:.1f} s, {peak * 1024 / 1e9:.2f} GB")
 
 
-def proof():
-    # As a card's allocator does, keep freed memory. Otherwise page faults decide the ranking.
-    os.environ["PYTHONWARNINGS"] = "ignore"
-    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**32), MALLOC_MMAP_MAX_="0")
-    options = ["--grid", "micro_batch=1,2", "--device", "cpu", "--repeats", 25, "--no-operators"]
+def one_round():
+    """A prediction, and then the training. Rounds alternate the two, since a machine's speed drifts."""
+    options = ["--grid", "micro_batch=1,2", "--device", "cpu", "--repeats", 7, "--no-operators"]
     profile = nbpkg.launch("profile", TINY, *options, processes=2)
-    table = nbpkg.plan(TINY, devices=2, memory_gib=8, profile=profile).table
-    chosen = "micro_batch <= 2 and not distributed_optimizer and layers in ('4', '2,2')"
-    chosen += " and (recompute == 'none' or recompute == 'full' and micro_batch == 2 and not sp)"
-    rows = table.query(chosen)
-    rounds = [train(TINY, rows, steps=2) for _ in range(4)]  # in turns, since a machine's speed drifts
-    times = [[step for first_rank, _ in row for step in first_rank] for row in zip(*rounds, strict=True)]
-    rows = rows.assign(
-        real_ms=[1e3 * statistics.median(each) for each in times],
-        real_bytes=list(map(max, train(TINY, rows))),
-    )
+    rows = nbpkg.plan(TINY, devices=2, memory_gib=8, profile=profile).table.query(CHOSEN)
+    return rows.assign(real_ms=[1e3 * statistics.median(steps) for steps, _ in train(TINY, rows, steps=3)])
+
+
+def proof():
+    os.environ["PYTHONWARNINGS"] = "ignore"
+    # As a card's allocator does, keep freed memory. Otherwise page faults decide the ranking.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**32), MALLOC_MMAP_MAX_="0")
+    rounds = pd.concat([one_round() for _ in range(5)])
+    strategy = ["tp", "sp", "pp", "dp", "micro_batch", "recompute", "layers", "micro_batches", "peak_bytes"]
+    rows = rounds.groupby(strategy)[["step_ms", "real_ms"]].median().sort_values("step_ms").reset_index()
+    noise = (rounds.real_ms / rounds.groupby(strategy).real_ms.transform("median") - 1).abs().mean()
+    print(f"one round of real training differs from the median of five by {noise:.1%} on average")
+    rows["real_bytes"] = list(map(max, train(TINY, rows)))
     rows = rows.assign(memory=rows.peak_bytes / rows.real_bytes - 1, time=rows.step_ms / rows.real_ms - 1)
     shown = ["tp", "sp", "pp", "dp", "micro_batch", "recompute", "real_bytes", "memory", "real_ms", "time"]
     print(rows[shown].to_string(formatters=dict.fromkeys(["memory", "time"], "{:+.1%}".format)))
