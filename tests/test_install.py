@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 def test_a_wheel_lays_down_notebooks_that_run(tmp_path):
     def run(*command):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        environment["JUPYTER_PATH"] = f"{sys.prefix}/share/jupyter"  # the borrowed nbconvert's templates
         return subprocess.run(
             command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
         ).stdout

@@ -152,7 +152,7 @@ class _Shell:
 
     def test(self, words: list[str]) -> bool | None:
         """None unless it is a plain comparison of known values."""
-        given = [self.expand(word) for word in words]
+        given = [self.expand(word) for word in words] if words[:1] in (["["], ["[["]) else []
         if UNKNOWN not in "".join(given):
             match given:
                 case ["[" | "[[", a, "=" | "==" | "!=" as sign, b, _] if "*" not in b:

@@ -74,7 +74,7 @@ def _memory(plan: "Plan", ax: "Axes", row: pd.Series) -> tuple[str, str, str]:
 
 
 def _timeline(plan: "Plan", ax: "Axes", row: pd.Series) -> tuple[str, str, str]:
-    stages, count = plan.stages[plan.stages.strategy == row.name], min(row.micro_batches, _MAX_DRAWN)
+    stages, count = plan.stages[plan.stages.strategy == row.name], min(int(row.micro_batches), _MAX_DRAWN)
     slots = pd.DataFrame(timeline((stages[["forward_ms", "backward_ms"]] / 1e3).to_numpy().tolist(), count))
     for backward, drawn in slots.groupby("backward"):
         label = "backward" if backward else "forward"

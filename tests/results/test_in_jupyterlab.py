@@ -88,7 +88,7 @@ def test_moving_a_control_changes_the_output(lab):
     shows_after(sweep, "╲ B", lambda: sweep.get_by_label("Across").select_option("B"))
     shows_after(sweep, "Pass `implementation=`", sweep.get_by_text("Replay").click)
     shows_after(audit, "1.56e-05", lambda: slide(audit, "0.5"))
-    shows_after(precision, "lm_head", lambda: precision.get_by_label("Module").fill("lm_"))
+    shows_after(precision, "embed_tokens", lambda: precision.get_by_label("Module").fill("embed"))
     shows_after(operators, "aten::view", lambda: operators.get_by_label("Operator").fill("::view"))
     for theme in ("Light", "Dark") if (folder := os.environ.get("SCREENSHOTS")) else ():
         lab.evaluate(
