@@ -32,8 +32,12 @@ VALUES: dict[str, Callable[[int, torch.dtype], torch.Tensor]] = {
 }
 
 
+def _sizing_up() -> bool:
+    return torch.empty(0).is_meta  # torch 2.7's `get_default_device` does not see `with torch.device("meta")`
+
+
 def draw(shape: Sequence[int], dtype: torch.dtype, values: str = "normal") -> torch.Tensor:
-    if torch.get_default_device().type == "meta":
+    if _sizing_up():
         return torch.empty(shape, dtype=dtype)
     count = math.prod(shape)
     pool = VALUES[values](min(count, _PERIOD), dtype).to(dtype)
@@ -51,7 +55,7 @@ PATTERNS = ["uniform", "same", "ball_query", "ends"]
 def draw_indices(shape: Sequence[int], size: int, pattern: str, dtype: str = "int32") -> torch.Tensor:
     """Indices into `size` things. The last dimension is one group of neighbours."""
     kind = getattr(torch, dtype)
-    if torch.get_default_device().type == "meta":
+    if _sizing_up():
         return torch.empty(shape, dtype=kind)
     indices = torch.randint(max(size, 1), tuple(shape), dtype=kind)
     if pattern == "same" and indices.numel():

@@ -151,6 +151,6 @@ class Plan(Result):
         notes = [display.note(escape(text)) for text in [setting, *self._remarks()]]
         return [
             views.ranking(self, self.table),
-            display.paragraph(f"<code>{display.measured(self.flags())}</code>"),
+            views.flags(self, self.table.iloc[0]),
             *notes,
         ]

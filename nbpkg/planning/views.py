@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
+from nbpkg.planning.launching import flags_of, spelled
 from nbpkg.planning.pipeline import timeline
 from nbpkg.results import display, plots
 
@@ -38,6 +39,10 @@ def ranking(plan: "Plan", rows: pd.DataFrame) -> str:
     )
     frame = rows[shown].rename(columns={"peak_bytes": "simulated_peak_bytes"}).reset_index(names="row")
     return display.measured_table(frame, limit=6)
+
+
+def flags(plan: "Plan", row: pd.Series) -> str:
+    return display.flags(spelled(flags_of(row, plan.meta)))
 
 
 def _strategies(plan: "Plan", ax: "Axes", row: pd.Series) -> tuple[str, str, str]:
@@ -114,11 +119,12 @@ def explore(plan: "Plan") -> "Explorer":
                 )
             ]
         rows = rows.drop(columns="reason").iloc[min(rank, len(rows)) - 1 :]
-        flags = f'<code style="user-select:all">{display.measured(plan.flags(rows.index[0]))}</code>'
+        advice = display.note("The first row's flags. Click to select them, and copy:")
         return [
             ranking(plan, rows),
-            display.note("The first row's flags. Click to select them, and copy:"),
-            display.paragraph(flags),
+            advice,
+            flags(plan, rows.iloc[0]),
+            display.note(display.measured(display.origin(plan.meta))),
         ]
 
     limit = plan.meta["memory_gib"]

@@ -11,6 +11,8 @@ import pandas as pd
 
 _STYLE = """
 .nbpkg {color: var(--jp-content-font-color1, #222); font-family: var(--jp-content-font-family, sans-serif)}
+.nbpkg {line-height: 1.45}
+.nbpkg .flags {user-select: all} .nbpkg.nbpkg .flags code {white-space: nowrap}
 .nbpkg .verdict {border-left: 4px solid #0072b2; background: #0072b218; padding: .5em .8em; margin: .3em 0}
 .nbpkg .verdict.bad {border-color: #d55e00; background: #d55e0020}
 .nbpkg .note {color: var(--jp-content-font-color2, #555); font-size: .9em; margin: .4em 0}
@@ -46,6 +48,11 @@ def card(verdict_html: str, good: bool, html_parts: Iterable[str]) -> str:
 def measured_table(frame: pd.DataFrame, **options: Any) -> str:
     """For a table whose very rows depend on a measurement."""
     return _masked(table(frame, **options))
+
+
+def flags(words: Iterable[str]) -> str:
+    """They wrap between flags and never inside one, and a click selects them all."""
+    return f'<p class="flags">{_masked(" ".join(f"<code>{escape(word)}</code>" for word in words))}</p>'
 
 
 def paragraph(html: str) -> str:

@@ -13,6 +13,7 @@ from nbpkg.runtime.devices import backend
 
 _RANDOM = "megatron.core.tensor_parallel.random"
 _MOE = "megatron.core.transformer.moe.moe_utils"
+_LATENT = "megatron.core.transformer.multi_latent_attention"
 _STATE = "megatron.core.parallel_state"
 _standing_in: ContextVar[bool] = ContextVar("standing_in", default=False)
 
@@ -45,6 +46,8 @@ def _mend_gaps(stack: ExitStack) -> None:
     if _MOE in sys.modules:
         # 0.16.1 leaves this name undefined without Transformer Engine. It stays, for a later backward.
         vars(sys.modules[_MOE]).setdefault("te_general_gemm", None)
+    if getattr(sys.modules.get(_LATENT), "TELinear", True) is None:  # and here it takes it to be present
+        _replace(stack, _LATENT, "HAVE_TE", False)
     if tracker := _tracker():
         fork = type(tracker).fork
 

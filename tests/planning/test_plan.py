@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -109,7 +110,9 @@ def test_plots_and_the_explorer_draw_the_table(plan):
     )
     explorer = plan.explore()
     explorer.controls["memory_gib"].value = 30
-    assert plan.flags(plan.table.query("peak_bytes <= 30 * 2**30").index[0]) in explorer.output.value
+    assert plan.flags(plan.table.query("peak_bytes <= 30 * 2**30").index[0]) in re.sub(
+        "</?code>", "", explorer.output.value
+    )
 
 
 @given(st.integers(1, 6), st.integers(1, 40), st.randoms())

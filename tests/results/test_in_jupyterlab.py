@@ -67,7 +67,7 @@ def lab(page, tmp_path):
 def test_moving_a_control_changes_the_output(lab):
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=40_000)
     profile, sweep, audit, plan, precision, operators = (
         lab.locator(".widget-vbox").nth(n) for n in range(len(KINDS))
     )
@@ -89,7 +89,7 @@ def test_moving_a_control_changes_the_output(lab):
     shows_after(sweep, "Pass `implementation=`", sweep.get_by_text("Replay").click)
     shows_after(audit, "1.56e-05", lambda: slide(audit, "0.5"))
     shows_after(precision, "embed_tokens", lambda: precision.get_by_label("Module").fill("embed"))
-    shows_after(operators, "aten::view", lambda: operators.get_by_label("Operator").fill("::view"))
+    shows_after(operators, "aten::as_strided", lambda: operators.get_by_label("Operator").fill("::as_s"))
     for theme in ("Light", "Dark") if (folder := os.environ.get("SCREENSHOTS")) else ():
         lab.evaluate(
             f"jupyterapp.commands.execute('apputils:change-theme', {{theme: 'JupyterLab {theme}'}}).then(() => null)"
