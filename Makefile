@@ -29,7 +29,7 @@ unit: $(READY) $(OLD_MEGATRON) $(WHEELS)
 	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m pytest -q tests/extraction/test_megatron.py
 
 notebooks: $(READY)
-	$(PYTHON) -m pytest -q --nbval notebooks
+	$(PYTHON) -m pytest -q --nbval -n 2 --dist loadscope notebooks
 
 test-torch-2.7: $(OLD_TORCH)/ready  ## The unit tests on mx_driving's torch, beside a torch_npu with no CANN
 	$(OLD_TORCH)/bin/python -m pytest -q -n 2 tests

@@ -46,7 +46,9 @@ def _mend_gaps(stack: ExitStack) -> None:
     if _MOE in sys.modules:
         # 0.16.1 leaves this name undefined without Transformer Engine. It stays, for a later backward.
         vars(sys.modules[_MOE]).setdefault("te_general_gemm", None)
-    if getattr(sys.modules.get(_LATENT), "TELinear", True) is None:  # and here it takes it to be present
+    if not isinstance(
+        getattr(sys.modules.get(_LATENT), "TELinear", type), type
+    ):  # and here it takes it to be present
         _replace(stack, _LATENT, "HAVE_TE", False)
     if tracker := _tracker():
         fork = type(tracker).fork
