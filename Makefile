@@ -8,7 +8,7 @@ WHEELS := build/ascend-wheels
 OLD_TORCH := build/torch-2.7.1
 ASCEND_TRITON := build/triton-ascend
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
-EXTRAS := megatron,transformers,test
+EXTRAS := megatron,transformers,test,triton
 ARGS ?=
 
 .PHONY: report test lint unit notebooks test-torch-2.7 compile-ascend lab bench refresh

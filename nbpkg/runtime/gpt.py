@@ -32,7 +32,7 @@ def quietly() -> Iterator[None]:
 
 
 with quietly():
-    require("megatron.core", "megatron-core")
+    require("megatron.core.models.gpt.gpt_layer_specs", "megatron-core")
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel as _GPTModel
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import nbpkg
+from nbpkg.cli import main
 from tests.benchmarks.peers import allocator_peak
 from tests.miniature import WIDTH, WORDS, batch, build, table
 
@@ -190,3 +191,30 @@ def test_compare_tells_change_from_noise(clock):
     both = results[0].compare(results[1]).set_index("block")
     assert both.change[["embed", "norm"]].tolist() == ["noise", "slower"]
     assert both.ratio["norm"] == pytest.approx(2)
+
+
+def built():
+    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), lambda size: {"input": torch.ones(size, 4)}
+
+
+def test_the_command_saves_what_a_laptop_can_study(tmp_path):
+    nbpkg.example("llama", hidden_size=32, num_hidden_layers=2)[0].save_pretrained(tmp_path / "model")
+    out = str(tmp_path / "a.json")
+    for name, grid, block in [
+        (tmp_path / "model", "seq_length=4,8", "model.layers"),
+        (f"{__name__}:built", "size=1,2", "Linear 0"),
+    ]:
+        assert main(["profile", str(name), "--grid", grid, "--repeats", "1", "-o", out]) == 0
+        loaded = nbpkg.load(out)
+        assert len(loaded.totals) == 2 and "aten::mm" in set(loaded.operators(block).table.operator)
+        assert str(tmp_path) not in (tmp_path / "a.json").read_text()
+
+
+def test_with_no_hub_the_example_says_what_it_used(monkeypatch):
+    def unreachable(*_, **__):
+        raise OSError("no route")
+
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", unreachable)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    model, _ = nbpkg.example("distilgpt2")
+    assert model.name_or_path.startswith("random") and model.num_parameters() == 81_912_576

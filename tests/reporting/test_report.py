@@ -55,7 +55,7 @@ def test_in_a_browser(reports, page):
     assert page.title() == "A *small* study"
     opening = page.inner_text("header")
     assert f"✗ {HOSTILE} (tiled) is not accepted" in opening
-    assert "Run on cpu" in opening
+    assert "cpu (" in opening
     assert "Failing cases, of those run" in page.inner_text("main")  # in the widget's place
     assert page.locator("img[alt='A plot']").evaluate("image => image.naturalWidth") > 500
     assert "result.plot()" in page.inner_text("main")
