@@ -157,7 +157,8 @@ def _latent(flags: _Flags) -> dict[str, Any]:
         "qk-pos-emb-head-dim": 64,
         "v-head-dim": 128,
     }
-    return {name.replace("-", "_"): flags.number(name, default) or None for name, default in defaults.items()}
+    sizes = {name.replace("-", "_"): flags.number(name, default) for name, default in defaults.items()}
+    return sizes | {"q_lora_rank": sizes["q_lora_rank"] or None}
 
 
 def _experts(flags: _Flags, layers: list[int], ffn: int) -> dict[str, Any]:

@@ -63,7 +63,10 @@ class Workload:
         return self.vocab + -self.vocab % (self.vocab_multiple * tp)
 
     def splits_over(self, tp: int) -> bool:
-        return not any(size % tp for size in (self.groups, self.ffn, self.expert_ffn, self.shared_ffn))
+        widths = [self.groups, self.ffn, self.expert_ffn, self.shared_ffn]
+        if latent := self.latent:  # Megatron shards both projections into the latent space
+            widths += [latent["q_lora_rank"] or 0, latent["kv_lora_rank"] + latent["qk_pos_emb_head_dim"]]
+        return not any(width % tp for width in widths)
 
     def sequence_choices(self, tp: int) -> list[bool]:
         """Megatron's experts need sequence parallelism wherever there is tensor parallelism."""

@@ -55,9 +55,8 @@ def assert_binds(call, node, method=False):
 def test_the_device_module(version):
     real = defined(version, r"torch_npu/npu/(__init__|utils|memory|random)\.py")
     exported = read(version, r"torch_npu/npu/__init__\.py").decode()
-    used = uses(r"(devices\.)?backend\(\w+\)|card|torch\.get_device_module\(.*\)") + uses(
-        "m", "kernels/golden/cache.py"
-    )
+    used = uses(r"(devices\.)?backend\(\w+\)|torch\.get_device_module\(.*\)")
+    used += uses("card", "runtime/*.py") + uses("m", "kernels/golden/cache.py")
     assert len({name for name, _ in used}) >= 15
     for name, call in used:
         assert name in real and re.search(rf"\b{name}\b", exported), name

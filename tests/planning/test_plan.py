@@ -48,7 +48,9 @@ def test_latent_attention(tmp_path):
     )
     attention = 256 * 16 + 16 + 16 * 4 * 6 + 256 * 10 + 8 + 8 * 4 * 10 + 4 * 6 * 256
     expected = 4 * (attention + 2 * 256 + 8 * 256**2) + 256 + 2 * 2048 * 256
-    assert nbpkg.plan(tmp_path / "a.sh", devices=1, memory_gib=1, global_batch=1).meta["params"] == expected
+    found = nbpkg.plan(tmp_path / "a.sh", devices=4, memory_gib=1, global_batch=4)
+    assert found.meta["params"] == expected
+    assert set(found.table.tp) == {1, 2}  # the latent width of 8 + 2 cannot be split four ways
 
 
 def test_the_table_is_ranked_and_says_what_it_is(plan):
