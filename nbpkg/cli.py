@@ -9,6 +9,7 @@ from typing import Any
 
 import nbpkg
 from nbpkg.errors import Error
+from nbpkg.runtime.files import as_path
 from nbpkg.runtime.naming import find_object, typed_value
 
 
@@ -32,6 +33,11 @@ def _report(args: argparse.Namespace) -> int:
 
 def _options(args: argparse.Namespace, names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names.split()}
+
+
+def _spare(out: str, *others: str | None) -> None:
+    if any(other and as_path(other).resolve() == as_path(out).resolve() for other in others):
+        raise Error(f"This command already uses {out}. Name another file to write.")
 
 
 def _sweep(args: argparse.Namespace) -> int:
@@ -58,6 +64,7 @@ def _profile(args: argparse.Namespace) -> int:
     from nbpkg.profiling.collectives import measure_collectives
     from nbpkg.runtime import ranks
 
+    _spare(args.out, args.model)
     with ranks.joined(args.device) as device:
         options: dict[str, Any] = _options(args, "dtype repeats seed operators") | {"device": device}
         if for_a_plan := Path(args.model).is_file():
@@ -74,6 +81,9 @@ def _profile(args: argparse.Namespace) -> int:
 
 
 def _plan(args: argparse.Namespace) -> int:
+    _spare(args.out, args.file, args.profile, args.write_script)
+    if args.write_script:
+        _spare(args.write_script, args.file, args.profile)
     options = _options(args, "devices memory_gib global_batch seq_length profile dtype vocab_size")
     result = nbpkg.plan(args.file, hardware=dict(args.hardware), **options)
     print(
