@@ -81,7 +81,8 @@ def _times(step: Step, blocks: Blocks, repeats: int | None) -> tuple[list[Times]
         step.run(step.uncut, whole)
         chained.append(parts.ms)
         uncut.append(sum(whole.ms.values()))
-    return chained, uncut
+    # In training, every rank waits for the slowest.
+    return max(ranks.gather((chained, uncut)), key=lambda times: sum(times[1]))
 
 
 def _statistics(name: str, samples: list[float]) -> dict[str, float]:

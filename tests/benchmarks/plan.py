@@ -8,14 +8,19 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
+from torch import distributed
 
 import nbpkg
+from nbpkg.planning.measure import profile_layers
+from nbpkg.profiling.collectives import measure_collectives
+from nbpkg.runtime.devices import CPU
 from tests.benchmarks.peers import seconds
 from tests.planning.files import LLAMA_70B, TINY
-from tests.planning.training import train
+from tests.planning.training import on_two_ranks, real_peaks, trainer
 
 CHOSEN = "micro_batch <= 2 and not distributed_optimizer and layers in ('4', '2,2')"
 CHOSEN += " and (recompute == 'none' or recompute == 'full' and micro_batch == 2 and not sp)"
+STRATEGY, ROUNDS = ["tp", "sp", "pp", "dp", "micro_batch", "recompute", "layers"], 9
 
 
 def cost():
@@ -26,26 +31,43 @@ def cost():
     print(f"70B on 512 cards: {took:.1f} s, {peak * 1024 / 1e9:.2f} GB")
 
 
-def one_round():
-    """A prediction, and then the training. Rounds alternate the two, since a machine's speed drifts."""
-    options = ["--grid", "micro_batch=1,2", "--device", "cpu", "--repeats", 7, "--no-operators"]
-    profile = nbpkg.launch("profile", TINY, *options, processes=2)
-    rows = nbpkg.plan(TINY, devices=2, memory_gib=8, profile=profile).table.query(CHOSEN)
-    return rows.assign(real_ms=[1e3 * statistics.median(steps) for steps, _ in train(TINY, rows, steps=3)])
+def profile_and_train(script, row):
+    """One straight after the other, since a shared machine's speed drifts within seconds."""
+    step, grid = trainer(script, row), {"tp": [row["tp"]], "micro_batch": [row["micro_batch"]]}
+    real = [seconds(lambda: (step(), distributed.barrier())) for _ in range(3)][1:]
+    profile = profile_layers(script, grid, None, device="cpu", repeats=7, progress=False)
+    return profile, 1e3 * statistics.mean(real)
+
+
+def collectives(*_):
+    return measure_collectives(CPU)
+
+
+def one_round(rows):
+    (transfers,) = on_two_ranks(collectives, TINY, rows.head(1))
+    for index, (profile, real_ms) in zip(
+        rows.index, on_two_ranks(profile_and_train, TINY, rows), strict=True
+    ):
+        profile._add_collectives(transfers)
+        table = nbpkg.plan(TINY, devices=2, memory_gib=8, profile=profile).table.query(CHOSEN)
+        yield table.merge(rows.loc[[index], STRATEGY]).assign(real_ms=real_ms)
 
 
 def proof():
     os.environ["PYTHONWARNINGS"] = "ignore"
     # As a card's allocator does, keep freed memory. Otherwise page faults decide the ranking.
     os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**32), MALLOC_MMAP_MAX_="0")
-    rounds = pd.concat([one_round() for _ in range(5)])
-    strategy = ["tp", "sp", "pp", "dp", "micro_batch", "recompute", "layers", "micro_batches", "peak_bytes"]
-    rows = rounds.groupby(strategy)[["step_ms", "real_ms"]].median().sort_values("step_ms").reset_index()
-    noise = (rounds.real_ms / rounds.groupby(strategy).real_ms.transform("median") - 1).abs().mean()
-    print(f"one round of real training differs from the median of five by {noise:.1%} on average")
-    rows["real_bytes"] = list(map(max, train(TINY, rows)))
-    rows = rows.assign(memory=rows.peak_bytes / rows.real_bytes - 1, time=rows.step_ms / rows.real_ms - 1)
-    shown = ["tp", "sp", "pp", "dp", "micro_batch", "recompute", "real_bytes", "memory", "real_ms", "time"]
+    chosen = nbpkg.plan(TINY, devices=2, memory_gib=8).table.query(CHOSEN)
+    rounds = pd.concat([row for _ in range(ROUNDS) for row in one_round(chosen)], ignore_index=True)
+    assert set(rounds.time_source) == {"measured parts"}
+    rounds["time"] = rounds.step_ms / rounds.real_ms - 1
+    noise = (rounds.real_ms / rounds.groupby(STRATEGY).real_ms.transform("median") - 1).abs().mean()
+    print(f"one round of real training differs from the median of {ROUNDS} by {noise:.1%} on average")
+    rows = rounds.groupby([*STRATEGY, "micro_batches", "peak_bytes"])[["step_ms", "real_ms", "time"]].median()
+    rows = rows.sort_values("step_ms").reset_index()
+    rows["real_bytes"] = real_peaks(TINY, rows)
+    rows["memory"] = rows.peak_bytes / rows.real_bytes - 1
+    shown = [*STRATEGY[:-1], "real_bytes", "memory", "real_ms", "time"]
     print(rows[shown].to_string(formatters=dict.fromkeys(["memory", "time"], "{:+.1%}".format)))
     print(f"memory: {rows.memory.abs().max():.1%} at worst; time: {rows.time.abs().mean():.1%} on average")
     print(f"the first choice is {rows.real_ms.iloc[0] / rows.real_ms.min() - 1:.1%} slower than the fastest")

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nbpkg
+from nbpkg.cli import main
 from nbpkg.planning import pipeline
 from tests.planning.files import LLAMA_7B, TINY
-from tests.planning.training import train
+from tests.planning.training import real_peaks
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
 SIZES |= {"num_key_value_heads": 2, "vocab_size": 101, "max_position_embeddings": 16}
@@ -102,6 +103,23 @@ def test_the_script_is_copied_and_never_overwritten(plan, tmp_path):
     assert str(LLAMA_7B.parent) not in plan.save(tmp_path / "a.json").read_text()
 
 
+def test_the_commands_write_a_plan_and_never_over_what_they_read(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (script := tmp_path / "a.sh").write_text(TINY.read_text())
+    plan = ["plan", "a.sh", "--devices", "2", "--memory-gib", "8"]
+    for command in (
+        ["profile", "a.sh", "-o", str(script)],
+        [*plan, "-o", "./a.sh"],
+        [*plan, "--profile", "plan.json"],
+        [*plan, "--write-script", "a.sh"],
+        [*plan, "--write-script", "plan.json"],
+    ):
+        assert main(command) == 1 and "already uses" in capsys.readouterr().err
+    assert script.read_text() == TINY.read_text() and list(tmp_path.iterdir()) == [script]
+    assert main([*plan, "--write-script", "b.sh"]) == 0 and (tmp_path / "b.sh").exists()
+    assert nbpkg.load("plan.json").flags() in capsys.readouterr().out
+
+
 def test_plots_and_the_explorer_draw_the_table(plan):
     bars = plan.plot(view="memory", row=2).containers
     assert max(bar.get_x() + bar.get_width() for bar in bars[-1]) == pytest.approx(
@@ -149,4 +167,4 @@ def test_from_two_processes_to_a_plan_whose_memory_real_training_confirms():
         "micro_batch == 2 and not distributed_optimizer and not sp and recompute == 'none' and layers != '3,1'"
     )
     assert len(rows) == 4 and set(rows.time_source) == {"measured parts"}
-    assert rows.peak_bytes.tolist() == pytest.approx(list(map(max, train(TINY, rows))), rel=0.02)
+    assert rows.peak_bytes.tolist() == pytest.approx(real_peaks(TINY, rows), rel=0.02)

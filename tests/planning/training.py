@@ -5,9 +5,9 @@ The update is torch's fused AdamW on Megatron's gradient buffers, since Megatron
 
 import gc
 import itertools
-import json
 import multiprocessing
 import os
+import pickle
 import tempfile
 from pathlib import Path
 
@@ -24,17 +24,20 @@ from torch import distributed
 
 from nbpkg.planning import model
 from nbpkg.planning.reading import read_source
+from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.megatron import standing_in_for_cuda
 from nbpkg.runtime.meters import memory_meter, peak_of
 from nbpkg.runtime.processes import LOOPBACK
-from tests.benchmarks.peers import seconds
 
 multiprocessing.set_forkserver_preload([__name__])  # importing Megatron takes longer than training
 
 
-def trainer(source, row):
-    workload, layers = source.workload, list(map(int, row["layers"].split(",")))
+def trainer(script, row):
+    """A function that takes one step with the strategy in a row of a plan's table."""
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(row["tp"], row["pp"], create_gloo_process_groups=False)
+    workload, layers = read_source(script).workload, list(map(int, row["layers"].split(",")))
     stage = parallel_state.get_pipeline_model_parallel_rank()
     options = {
         "tensor_model_parallel_size": row["tp"],
@@ -84,46 +87,42 @@ def trainer(source, row):
     return step
 
 
-def measure(source, row, steps):
-    """With `steps`, their seconds. With none, the peak of everything that building and training allocate."""
-    parallel_state.destroy_global_memory_buffer()
-    parallel_state._set_global_memory_buffer()
+def _peak(script, row):
+    """Of everything that building the model and two steps allocate."""
+    parallel_state.destroy_model_parallel()
     gc.collect()
-    if steps:
-        step = trainer(source, row)
-        return [seconds(lambda: (step(), distributed.barrier())) for _ in range(steps + 1)][1:]
     with (meter := memory_meter(CPU)).running():
         meter.mark("everything")
-        step = trainer(source, row)
+        step = trainer(script, row)
         first, second = step(), step()
         meter.mark(None)
     assert second <= first, "training lowers the loss"
-    return peak_of(meter.spans)
+    return max(ranks.gather(peak_of(meter.spans)))
 
 
-def rank(index, folder, script, rows, steps):
+def _rank(index, folder, work, script, rows):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=index, world_size=2)
-    parallel_state.initialize_model_parallel(rows[0]["tp"], rows[0]["pp"], create_gloo_process_groups=False)
-    zeros, source = torch.zeros, read_source(script)
+    ranks._side.append(distributed.new_group())
+    zeros = torch.zeros
     torch.zeros = lambda *size, device=None, **more: zeros(
         *size, device=None if device == "cuda" else device, **more
     )
     torch.cuda.synchronize, torch.Tensor.cuda = lambda *_: None, lambda self: self
     with standing_in_for_cuda(CPU):
-        Path(folder, str(index)).write_text(json.dumps([measure(source, row, steps) for row in rows]))
+        Path(folder, str(index)).write_bytes(pickle.dumps([work(script, row) for row in rows]))
     distributed.barrier()
     distributed.destroy_process_group()
 
 
-def train(script, table, steps=0):
-    """For each row of a plan's table, what `measure` gives on the two ranks."""
-    found = {}
-    for _, rows in table.groupby(["tp", "pp"]):
-        with tempfile.TemporaryDirectory() as folder:
-            arguments = (folder, script, rows.to_dict("records"), steps)
-            torch.multiprocessing.start_processes(rank, arguments, nprocs=2, start_method="forkserver")
-            answers = zip(*(json.loads(Path(folder, name).read_text()) for name in "01"), strict=True)
-        found |= dict(zip(rows.index, answers, strict=True))
-    return [found[index] for index in table.index]
+def on_two_ranks(work, script, table):
+    """What `work(script, row)` gives on the first rank, for each row of a plan's table."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (folder, work, script, table.to_dict("records"))
+        torch.multiprocessing.start_processes(_rank, arguments, nprocs=2, start_method="forkserver")
+        return pickle.loads(Path(folder, "0").read_bytes())
+
+
+def real_peaks(script, table):
+    return on_two_ranks(_peak, script, table)
