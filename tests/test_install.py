@@ -22,7 +22,7 @@ def test_a_wheel_lays_down_notebooks_that_run(tmp_path):
         ).stdout
 
     run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", ROOT)
-    venv.create(tmp_path / "env")
+    venv.create(tmp_path / "env", symlinks=True)  # a copy of conda's Python would not find its libraries
     python, (site,) = tmp_path / "env/bin/python", tmp_path.glob("env/lib/*/site-packages")
     run(
         sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", *tmp_path.glob("*.whl")

@@ -14,6 +14,7 @@ from nbpkg.runtime.gpt import parallel_state  # isort: split
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed._tools import fake_collectives  # noqa: F401 - gives torch 2.7 their meta kernels
 from torch.nn import functional
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
