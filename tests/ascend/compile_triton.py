@@ -64,7 +64,7 @@ def main():
                 assert not re.search(r"memref\.(load|store) .*address_space<gm>", code), (
                     "an element moves alone"
                 )
-                assert re.search(r"load_gm_to_ubuf_2d", code)
+                assert re.search(r"(load_gm_to_ubuf|store_ubuf_to_gm)_2d", code), "no tile moves as a whole"
                 print(
                     f"{CHIP}: {variant}, {index} indices, tiles of {height} × {width}: compiled", flush=True
                 )

@@ -42,8 +42,9 @@ def move_rows(  # type: ignore[no-untyped-def]
 
 
 def tile_shape(channels: int) -> tuple[int, int]:
-    width = min(triton.next_power_of_2(channels), 256)
-    return min(_TILE // width, 256), width
+    """At least 16 channels wide: Ascend moves a row of under 32 bytes one element at a time."""
+    width = min(max(triton.next_power_of_2(channels), 16), 256)
+    return _TILE // width, width
 
 
 def _launch(table: Tensor, indices: Tensor, rows: Tensor, add: bool) -> None:
