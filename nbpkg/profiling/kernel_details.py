@@ -46,7 +46,7 @@ def read_kernels(path: PathLike) -> pd.DataFrame:
     rows.columns = list(wanted.values())
     for name in rows.columns.difference(["start", "duration"]):
         cleaned = {value: value.strip().strip('"').replace("N/A", "") for value in rows[name].unique()}
-        rows[name] = rows[name].map(cleaned)
+        rows[name] = rows[name].map(cleaned).astype(str)
     rows["operator"] = (
         rows.operator.where(rows.operator != "", rows.name) if "operator" in rows else rows.name
     )
