@@ -1,6 +1,7 @@
 """Being one of several processes, under torchrun or `nbpkg.launch`."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -16,6 +17,9 @@ BACKENDS = {"npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl", "cpu": "gl
 # A rank that dies closes its connections, which the others notice at once. So patience costs nothing.
 _PATIENCE = timedelta(days=1)
 _side: list[Any] = []  # a group on the hosts, which cannot get mixed up with a model's own collectives
+# Freeing a gloo group waits for its threads with the GIL held, while in torch 2.7 they need the GIL to drop their
+# last tensors. So a group that has just been used stays here.
+_retired: list[Any] = []
 
 
 @contextmanager
@@ -33,8 +37,9 @@ def joined(wanted: str | None) -> Iterator[torch.device]:
     try:
         yield device
         gather(None)
+        time.sleep(0.25)  # lets gloo's threads drop those tensors, which aborts a Python that is exiting
     finally:
-        _side.clear()
+        _retired.append(_side.pop())
     distributed.destroy_process_group()
 
 

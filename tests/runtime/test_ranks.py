@@ -1,11 +1,14 @@
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
 
 import nbpkg
 from nbpkg.kernels.ops.group_points.portable import forward
+from nbpkg.runtime.processes import LOOPBACK
 
 
 def wrong_on_rank_1(features, indices):
@@ -38,3 +41,19 @@ def test_a_rank_that_dies_is_an_error_and_leaves_no_process():
     with pytest.raises(nbpkg.Error, match="Rank 1 was killed by signal 9"):
         sweep(dies_on_rank_1)
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+LEAVING = """
+import weakref, nbpkg
+from nbpkg.runtime import ranks
+init, store = ranks.distributed.init_process_group, ranks.distributed.HashStore()
+ranks.distributed.init_process_group = lambda name: init(name, store=store, rank=0, world_size=1)
+with ranks.joined("cpu"):
+    group = weakref.ref(ranks._side[0])
+assert group() is not None and not ranks.distributed.is_initialized()
+"""
+
+
+def test_leaving_does_not_free_the_group_just_used_which_can_deadlock():
+    environment = os.environ | LOOPBACK | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    assert subprocess.run([sys.executable, "-c", LEAVING], env=environment, timeout=100).returncode == 0
