@@ -9,7 +9,7 @@ from typing import Any
 
 import nbpkg
 from nbpkg.errors import Error
-from nbpkg.runtime.files import as_path
+from nbpkg.runtime.files import same_file
 from nbpkg.runtime.naming import find_object, typed_value
 
 
@@ -36,7 +36,7 @@ def _options(args: argparse.Namespace, names: str) -> dict[str, Any]:
 
 
 def _spare(out: str, *others: str | None) -> None:
-    if any(other and as_path(other).resolve() == as_path(out).resolve() for other in others):
+    if any(other and same_file(out, other) for other in others):
         raise Error(f"This command already uses {out}. Name another file to write.")
 
 

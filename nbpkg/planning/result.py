@@ -11,7 +11,7 @@ from nbpkg.planning import launching, views
 from nbpkg.planning.reading import MAX_BYTES
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
-from nbpkg.runtime.files import PathLike, as_path, read_text, write_text
+from nbpkg.runtime.files import PathLike, as_path, read_text, same_file, write_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -87,7 +87,7 @@ class Plan(Result):
         if not (original := as_path(script) if script else self._script):
             raise Error("This plan holds no launch script. Pass `script=`, or use `.flags()`.")
         text = read_text(original, MAX_BYTES)
-        if as_path(path).exists() and as_path(path).samefile(original):
+        if same_file(path, original):
             raise Error(f"{path} is the original script. Name another file for the copy.")
         written = write_text(path, launching.changed_script(text, self._row(row), self.meta))
         written.chmod(original.stat().st_mode | 0o200)

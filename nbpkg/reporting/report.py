@@ -6,7 +6,7 @@ from typing import Any
 
 from nbpkg.errors import Error, check_count, suggest
 from nbpkg.reporting import page, running
-from nbpkg.runtime.files import PathLike, as_path, write_text
+from nbpkg.runtime.files import PathLike, as_path, same_file, write_text
 from nbpkg.runtime.progress import progress_bar
 
 
@@ -51,7 +51,7 @@ def report(
 
 def _targets(source: Path, out: Path) -> dict[Path, Path]:
     if not source.is_dir():
-        if out.is_dir() or out.suffix == ".ipynb" or out.resolve() == source.resolve():
+        if out.is_dir() or out.suffix == ".ipynb" or same_file(out, source):
             raise Error(f"A report cannot take the place of {out}. Name an HTML file.")
         return {source: out}
     paths = [path for path in sorted(source.glob("*.ipynb")) if not path.name.startswith(".")]

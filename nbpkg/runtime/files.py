@@ -19,6 +19,12 @@ def as_path(path: PathLike) -> Path:
     return Path(path).expanduser()
 
 
+def same_file(one: PathLike, other: PathLike) -> bool:
+    """Under any name or link, and also if it is yet to be written."""
+    one, other = as_path(one), as_path(other)
+    return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
+
+
 def cache_folder(name: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nbpkg"
     return as_path(os.environ.get("NBPKG_CACHE") or default) / name
