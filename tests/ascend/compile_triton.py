@@ -64,7 +64,8 @@ def main():
                 assert not re.search(r"memref\.(load|store) .*address_space<gm>", code), (
                     "an element moves alone"
                 )
-                assert re.search(r"(load_gm_to_ubuf|store_ubuf_to_gm)_2d", code), "no tile moves as a whole"
+                dense_side = "load_gm_to_ubuf_2d" if variant[2] else "store_ubuf_to_gm_2d"
+                assert dense_side in code, "the tile of rows does not move as a whole"
                 print(
                     f"{CHIP}: {variant}, {index} indices, tiles of {height} × {width}: compiled", flush=True
                 )
