@@ -21,7 +21,7 @@ _HOMES = {
     "mcore_block_adapters": "adapters.mcore",
     "extract": "extraction.extract",
     "profile": "profiling.profile",
-    "precision": "profiling.precision.check",
+    "precision": "numerics.check",
     "plan": "planning.plan",
     "launch": "results.launch",
     "group_points": "kernels.ops.group_points.operator",

@@ -15,7 +15,7 @@ from nbpkg.extraction.observe import Variables, Watch, first_line, line_after, w
 from nbpkg.extraction.proof import differs
 from nbpkg.extraction.source import Method, find_methods, read_source
 from nbpkg.extraction.statements import Range
-from nbpkg.extraction.step import Inputs, Mark, Step
+from nbpkg.stepping.step import Inputs, Mark, Step
 
 Spy = Callable[[CutBlock, str, Variables], None]
 

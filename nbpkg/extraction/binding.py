@@ -16,8 +16,8 @@ from nbpkg.extraction.codegen import CARRY, compile_function, defaults_of, write
 from nbpkg.extraction.cuts import Cut
 from nbpkg.extraction.observe import Variables, Watch, line_after
 from nbpkg.extraction.source import enclosed_values
-from nbpkg.extraction.state import device_of, running_on
-from nbpkg.extraction.step import Inputs, tensors_in
+from nbpkg.stepping.loan import device_of, running_on
+from nbpkg.stepping.step import Inputs, tensors_in
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from nbpkg.errors import Error, suggest
-from nbpkg.extraction.state import device_of, running_on
-from nbpkg.extraction.step import Inputs, Mark, Step
 from nbpkg.results import display
+from nbpkg.stepping.loan import device_of, running_on
+from nbpkg.stepping.step import Inputs, Mark, Step
 
 OTHER = "other"  # the row for whatever no block owns
 

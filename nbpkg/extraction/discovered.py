@@ -13,11 +13,12 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from nbpkg.extraction.blocks import OTHER, Block, Blocks, Part, all_parameters
-from nbpkg.extraction.calls import Call, Trace, intercepted, record
+from nbpkg.extraction.calls import Call, Trace, record
 from nbpkg.extraction.stacks import calls_between, has_parameters
-from nbpkg.extraction.state import device_of, running_on
-from nbpkg.extraction.step import Inputs, Mark, tensors_in
 from nbpkg.extraction.stretches import Stretch, divide
+from nbpkg.stepping.calls import intercepted
+from nbpkg.stepping.loan import device_of, running_on
+from nbpkg.stepping.step import Inputs, Mark, tensors_in
 
 Edge = tuple[str, int, bool]  # a module's path, which of its calls, and whether it is the entry
 

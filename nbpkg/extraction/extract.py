@@ -14,9 +14,9 @@ from nbpkg.extraction.adapted import AdaptedBlocks
 from nbpkg.extraction.blocks import Blocks
 from nbpkg.extraction.discovered import DiscoveredBlocks
 from nbpkg.extraction.proof import prove
-from nbpkg.extraction.state import borrowed, check_model, device_of
-from nbpkg.extraction.step import Loss, Step, check_inputs
 from nbpkg.runtime.meters import Meter
+from nbpkg.stepping.loan import borrowed, check_model, device_of
+from nbpkg.stepping.step import Loss, Step, check_inputs
 
 
 def extract(

@@ -11,7 +11,7 @@ from typing import Any
 from nbpkg.extraction.cuts import Cut
 from nbpkg.extraction.source import Method
 from nbpkg.extraction.statements import leaves
-from nbpkg.extraction.step import Mark, frozen
+from nbpkg.stepping.step import Mark, frozen
 
 Variables = dict[str, Any]
 

@@ -11,10 +11,10 @@ from torch import nn
 
 from nbpkg.errors import Error, describe
 from nbpkg.extraction.blocks import Blocks
-from nbpkg.extraction.step import Forward, Step, tensors_in
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import is_out_of_memory
 from nbpkg.runtime.meters import Meter, Stopwatch
+from nbpkg.stepping.step import Forward, Step, tensors_in
 
 EXACT, ROUNDED = "bit for bit", "within rounding"
 _LOSS = "the loss"

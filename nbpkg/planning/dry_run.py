@@ -20,8 +20,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nbpkg.extraction.calls import intercepted
-from nbpkg.extraction.step import Inputs, Mark, Step
 from nbpkg.planning import model
 from nbpkg.planning.traces import Pass, Shard
 from nbpkg.planning.workload import Workload
@@ -29,6 +27,8 @@ from nbpkg.profiling.counters import attention_flops, flops_of
 from nbpkg.runtime import megatron
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.meters import Meter
+from nbpkg.stepping.calls import intercepted
+from nbpkg.stepping.step import Inputs, Mark, Step
 
 META = torch.device("meta")
 _COLLECTIVES = {"allreduce": "all_reduce", "allgather": "all_gather", "reduce_scatter": "reduce_scatter"}

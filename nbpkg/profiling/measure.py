@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from nbpkg.extraction.blocks import Blocks, Part
-from nbpkg.extraction.step import Forward, Step
 from nbpkg.profiling.counters import Counters
 from nbpkg.runtime import ranks
 from nbpkg.runtime.meters import Span, Stopwatch, memory_meter, peak_of
+from nbpkg.stepping.step import Forward, Step
 
 Row = dict[str, Any]
 Times = Mapping[Hashable, float]

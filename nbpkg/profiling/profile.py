@@ -11,8 +11,6 @@ from torch import nn
 from nbpkg.adapters.records import BlockAdapter
 from nbpkg.errors import Error, check_count, describe
 from nbpkg.extraction.extract import proven_blocks
-from nbpkg.extraction.state import borrowed, check_model, is_compiled
-from nbpkg.extraction.step import WHOLE, Inputs, Loss, Step, check_inputs, placed
 from nbpkg.profiling.measure import Row, measure
 from nbpkg.profiling.result import COLUMNS, Profile
 from nbpkg.profiling.tracing import operator_rows
@@ -23,6 +21,8 @@ from nbpkg.runtime.meters import Meter, memory_meter
 from nbpkg.runtime.progress import progress_bar
 from nbpkg.runtime.provenance import provenance
 from nbpkg.runtime.randomness import seed_everything
+from nbpkg.stepping.loan import borrowed, check_model, is_compiled
+from nbpkg.stepping.step import WHOLE, Inputs, Loss, Step, check_inputs, placed
 
 Batches = Mapping[str, Any] | Callable[..., Mapping[str, Any]]
 

@@ -11,11 +11,11 @@ import torch
 
 from nbpkg.errors import Error
 from nbpkg.extraction.blocks import Blocks
-from nbpkg.extraction.step import Step
 from nbpkg.profiling.kernel_details import read_kernels
 from nbpkg.profiling.operators import summed
 from nbpkg.runtime.devices import npu_profiler, synchronize
 from nbpkg.runtime.meters import Meter, quiet_profiler
+from nbpkg.stepping.step import Step
 
 _MARK = "nbpkg.mark"
 

@@ -19,7 +19,7 @@ MAX_BYTES = 512 * 2**20
 _KINDS = {
     "profile": "nbpkg.profiling.result:Profile",
     "operators": "nbpkg.profiling.operators:Operators",
-    "precision": "nbpkg.profiling.precision.result:Precision",
+    "precision": "nbpkg.numerics.result:Precision",
     "plan": "nbpkg.planning.result:Plan",
     "sweep": "nbpkg.kernels.result:Sweep",
     "audit": "nbpkg.optimizer.result:Audit",

@@ -5,7 +5,7 @@ from functools import partial
 import pandas as pd
 
 import nbpkg
-from nbpkg.extraction.step import default_loss
+from nbpkg.stepping.step import default_loss
 from tests.benchmarks.peers import allocator_peak, race, seconds
 
 MODELS = {

@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from nbpkg.errors import Error
-from nbpkg.extraction.state import tensors_of
 from nbpkg.runtime import megatron
 from nbpkg.runtime.meters import Meter
 from nbpkg.runtime.randomness import save_random_state
+from nbpkg.stepping.loan import tensors_of
 
 Inputs = dict[str, Any]
 Loss = Callable[[Any], torch.Tensor]

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from nbpkg.errors import Error, describe
-from nbpkg.extraction.state import borrowed, check_model, tensors_of
-from nbpkg.extraction.step import Inputs, Loss, check_inputs, default_loss, placed
-from nbpkg.profiling.precision.modes import Choices, in_float64, without_randomness
-from nbpkg.profiling.precision.result import Precision
-from nbpkg.profiling.precision.taps import Place, tapped_step
+from nbpkg.numerics.modes import Choices, in_float64, without_randomness
+from nbpkg.numerics.result import Precision
+from nbpkg.numerics.taps import Place, tapped_step
 from nbpkg.runtime import devices
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.provenance import provenance
 from nbpkg.runtime.randomness import seed_everything
+from nbpkg.stepping.loan import borrowed, check_model, tensors_of
+from nbpkg.stepping.step import Inputs, Loss, check_inputs, default_loss, placed
 
 _MARGIN = 4
 _ACCUMULATION = 2**-19  # long sums in float32 lose more than one rounding

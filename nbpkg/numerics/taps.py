@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from nbpkg.errors import Error
-from nbpkg.extraction.calls import intercepted
-from nbpkg.extraction.step import Inputs, Loss
+from nbpkg.stepping.calls import intercepted
+from nbpkg.stepping.step import Inputs, Loss
 
 LOSS = "(loss)"
 

@@ -1,0 +1,1 @@
+"""Borrowing a model, running one step of it, and intercepting its calls."""
