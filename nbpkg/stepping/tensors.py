@@ -1,0 +1,63 @@
+"""Finding the tensors in a model or in any value, and copying them."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from nbpkg.runtime.devices import CPU
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Returns the tensors in `value`, looking through containers and dataclasses."""
+    found = []
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, Mapping):
+            found += tensors_in(list(leaf.values()))
+        elif is_dataclass(leaf):
+            found += tensors_in([getattr(leaf, each.name, None) for each in fields(leaf)])
+    return found
+
+
+def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Returns parameters, buffers and tensors kept as plain attributes, each under its first name."""
+    found: dict[int, tuple[str, torch.Tensor]] = {}
+    for path, module in model.named_modules():
+        for holder in (module._parameters, module._buffers, vars(module)):
+            for name, value in holder.items():
+                if isinstance(value, torch.Tensor):
+                    found.setdefault(id(value), (f"{path}.{name}".lstrip("."), value))
+    return dict(found.values())
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((local(tensor).device for tensor in tensors_of(model).values() if tensor.ndim), CPU)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's shard of a DTensor, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def frozen(value: Any) -> Any:
+    """Returns `value` with its tensors copied out of the graph."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
+
+
+def with_tensors(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Returns a deep copy in which each tensor is converted, and starts a graph of its own."""
+    memo = {id(t): convert(t.detach()).requires_grad_(t.requires_grad) for t in tensors_in(value)}
+
+    def copied(leaf: Any) -> Any:
+        try:
+            return leaf if callable(leaf) else copy.deepcopy(leaf, memo)
+        except Exception:  # a process group, say
+            return leaf
+
+    return tree_map(copied, value)
