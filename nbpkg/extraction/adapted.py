@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
+from unittest import mock
 
 from torch import nn
 
@@ -15,16 +16,22 @@ from nbpkg.extraction.observe import Variables, Watch, first_line, line_after, w
 from nbpkg.extraction.proof import differs
 from nbpkg.extraction.source import Method, find_methods, read_source
 from nbpkg.extraction.statements import Range
-from nbpkg.stepping.step import Inputs, Mark, Step
+from nbpkg.stepping.batch import Batch, argument_names
+from nbpkg.stepping.step import Mark, Step
 
 Spy = Callable[[CutBlock, str, Variables], None]
 
 
 class AdaptedBlocks(Blocks):
+    """The chain takes the place of the `forward` of `core`, so the wrappers and hooks around that still run."""
+
     _blocks: dict[str, CutBlock]
 
-    def __init__(self, model: nn.Module, inputs: Inputs, adapters: Sequence[BlockAdapter]) -> None:
-        super().__init__(model, inputs)
+    def __init__(
+        self, model: nn.Module, batch: Batch, adapters: Sequence[BlockAdapter], core: nn.Module
+    ) -> None:
+        super().__init__(model, batch)
+        self._core, self._names = core, argument_names(core)
         by_method: dict[Method, list[tuple[BlockAdapter, Range]]] = {}
         for adapter in adapters:
             with blaming(adapter):
@@ -46,10 +53,16 @@ class AdaptedBlocks(Blocks):
         rest = OTHER if OTHER not in self else f"({OTHER})"
         return parts + [Part(rest, rest, 0, dict(unowned.values()))] * bool(unowned)
 
-    def observe(self, inputs: Inputs, mark: Mark) -> Any:
+    def observe(self, batch: Batch, mark: Mark) -> Any:
+        inputs: Variables = {}
+
+        def note_inputs(_: nn.Module, args: tuple[Any, ...], kwargs: Variables) -> None:
+            inputs.update(Batch(args, kwargs).by_name(self._names))
+
+        watches = list({id(watch): watch for watch in self._watches.values()}.values())
         mark(self.names[0])
-        with watching(list({id(watch): watch for watch in self._watches.values()}.values()), mark):
-            output = self._model(**inputs)
+        with self._core.register_forward_pre_hook(note_inputs, with_kwargs=True), watching(watches, mark):
+            output = batch.give_to(self._model)
         earlier: dict[CutBlock, Watch] = {}
         for name, block in self._blocks.items():
             with blaming(block.cut.adapter):
@@ -60,7 +73,15 @@ class AdaptedBlocks(Blocks):
     def forget(self) -> None:
         self._watches.clear()
 
-    def chain(self, inputs: Inputs, mark: Mark, spy: Spy = lambda *_: None) -> Any:
+    def chain(self, batch: Batch, mark: Mark, spy: Spy = lambda *_: None) -> Any:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return self._run_blocks(Batch(args, kwargs).by_name(self._names), mark, spy)
+
+        mark(self.names[0])
+        with mock.patch.object(self._core, "forward", forward):
+            return batch.give_to(self._model)
+
+    def _run_blocks(self, inputs: Variables, mark: Mark, spy: Spy) -> Any:
         wanted = {wire.name for block in self._blocks.values() for wire in block.wires.values()}
         held: dict[str | None, Variables] = {None: inputs}
         returned: dict[Method, Any] = {}  # a `return` ends its method for the later blocks too

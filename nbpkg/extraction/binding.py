@@ -16,8 +16,8 @@ from nbpkg.extraction.codegen import CARRY, compile_function, defaults_of, write
 from nbpkg.extraction.cuts import Cut
 from nbpkg.extraction.observe import Variables, Watch, line_after
 from nbpkg.extraction.source import enclosed_values
-from nbpkg.stepping.loan import device_of, running_on
-from nbpkg.stepping.step import Inputs, tensors_in
+from nbpkg.stepping.loan import running_on
+from nbpkg.stepping.tensors import device_of, tensors_in
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class CutBlock(Block):
         self._outer_call: Any = None
         self._real_result: Any = None
 
-    def connect(self, watch: Watch, batch: Inputs, earlier: dict["CutBlock", Watch]) -> None:
+    def connect(self, watch: Watch, batch: Variables, earlier: dict["CutBlock", Watch]) -> None:
         """Settles where each argument comes from: the adapter first, then data flow, then the real call."""
         cut = self.cut
         for given in cut.adapter.input_source:
@@ -68,7 +68,7 @@ class CutBlock(Block):
         if self.method.wrappers and watch.outer_call:
             self._outer_call, self._real_result = detached(watch.outer_call), watch.result
 
-    def _trace(self, name: str, value: Any, batch: Inputs, earlier: dict["CutBlock", Watch]) -> None:
+    def _trace(self, name: str, value: Any, batch: Variables, earlier: dict["CutBlock", Watch]) -> None:
         """Finds where the real call got an argument that the adapter does not list."""
         self.recorded[name] = detached(value)
         places = [(Wire(None, key), held) for key, held in batch.items()]

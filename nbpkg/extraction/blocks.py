@@ -10,8 +10,10 @@ from torch import nn
 
 from nbpkg.errors import Error, suggest
 from nbpkg.results import display
-from nbpkg.stepping.loan import device_of, running_on
-from nbpkg.stepping.step import Inputs, Mark, Step
+from nbpkg.stepping.batch import Batch
+from nbpkg.stepping.loan import running_on
+from nbpkg.stepping.step import Mark, Step
+from nbpkg.stepping.tensors import device_of
 
 OTHER = "other"  # the row for whatever no block owns
 
@@ -62,10 +64,11 @@ class Blocks(Mapping[str, Block], ABC):
     parts: list[Part]
     proof: str  # how closely the chain agrees with the model
     cold_ms: dict[Hashable, float]  # the very first step, by part and direction
+    caveats: list[str]  # sentences on what the proof does not cover
     _blocks: Mapping[str, Block]
 
-    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
-        self._model, self._inputs = model, inputs
+    def __init__(self, model: nn.Module, batch: Batch) -> None:
+        self._model, self._batch = model, batch
 
     @property
     def names(self) -> list[str]:
@@ -74,10 +77,10 @@ class Blocks(Mapping[str, Block], ABC):
     def run(self) -> Any:
         """Chains the blocks on the batch that they were proven on, and returns what the last gives."""
         with running_on(self._model, device_of(self._model)):
-            return self.chain(dict(self._inputs), lambda _: None)
+            return self.chain(self._batch, lambda _: None)
 
     @abstractmethod
-    def observe(self, inputs: Inputs, mark: Mark) -> Any:
+    def observe(self, batch: Batch, mark: Mark) -> Any:
         """Runs the uncut model, and learns from it what the chain needs to know."""
 
     def label_of(self, mark: str) -> str:
@@ -88,7 +91,7 @@ class Blocks(Mapping[str, Block], ABC):
         """Lets go of what was kept only for the proof."""
 
     @abstractmethod
-    def chain(self, inputs: Inputs, mark: Mark) -> Any:
+    def chain(self, batch: Batch, mark: Mark) -> Any:
         """Runs the blocks in order, marking each part as it starts."""
 
     def first_fault(self, step: Step) -> str | None:
@@ -113,4 +116,4 @@ class Blocks(Mapping[str, Block], ABC):
         proof = display.measured(f"{self.proof}, on {device_of(self._model)}")
         sources = [display.folded(html.escape(name), block._repr_html_()) for name, block in self.items()]
         verdict = f"{len(self)} blocks reproduce the model's loss and every gradient ({proof})."
-        return display.card(verdict, True, sources)
+        return display.card(" ".join([verdict, *map(html.escape, self.caveats)]), True, sources)

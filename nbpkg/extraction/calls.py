@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.calls import intercepted
-from nbpkg.stepping.step import Inputs, Mark, tensors_in
+from nbpkg.stepping.step import Mark
+from nbpkg.stepping.tensors import tensors_in
 
 
 @dataclass(eq=False)
@@ -58,7 +60,7 @@ class _Work(TorchFunctionMode):
         return result
 
 
-def record(model: nn.Module, inputs: Inputs, mark: Mark) -> tuple[Any, Trace]:
+def record(model: nn.Module, batch: Batch, mark: Mark) -> tuple[Any, Trace]:
     """Calls the model, marking each tick by its number. Returns the output too."""
     modules, open_calls = dict(model.named_modules()), [Call("", model, 0)]
     work = _Work(open_calls)
@@ -86,6 +88,6 @@ def record(model: nn.Module, inputs: Inputs, mark: Mark) -> tuple[Any, Trace]:
 
     mark("0")
     with intercepted({path: module for path, module in modules.items() if path}, around), work:
-        output = model(**inputs)
+        output = batch.give_to(model)
     open_calls[0].stop = len(work.by_tick)
     return output, Trace(open_calls[0], work.by_tick)

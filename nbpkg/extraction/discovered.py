@@ -16,9 +16,11 @@ from nbpkg.extraction.blocks import OTHER, Block, Blocks, Part, all_parameters
 from nbpkg.extraction.calls import Call, Trace, record
 from nbpkg.extraction.stacks import calls_between, has_parameters
 from nbpkg.extraction.stretches import Stretch, divide
+from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.calls import intercepted
-from nbpkg.stepping.loan import device_of, running_on
-from nbpkg.stepping.step import Inputs, Mark, tensors_in
+from nbpkg.stepping.loan import running_on
+from nbpkg.stepping.step import Mark
+from nbpkg.stepping.tensors import device_of, tensors_in
 
 Edge = tuple[str, int, bool]  # a module's path, which of its calls, and whether it is the entry
 
@@ -26,8 +28,8 @@ Edge = tuple[str, int, bool]  # a module's path, which of its calls, and whether
 class DiscoveredBlocks(Blocks):
     in_place = True
 
-    def observe(self, inputs: Inputs, mark: Mark) -> Any:
-        output, trace = record(self._model, inputs, mark)
+    def observe(self, batch: Batch, mark: Mark) -> Any:
+        output, trace = record(self._model, batch, mark)
         stretches = divide(trace, dict(self._model.named_modules()))
         self._first = stretches[0].label
         stops = [stretch.start for stretch in stretches[1:]] + [trace.root.stop]
@@ -48,14 +50,14 @@ class DiscoveredBlocks(Blocks):
     def label_of(self, mark: str) -> str:
         return self._labels[mark]
 
-    def chain(self, inputs: Inputs, mark: Mark) -> Any:
+    def chain(self, batch: Batch, mark: Mark) -> Any:
         def at_edge(label: str, value: Any) -> Any:
             mark(label)
             return value
 
-        return self.cross(inputs, at_edge)
+        return self.cross(batch, at_edge)
 
-    def cross(self, inputs: Inputs, at_edge: Callable[[str, Any], Any]) -> Any:
+    def cross(self, batch: Batch, at_edge: Callable[[str, Any], Any]) -> Any:
         """Runs the model. What crosses into each part goes through `at_edge`, with that part's label."""
         seen: Counter[str] = Counter()
 
@@ -68,7 +70,7 @@ class DiscoveredBlocks(Blocks):
             return passed((path, seen[path], False), run(*args, **kwargs))
 
         with intercepted({path: self._model.get_submodule(path) for path, *_ in self._edges}, around):
-            return self._model(**at_edge(self._first, inputs))
+            return Batch(*at_edge(self._first, (batch.args, batch.kwargs))).give_to(self._model)
 
 
 class _Done(BaseException):
@@ -106,7 +108,7 @@ class _Found(Block):
 
         try:
             with running_on(blocks._model, device_of(blocks._model)):
-                return blocks.cross(blocks._inputs | inputs, at_edge)
+                return blocks.cross(blocks._batch.changed(blocks._model, inputs), at_edge)
         except _Done as done:
             return done.args[0]
 

@@ -1,7 +1,7 @@
 """`nbpkg.extract`."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 from torch import nn
@@ -15,13 +15,17 @@ from nbpkg.extraction.blocks import Blocks
 from nbpkg.extraction.discovered import DiscoveredBlocks
 from nbpkg.extraction.proof import prove
 from nbpkg.runtime.meters import Meter
-from nbpkg.stepping.loan import borrowed, check_model, device_of
-from nbpkg.stepping.step import Loss, Step, check_inputs
+from nbpkg.stepping.autocast import active_autocast
+from nbpkg.stepping.batch import Inputs, read_batch
+from nbpkg.stepping.loan import borrowed
+from nbpkg.stepping.loss import Loss
+from nbpkg.stepping.step import Step
+from nbpkg.stepping.wrappers import as_module, nesting
 
 
 def extract(
-    model: nn.Module,
-    inputs: Mapping[str, Any],
+    model: nn.Module | Sequence[nn.Module],
+    inputs: Inputs,
     *,
     adapters: Sequence[BlockAdapter] | None = None,
     loss: Loss | None = None,
@@ -29,38 +33,67 @@ def extract(
     """Cuts a model into blocks, and proves that chaining them gives its loss and every gradient.
 
     Args:
-        model: It is run where it lies, in training mode, and left as it was found.
-        inputs: Its keyword arguments.
+        model: Bare or wrapped. It is run where it lies, in training mode, and left as it was found.
+        inputs: A dict of its keyword arguments, or a tuple, a list or one tensor for its positional ones.
         adapters: Where to cut. A Megatron GPT gets its table, and any other model's blocks are discovered.
-        loss: From the model's output to one number. By default the output's own loss, else the mean of its
-            first floating tensor.
+        loss: `loss(output)`, or a criterion, whose target is then the last of `inputs`. By default the output's
+            own loss, else the sum of a dict of losses, else the mean of its first floating tensor.
 
     Raises:
         nbpkg.Error: The blocks are not the model. The message names the one at fault.
     """
-    check_model(model)
-    with borrowed(model) as rewind:
-        step = Step(model, check_inputs(inputs), loss, device_of(model), rewind)
-        return proven_blocks(step, adapters, Meter())
+    module = as_module(model)
+    batch = read_batch(inputs, module, loss)
+    with borrowed(module, beside=[loss]) as loan:
+        return proven_blocks(Step(loan, batch, loss, active_autocast(loan.device)), adapters, Meter())
 
 
 def proven_blocks(step: Step, adapters: Sequence[BlockAdapter] | None, meter: Meter) -> Blocks:
-    table = _table_for(step.model) if adapters is None else _checked(adapters)
-    blocks = (
-        AdaptedBlocks(step.model, step.inputs, table) if table else DiscoveredBlocks(step.model, step.inputs)
-    )
+    blocks: Blocks
+    if found := _built_in_table(step.model) if adapters is None else _placed(_checked(adapters), step.model):
+        table, core = found
+        blocks = AdaptedBlocks(step.model, step.batch, table, core)
+    else:
+        blocks = DiscoveredBlocks(step.model, step.batch)
     prove(blocks, step, meter)
     return blocks
 
 
-def _table_for(model: nn.Module, prefix: str = "") -> list[BlockAdapter]:
-    classes = {f"{cls.__module__}.{cls.__qualname__}" for cls in type(model).__mro__}
-    for table in (mcore_block_adapters, legacy_block_adapters):
-        if classes.intersection(table[-1].source_method_path):
-            return [replace(each, module_path=f"{prefix}{each.module_path}".strip(".")) for each in table]
-    if "module" in model._modules:  # DistributedDataParallel, Float16Module
-        return _table_for(model.get_submodule("module"), f"{prefix}module.")
-    return []
+Table = tuple[list[BlockAdapter], nn.Module]  # adapters, and the module inside the wrappers that they cut
+
+
+def _built_in_table(model: nn.Module) -> Table | None:
+    for path, core in _unwrapped(model).items():
+        classes = {f"{cls.__module__}.{cls.__qualname__}" for cls in type(core).__mro__}
+        for table in (mcore_block_adapters, legacy_block_adapters):
+            if classes.intersection(table[-1].source_method_path):
+                return _below(path, table), core
+    return None
+
+
+def _placed(adapters: list[BlockAdapter], model: nn.Module) -> Table:
+    """Takes a table whose paths start either at the model or inside its wrappers."""
+    cores = _unwrapped(model)
+    paths = {adapter.module_path for adapter in adapters}
+    for prefix, core in cores.items():
+        if paths <= dict(core.named_modules(remove_duplicate=False)).keys():
+            adapters = _below(prefix, adapters)
+            break
+    around_all = [p for p in cores if not p or all(f"{a.module_path}.".startswith(f"{p}.") for a in adapters)]
+    return adapters, cores[around_all[-1]]
+
+
+def _unwrapped(model: nn.Module) -> dict[str, nn.Module]:
+    """Returns the model, and what each of DistributedDataParallel, Float16Module and the like holds."""
+    return {path: each for path, each in nesting(model).items() if "model" not in path}
+
+
+def _below(path: str, adapters: list[BlockAdapter]) -> list[BlockAdapter]:
+    moved = []
+    for adapter in adapters:
+        values = {field.name: getattr(adapter, field.name) for field in fields(BlockAdapter)}
+        moved.append(BlockAdapter(**values | {"module_path": f"{path}.{adapter.module_path}".strip(".")}))
+    return moved
 
 
 def _checked(adapters: Any) -> list[BlockAdapter]:

@@ -11,7 +11,8 @@ from typing import Any
 from nbpkg.extraction.cuts import Cut
 from nbpkg.extraction.source import Method
 from nbpkg.extraction.statements import leaves
-from nbpkg.stepping.step import Mark, frozen
+from nbpkg.stepping.step import Mark
+from nbpkg.stepping.tensors import frozen
 
 Variables = dict[str, Any]
 

@@ -14,7 +14,9 @@ from nbpkg.extraction.blocks import Blocks
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import is_out_of_memory
 from nbpkg.runtime.meters import Meter, Stopwatch
-from nbpkg.stepping.step import Forward, Step, tensors_in
+from nbpkg.stepping.loss import OWN_LOSS
+from nbpkg.stepping.step import Forward, Step
+from nbpkg.stepping.tensors import tensors_in
 
 EXACT, ROUNDED = "bit for bit", "within rounding"
 _LOSS = "the loss"
@@ -48,19 +50,36 @@ def prove(blocks: Blocks, step: Step, meter: Meter) -> None:
     try:
         chained = _outcome(step, blocks.chain, meter)
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or ranks.is_known_to_all(error):
             raise
         at = meter.label[0] if isinstance(meter.label, tuple) else blocks.names[-1]
-        cause = blocks.first_fault(step)
+        cause = blocks.first_fault(step) if ranks.is_alone() else None
         raise _refusal(f"{cause + ' Then ' if cause else ''}block {at!r} raises {describe(error)}") from error
 
     wrong = _unequal(real, chained)
     blocks.proof = ROUNDED if wrong else EXACT
     # That takes one more step, which ranks that share a model must take together.
-    if any(ranks.gather(bool(wrong))) and (wrong := _beyond_rounding(wrong, real, chained, step)):
-        raise _refusal(blocks.first_fault(step) or _blame(wrong, real, chained, blocks))
+    if any(ranks.gather(bool(wrong))) or ranks.has_strangers():
+        wrong = _beyond_rounding(wrong, real, chained, step)
+    if any(ranks.gather(bool(wrong))):
+        # Looking for the fault runs the model again, which a rank must not do alone.
+        cause = None if ranks.has_strangers() else blocks.first_fault(step)
+        if wrong:
+            raise _refusal(cause or _blame(wrong, real, chained, blocks))
     _check_calls(real, chained, blocks)
+    blocks.caveats = [*_about_the_loss(step, real), *step.loan.left_out]
     blocks.forget()
+
+
+def _about_the_loss(step: Step, real: _Outcome) -> Iterator[str]:
+    if step.objective.name != OWN_LOSS:
+        yield f"The loss is {step.objective.name}."
+    parameters = [name for name, tensor in step.trained.items() if isinstance(tensor, nn.Parameter)]
+    missed = [name for name in parameters if name not in real.values]
+    if len(real.values) == 1:
+        yield "Nothing takes a gradient, so there was no backward."
+    elif missed:
+        yield f"{len(missed)} of {len(parameters)} trainable parameters got no gradient, such as {missed[0]}."
 
 
 def _refusal(cause: str) -> Error:
@@ -108,6 +127,8 @@ def _unequal(real: _Outcome, other: _Outcome) -> list[str]:
 def _beyond_rounding(names: list[str], real: _Outcome, chained: _Outcome, step: Step) -> list[str]:
     """Those of `names` that differ by more than the model differs from itself."""
     again = _outcome(step, step.uncut, Meter())
+    if not names:
+        return []
     if step.device.type == "cpu" and not _unequal(real, again):
         return names
     drift = {name: _distance(value, again.values.get(name)) for name, value in real.values.items()}

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from torch import nn
 
 from nbpkg.extraction.calls import Call
+from nbpkg.stepping.chunks import Chunks
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -25,7 +26,7 @@ def _composite(call: Call) -> bool:
 
 def find_layers(call: Call, modules: dict[str, nn.Module]) -> list[Call]:
     """The repeated calls below `call`, in order. They never overlap."""
-    stacks = _stacks(call, modules)
+    stacks = [] if isinstance(call.module, Chunks) else _stacks(call, modules)
     found = [layer for stack in stacks for layer in _opened(stack, modules)]
     taken = {member for stack in stacks for member in stack}
     found += [layer for child in call.children if child not in taken for layer in find_layers(child, modules)]

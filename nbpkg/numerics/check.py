@@ -18,8 +18,11 @@ from nbpkg.runtime import devices
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.provenance import provenance
 from nbpkg.runtime.randomness import seed_everything
-from nbpkg.stepping.loan import borrowed, check_model, tensors_of
-from nbpkg.stepping.step import Inputs, Loss, check_inputs, default_loss, placed
+from nbpkg.stepping.batch import Batch, read_batch
+from nbpkg.stepping.loan import borrowed
+from nbpkg.stepping.loss import Loss, Objective
+from nbpkg.stepping.tensors import tensors_of
+from nbpkg.stepping.wrappers import as_module
 
 _MARGIN = 4
 _ACCUMULATION = 2**-19  # long sums in float32 lose more than one rounding
@@ -44,20 +47,22 @@ def precision(
         dtype: The dtype under test. By default, the model's own.
         loss: From the model's output to one number, as in `extract`.
     """
-    trusted = model if reference is None else reference
-    for each in (model, trusted):
-        check_model(each)
+    model = as_module(model)
+    trusted = model if reference is None else as_module(reference)
     chosen = devices.choose_device(device)
     cast = None if dtype is None else devices.choose_dtype(dtype, chosen)
-    inputs, loss = check_inputs(inputs), loss or default_loss
-    with _blaming("The model"), borrowed(model, chosen, cast):
+    batch, loss = read_batch(inputs, model, loss), Objective(loss)
+    with _blaming("The model"), borrowed(model, chosen, cast, whole=True, keep_weights=False):
         dtypes = {name: each.dtype for name, each in tensors_of(model).items() if each.is_floating_point()}
         coarsest = cast or max(dtypes.values() or [torch.float32], key=lambda each: torch.finfo(each).eps)
         run = _Run(devices.choose_dtype(coarsest, chosen), loss)
-        run.record(model, placed(inputs, chosen, cast), chosen)
+        run.record(model, batch.placed(chosen, cast), chosen)
     for shaken in (False, True):
-        with _blaming("On the CPU in float64, the reference"), borrowed(trusted, CPU, torch.float64):
-            run.follow(trusted, placed(placed(inputs, CPU, cast), CPU, torch.float64), dtypes, shaken)
+        with (
+            _blaming("On the CPU in float64, the reference"),
+            borrowed(trusted, CPU, torch.float64, whole=True),
+        ):
+            run.follow(trusted, batch.placed(CPU, cast).placed(CPU, torch.float64), dtypes, shaken)
     meta = provenance(chosen, 0) | {"model": type(model).__name__, "dtype": devices.dtype_name(run.dtype)}
     return Precision._from_rows(run.rows(), meta | {"reference": type(trusted).__name__})
 
@@ -86,7 +91,7 @@ class _Run:
     def unit(self) -> float:
         return torch.finfo(self.dtype).eps / 2 + _ACCUMULATION
 
-    def record(self, model: nn.Module, inputs: Inputs, device: torch.device) -> None:
+    def record(self, model: nn.Module, inputs: Batch, device: torch.device) -> None:
         def keep(place: Place, value: Tensor) -> Tensor:
             self.tested[place] = value.detach().to(CPU, copy=True)
             return value
@@ -101,7 +106,7 @@ class _Run:
         with self.choices:
             tapped_step(model, inputs, self.loss, keep)
 
-    def follow(self, model: nn.Module, inputs: Inputs, dtypes: dict[str, torch.dtype], shaken: bool) -> None:
+    def follow(self, model: nn.Module, inputs: Batch, dtypes: dict[str, torch.dtype], shaken: bool) -> None:
         """Runs the reference, and at each edge goes on with the tested run's value, so errors do not travel."""
         noise = torch.Generator().manual_seed(0)
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from nbpkg.errors import Error
+from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.calls import intercepted
-from nbpkg.stepping.step import Inputs, Loss
+from nbpkg.stepping.loss import Loss
 
 LOSS = "(loss)"
 
@@ -37,7 +38,7 @@ class _Tap(torch.autograd.Function):
         return ctx.visit(ctx.place, gradient), None, None, None
 
 
-def tapped_step(model: nn.Module, inputs: Inputs, loss: Loss, visit: Visit) -> None:
+def tapped_step(model: nn.Module, inputs: Batch, loss: Loss, visit: Visit) -> None:
     """Whatever `visit` returns goes on in place of what it was given."""
     running, calls = [LOSS], Counter[str]()
 
@@ -80,7 +81,7 @@ def tapped_step(model: nn.Module, inputs: Inputs, loss: Loss, visit: Visit) -> N
                     parameter.register_hook(lambda g, at=place: (visit(at, g.to_dense()), None)[1])
                 )
         with intercepted(dict(model.named_modules()), around):
-            total = loss(model(**inputs))
+            total = loss(inputs.give_to(model), inputs.targets)
         if not isinstance(total, Tensor) or total.numel() != 1:
             raise Error("The loss must be a tensor with one element.")
         if total.requires_grad:

@@ -27,8 +27,10 @@ from nbpkg.profiling.counters import attention_flops, flops_of
 from nbpkg.runtime import megatron
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.meters import Meter
+from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.calls import intercepted
-from nbpkg.stepping.step import Inputs, Mark, Step
+from nbpkg.stepping.loan import Loan
+from nbpkg.stepping.step import Mark, Step
 
 META = torch.device("meta")
 _COLLECTIVES = {"allreduce": "all_reduce", "allgather": "all_gather", "reduce_scatter": "reduce_scatter"}
@@ -124,7 +126,7 @@ def _trace(workload: Workload, gpt: Any, micro_batch: int) -> Any:
     kinds = list(dict.fromkeys(workload.kinds))
     layers = dict(zip(kinds, gpt.decoder.layers, strict=True))
 
-    def chain(inputs: Inputs, mark: Mark) -> Any:
+    def chain(batch: Batch, mark: Mark) -> Any:
         def around(kind: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             mark(kind)
             output = run(*args, **kwargs)
@@ -134,11 +136,11 @@ def _trace(workload: Workload, gpt: Any, micro_batch: int) -> Any:
 
         mark("embedding")
         with intercepted(layers, around):
-            return gpt(**inputs)
+            return batch.give_to(gpt)
 
     with META:
         inputs = model.batch(workload, micro_batch)
-    ledger, step = _Ledger(), Step(gpt, inputs, None, CPU, lambda: None)
+    ledger, step = _Ledger(), Step(Loan(gpt, CPU), Batch(kwargs=inputs), None)
     with megatron.own_scratch_space(gpt):
         step.run(chain, ledger)  # this one fills the scratch buffers and the tables
         persistent = ledger.held + sum(each.nbytes for each in inputs.values() if each is not None)

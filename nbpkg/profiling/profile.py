@@ -21,8 +21,11 @@ from nbpkg.runtime.meters import Meter, memory_meter
 from nbpkg.runtime.progress import progress_bar
 from nbpkg.runtime.provenance import provenance
 from nbpkg.runtime.randomness import seed_everything
-from nbpkg.stepping.loan import borrowed, check_model, is_compiled
-from nbpkg.stepping.step import WHOLE, Inputs, Loss, Step, check_inputs, placed
+from nbpkg.stepping.batch import read_batch
+from nbpkg.stepping.loan import borrowed
+from nbpkg.stepping.loss import Loss
+from nbpkg.stepping.step import WHOLE, Step
+from nbpkg.stepping.wrappers import as_module, is_compiled
 
 Batches = Mapping[str, Any] | Callable[..., Mapping[str, Any]]
 
@@ -58,7 +61,7 @@ def profile(
 
     A grid point that runs out of memory becomes a row that says so. An interrupt returns the finished points.
     """
-    check_model(model)
+    model = as_module(model)
     check_count("seed", seed, least=0)
     if repeats is not None:
         check_count("repeats", repeats)
@@ -125,10 +128,12 @@ class Job:
             return [point | row for row in operator_rows(step, proven_blocks(step, self.adapters, Meter()))]
 
     def step(self, point: dict[str, Any], rewind: Callable[[], None]) -> Step:
-        rewind()
+        rewind.rewind()
         seed_everything(self.seed, self.device)
         return Step(
-            self.model, placed(self._batch(point), self.device, self.dtype), self.loss, self.device, rewind
+            rewind,
+            read_batch(self._batch(point), self.model, self.loss).placed(self.device, self.dtype),
+            self.loss,
         )
 
     def _measure(
@@ -148,17 +153,17 @@ class Job:
             outcome = {"status": "out of memory", "message": without_paths(describe(error))[:300]}
         return {name: [row | outcome for row in rows] for name, rows in found.items()}
 
-    def _batch(self, point: dict[str, Any]) -> Inputs:
+    def _batch(self, point: dict[str, Any]) -> Any:
         """A function may take the axes by name, or the point as one dict."""
         if not callable(self.inputs):
-            return check_inputs(self.inputs)
+            return self.inputs
         signature = inspect.signature(self.inputs)
         try:
             signature.bind(**point)
         except TypeError:
             if len(signature.parameters) == 1:
-                return check_inputs(self.inputs(dict(point)))
+                return self.inputs(dict(point))
             raise Error(
                 f"`inputs` takes {signature}, which does not fit the grid's axes: {list(point)}."
             ) from None
-        return check_inputs(self.inputs(**point))
+        return self.inputs(**point)

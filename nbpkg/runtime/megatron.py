@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from nbpkg.runtime.devices import backend
 
@@ -30,10 +31,14 @@ def standing_in_for_cuda(device: torch.device) -> Iterator[None]:
         if not _standing_in.get():
             stack.callback(_standing_in.reset, _standing_in.set(True))
             _mend_gaps(stack)
-            # On an NPU, MindSpeed redirects torch.cuda itself.
-            if device.type in ("cpu", "meta") or (device.type == "npu" and "mindspeed" not in sys.modules):
+            if _needs_stand_in(device):
                 _redirect_cuda(stack, device)
         yield
+
+
+def _needs_stand_in(device: torch.device) -> bool:
+    """On an NPU, MindSpeed redirects torch.cuda itself."""
+    return device.type in ("cpu", "meta") or (device.type == "npu" and "mindspeed" not in sys.modules)
 
 
 def _replace(stack: ExitStack, module: str, name: str, value: Any) -> None:
@@ -72,6 +77,28 @@ def _redirect_cuda(stack: ExitStack, device: torch.device) -> None:
     _replace(stack, "megatron.core.fusions.fused_softmax", "get_default_causal_mask", causal_mask)
     # Megatron compiles its small functions for CUDA; elsewhere that takes minutes and a C++ compiler.
     stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def optimizing_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Returns a scope in which Megatron's optimizer can be built and stepped on `device`."""
+    return _CudaMeans(device) if _needs_stand_in(device) else nullcontext()
+
+
+class _CudaMeans(TorchFunctionMode):
+    """Megatron's optimizer makes its scalars on "cuda", and knows tensors by names such as torch.cuda.FloatTensor."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = self._device
+        result = func(*args, **kwargs)
+        if func is torch.Tensor.type and isinstance(result, str):
+            return f"torch.cuda.{result.rpartition('.')[2]}"
+        return result
 
 
 def _tracker() -> Any:

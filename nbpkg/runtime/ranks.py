@@ -1,9 +1,9 @@
-"""Being one of several processes, under torchrun or `nbpkg.launch`."""
+"""Being one of several processes: in a job of nbpkg's own, or in the user's."""
 
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import distributed
 
 from nbpkg.errors import Error, describe
+from nbpkg.runtime.company import Company
 from nbpkg.runtime.devices import backend, choose_device
 
 BACKENDS = {"npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl", "cpu": "gloo"}
@@ -20,6 +21,7 @@ _side: list[Any] = []  # a group on the hosts, which cannot get mixed up with a 
 # Freeing a gloo group waits for its threads with the GIL held, while in torch 2.7 they need the GIL to drop their
 # last tensors. So a group that has just been used stays here.
 _retired: list[Any] = []
+_company: list[Company] = []  # the ranks that share the model which is lent
 
 
 @contextmanager
@@ -52,7 +54,9 @@ def index() -> int:
 
 
 def gather(value: Any) -> list[Any]:
-    """Every rank's value, on every rank."""
+    """Returns every rank's value, on every rank. Inside `together`, it must be one that JSON can hold."""
+    if _company:
+        return _company[-1].gather(value)
     values = [value] * count()
     try:
         if _side:
@@ -60,3 +64,48 @@ def gather(value: Any) -> list[Any]:
     except RuntimeError as error:
         raise Error(f"Rank {index()} lost touch with another rank: {describe(error)[:200]}") from error
     return values
+
+
+@contextmanager
+def together(members: list[int]) -> Iterator[None]:
+    """Has these ranks, or in a job of our own all of them, work in step and fail as one."""
+    members = list(range(count())) if _side else members
+    if len(members) < 2 or _company:
+        yield
+        return
+    _company.append(Company(members))
+    try:
+        with failing_as_one():
+            yield
+    finally:
+        _company.pop()
+
+
+def failing_as_one() -> AbstractContextManager[None]:
+    """Returns a scope in which an error on one rank is raised on all that work together."""
+    return _company[-1].failing_as_one() if _company else nullcontext()
+
+
+def check_in() -> None:
+    """Waits for the ranks that work together, and raises if one of them has failed."""
+    if _company:
+        gather(None)
+
+
+def has_strangers() -> bool:
+    """Returns whether the job has ranks that cannot be asked, though a step may communicate with them.
+
+    Then nothing that can differ between ranks, such as a time, may decide how many steps are taken.
+    """
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    return distributed.get_world_size() > (len(_company[-1].members) if _company else 1)
+
+
+def is_alone() -> bool:
+    return not _company and not has_strangers()
+
+
+def is_known_to_all(error: BaseException) -> bool:
+    """Returns whether `error` came from another rank, or has been told to the others."""
+    return bool(_company) and _company[-1].known is error

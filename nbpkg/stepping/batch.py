@@ -42,9 +42,16 @@ class Batch:
                 found[f"inputs[{key!r}][{index}]" if index else f"inputs[{key!r}]"] = tensor
         return found
 
-    def by_name(self, model: nn.Module) -> dict[str, Any]:
-        """Returns every argument under the name that the model's `forward` has for it."""
-        return dict(zip(_argument_names(model), self.args, strict=False)) | self.kwargs
+    def by_name(self, names: list[str]) -> dict[str, Any]:
+        """Returns every argument by name, given those of the positional ones."""
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+    def changed(self, model: nn.Module, changes: dict[str, Any]) -> "Batch":
+        """Returns the batch with other values for some of the model's arguments."""
+        names = argument_names(model)[: len(self.args)]
+        args = [changes.get(name, value) for name, value in zip(names, self.args, strict=False)]
+        kwargs = self.kwargs | {name: value for name, value in changes.items() if name not in names}
+        return Batch((*args, *self.args[len(args) :]), kwargs, self.targets)
 
 
 def read_batch(inputs: Any, model: nn.Module, loss: Loss | None) -> Batch:
@@ -75,12 +82,12 @@ def _are_keywords(value: Any) -> bool:
 
 def _names_an_argument(keywords: Mapping[str, Any], model: nn.Module) -> bool:
     """Returns False for a model that takes its whole batch as one dict."""
-    if names := _argument_names(model):
+    if names := argument_names(model):
         return not keywords.keys().isdisjoint(names)
     wrapped = next(model.children(), None)  # a wrapper, which passes `*args` and `**kwargs` on
     return wrapped is None or _names_an_argument(keywords, wrapped)
 
 
-def _argument_names(model: nn.Module) -> list[str]:
+def argument_names(model: nn.Module) -> list[str]:
     parameters = inspect.signature(model.forward).parameters.values()
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

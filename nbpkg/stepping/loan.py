@@ -1,157 +1,223 @@
-"""Borrowing a model, and giving it back as it was."""
+"""Borrowing a model, and giving it back as it was.
 
-import copy
-from collections.abc import Callable, Iterator
+A loan first notes all that a step could change, and changes nothing but attributes itself. At its end it puts
+back what differs. docs/wrappers.md says what that covers.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nbpkg.errors import Error
-from nbpkg.runtime import megatron
-from nbpkg.runtime.devices import CPU, selected
+from nbpkg.runtime import megatron, ranks
+from nbpkg.runtime.devices import selected
 from nbpkg.runtime.randomness import save_random_state
+from nbpkg.stepping import sharding, update, wrappers
+from nbpkg.stepping.chunks import Chunks
+from nbpkg.stepping.reach import Reach, is_composite, reach
+from nbpkg.stepping.snapshot import Repair, Snapshot, carry_out, generator_repair
+from nbpkg.stepping.stand_ins import StandIns, gather_into_main_grad, install, make_stand_ins
+from nbpkg.stepping.tensors import device_of, memory_of
+from nbpkg.stepping.values import CopyOnWrite, Values
 
 
-def check_model(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise Error(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    for name, tensor in tensors_of(model).items():
-        if nn.parameter.is_lazy(tensor):
-            raise Error(f"{name} is lazy and has no shape yet. Call the model once first.")
-        if tensor.is_meta:
-            raise Error(f"{name} is on the meta device, and has no values. Load the model's weights first.")
+@dataclass
+class Loan:
+    """A model that is lent for training steps."""
 
+    model: nn.Module
+    device: torch.device
+    optimizer: Any = None
+    rewind: Callable[[], None] = lambda: None  # to the start of the loan, but for generators
+    left_out: list[str] = field(
+        default_factory=list
+    )  # sentences on what real training does, and this does not
+    set_aside: list[Tensor] = field(default_factory=list)  # the user's tensors that no step uses
+    originals: dict[int, Tensor] = field(default_factory=dict)  # by the id of their stand-ins
 
-def device_of(model: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in [*model.parameters(), *model.buffers()]), CPU)
-
-
-def is_compiled(model: nn.Module) -> bool:
-    return any("_orig_mod" in each._modules or each._compiled_call_impl for each in model.modules())
-
-
-def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters, buffers, and tensors kept as plain attributes (a pipeline stage's input), each once."""
-    found = {
-        id(value): (f"{path}.{name}".lstrip("."), value)
-        for path, module in reversed(list(model.named_modules()))
-        for holder in _holders(module)
-        for name, value in holder.items()
-        if isinstance(value, torch.Tensor)
-    }
-    return dict(reversed(found.values()))
-
-
-def _holders(module: nn.Module) -> list[dict[str, Any]]:
-    return [vars(module), module._buffers, module._parameters]
+    def original(self, tensor: Tensor) -> Tensor:
+        """Returns the user's own tensor behind a lent one."""
+        return self.originals.get(id(tensor), tensor)
 
 
 @contextmanager
 def running_on(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """What a call of the model needs around it."""
+    """Provides what a call of the model needs around it."""
     with ExitStack() as stack:
         stack.enter_context(selected(device))
         if megatron.is_megatron(model):
             stack.enter_context(megatron.standing_in_for_cuda(device))
-        if is_compiled(model):  # a compiled graph has no edges between its blocks
+        if wrappers.is_compiled(model):  # a compiled graph has no edges between its blocks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 
 @contextmanager
 def borrowed(
-    model: nn.Module, device: torch.device | None = None, dtype: torch.dtype | None = None
-) -> Iterator[Callable[[], None]]:
-    """Lends the model for training steps, on `device` and in `dtype` if these are given.
+    model: nn.Module,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    beside: Sequence[Any] = (),
+    optimizer: Any = None,
+    whole: bool = False,
+    keep_weights: bool = True,
+) -> Iterator[Loan]:
+    """Lends the model in training mode. Whatever happens, it then goes back as it came.
 
-    Yields a function that rewinds it to the start of the loan. At the end, whatever happened, the model has
-    the weights, buffers, gradients, mode, hooks and attributes it came with, and the generators their state.
+    Args:
+        model: What `as_module` returned.
+        device: Where to run it, on copies. By default, where it lies.
+        dtype: What to cast it to, on copies.
+        beside: What else a step calls, such as a criterion.
+        optimizer: What `as_optimizer` returned.
+        whole: Lend it as a plain model: FSDP2's shards gathered, and every gradient in `.grad`.
+        keep_weights: Copy all weights to the host now. Otherwise each is copied if an operator writes to it,
+            which saves memory and slows every operator.
     """
     if torch.is_inference_mode_enabled():
         raise Error("A training step cannot run under torch.inference_mode().")
-    home = device or device_of(model)
+    loan = Loan(model, device or device_of(model), optimizer)
+    states = sharding.fsdp_states(model)
+    roots = [model, *beside, optimizer, *states.values()]
     with ExitStack() as stack:
-        stack.enter_context(running_on(model, home))
+        stack.enter_context(ranks.together(wrappers.sharing_ranks(model, reach(roots).objects)))
+        if states and not whole:
+            sharding.check_sharded(model, device, dtype)
+        stack.enter_context(running_on(model, loan.device))
         stack.enter_context(torch.enable_grad())
-        stack.callback(save_random_state(home))
-        stack.callback(megatron.save_tracker_state())
-        stack.callback(_save_gradients(model))
-        stack.callback(restore_values := _save_values(model))
-        stack.callback(_save_attributes(model))
+        wrappers.finish_transfers(model)
+        for module in states:  # after a forward pass alone, the outermost still has its weights gathered
+            module.reshard()  # type: ignore[operator]
+
+        found = reach(roots)
+        stand_ins = _stand_ins(model, beside, device, dtype, whole)
+        loan.originals = {id(stand_ins[id(t)]): t for t in found.tensors if id(t) in stand_ins}
+        moved = [t for t in loan.originals.values() if memory_of(t) != memory_of(stand_ins[id(t)])]
+        if moved and optimizer is not None:
+            update.check_movable(optimizer)
+        untouched = {id(tensor) for tensor in moved}
+        keepers = [Values([t for t in found.tensors if id(t) not in untouched], keep_weights)]
+        snapshot, repairs = Snapshot(found), _other_repairs(found, loan.device)
+        stack.callback(lambda: carry_out(chain(snapshot.repairs(), keepers[0].repairs(), repairs)))
         if megatron.is_megatron(model):
             stack.enter_context(megatron.own_scratch_space(model))
-        if _swap_in_copies(model, device, dtype):
-            restore_values = _save_values(model)
-        if not model.training:
-            model.train()
-        restore_attributes = _save_attributes(model)
+        if not keep_weights:
+            stack.enter_context(CopyOnWrite(keepers))
 
-        def rewind() -> None:
-            restore_attributes()
-            restore_values()
+        loan.set_aside = [*moved, *(t.main_grad for t in moved if hasattr(t, "main_grad"))]
+        loan.set_aside += _take_gradients(found)
+        install(stand_ins, found.objects)
+        _as_in_training(loan, dtype, whole)
+        if optimizer is not None:
+            update.prepare(optimizer, bool(moved))
 
-        yield rewind
-
-
-def _save_attributes(model: nn.Module) -> Callable[[], None]:
-    """Covers the mode, hooks, patched methods, counters, and which tensor goes by which name."""
-    holders: list[Any] = [vars(module) for module in model.modules()]
-    holders += [
-        value for holder in holders for value in holder.values() if isinstance(value, dict | list | set)
-    ]
-    saved = [(holder, copy.copy(holder)) for holder in holders]
-
-    def restore() -> None:
-        for holder, content in saved:
-            if holder or content:
-                holder.clear()
-                holder.extend(content) if isinstance(holder, list) else holder.update(content)
-
-    return restore
+        lent = reach(roots)
+        start = Snapshot(lent)
+        keepers.append(Values(lent.tensors, keep_weights, keepers[0]))
+        loan.rewind = lambda: carry_out(chain(start.repairs(), keepers[1].repairs()))
+        ranks.check_in()
+        yield loan
 
 
-def _save_values(model: nn.Module) -> Callable[[], None]:
-    """The copies lie in host memory, where they take no room from the step."""
-    tensors = list(tensors_of(model).values())
-    tensors += [tensor.main_grad for tensor in tensors if hasattr(tensor, "main_grad")]  # Megatron's own
-    saved = [(tensor, tensor.data, tensor.detach().to(CPU, copy=True)) for tensor in tensors]
-
-    def restore() -> None:
-        for tensor, storage, values in saved:
-            if (tensor.device, tensor.dtype, tensor.shape) != (storage.device, storage.dtype, storage.shape):
-                tensor.data = storage
-            if tensor.is_sparse or not torch.equal(tensor.detach().cpu(), values):
-                tensor.data.copy_(values)
-
-    return restore
-
-
-def _save_gradients(model: nn.Module) -> Callable[[], None]:
-    saved = [(tensor, tensor.grad) for tensor in tensors_of(model).values() if tensor.is_leaf]
-
-    def restore() -> None:
-        for tensor, gradient in saved:
-            tensor.grad = gradient
-
-    return restore
+def _stand_ins(
+    model: nn.Module,
+    beside: Sequence[Any],
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+    whole: bool,
+) -> StandIns:
+    stand_ins: StandIns = {}
+    for module in beside:
+        if isinstance(module, nn.Module):
+            stand_ins |= make_stand_ins(module, device, dtype)
+    if not sharding.fsdp_states(model):
+        return stand_ins | make_stand_ins(model, device, dtype)
+    if whole:
+        return (
+            stand_ins
+            | make_stand_ins(model, device, dtype)
+            | sharding.gathered_stand_ins(model, device, dtype)
+        )
+    return {key: each for key, each in stand_ins.items() if not is_composite(each)}
 
 
-def _swap_in_copies(model: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> bool:
-    """Replaces tensors that lie elsewhere by copies, so ties survive and the originals are never touched."""
-    parameters = {id(parameter) for parameter in model.parameters()}
-    copies: dict[int, torch.Tensor] = {}
-    registered = parameters | {id(buffer) for buffer in model.buffers()}
-    for tensor in tensors_of(model).values():
-        # As with `model.to(dtype)`, a table kept as a plain attribute keeps its precision.
-        cast = tensor.is_floating_point() and (id(tensor) in registered or tensor.requires_grad)
-        moved = tensor.detach().to(device, dtype if cast else None)
-        if (moved.device, moved.dtype) != (tensor.device, tensor.dtype) or not tensor.is_leaf:
-            moved = nn.Parameter(moved, False) if id(tensor) in parameters else moved
-            vars(moved).update({key: value for key, value in vars(tensor).items() if key not in vars(moved)})
-            copies[id(tensor)] = moved.requires_grad_(tensor.requires_grad)
-    for module in model.modules():
-        for holder in _holders(module):
-            holder.update({name: copies[id(value)] for name, value in holder.items() if id(value) in copies})
-    return bool(copies)
+def _other_repairs(found: Reach, device: torch.device) -> list[Repair]:
+    repairs = [generator_repair(generator) for generator in found.generators]
+    repairs += [("the random state", save_random_state(device))]
+    repairs += [("Megatron's random state", megatron.save_tracker_state())]
+    for tensor in found.tensors:
+        if tensor.is_leaf:
+            repairs.append(("a gradient", partial(_give_back, tensor, tensor.grad, tensor.requires_grad)))
+    return repairs
+
+
+def _give_back(tensor: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
+    if tensor.requires_grad != requires_grad:
+        tensor.detach_().requires_grad_(requires_grad)
+    if tensor.grad is not gradient:
+        tensor.grad = gradient
+
+
+def _take_gradients(found: Reach) -> list[Tensor]:
+    """Takes the user's gradients off their tensors, so that nothing adds to them, and returns them."""
+    gradients = []
+    for tensor in found.tensors:
+        if tensor.is_leaf and tensor.grad is not None:
+            gradients.append(tensor.grad)
+            tensor.grad = None
+    return gradients
+
+
+def _as_in_training(loan: Loan, dtype: torch.dtype | None, whole: bool) -> None:
+    model = loan.model
+    loan.left_out += wrappers.bypass_data_parallelism(model)
+    if isinstance(model, Chunks):
+        loan.left_out.append(
+            "Only this rank's pipeline chunks ran, each on the last one's output or on noise."
+        )
+    if any(getattr(tensor, "_post_accumulate_grad_hooks", None) for tensor in loan.originals.values()):
+        loan.left_out.append("Hooks that run once a gradient is accumulated were not run.")
+    if whole:
+        _make_plain(loan, dtype)
+    else:
+        _use_gradient_buffers(loan)
+    # PEFT leaves a new wrapper in training mode around a model that was loaded for evaluation.
+    if not all(module.training for module in wrappers.nesting(model).values()):
+        model.train()
+
+
+def _make_plain(loan: Loan, dtype: torch.dtype | None) -> None:
+    if sharding.fsdp_states(loan.model):
+        sharding.switch_off(loan.model, dtype)
+        loan.left_out.append("FSDP2's gathering and reduction were not run.")
+    for parameter in loan.model.parameters():
+        if id(parameter) in loan.originals:
+            vars(parameter).pop("main_grad", None)
+    fusing = [each for each in loan.model.modules() if getattr(each, "gradient_accumulation_fusion", False)]
+    for module in fusing:
+        vars(module)["gradient_accumulation_fusion"] = False
+    if fusing:
+        loan.left_out.append("Gradient-accumulation fusion was switched off.")
+
+
+def _use_gradient_buffers(loan: Loan) -> None:
+    """Has gradients end up in a buffer where the wrapper would put them in one, since that saves memory."""
+    viewing = [each for each in wrappers.torch_ddp(loan.model) if each.gradient_as_bucket_view]
+    bucketed = {id(parameter) for wrapper in viewing for parameter in wrapper.parameters()}
+    for parameter in loan.model.parameters():
+        if id(parameter) not in loan.originals or not parameter.requires_grad:
+            continue
+        attributes, original = vars(parameter), loan.original(parameter)
+        if id(parameter) in bucketed:
+            attributes["main_grad"] = torch.zeros_like(parameter)
+        elif "main_grad" in attributes and memory_of(original) != memory_of(parameter):
+            attributes["main_grad"] = torch.zeros_like(attributes["main_grad"], device=parameter.device)
+        if "main_grad" in attributes:
+            parameter.register_post_accumulate_grad_hook(gather_into_main_grad)

@@ -11,6 +11,7 @@ from nbpkg.errors import Error
 from nbpkg.stepping.tensors import tensors_in
 
 Loss = Callable[..., Any]  # `loss(output)`, or a criterion: `loss(output, target)`
+OWN_LOSS = "the output's own"
 
 
 def takes_target(loss: Loss | None) -> bool:
@@ -41,7 +42,9 @@ class Objective:
             total, self.name = _default_loss(output)
             return total
         total = self.loss(output, *targets)
-        self.name = getattr(self.loss, "__name__", type(self.loss).__name__).replace("<lambda>", "`loss=`")
+        self.name = getattr(self.loss, "__name__", type(self.loss).__name__).replace(
+            "<lambda>", "the one given"
+        )
         if isinstance(total, Mapping) and (terms := _terms(total)):
             total, self.name = _summed(terms)
         if not isinstance(total, torch.Tensor):
@@ -85,7 +88,7 @@ def _terms(output: Any) -> dict[str, list[torch.Tensor]]:
 
 def _summed(terms: dict[str, list[torch.Tensor]]) -> tuple[torch.Tensor, str]:
     first, *rest = (_mean(tensor) for floats in terms.values() for tensor in floats)
-    name = "the output's own" if list(terms) == ["loss"] else " + ".join(terms)
+    name = OWN_LOSS if list(terms) == ["loss"] else " + ".join(terms)
     return sum(rest, first), name
 
 

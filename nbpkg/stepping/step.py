@@ -1,113 +1,57 @@
 """One training step, forward and backward, with a meter told which block is at work."""
 
-import copy
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from nbpkg.errors import Error
-from nbpkg.runtime import megatron
+from nbpkg.runtime import megatron, ranks
 from nbpkg.runtime.meters import Meter
 from nbpkg.runtime.randomness import save_random_state
-from nbpkg.stepping.loan import tensors_of
+from nbpkg.stepping.autocast import autocasting
+from nbpkg.stepping.batch import Batch
+from nbpkg.stepping.loan import Loan
+from nbpkg.stepping.loss import Loss, Objective
+from nbpkg.stepping.tensors import local, tensors_of
+from nbpkg.stepping.update import update
 
-Inputs = dict[str, Any]
-Loss = Callable[[Any], torch.Tensor]
 Mark = Callable[[str], None]  # says that the block of this name starts now
-Forward = Callable[[Inputs, Mark], Any]
+Forward = Callable[[Batch, Mark], Any]
 WHOLE = "(whole model)"
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    found = []
-    for leaf in tree_leaves(value):
-        if isinstance(leaf, torch.Tensor):
-            found.append(leaf)
-        elif isinstance(leaf, Mapping):
-            found += tensors_in(list(leaf.values()))
-        elif is_dataclass(leaf):
-            found += tensors_in([getattr(leaf, each.name, None) for each in fields(leaf)])
-    return found
-
-
-def frozen(value: Any) -> Any:
-    """`value` with its tensors copied out of the graph."""
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
-
-
-def default_loss(output: Any) -> torch.Tensor:
-    """The output's own loss, else the mean of its first floating tensor."""
-    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    for tensor in tensors_in([own, output]):
-        if tensor.is_floating_point():
-            return tensor.mean() if tensor.ndim else tensor
-    raise Error(f"The output, a {type(output).__name__}, has no floating tensor. Pass `loss=`.")
-
-
-def check_inputs(inputs: Any) -> Inputs:
-    if not isinstance(inputs, Mapping) or not all(isinstance(key, str) for key in inputs):
-        raise Error(
-            f"`inputs` must be a dict of the model's keyword arguments, not a {type(inputs).__name__}."
-        )
-    return dict(inputs)
-
-
-def placed(value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
-    """`value` with its tensors on `device`, and the floating ones in `dtype`."""
-    return _with_tensors(
-        value, lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None)
-    )
-
-
-def _with_tensors(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A deep copy in which each tensor is converted, and starts a graph of its own."""
-    memo = {id(t): convert(t.detach()).requires_grad_(t.requires_grad) for t in tensors_in(value)}
-
-    def copied(leaf: Any) -> Any:
-        try:
-            return leaf if callable(leaf) else copy.deepcopy(leaf, memo)
-        except Exception:  # a process group, say
-            return leaf
-
-    return tree_map(copied, value)
+UPDATE = ("optimizer", "update")
 
 
 class Step:
     """A borrowed model with one batch. It can take the same step any number of times."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        inputs: Inputs,
-        loss: Loss | None,
-        device: torch.device,
-        rewind: Callable[[], None],
+        self, loan: Loan, batch: Batch, loss: Loss | None, autocast: torch.dtype | None = None
     ) -> None:
-        self.model, self.inputs, self.loss, self.device = model, inputs, loss or default_loss, device
-        self._rewind_generators = save_random_state(device)
-        self._rewinds = [rewind, self._rewind_generators, megatron.save_tracker_state()]
-        self._trained = {name: tensor for name, tensor in tensors_of(model).items() if tensor.requires_grad}
-        self._batch: Inputs = {}
+        self.loan, self.model, self.device = loan, loan.model, loan.device
+        self.batch, self.objective, self.autocast = batch, Objective(loss), autocast
+        self.trained = {
+            name: tensor for name, tensor in tensors_of(self.model).items() if tensor.requires_grad
+        }
+        self._rewind_generators = save_random_state(self.device)
+        self._rewinds = [loan.rewind, self._rewind_generators, megatron.save_tracker_state()]
+        self._running = Batch()
 
-    def uncut(self, inputs: Inputs, mark: Mark) -> Any:
+    def uncut(self, batch: Batch, mark: Mark) -> Any:
         mark(WHOLE)
-        return self.model(**inputs)
+        return batch.give_to(self.model)
 
     def rewind(self) -> None:
-        """The next run will see the weights, buffers and random numbers that the first one saw."""
+        """Has the next run see the weights, buffers and random numbers that the first one saw."""
         for rewind in self._rewinds:
             rewind()
 
-    def run(self, forward: Forward, meter: Meter) -> torch.Tensor:
-        """Returns the loss. The meter's labels are (block, "forward") and (block, "backward")."""
+    def run(self, forward: Forward, meter: Meter, updating: bool = False) -> torch.Tensor:
+        """Returns the loss. The meter's labels are (block, "forward"), (block, "backward") and `UPDATE`."""
+        ranks.check_in()
         self.clear_gradients()
         self._rewind_generators()  # so that every run drops the same layers
-        self._batch = batch = self.fresh_batch()
+        self._running = batch = self.fresh_batch()
         starts: list[tuple[int, str]] = []
         wrapped = False
 
@@ -120,12 +64,10 @@ class Step:
             starts.append((number - wrapped, block))
             meter.mark((block, "forward"))
 
-        with meter.running():
-            loss = self.loss(forward(batch, mark))
+        with autocasting(self.device, None), meter.running():
+            with autocasting(self.device, self.autocast):
+                loss = self.objective(forward(batch, mark), batch.targets)
             meter.mark(None)
-            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-                got = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-                raise Error(f"The loss must be a tensor with one element, and is of {got}.")
             if loss.requires_grad:
                 hooks = _mark_backward(loss, starts, meter)
                 meter.mark((starts[-1][1], "backward"))
@@ -133,35 +75,39 @@ class Step:
                 meter.mark(None)
                 for hook in hooks:
                     hook.remove()
-        return loss.detach()
+            if updating:
+                self.update(meter)
+        return local(loss.detach())
 
-    def fresh_batch(self) -> Inputs:
-        """A copy of the inputs, for a model that writes to them."""
-        return _with_tensors(self.inputs, torch.clone)
+    def update(self, meter: Meter) -> None:
+        """Takes the optimizer's step, on the gradients of the last run."""
+        with autocasting(self.device, None):
+            meter.mark(UPDATE)
+            update(self.loan.optimizer, self.model)
+            meter.mark(None)
+
+    def fresh_batch(self) -> Batch:
+        """Returns a copy of the batch, for a model that writes to it."""
+        return self.batch.converted(torch.clone)
 
     def clear_gradients(self) -> None:
-        for tensor in self._trained.values():
+        for tensor in self.trained.values():
             tensor.grad = None
             if hasattr(tensor, "main_grad"):
                 tensor.main_grad.zero_()
+        if self.loan.optimizer is not None:  # Megatron's has gradients of its own, in float32
+            self.loan.optimizer.zero_grad()
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        """Those of the last run, on the host, by parameter or input."""
-        tensors = dict(self._trained)
-        for key, value in self._batch.items():
-            tensors |= {f"inputs[{key!r}]" + "'" * n: t for n, t in enumerate(tensors_in(value)) if t.is_leaf}
+        """Returns those of the last run, on the host, by parameter or input."""
+        inputs = {name: tensor for name, tensor in self._running.tensors().items() if tensor.is_leaf}
         found = {}
-        for name, tensor in tensors.items():
-            # Where Megatron accumulates into `main_grad` itself, `grad` is a placeholder.
-            fused = getattr(tensor, "grad_added_to_main_grad", False)
-            gradient = tensor.main_grad.clone() if fused or _only_main(tensor) else tensor.grad  # type: ignore[attr-defined]
-            if gradient is not None:
-                found[name] = gradient.detach().to_dense().cpu()
+        for name, tensor in (self.trained | inputs).items():
+            if hasattr(tensor, "main_grad") and tensor.main_grad.any():
+                found[name] = tensor.main_grad.to("cpu", copy=True)
+            elif tensor.grad is not None:
+                found[name] = local(tensor.grad.detach()).to_dense().cpu()
         return found
-
-
-def _only_main(tensor: torch.Tensor) -> bool:
-    return tensor.grad is None and hasattr(tensor, "main_grad")
 
 
 def _mark_backward(loss: torch.Tensor, starts: list[tuple[int, str]], meter: Meter) -> list[Any]:

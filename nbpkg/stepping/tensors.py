@@ -61,3 +61,21 @@ def with_tensors(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) ->
             return leaf
 
     return tree_map(copied, value)
+
+
+def memory_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Returns the identity and the size of the memory that a tensor keeps alive."""
+    storage = storage_of(tensor)
+    return storage._cdata, storage.nbytes()
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    tensor = local(tensor)
+    if tensor.is_sparse:
+        return tensor._values().untyped_storage()
+    return (tensor if tensor.layout == torch.strided else tensor.values()).untyped_storage()
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Returns whether a tensor has a shape and no memory, as FSDP's gathered weights have between uses."""
+    return tensor.layout == torch.strided and tensor.numel() > 0 and memory_of(tensor)[1] == 0

@@ -5,7 +5,7 @@ from functools import partial
 import pandas as pd
 
 import nbpkg
-from nbpkg.stepping.step import default_loss
+from nbpkg.stepping.loss import Objective
 from tests.benchmarks.peers import allocator_peak, race, seconds
 
 MODELS = {
@@ -21,7 +21,7 @@ MODELS = {
 def row(model, inputs):
     result = nbpkg.profile(model, inputs, device="cpu", repeats=21, progress=False)
     totals = result.totals.iloc[0]
-    peak = allocator_peak(model, lambda: default_loss(model(**inputs)).backward())
+    peak = allocator_peak(model, lambda: Objective(None)(model(**inputs)).backward())
     return {
         "step ms": totals.step_ms,
         "blocks/step": totals.explained,

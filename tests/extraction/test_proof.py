@@ -109,7 +109,7 @@ def test_an_undeterministic_model_is_proven_within_rounding_and_no_further():
     ("call", "message"),
     [
         (lambda m, i: nbpkg.extract(print, i), "must be a torch.nn.Module"),
-        (lambda m, i: nbpkg.extract(m, [1], adapters=table()), "must be a dict"),
+        (lambda m, i: nbpkg.extract(m, 1, adapters=table()), "must be a dict"),
         (lambda m, i: nbpkg.extract(m, {"token": 1}, adapters=table()), "model itself fails.*'token'"),
         (lambda m, i: nbpkg.extract(m, i, adapters=[]), "at least one"),
         (lambda m, i: nbpkg.extract(m, i, adapters=table(), loss=lambda x: x.repeat(2)), "one element"),

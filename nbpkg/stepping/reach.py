@@ -1,0 +1,98 @@
+"""Everything that a step could change, found by following attributes from a model or an optimizer."""
+
+import random
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+_PLAIN = {str, int, float, bool, bytes, type(None)}
+_MAX_HOPS = 2  # through objects of unknown kind, which may lead to a whole trainer with its data
+_MAX_ARRAY_BYTES = 2**26  # a larger array is a data set
+_WRAPPERS = ("megatron.", "mindspeed", "torch.distributed.fsdp.")  # their state is followed to its end
+_THREADING = (threading.Thread, threading.Condition, type(threading.Lock()), type(threading.RLock()))
+
+
+@dataclass
+class Reach:
+    """What can be reached, each thing once."""
+
+    objects: list[Any] = field(default_factory=list)
+    containers: list[tuple[str, Container]] = field(default_factory=list)  # with names; `vars` among them
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    arrays: list[np.ndarray] = field(default_factory=list)
+    generators: list[Any] = field(default_factory=list)
+
+
+def reach(roots: Iterable[Any]) -> Reach:
+    found, seen = Reach(), set[int]()
+    pending = deque((root, type(root).__name__, 0) for root in roots)
+    while pending:
+        value, name, hops = pending.popleft()
+        if type(value) in _PLAIN or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            found.tensors.append(value)
+            pending += [(inner, name, hops) for inner in _tensors_behind(value)]
+        elif isinstance(value, GENERATORS):
+            found.generators.append(value)
+        elif type(value) is np.ndarray and value.nbytes <= _MAX_ARRAY_BYTES:
+            found.arrays.append(value)
+        elif isinstance(value, dict | list | set | deque | tuple):
+            if not isinstance(value, tuple):
+                found.containers.append((name, value))
+            pending += [(item, name, hops) for item in items_of(value) if type(item) not in _PLAIN]
+        elif _is_followed_to_its_end(value) or (hops < _MAX_HOPS and _is_helper(value)):
+            hops = 0 if _is_followed_to_its_end(value) else hops + 1
+            owner = type(value).__name__
+            found.objects.append(value)
+            found.containers.append((f"the attributes of {owner}", vars(value)))
+            pending += [(item, f"{owner}.{key}", hops) for key, item in vars(value).items()]
+    return found
+
+
+def items_of(container: Container | tuple[Any, ...]) -> list[Any]:
+    """Returns a container's items, and for a dict its keys and then its values."""
+    return [*container.keys(), *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _tensors_behind(tensor: Any) -> list[torch.Tensor]:
+    """Returns the parts of a DTensor or a quantised tensor, and what Megatron hangs on a parameter."""
+    names = tensor.__tensor_flatten__()[0] if is_composite(tensor) else []
+    values = [getattr(tensor, name, None) for name in [*names, "main_grad", "main_param"]]
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def is_composite(tensor: torch.Tensor) -> bool:
+    """Returns whether a tensor has no memory of its own, and keeps its values in other tensors."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def _is_followed_to_its_end(value: Any) -> bool:
+    if isinstance(value, nn.Module | torch.optim.Optimizer):
+        return True
+    return type(value).__module__.startswith(_WRAPPERS) and _has_attributes(value)
+
+
+def _is_helper(value: Any) -> bool:
+    """Returns False for loggers, queues, data loaders and all else that another thread may be changing."""
+    package = type(value).__module__.partition(".")[0]
+    if package == "torch" or isinstance(value, torch.utils.data.Dataset) or not _has_attributes(value):
+        return False
+    if package in sys.stdlib_module_names and type(value).__name__ not in ("SimpleNamespace", "Namespace"):
+        return False
+    return not any(isinstance(each, _THREADING) for each in vars(value).values())
+
+
+def _has_attributes(value: Any) -> bool:
+    return type(value).__dictoffset__ != 0 and isinstance(vars(value), dict)
