@@ -67,5 +67,5 @@ def profile_layers(path: PathLike, grid: dict[str, list[Any]], dtype: str | None
                 {"micro_batch": [1, 2], "seq_length": [workload.seq_length]} | grid | {"tp": [tp], "sp": [sp]}
             )
             parts.append(profile(Layers(gpt), batch, grid=points, **options))
-            parts[-1]._job = None  # which would keep the model
+            parts[-1]._request = None  # which would keep the model
     return Profile._joining(parts, model=as_path(path).name)

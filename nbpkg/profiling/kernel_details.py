@@ -9,7 +9,8 @@ import pandas as pd
 
 from nbpkg import __version__
 from nbpkg.errors import Error
-from nbpkg.profiling.operators import OPERATOR_COLUMNS, Operators, summed
+from nbpkg.profiling.columns import OPERATOR_COLUMNS
+from nbpkg.profiling.operators import Operators, summed
 from nbpkg.runtime.files import PathLike, as_path, read_text
 
 _MAX_BYTES = 2 * 2**30

@@ -2,89 +2,151 @@
 
 import time
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nbpkg.extraction.blocks import Blocks, Part
-from nbpkg.profiling.counters import Counters
+from nbpkg.profiling.columns import Row
+from nbpkg.profiling.flops import FlopCounter
+from nbpkg.profiling.ledger import Ledger
+from nbpkg.profiling.resident import Held, resident
+from nbpkg.profiling.saved import SavedBytes
 from nbpkg.runtime import ranks
-from nbpkg.runtime.meters import Span, Stopwatch, memory_meter, peak_of
-from nbpkg.stepping.step import Forward, Step
+from nbpkg.runtime.devices import dtype_name
+from nbpkg.runtime.meters import Meters, Span, Stopwatch, memory_meter, peak_of
+from nbpkg.stepping.step import UPDATE, Step
 
-Row = dict[str, Any]
 Times = Mapping[Hashable, float]
 DIRECTIONS = ("forward", "backward")
-_REPEATS, _BUDGET_S = range(3, 31), 1.5  # by default, as many repeats as fit the budget
+_FEWEST, _MOST, _BUDGET_S = 3, 30, 1.5  # by default, as many repeats as fit the budget
+_AMONG_STRANGERS = 5  # where a clock must not decide
 
 
 def measure(step: Step, blocks: Blocks, spans: list[Span], repeats: int | None) -> dict[str, list[Row]]:
-    """Rows for the tables of a Profile. The proof has warmed the model up, and measured the chain's `spans`."""
-    counters = Counters(step.model)
-    step.run(blocks.chain, counters)
-    whole_spans = spans if blocks.in_place else _memory(step, step.uncut)
+    """Returns rows for the tables of a Profile. The proof has warmed the model up, and measured `spans`."""
+    owners = {name: part.block for part in blocks.parts for name in part.parameters}
+    peak = peak_of(spans) if blocks.in_place else _peak(step, updating=False)
     chained, uncut = _times(step, blocks, repeats)
+    totals = _statistics("step", uncut) | {"cold_ms": sum(blocks.cold_ms.values())}
+    totals |= {"peak_bytes": peak, "repeats": len(uncut), "proof": blocks.proof}
 
-    def summed(values: Mapping[Hashable, Any], parts: list[Part], *directions: str) -> Any:
-        return sum(values.get((part.label, way), 0) for part in parts for way in directions or DIRECTIONS)
+    updating = step.loan.optimizer is not None
+    held: list[Held] = []
+    if updating:
+        _update_ms(step)  # a first update makes the optimizer's state
+        held = resident(step, owners)
+        totals["training_peak_bytes"] = peak = sum(each.size for each in held) + _peak(step, updating)
+    counted = _Counted(FlopCounter(step.model), SavedBytes(step.model), spans, chained, blocks.cold_ms)
+    ledger = Ledger(step, {part.label: part.block for part in blocks.parts}, owners)
+    step.run(blocks.chain, Meters(counted.work, counted.saved, ledger), updating)
+    if updating:
+        totals |= _statistics("update", [_update_ms(step) for _ in uncut])
 
-    def row(parts: list[Part]) -> Row:
+    groups: dict[str, list[Part]] = {}
+    for part in blocks.parts:
+        groups.setdefault(part.block, []).append(part)
+    table = [counted.row(parts) for parts in groups.values()]
+    totals["explained"] = sum(row["forward_ms"] + row["backward_ms"] for row in table) / totals["step_ms"]
+    return {
+        "table": table,
+        "layers": [counted.row([p]) | {"layer": p.label.removesuffix(" (call 1)")} for p in blocks.parts],
+        "totals": [totals],
+        "samples": [
+            {"block": block, "repeat": repeat} | {f"{way}_ms": _summed(run, parts, way) for way in DIRECTIONS}
+            for block, parts in groups.items()
+            for repeat, run in enumerate(chained)
+        ],
+        "peak_tensors": ledger.at_peak(held, peak),
+        "timeline": ledger.timeline(held),
+    }
+
+
+@dataclass
+class _Counted:
+    """All that is known by label."""
+
+    work: FlopCounter
+    saved: SavedBytes
+    spans: list[Span]
+    runs: list[Times]
+    cold_ms: Times
+
+    def row(self, parts: list[Part]) -> Row:
         labels = {(part.label, way) for part in parts for way in DIRECTIONS}
-        times = {way: [summed(run, parts, way) for run in chained] for way in DIRECTIONS}
-        flops, seconds = summed(counters.flops, parts), sum(np.median(list(times.values()), axis=1)) / 1e3
+        times = {way: [_summed(run, parts, way) for run in self.runs] for way in DIRECTIONS}
+        flops, seconds = _summed(self.work.flops, parts), sum(map(np.median, times.values())) / 1e3
+        uncounted = {name for label in labels for name in self.work.uncounted.get(label, ())}
+        dtypes = {dtype_name(dtype) for label in labels for dtype in self.work.dtypes.get(label, ())}
         return {
             "block": parts[0].block,
             "count": sum(part.count for part in parts),
             "params": sum(sum(part.parameters.values()) for part in parts),
             "flops": flops,
             "flops_per_s": flops / seconds if seconds else None,
-            "forward_flops": summed(counters.flops, parts, "forward"),
+            "forward_flops": _summed(self.work.flops, parts, "forward"),
+            "recompute_flops": _summed(self.work.recomputed, parts),
+            "uncounted": ", ".join(sorted(uncounted)),
+            "computed_in": ", ".join(sorted(dtypes)),
             **_statistics("forward", times["forward"]),
             **_statistics("backward", times["backward"]),
-            "cold_ms": summed(blocks.cold_ms, parts),
-            "activation_bytes": summed(counters.saved_bytes, parts),
-            "peak_bytes": peak_of([span for span in spans if span.label in labels]),
+            "cold_ms": _summed(self.cold_ms, parts),
+            "activation_bytes": _summed(self.saved.by_label, parts),
+            "peak_bytes": peak_of([span for span in self.spans if span.label in labels]),
         }
 
-    groups: dict[str, list[Part]] = {}
-    for part in blocks.parts:
-        groups.setdefault(part.block, []).append(part)
-    layers = [row([part]) | {"layer": part.label.removesuffix(" (call 1)")} for part in blocks.parts]
-    table = [row(parts) for parts in groups.values()]
-    totals: Row = _statistics("step", uncut) | {"cold_ms": sum(blocks.cold_ms.values())}
-    explained = sum(each["forward_ms"] + each["backward_ms"] for each in table) / totals["step_ms"]
-    samples = [
-        {"block": block, "repeat": repeat} | {f"{way}_ms": summed(run, parts, way) for way in DIRECTIONS}
-        for block, parts in groups.items()
-        for repeat, run in enumerate(chained)
-    ]
-    more = {"peak_bytes": peak_of(whole_spans), "explained": explained, "repeats": len(uncut)}
-    totals |= more | {"proof": blocks.proof}
-    return {"table": table, "layers": layers, "totals": [totals], "samples": samples}
+
+def _summed(values: Mapping[Hashable, Any], parts: list[Part], *directions: str) -> Any:
+    return sum(values.get((part.label, way), 0) for part in parts for way in directions or DIRECTIONS)
 
 
-def _memory(step: Step, forward: Forward) -> list[Span]:
+def _peak(step: Step, updating: bool) -> int:
     meter = memory_meter(step.device)
-    step.run(forward, meter)
-    return meter.spans
+    step.run(step.uncut, meter, updating)
+    return peak_of(meter.spans)
+
+
+def _update_ms(step: Step) -> float:
+    ranks.check_in()
+    clock = Stopwatch(step.device)
+    with clock.running():
+        step.update(clock)
+    return clock.ms[UPDATE]
 
 
 def _times(step: Step, blocks: Blocks, repeats: int | None) -> tuple[list[Times], list[float]]:
-    """The chain and the uncut model take turns, so that a change in the machine's speed touches both."""
+    """Times the chain and the uncut model in turns, so that a change in the machine's speed touches both."""
     chained: list[Times] = []
     uncut: list[float] = []
     deadline = time.perf_counter() + _BUDGET_S
-    # Ranks that share a model must take the same number of steps.
-    while len(uncut) < (repeats or _REPEATS[-all(ranks.gather(time.perf_counter() < deadline))]):
+    while len(uncut) < (repeats or _wanted(deadline)):
         parts, whole = Stopwatch(step.device), Stopwatch(step.device)
         step.run(blocks.chain, parts)
         step.run(step.uncut, whole)
         chained.append(parts.ms)
         uncut.append(sum(whole.ms.values()))
-    # In training, every rank waits for the slowest.
-    return max(ranks.gather((chained, uncut)), key=lambda times: sum(times[1]))
+    return _of_the_slowest_rank(chained, uncut)
 
 
-def _statistics(name: str, samples: list[float]) -> dict[str, float]:
+def _wanted(deadline: float) -> int:
+    """Returns how many repeats to take, which is the same on every rank."""
+    if ranks.has_strangers():
+        return _AMONG_STRANGERS
+    return _MOST if all(ranks.gather(time.perf_counter() < deadline)) else _FEWEST
+
+
+def _of_the_slowest_rank(chained: list[Times], uncut: list[float]) -> tuple[list[Times], list[float]]:
+    """In training, every rank waits for the slowest. Pipeline stages, whose blocks differ, keep their own times."""
+    labels = list(chained[0])
+    own = {"labels": repr(labels), "chained": [[run.get(at, 0) for at in labels] for run in chained], "uncut": uncut}
+    every = ranks.gather(own)
+    if any(each["labels"] != own["labels"] for each in every):
+        return chained, uncut
+    slowest = max(every, key=lambda each: sum(each["uncut"]))
+    return [dict(zip(labels, run, strict=True)) for run in slowest["chained"]], slowest["uncut"]
+
+
+def _statistics(name: str, samples: list[float]) -> Row:
     low, median, high = map(float, np.percentile(samples, [25, 50, 75]))
     return {f"{name}_ms": median, f"{name}_spread_ms": high - low}

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from nbpkg.profiling.columns import OPERATOR_COLUMNS
 from nbpkg.results import display, plots
 from nbpkg.results.base import Result
 
@@ -12,10 +13,6 @@ if TYPE_CHECKING:
 
     from nbpkg.results.explorer import Explorer
 
-OPERATOR_COLUMNS = dict.fromkeys(["operator", "direction", "shapes", "core"], "str") | {
-    "calls": "Int64",
-    "time_ms": "float64",
-}
 _KEYS = ["operator", "direction", "shapes", "core"]
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,29 +11,31 @@ from torch import nn
 
 from nbpkg.adapters.records import BlockAdapter
 from nbpkg.errors import Error, check_count, describe
+from nbpkg.extraction.blocks import Blocks
 from nbpkg.extraction.extract import proven_blocks
-from nbpkg.profiling.measure import Row, measure
-from nbpkg.profiling.result import COLUMNS, Profile
+from nbpkg.profiling.columns import COLUMNS, Point, Row
+from nbpkg.profiling.measure import measure
+from nbpkg.profiling.result import Profile
 from nbpkg.profiling.tracing import operator_rows
-from nbpkg.runtime import devices
+from nbpkg.runtime import devices, ranks
 from nbpkg.runtime.files import without_paths
 from nbpkg.runtime.grid import cell, expand
 from nbpkg.runtime.meters import Meter, memory_meter
 from nbpkg.runtime.progress import progress_bar
 from nbpkg.runtime.provenance import provenance
 from nbpkg.runtime.randomness import seed_everything
-from nbpkg.stepping.batch import read_batch
-from nbpkg.stepping.loan import borrowed
+from nbpkg.stepping.autocast import choose_autocast
+from nbpkg.stepping.batch import Inputs, read_batch
+from nbpkg.stepping.loan import Loan, borrowed
 from nbpkg.stepping.loss import Loss
 from nbpkg.stepping.step import WHOLE, Step
-from nbpkg.stepping.wrappers import as_module, is_compiled
-
-Batches = Mapping[str, Any] | Callable[..., Mapping[str, Any]]
+from nbpkg.stepping.update import as_optimizer
+from nbpkg.stepping.wrappers import as_module, is_compiled, name_of
 
 
 def profile(
-    model: nn.Module,
-    inputs: Batches,
+    model: nn.Module | Sequence[nn.Module],
+    inputs: Inputs | Callable[..., Inputs],
     *,
     adapters: Sequence[BlockAdapter] | None = None,
     loss: Loss | None = None,
@@ -43,14 +46,17 @@ def profile(
     seed: int = 0,
     operators: bool = False,
     progress: bool = True,
+    autocast: str | torch.dtype | None = None,
+    optimizer: Any = None,
 ) -> Profile:
     """Measures a training step block by block, after proving that the blocks reproduce the model.
 
     Args:
-        model: It is left as it was found, whatever happens.
-        inputs: The model's keyword arguments. With `grid`, a function from a grid point to them.
+        model: Bare or wrapped, or Megatron's list of chunks. It is left as it was found, whatever happens.
+        inputs: A dict of the model's keyword arguments, or a tuple, a list or one tensor for its positional
+            ones. With `grid`, a function from a grid point to those.
         adapters: Where to cut, as in `extract`.
-        loss: From the model's output to one number, as in `extract`.
+        loss: `loss(output)`, or a criterion, whose target is then the last of `inputs`. As in `extract`.
         grid: Axes and their values, such as `{"micro_batch": [1, 2], "seq_length": [512, 1024]}`.
         device: Where to measure. By default `NBPKG_DEVICE`, else npu, cuda or cpu, whichever is present.
         dtype: Casts weights and floating inputs, for instance to "bfloat16".
@@ -58,10 +64,13 @@ def profile(
         seed: For dropout, and for whatever `inputs` draws.
         operators: Record every block's operators now, so that a saved profile has them too.
         progress: Whether to show a progress bar.
+        autocast: Runs forward and the loss under autocast in this dtype. By default, as autocast is now.
+        optimizer: One of torch's or Megatron's, which is left as it was. With it, the update is timed, and
+            `training_peak_bytes` counts weights, gradients and optimizer state.
 
     A grid point that runs out of memory becomes a row that says so. An interrupt returns the finished points.
     """
-    model = as_module(model)
+    module = as_module(model)
     check_count("seed", seed, least=0)
     if repeats is not None:
         check_count("repeats", repeats)
@@ -71,36 +80,56 @@ def profile(
     if taken := [axis for axis in points[0] if any(axis in columns for columns in COLUMNS.values())]:
         raise Error(f"The grid's axis {taken[0]!r} has the name of a result column. Rename it.")
     chosen = devices.choose_device(device)
-    cast = None if dtype is None else devices.choose_dtype(dtype, chosen)
-    return Job(model, inputs, adapters, loss, chosen, cast, repeats, seed, operators).run(points, progress)
+    request = Request(
+        model=module,
+        inputs=inputs,
+        adapters=adapters,
+        loss=loss,
+        device=chosen,
+        dtype=None if dtype is None else devices.choose_dtype(dtype, chosen),
+        autocast=choose_autocast(autocast, chosen),
+        optimizer=None if optimizer is None else as_optimizer(optimizer, module),
+        repeats=repeats,
+        seed=seed,
+        operators=operators,
+    )
+    return request.run(points, progress)
 
 
 @dataclass
-class Job:
+class Request:
     """What `profile` was asked. A Profile keeps it, to measure more later."""
 
     model: nn.Module
-    inputs: Batches
+    inputs: Inputs | Callable[..., Inputs]
     adapters: Sequence[BlockAdapter] | None
     loss: Loss | None
     device: torch.device
     dtype: torch.dtype | None
+    autocast: torch.dtype | None
+    optimizer: Any
     repeats: int | None
     seed: int
     operators: bool
-    points: dict[str, dict[str, Any]] = field(default_factory=dict)  # as given, by how a table holds them
+    points: dict[str, Point] = field(default_factory=dict)  # as given, by how a table holds them
 
-    def run(self, points: list[dict[str, Any]], progress: bool) -> Profile:
+    def run(self, points: list[Point], progress: bool) -> Profile:
         results: list[dict[str, list[Row]]] = []
-        sources: dict[str, str] = {}
+        meta = provenance(self.device, self.seed) | {
+            "model": name_of(self.model),
+            "weights": without_paths(str(getattr(self.model, "name_or_path", ""))),
+            "compile_disabled": is_compiled(self.model),
+            "optimizer": "" if self.optimizer is None else type(self.optimizer).__name__,
+            "axes": list(points[0]),
+            "sources": {},
+            "caveats": [],
+        }
         try:
-            with (
-                borrowed(self.model, self.device, self.dtype) as rewind,
-                progress_bar(len(points), "profiling", "point", progress) as bar,
-            ):
+            with self._borrowed() as loan, progress_bar(len(points), "profiling", "point", progress) as bar:
                 dtypes = {devices.dtype_name(parameter.dtype) for parameter in self.model.parameters()}
+                meta |= {"dtype": ", ".join(sorted(dtypes)), "ranks": len(ranks.gather(None))}
                 for point in points:
-                    found = self._measure(point, rewind, sources)
+                    found = self._measure(point, loan, meta)
                     place = {axis: cell(value) for axis, value in point.items()}
                     self.points[repr(place)] = point
                     results.append({name: [place | row for row in rows] for name, rows in found.items()})
@@ -110,41 +139,31 @@ class Job:
         except KeyboardInterrupt:
             if not results:
                 raise
-        meta = provenance(self.device, self.seed) | {
-            "model": type(self.model).__name__,
-            "weights": without_paths(str(getattr(self.model, "name_or_path", ""))),
-            "compile_disabled": is_compiled(self.model),
-            "dtype": ", ".join(sorted(dtypes)),
-            "axes": list(points[0]),
-            "interrupted": len(results) < len(points),
-            "sources": sources,
-        }
         rows = {name: [row for found in results for row in found.get(name, [])] for name in COLUMNS}
-        return Profile._from_rows(rows, meta, self)
+        return Profile._from_rows(rows, meta | {"interrupted": len(results) < len(points)}, self)
 
-    def operators_at(self, point: dict[str, Any]) -> list[Row]:
-        with borrowed(self.model, self.device, self.dtype) as rewind:
-            step = self.step(self.points.get(repr(point), point), rewind)
+    def operators_at(self, point: Point) -> list[Row]:
+        with self._borrowed() as loan:
+            step = self._step(self.points.get(repr(point), point), loan)
             return [point | row for row in operator_rows(step, proven_blocks(step, self.adapters, Meter()))]
 
-    def step(self, point: dict[str, Any], rewind: Callable[[], None]) -> Step:
-        rewind.rewind()
-        seed_everything(self.seed, self.device)
-        return Step(
-            rewind,
-            read_batch(self._batch(point), self.model, self.loss).placed(self.device, self.dtype),
-            self.loss,
-        )
+    def _borrowed(self) -> AbstractContextManager[Loan]:
+        return borrowed(self.model, self.device, self.dtype, beside=[self.loss], optimizer=self.optimizer)
 
-    def _measure(
-        self, point: dict[str, Any], rewind: Callable[[], None], sources: dict[str, str]
-    ) -> dict[str, list[Row]]:
+    def _step(self, point: Point, loan: Loan) -> Step:
+        loan.rewind()
+        seed_everything(self.seed, self.device)
+        batch = read_batch(self._inputs_at(point), self.model, self.loss)
+        return Step(loan, batch.placed(self.device, self.dtype), self.loss, self.autocast)
+
+    def _measure(self, point: Point, loan: Loan, meta: dict[str, Any]) -> dict[str, list[Row]]:
         try:
-            step = self.step(point, rewind)
-            blocks = proven_blocks(step, self.adapters, memory := memory_meter(self.device))
-            sources |= {name: block.source for name, block in blocks.items()}
-            found = measure(step, blocks, memory.spans, self.repeats)
-            found["operators"] = operator_rows(step, blocks) if self.operators else []
+            with ranks.failing_as_one():
+                step = self._step(point, loan)
+                blocks = proven_blocks(step, self.adapters, memory := memory_meter(self.device))
+                _describe(blocks, meta)
+                operators = operator_rows(step, blocks) if self.operators else []
+                found = measure(step, blocks, memory.spans, self.repeats) | {"operators": operators}
             outcome = {"status": "ok", "message": ""}
         except Exception as error:
             if not devices.is_out_of_memory(error):
@@ -153,8 +172,8 @@ class Job:
             outcome = {"status": "out of memory", "message": without_paths(describe(error))[:300]}
         return {name: [row | outcome for row in rows] for name, rows in found.items()}
 
-    def _batch(self, point: dict[str, Any]) -> Any:
-        """A function may take the axes by name, or the point as one dict."""
+    def _inputs_at(self, point: Point) -> Inputs:
+        """Calls a function of the grid with the axes by name, or else with the point as one dict."""
         if not callable(self.inputs):
             return self.inputs
         signature = inspect.signature(self.inputs)
@@ -163,7 +182,10 @@ class Job:
         except TypeError:
             if len(signature.parameters) == 1:
                 return self.inputs(dict(point))
-            raise Error(
-                f"`inputs` takes {signature}, which does not fit the grid's axes: {list(point)}."
-            ) from None
+            raise Error(f"`inputs` takes {signature}, which does not fit the grid's axes: {list(point)}.") from None
         return self.inputs(**point)
+
+
+def _describe(blocks: Blocks, meta: dict[str, Any]) -> None:
+    meta["sources"] |= {name: block.source for name, block in blocks.items()}
+    meta["caveats"] = list(dict.fromkeys(meta["caveats"] + blocks.caveats))

@@ -7,39 +7,19 @@ import numpy as np
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
-from nbpkg.profiling import views
-from nbpkg.profiling.operators import OPERATOR_COLUMNS, Operators
+from nbpkg.profiling import derived, views
+from nbpkg.profiling.columns import COLLECTIVES, COLUMNS, OPERATOR_COLUMNS, Point, Row
+from nbpkg.profiling.operators import Operators
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
-from nbpkg.runtime.grid import cell
+from nbpkg.runtime.grid import at, cell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from nbpkg.profiling.profile import Job
+    from nbpkg.profiling.profile import Request
     from nbpkg.results.explorer import Explorer
 
-_TIMES = dict.fromkeys(["forward_ms", "forward_spread_ms", "backward_ms", "backward_spread_ms"], "float64")
-COLUMNS = {
-    "table": {"block": "str"}
-    | dict.fromkeys(["count", "params", "flops", "forward_flops"], "Int64")
-    | _TIMES
-    | {"cold_ms": "float64", "flops_per_s": "float64"}
-    | {"activation_bytes": "Int64", "peak_bytes": "Int64", "status": "str"},
-    "totals": dict.fromkeys(["step_ms", "step_spread_ms", "cold_ms"], "float64")
-    | {"peak_bytes": "Int64", "explained": "float64", "repeats": "Int64"}
-    | dict.fromkeys(["proof", "status", "message"], "str"),
-    "samples": {"block": "str", "repeat": "Int64", "forward_ms": "float64", "backward_ms": "float64"},
-}
-COLUMNS["layers"] = {"layer": "str"} | COLUMNS["table"]
-COLUMNS["operators"] = {"block": "str"} | OPERATOR_COLUMNS
-_COLLECTIVES = {
-    "operation": "str",
-    "ranks": "Int64",
-    "spread": "Int64",
-    "bytes": "Int64",
-    "time_ms": "float64",
-}
 _NOISY = 0.1  # a spread above this share of the median earns a warning
 
 
@@ -51,15 +31,15 @@ def _joined(*tables: pd.DataFrame) -> pd.DataFrame:
 class Profile(Result):
     """Time, memory and arithmetic. `table` has a row for each block at each grid point."""
 
-    _kind, _columns = "profile", COLUMNS | {"collectives": _COLLECTIVES}
+    _kind, _columns = "profile", COLUMNS | {"collectives": COLLECTIVES}
     _compared = ("forward_ms", "backward_ms", "activation_bytes", "peak_bytes")
-    _job: "Job | None" = None
+    _request: "Request | None" = None
 
     @classmethod
-    def _from_rows(cls, rows: dict[str, list[dict[str, Any]]], meta: dict[str, Any], job: "Job") -> "Profile":
+    def _from_rows(cls, rows: dict[str, list[Row]], meta: dict[str, Any], request: "Request") -> "Profile":
         tables = {name: typed_table(rows[name], meta["axes"], columns) for name, columns in COLUMNS.items()}
-        profile = cls(tables | {"collectives": typed_table([], [], _COLLECTIVES)}, meta)
-        profile._job = job
+        profile = cls(tables | {"collectives": typed_table([], [], COLLECTIVES)}, meta)
+        profile._request = request
         return profile
 
     @classmethod
@@ -70,8 +50,8 @@ class Profile(Result):
             tables, parts[0].meta | {"interrupted": any(part.meta["interrupted"] for part in parts)} | meta
         )
 
-    def _add_collectives(self, rows: list[dict[str, Any]]) -> None:
-        self._tables["collectives"] = typed_table(rows, [], _COLLECTIVES)
+    def _add_collectives(self, rows: list[Row]) -> None:
+        self._tables["collectives"] = typed_table(rows, [], COLLECTIVES)
 
     @property
     def collectives(self) -> pd.DataFrame:
@@ -98,22 +78,58 @@ class Profile(Result):
 
         Unless they were recorded already, the model runs once more, under the device's profiler.
         """
-        axes = self.meta["axes"]
-        if unknown := [axis for axis in point if axis not in axes]:
-            raise Error(f"There is no axis {unknown[0]!r}. {suggest(unknown[0], axes)}")
-        point = (self._last_point() or {}) | {axis: cell(value) for axis, value in point.items()}
-        rows = self.table[views.at(self.table, point) & (self.table.status == "ok")].set_index("block")
-        if rows.empty:
-            raise Error(f"Nothing was measured at {point or 'all'}.")
+        axes, point = self.meta["axes"], self._measured_point(point)
+        rows = self.table[at(self.table, point)].set_index("block")
         block = block or (rows.forward_ms + rows.backward_ms).idxmax()
         if block not in rows.index:
             raise Error(f"There is no block {block!r}. {suggest(block, rows.index)}")
-        if not views.at(known := self._tables["operators"], point).any():
+        if not at(known := self._tables["operators"], point).any():
             new = typed_table(self._live().operators_at(point), axes, COLUMNS["operators"])
             known = self._tables["operators"] = _joined(known, new)
-        table = known[views.at(known, point) & (known.block == block)][list(OPERATOR_COLUMNS)]
+        table = known[at(known, point) & (known.block == block)][list(OPERATOR_COLUMNS)]
         origin = {name: self.meta[name] for name in ("device", "device_name", "seed", "versions")}
         return Operators({"table": table.reset_index(drop=True)}, origin | {"subject": block, "point": point})
+
+    def peak_tensors(self, **point: Any) -> pd.DataFrame:
+        """Returns what fills the peak, by block and kind, the largest first. By default at the last point.
+
+        Alike tensors share a row. Weights and optimizer state are among them only if there was an `optimizer=`.
+        """
+        rows = self._memory_table("peak_tensors", self._measured_point(point))
+        rows = rows.rename(columns=lambda name: name.removeprefix("tensor_"))
+        return rows.assign(share=rows["bytes"] / rows["bytes"].sum(), device=self.meta["device"])
+
+    def largest_batch(self, memory_gib: float, axis: str | None = None) -> pd.DataFrame:
+        """Returns the largest batch that is predicted to fit, with a row for each value of the other axes.
+
+        Args:
+            memory_gib: What tensors may use. Leave room for the driver, collectives and fragmentation.
+            axis: The grid's axis that is the batch size, if its name does not say so.
+        """
+        return derived.largest_batch(self, memory_gib, axis)
+
+    def mfu(self, peak_tflops: float) -> pd.DataFrame:
+        """Returns the share of a device's peak rate that the model's own FLOPs take, without recompute.
+
+        Where `uncounted` names an operator, the true share is higher.
+        """
+        return derived.mfu(self, peak_tflops)
+
+    def _memory_table(self, name: str, point: Point) -> pd.DataFrame:
+        if "optimizer" not in self.meta:
+            raise Error("This profile was saved before tensors were traced. Profile the model again.")
+        table = self._tables[name]
+        return table[at(table, point)][list(COLUMNS[name])].reset_index(drop=True)
+
+    def _measured_point(self, given: Point) -> Point:
+        """Returns the last point that was measured, with the values given in place of its own."""
+        axes = self.meta["axes"]
+        if unknown := [axis for axis in given if axis not in axes]:
+            raise Error(f"There is no axis {unknown[0]!r}. {suggest(unknown[0], axes)}")
+        point = (self._last_point() or {}) | {axis: cell(value) for axis, value in given.items()}
+        if not (at(self.totals, point) & (self.totals.status == "ok")).any():
+            raise Error(f"Nothing was measured at {point or 'all'}.")
+        return point
 
     def measure(self, **point: Any) -> "Profile":
         """A new Profile with one more grid point, or with that point measured again."""
@@ -123,21 +139,22 @@ class Profile(Result):
         new = self._live().run([{axis: point[axis] for axis in axes}], progress=False)
         place = new.totals.iloc[0][axes].to_dict()
         for name in COLUMNS:
-            rest = self._tables[name][~views.at(self._tables[name], place)]
+            rest = self._tables[name][~at(self._tables[name], place)]
             new._tables[name] = _joined(rest, new._tables[name])
         new.meta |= {
             "interrupted": self.meta["interrupted"],
             "sources": self.meta["sources"] | new.meta["sources"],
+            "caveats": list(dict.fromkeys(self.meta["caveats"] + new.meta["caveats"])),
         }
         return new
 
-    def _live(self) -> "Job":
-        if self._job is None:
+    def _live(self) -> "Request":
+        if self._request is None:
             raise Error(
                 "This profile was loaded from a file, and has no model to run. Profile the model again, "
                 "with `operators=True` if you want those saved."
             )
-        return self._job
+        return self._request
 
     def compare(self, other: Result) -> pd.DataFrame:
         """Two profiles side by side. `ratio` is the other's time over this one's, and `change` is "faster" or
@@ -158,9 +175,14 @@ class Profile(Result):
             ratio=times[1] / times[0], noise_ms=noise, significant=gap.abs() > noise, change=change
         )
 
-    def plot(self, ax: "Axes | None" = None, *, metric: str = "time") -> "Axes":
-        """Bars of "time", "activation_bytes", "peak_bytes", "flops" or "params"."""
-        return views.plot(self, ax, metric)
+    def plot(self, ax: "Axes | None" = None, *, metric: str = "time", **point: Any) -> "Axes":
+        """Draws bars of "time", "activation_bytes", "peak_bytes", "flops" or "params".
+
+        The metric "memory" is what is held over the step, by kind, at one point: by default the last.
+        """
+        if metric == "memory":
+            return views.plot_memory(self, ax, self._measured_point(point))
+        return views.plot(self, ax, metric, point)
 
     def explore(self) -> "Explorer":
         return views.explore(self)
@@ -172,15 +194,24 @@ class Profile(Result):
         done = self.totals.status == "ok"
         model, blocks = self.meta["model"], display.plural(len(self.meta["sources"]), "block")
         where = f" at {display.plural(done.sum(), 'grid point')}" if self.meta["axes"] else ""
-        text = f"{model} in {blocks}, proven to give its loss and gradients, and measured{where}."
-        text = text if done.any() else f"{model} was not measured."
+        sentences = [f"{model} in {blocks}, proven to give its loss and gradients, and measured{where}."]
+        if not done.any():
+            sentences = [f"{model} was not measured."]
         if not done.all():
-            text += f" {display.plural((~done).sum(), 'point')} ran out of memory."
-        text += " Interrupted before the end of the grid." * self.meta["interrupted"]
-        text += " torch.compile was switched off." * self.meta["compile_disabled"]
-        return text, bool(done.all()) and not self.meta["interrupted"]
+            sentences.append(f"{display.plural((~done).sum(), 'point')} ran out of memory.")
+        if self.meta["interrupted"]:
+            sentences.append("Interrupted before the end of the grid.")
+        if self.meta["compile_disabled"]:
+            sentences.append("torch.compile was switched off.")
+        sentences += self.meta.get("caveats", [])
+        if operators := derived.uncounted_operators(self.table):
+            short = ", ".join(self.table.block[self.table.uncounted != ""].unique())
+            sentences.append(f"FLOPs are incomplete in {short}: nothing is counted for {', '.join(operators)}.")
+        if done.any() and not self.meta.get("optimizer"):
+            sentences.append("Weights and optimizer state are not counted in its memory.")
+        return " ".join(sentences), bool(done.all()) and not self.meta["interrupted"]
 
-    def _last_point(self) -> dict[str, Any] | None:
+    def _last_point(self) -> Point | None:
         done = self.totals[self.totals.status == "ok"]
         return done[self.meta["axes"]].astype(object).iloc[-1].to_dict() if len(done) else None
 
@@ -192,8 +223,12 @@ class Profile(Result):
         axes, done = self.meta["axes"], self.totals[self.totals.status == "ok"]
         parts = [] if (point := self._last_point()) is None else [views.block_table(self, point)]
         columns = ["step_ms", "step_spread_ms", "cold_ms", "peak_bytes", "explained", "proof"]
-        trouble = ["status"] * (len(done) < len(self.totals))
-        parts += [display.paragraph(f"The uncut model, in {escape(self.meta['dtype'])}:")]
+        subject = f"The uncut model, in {views.precision_label(self)}"
+        if self.meta.get("optimizer"):
+            columns[4:4] = ["update_ms", "training_peak_bytes"]
+            subject += f", updated by {self.meta['optimizer']}"
+        trouble = [] if len(done) == len(self.totals) else ["status"]
+        parts += [display.paragraph(f"{escape(subject)}:")]
         parts += [display.table(self.totals[axes + columns + trouble], varying=columns)]
         noisy = (np.maximum(done.step_spread_ms / done.step_ms, (done.explained - 1).abs()) > _NOISY).any()
         warning = f"Noisy: timings of one step differ by over {_NOISY:.0%}. Try more `repeats`."

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
+from nbpkg.profiling.columns import KINDS, Point
 from nbpkg.results import display, plots
+from nbpkg.runtime.grid import at
 from nbpkg.runtime.naming import typed_value
 
 if TYPE_CHECKING:
@@ -21,15 +23,14 @@ METRICS = {
     "flops": "arithmetic",
     "params": "parameters",
 }
-Point = dict[str, Any]
-
-
-def at(table: pd.DataFrame, point: Point) -> pd.Series:
-    """Which rows belong to a grid point."""
-    matches = pd.Series(True, table.index)
-    for axis, value in point.items():
-        matches &= table[axis] == value
-    return matches
+_KIND_COLORS = {
+    "weight": plots.BLUE,
+    "optimizer state": plots.SKY,
+    "other": plots.GREY,
+    "gradient": plots.GREEN,
+    "activation": plots.ORANGE,
+    "temporary": plots.PINK,
+}
 
 
 def _points(profile: "Profile") -> dict[str, Point]:
@@ -60,14 +61,51 @@ def finding(profile: "Profile", point: Point) -> str:
 
 def block_table(profile: "Profile", point: Point) -> str:
     varying = ["forward_ms", "backward_ms", "time_share", "flops_per_s", "activation_bytes", "peak_bytes"]
-    rows = _rows(profile, point)[["block", "count", "params", "flops", *varying]]
+    rows = _rows(profile, point)
+    if rows.uncounted.fillna("").any():
+        varying.append("uncounted")
+    rows = rows[["block", "count", "params", "flops", *varying]]
     # Fused kernels change what is counted, so FLOPs too depend on the device.
     return display.table(rows, ["flops", *varying], bars=["time_share"])
 
 
-def plot(profile: "Profile", ax: "Axes | None", metric: str) -> "Axes":
+def precision_label(profile: "Profile") -> str:
+    """Returns the weights' dtype, and those that products ran in if they are others, as under autocast."""
+    weights = profile.meta["dtype"]
+    ran_in = {name for names in profile.table.computed_in.dropna() if names for name in names.split(", ")}
+    if ran_in <= set(weights.split(", ")):
+        return weights
+    return f"{' and '.join(sorted(ran_in))}, with {weights} weights"
+
+
+def plot_memory(profile: "Profile", ax: "Axes | None", point: Point) -> "Axes":
+    rows = profile._memory_table("timeline", point)
+    totals = profile.totals[at(profile.totals, point)].iloc[0]
+    peak = totals.training_peak_bytes if profile.meta["optimizer"] else totals.peak_bytes
+    scale, unit = display.scaled(peak, *display.BYTES)
+    ax, moments = plots.canvas(ax), rows.operators_run.to_numpy(float)
+    shown = {kind: rows[column].to_numpy(float) / scale for kind, column in KINDS.items() if rows[column].any()}
+    colors = [_KIND_COLORS[kind] for kind in shown]
+    if shown:
+        ax.stackplot(moments, *shown.values(), labels=list(shown), colors=colors, linewidth=0)
+    ax.axhline(peak / scale, color="black", linestyle="--", linewidth=1, label="allocator's peak")
+    starts = rows.groupby("step_phase", sort=False).operators_run.min()
+    for phase, start in starts.items():
+        ax.axvline(start, color="#555555", linewidth=0.5)
+        side = "right" if start > 0.9 * moments[-1] else "left"
+        ax.annotate(f" {phase} ", (start, 1), xycoords=("data", "axes fraction"), ha=side, va="top", fontsize=8)
+    ax.margins(x=0)
+    ax.set_ylim(0, 1.12 * peak / scale or 1)
+    title = f"{profile.meta['model']}: memory over the step" + (f", at {_name(point)}" if point else "")
+    counted = "held" if profile.meta["optimizer"] else "beyond weights and optimizer state"
+    return plots.finish(ax, title, "operators run", f"{counted} ({unit})", profile.meta)
+
+
+def plot(profile: "Profile", ax: "Axes | None", metric: str, only: Point) -> "Axes":
     if metric not in METRICS:
-        raise Error(f"There is no metric {metric!r}. {suggest(metric, METRICS)}")
+        raise Error(f"There is no metric {metric!r}. {suggest(metric, [*METRICS, 'memory'])}")
+    if only:
+        raise Error("These bars show every grid point. Only metric='memory' takes one.")
     points = _points(profile)
     rows = {name: _rows(profile, point).query("status == 'ok'") for name, point in points.items()}
     if len(points) == 1:
@@ -98,7 +136,9 @@ def plot(profile: "Profile", ax: "Axes | None", metric: str) -> "Axes":
     ax.set_yticks(places, map(plots.plain, bars.index))
     ax.set_ylim(max(len(bars), 1) - 0.5, -0.5)
     ax.grid(axis="x", alpha=0.3)
-    title = f"{profile.meta['model']}: {METRICS[metric]} by block, in {profile.meta['dtype']}"
+    title = f"{profile.meta['model']}: {METRICS[metric]} by block, in {precision_label(profile)}"
+    if metric == "flops" and profile.table.uncounted.fillna("").any():
+        title += " (incomplete)"
     side = " × ".join(profile.meta["axes"]) if len(points) > 1 else "block"
     return plots.finish(ax, title, METRICS[metric] + f" ({unit})" * bool(unit), side, profile.meta)
 
@@ -142,6 +182,6 @@ def explore(profile: "Profile") -> "Explorer":
         return [display.note("Measured. The explorer's <code>.result</code> has the new point.")]
 
     explorer.result = profile
-    if profile._job:
+    if profile._request:
         explorer.add_action("Measure", measure, *fields.values())
     return explorer

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from nbpkg.errors import Error, describe
+from nbpkg.results.migrations import migrate
 from nbpkg.runtime.files import PathLike, as_path, read_text
 
 if TYPE_CHECKING:
     from nbpkg.results.base import Result
 
-FORMAT, VERSION = "nbpkg-result", 1
+FORMAT, VERSION = "nbpkg-result", 2
 MAX_BYTES = 512 * 2**20
 # These modules import no torch, so a result opens wherever pandas does.
 _KINDS = {
@@ -66,8 +67,9 @@ def load(path: PathLike) -> "Result":
     if isinstance(version, int) and (version > VERSION or (isinstance(kind, str) and kind not in _KINDS)):
         raise Error(f"{path} was saved by a newer nbpkg (a {kind}, format version {version}). Upgrade nbpkg.")
     try:
-        if version != VERSION:
+        if type(version) is not int or version < 1:
             raise ValueError(f"format_version is {version!r}")
+        migrate(document)
         tables = {name: _table(columns) for name, columns in document["tables"].items()}
         result: Result = pkgutil.resolve_name(_KINDS[str(kind)])(tables, document["meta"])
         for name, columns in result._columns.items():  # a missing part is better found now than at first use

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from nbpkg.errors import Error
 
@@ -34,3 +35,11 @@ def axis_values(name: str, given: Any) -> list[Any]:
 def cell(value: Any) -> Any:
     """An axis value as a table holds it: a number, a truth value or text."""
     return value if isinstance(value, int | float | str) else str(value).removeprefix("torch.")
+
+
+def at(table: pd.DataFrame, point: Mapping[str, Any]) -> pd.Series:
+    """Returns which rows of a table belong to a grid point."""
+    matches = pd.Series(True, table.index)
+    for axis, value in point.items():
+        matches &= table[axis] == value
+    return matches

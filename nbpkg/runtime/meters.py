@@ -34,6 +34,25 @@ class Meter:
         yield
 
 
+class Meters(Meter):
+    """Several meters on one step."""
+
+    def __init__(self, *meters: Meter) -> None:
+        self._meters = meters
+
+    def mark(self, label: Hashable) -> None:
+        self.label = label
+        for meter in self._meters:
+            meter.mark(label)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for meter in self._meters:
+                stack.enter_context(meter.running())
+            yield
+
+
 class Stopwatch(Meter):
     """Milliseconds by label. It waits for the device at each mark, so queued work lands in its own span."""
 

@@ -1,0 +1,89 @@
+"""What a device holds between two training steps: weights, gradient buffers, optimizer state and the batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nbpkg.runtime.devices import backend, dtype_name
+from nbpkg.stepping.reach import is_composite, reach
+from nbpkg.stepping.sharding import fsdp_states
+from nbpkg.stepping.step import WHOLE, Step
+from nbpkg.stepping.tensors import local, memory_of, tensors_in
+from nbpkg.stepping.wrappers import torch_ddp
+
+
+@dataclass
+class Held:
+    """A tensor's memory. Its name is that of its parameter, or of the operator that made it."""
+
+    block: str
+    kind: str
+    name: str
+    size: int
+    shape: str = ""
+    dtype: str = ""
+
+    @classmethod
+    def of(cls, tensor: Tensor, block: str, kind: str, name: str, size: int) -> "Held":
+        return cls(block, kind, name, size, " × ".join(map(str, tensor.shape)), dtype_name(tensor.dtype))
+
+
+def resident(step: Step, owners: dict[str, str]) -> list[Held]:
+    """Returns what is held as a step starts. `owners` has the block of each parameter, by name."""
+    step.clear_gradients()
+    aside = dict(memory_of(tensor) for tensor in step.loan.set_aside if _is_on(tensor, step.device))
+    unclaimed: dict[int, int] = {}  # many tensors may be views of one flat buffer
+    held = []
+    for tensor, kind, name, parameter in _tensors(step):
+        tensor = local(tensor)
+        if _is_on(tensor, step.device) and not is_composite(tensor) and memory_of(tensor)[0] not in aside:
+            identity, size = memory_of(tensor)
+            left = unclaimed.get(identity, size)
+            claimed = min(left, tensor.numel() * tensor.element_size())
+            unclaimed[identity] = left - claimed
+            held.append(Held.of(tensor, owners.get(parameter, WHOLE), kind, name, claimed))
+    held.append(Held(WHOLE, "other", "padding", sum(unclaimed.values())))
+    for wrapper in torch_ddp(step.model):
+        buckets = sum(each.nbytes for each in wrapper.parameters() if each.requires_grad)
+        if wrapper.gradient_as_bucket_view:  # the loan has buffers of its own in their place
+            aside[id(wrapper)] = buckets
+        else:
+            held.append(Held(WHOLE, "gradient", "DDP's buckets", buckets))
+    if step.device.type != "cpu":
+        batch = sum(each.size for each in held if each.name == "the batch")  # the last step's copy of it
+        known = sum(each.size for each in held) + sum(aside.values()) + batch
+        rest = backend(step.device).memory_allocated(step.device) - known
+        held.append(Held(WHOLE, "other", "all else on the device", rest))
+    return [each for each in held if each.size > 0]
+
+
+def _is_on(tensor: Tensor, device: torch.device) -> bool:
+    return local(tensor).device.type == device.type
+
+
+def _tensors(step: Step) -> Iterator[tuple[Tensor, str, str, str]]:
+    """Yields tensors with their kind, name and parameter. One that comes twice keeps its first description."""
+    parameters = dict(step.model.named_parameters())
+    optimizer = reach([step.loan.optimizer])
+    states = [each.state for each in optimizer.objects if isinstance(each, torch.optim.Optimizer)]
+    for name, parameter in parameters.items():
+        yield parameter, "weight", name, name
+    for name, parameter in parameters.items():
+        if hasattr(parameter, "main_grad"):
+            yield parameter.main_grad, "gradient", name, name
+        master = getattr(parameter, "main_param", None)
+        if master is not None:
+            yield master, "optimizer state", f"{name}: float32 copy", name
+        for state in states:
+            entries = state.get(parameter if master is None else master, {})
+            for key, value in entries.items() if isinstance(entries, dict) else [("state", entries)]:
+                for tensor in tensors_in(value):
+                    yield tensor, "optimizer state", f"{name}: {key}", name
+    for tensor in step.batch.tensors().values():
+        yield tensor, "other", "the batch", ""
+    for tensor in reach([step.model, *fsdp_states(step.model).values()]).tensors:
+        yield tensor, "other", "a buffer", ""
+    for tensor in optimizer.tensors:
+        yield tensor, "optimizer state", "the optimizer's own", ""

@@ -1,0 +1,49 @@
+"""Bringing a file that an earlier release saved up to today's format."""
+
+from typing import Any
+
+_BLOCK_COLUMNS = {"recompute_flops": "Int64", "uncounted": "str", "computed_in": "str"}
+
+# The columns that each version of the format added, by kind of result and table. A released entry never changes.
+ADDED: dict[int, dict[str, dict[str, dict[str, str]]]] = {
+    2: {
+        "profile": {
+            "table": _BLOCK_COLUMNS,
+            "layers": _BLOCK_COLUMNS,
+            "totals": {"update_ms": "float64", "update_spread_ms": "float64", "training_peak_bytes": "Int64"},
+            "peak_tensors": {
+                "block": "str",
+                "tensor_kind": "str",
+                "tensor_name": "str",
+                "tensor_shape": "str",
+                "tensor_dtype": "str",
+                "tensor_count": "Int64",
+                "tensor_bytes": "Int64",
+            },
+            "timeline": {
+                "operators_run": "Int64",
+                "block": "str",
+                "step_phase": "str",
+                "weight_bytes": "Int64",
+                "optimizer_bytes": "Int64",
+                "other_bytes": "Int64",
+                "gradient_bytes": "Int64",
+                "activation_bytes": "Int64",
+                "temporary_bytes": "Int64",
+            },
+        },
+    },
+}
+
+
+def migrate(document: dict[str, Any]) -> None:
+    """Adds what later versions added, as missing values: what was not measured then is not made up now."""
+    for version, kinds in ADDED.items():
+        if document["format_version"] < version:
+            for name, added in kinds.get(document["kind"], {}).items():
+                columns = document["tables"].setdefault(name, [])
+                rows = len(columns[0]["values"]) if columns else 0
+                present = {column["name"] for column in columns}  # a grid's axis may have taken the name
+                for new, dtype in added.items():
+                    if new not in present:
+                        columns.append({"name": new, "dtype": dtype, "values": [None] * rows})
