@@ -23,7 +23,8 @@ from torch.utils._pytree import tree_leaves
 from nbpkg.planning import model
 from nbpkg.planning.traces import Pass, Shard
 from nbpkg.planning.workload import Workload
-from nbpkg.profiling.counters import attention_flops, flops_of
+from nbpkg.profiling.flops import flops_of
+from nbpkg.profiling.formulas import attention_flops
 from nbpkg.runtime import megatron
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.meters import Meter
