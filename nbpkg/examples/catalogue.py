@@ -21,7 +21,7 @@ _BUILDERS = {
 }
 
 
-def example(name: str, **options: Any) -> tuple[nn.Module, dict[str, Any]]:
+def example(name: str, **options: Any) -> tuple[Any, ...]:
     """A small real model on the CPU, and a batch for it. The same call always gives the same weights.
 
     docs/api.md lists the names and their options.

@@ -10,8 +10,8 @@ from megatron.core.transformer import TransformerConfig
 from torch import nn
 
 from nbpkg.errors import Error
-from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.megatron import standing_in_for_cuda
+from nbpkg.runtime.devices import CPU, choose_device
+from nbpkg.runtime.megatron import optimizing_on, standing_in_for_cuda
 
 
 def build(
@@ -24,9 +24,10 @@ def build(
     positions: str = "rope",
     pre_process: bool = True,
     post_process: bool = True,
+    wrapped: bool = False,
     **config: Any,
-) -> tuple[nn.Module, dict[str, Any]]:
-    """Further options go to Megatron's TransformerConfig."""
+) -> tuple[Any, ...]:
+    """Returns the model and a batch, and if it is `wrapped` its optimizer. `config` goes to TransformerConfig."""
     settings = {"num_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "use_cpu_initialization": True}
     with quietly(), standing_in_for_cuda(CPU):
         start_megatron()
@@ -48,9 +49,29 @@ def build(
             position_embedding_type=positions,
         )
     tokens = torch.randint(vocab_size, (micro_batch, seq_length + 1))
-    return model, {
+    inputs = {
         "input_ids": tokens[:, :-1].contiguous(),
         "position_ids": torch.arange(seq_length).repeat(micro_batch, 1),
         "attention_mask": torch.ones(1, 1, seq_length, seq_length, dtype=torch.bool).triu(1),
         "labels": tokens[:, 1:].contiguous(),
     }
+    if not wrapped:
+        return model, inputs
+    chunks, optimizer = _as_in_training(model)
+    return chunks, inputs, optimizer
+
+
+def _as_in_training(model: Any) -> tuple[list[nn.Module], Any]:
+    """Returns what Megatron's training script would make of the model, on the default device."""
+    device, config = choose_device(), model.config
+    with quietly(), standing_in_for_cuda(device), optimizing_on(device):
+        from megatron.core import distributed, optimizer
+        from megatron.core.transformer.module import Float16Module
+
+        model.to(device)
+        if config.bf16 or config.fp16:
+            model = Float16Module(config, model)
+        buffers = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+        chunks = [distributed.DistributedDataParallel(config, buffers, model)]
+        settings = optimizer.OptimizerConfig(lr=1e-4, bf16=config.bf16, fp16=config.fp16)
+        return chunks, optimizer.get_megatron_optimizer(settings, chunks, use_gloo_process_groups=False)

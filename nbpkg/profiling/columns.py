@@ -79,4 +79,10 @@ COLUMNS = {
     "peak_tensors": _PEAK_TENSORS,
     "timeline": _TIMELINE | dict.fromkeys(KINDS.values(), "Int64"),
 }
-COLLECTIVES = {"operation": "str", "ranks": "Int64", "spread": "Int64", "bytes": "Int64", "time_ms": "float64"}
+COLLECTIVES = {
+    "operation": "str",
+    "ranks": "Int64",
+    "spread": "Int64",
+    "bytes": "Int64",
+    "time_ms": "float64",
+}

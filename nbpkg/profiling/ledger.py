@@ -85,7 +85,11 @@ class Ledger(Meter, TorchDispatchMode):
             self._note(given[identity], "weight", "gathered by FSDP2")
         for tensor in _flat([result]):
             identity = memory_of(tensor)[0]
-            if identity not in given and identity not in self._alive and tensor.device.type == self._step.device.type:
+            if (
+                identity not in given
+                and identity not in self._alive
+                and tensor.device.type == self._step.device.type
+            ):
                 self._note(tensor, "temporary", func._overloadpacket.__name__)
                 self._watches.append(weakref.finalize(storage_of(tensor), self._free, identity))
         self._moments.append(self._place)
@@ -127,7 +131,9 @@ class Ledger(Meter, TorchDispatchMode):
         held = [*resident, *(life.held for life in lives)]
         held.append(Held(WHOLE, "other", "inside operators", peak - sum(each.size for each in held)))
         counts, sizes = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
-        for each in (replace(each, name=re.sub(r"\b\d+\b", "*", each.name)) for each in held if each.size > 0):
+        for each in (
+            replace(each, name=re.sub(r"\b\d+\b", "*", each.name)) for each in held if each.size > 0
+        ):
             key = (each.block, each.kind, each.name, each.shape, each.dtype)
             counts[key] += 1
             sizes[key] += each.size

@@ -139,7 +139,11 @@ def _wanted(deadline: float) -> int:
 def _of_the_slowest_rank(chained: list[Times], uncut: list[float]) -> tuple[list[Times], list[float]]:
     """In training, every rank waits for the slowest. Pipeline stages, whose blocks differ, keep their own times."""
     labels = list(chained[0])
-    own = {"labels": repr(labels), "chained": [[run.get(at, 0) for at in labels] for run in chained], "uncut": uncut}
+    own = {
+        "labels": repr(labels),
+        "chained": [[run.get(at, 0) for at in labels] for run in chained],
+        "uncut": uncut,
+    }
     every = ranks.gather(own)
     if any(each["labels"] != own["labels"] for each in every):
         return chained, uncut

@@ -182,7 +182,9 @@ class Request:
         except TypeError:
             if len(signature.parameters) == 1:
                 return self.inputs(dict(point))
-            raise Error(f"`inputs` takes {signature}, which does not fit the grid's axes: {list(point)}.") from None
+            raise Error(
+                f"`inputs` takes {signature}, which does not fit the grid's axes: {list(point)}."
+            ) from None
         return self.inputs(**point)
 
 

@@ -206,7 +206,9 @@ class Profile(Result):
         sentences += self.meta.get("caveats", [])
         if operators := derived.uncounted_operators(self.table):
             short = ", ".join(self.table.block[self.table.uncounted != ""].unique())
-            sentences.append(f"FLOPs are incomplete in {short}: nothing is counted for {', '.join(operators)}.")
+            sentences.append(
+                f"FLOPs are incomplete in {short}: nothing is counted for {', '.join(operators)}."
+            )
         if done.any() and not self.meta.get("optimizer"):
             sentences.append("Weights and optimizer state are not counted in its memory.")
         return " ".join(sentences), bool(done.all()) and not self.meta["interrupted"]

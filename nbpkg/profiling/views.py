@@ -84,7 +84,9 @@ def plot_memory(profile: "Profile", ax: "Axes | None", point: Point) -> "Axes":
     peak = totals.training_peak_bytes if profile.meta["optimizer"] else totals.peak_bytes
     scale, unit = display.scaled(peak, *display.BYTES)
     ax, moments = plots.canvas(ax), rows.operators_run.to_numpy(float)
-    shown = {kind: rows[column].to_numpy(float) / scale for kind, column in KINDS.items() if rows[column].any()}
+    shown = {
+        kind: rows[column].to_numpy(float) / scale for kind, column in KINDS.items() if rows[column].any()
+    }
     colors = [_KIND_COLORS[kind] for kind in shown]
     if shown:
         ax.stackplot(moments, *shown.values(), labels=list(shown), colors=colors, linewidth=0)
@@ -93,7 +95,9 @@ def plot_memory(profile: "Profile", ax: "Axes | None", point: Point) -> "Axes":
     for phase, start in starts.items():
         ax.axvline(start, color="#555555", linewidth=0.5)
         side = "right" if start > 0.9 * moments[-1] else "left"
-        ax.annotate(f" {phase} ", (start, 1), xycoords=("data", "axes fraction"), ha=side, va="top", fontsize=8)
+        ax.annotate(
+            f" {phase} ", (start, 1), xycoords=("data", "axes fraction"), ha=side, va="top", fontsize=8
+        )
     ax.margins(x=0)
     ax.set_ylim(0, 1.12 * peak / scale or 1)
     title = f"{profile.meta['model']}: memory over the step" + (f", at {_name(point)}" if point else "")
