@@ -15,8 +15,6 @@ from torch import Tensor, UntypedStorage, nn
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
-_ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-_NPU_ALLOCATORS = {"empty_with_format", "unsafe_empty_with_format"}
 _ZEROS = {"zeros", "zeros_like", "new_zeros"}
 
 
@@ -72,7 +70,7 @@ def _storages(value: Any) -> list[UntypedStorage]:
 def _effect(operator: Any) -> str:
     """What an operator does to memory, as far as it matters for telling who wrote a tensor."""
     name = operator.overloadpacket.__name__
-    if name in _ALLOCATORS | _NPU_ALLOCATORS:
+    if "empty" in name.split("_"):
         return "allocates"
     if name in _ZEROS:
         return "zeroes"

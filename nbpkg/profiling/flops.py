@@ -40,7 +40,7 @@ class FlopCounter(Meter):
         self._bypasses = Bypasses(model, self._flag)
         self._is_real = not any(_is_phantom(parameter) for parameter in model.parameters())
         self._counted_calls: Counter[int] = Counter()  # by thread
-        self._recomputing: list[int] = []  # the backward tasks inside which gradients have been switched on
+        self._grad_modes: dict[object, int] = {}  # each open `enable_grad`, and autograd's task as it began
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -55,17 +55,17 @@ class FlopCounter(Meter):
         ):
             yield
 
-    def _enter_grad_mode(self, original: Callable[..., Any], *args: Any) -> Any:
+    def _enter_grad_mode(self, original: Callable[..., Any], mode: object) -> Any:
         """Every kind of checkpoint runs forward again under `enable_grad`, whatever it switches off inside.
 
         The backward of what it ran is either another task of autograd's, or comes after the block has ended.
         """
-        self._recomputing.append(torch._C._current_graph_task_id())
-        return original(*args)
+        self._grad_modes[mode] = torch._C._current_graph_task_id()
+        return original(mode)
 
-    def _leave_grad_mode(self, original: Callable[..., Any], *args: Any) -> Any:
-        self._recomputing.remove(torch._C._current_graph_task_id())
-        return original(*args)
+    def _leave_grad_mode(self, original: Callable[..., Any], mode: object, *args: Any) -> Any:
+        self._grad_modes.pop(mode, None)
+        return original(mode, *args)
 
     def _run_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         before = self._counted_calls[get_ident()]
@@ -98,7 +98,7 @@ class FlopCounter(Meter):
             return
         self._counted_calls[get_ident()] += 1
         task = torch._C._current_graph_task_id()
-        is_recompute = task != _NO_BACKWARD and task in self._recomputing
+        is_recompute = task != _NO_BACKWARD and task in self._grad_modes.values()
         if repeated := work.flops if is_recompute else work.repeated:
             self.recomputed[self.label] += repeated
         if work.flops:

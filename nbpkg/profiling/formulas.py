@@ -62,13 +62,12 @@ def linear(features: Tensor, weight: Tensor) -> Work:
     return Work(2 * math.prod(features.shape[:-1]) * weight.numel(), features.dtype)
 
 
-def _grouped(call: Call) -> Work:
+def _grouped(left: Tensor, right: Tensor, offsets: Tensor) -> Work:
     """Offsets cut one dimension into groups, and what lies beyond the last offset is never multiplied."""
-    left, right = call.self, call.mat2
     if left.ndim == right.ndim == 3:
         return product(left, right)
     rows, inner, columns = left.shape[-2], left.shape[-1], right.shape[-1]
-    used = sum(lengths(call.offs))
+    used = sum(lengths(offsets))
     if right.ndim == 3:
         rows = used
     elif left.ndim == 3:
@@ -78,9 +77,15 @@ def _grouped(call: Call) -> Work:
     return Work(2 * rows * inner * columns, left.dtype)
 
 
+def _grouped_fallback(call: Call) -> Work:
+    return _grouped(call.input, call.weight, call.offs)
+
+
 def _scaled_v2(call: Call) -> Work:
     require(not call.contraction_dim, "the usual contraction")
-    return _grouped(call) if hasattr(call, "offs") else product(call.self, call.mat2)
+    return (
+        _grouped(call.self, call.mat2, call.offs) if hasattr(call, "offs") else product(call.self, call.mat2)
+    )
 
 
 def _trilinear(call: Call) -> Work:
@@ -189,8 +194,8 @@ FORMULAS: dict[str, Formula] = {
     "aten::_int_mm": lambda call: product(call.self, call.mat2),
     "aten::_scaled_mm": lambda call: product(call.self, call.mat2),
     "aten::_scaled_mm_v2": _scaled_v2,
-    "aten::_grouped_mm": _grouped,
-    "aten::_scaled_grouped_mm": _grouped,
+    "aten::_grouped_mm": lambda call: _grouped(call.self, call.mat2, call.offs),
+    "aten::_scaled_grouped_mm": lambda call: _grouped(call.self, call.mat2, call.offs),
     "aten::_scaled_grouped_mm_v2": _scaled_v2,
     "aten::_trilinear": _trilinear,
     # Some devices run these whole, where others break them into `mm` and `bmm`.
@@ -218,6 +223,9 @@ FORMULAS: dict[str, Formula] = {
     "aten::_cudnn_rnn_backward": _cudnn_rnn_backward,
     "aten::miopen_rnn": lambda call: recurrent(call.input, call.weight),
     "aten::miopen_rnn_backward": _cudnn_rnn_backward,
+    # The experts of transformers use these where torch has no grouped product for the device.
+    "transformers::grouped_mm_fallback": _grouped_fallback,
+    "transformers::grouped_mm_fallback_backward": lambda call: _grouped_fallback(call).times(2),
 }
 for _kernel in (
     "flash_attention",
