@@ -3,6 +3,7 @@
 import ast
 import re
 import zipfile
+from functools import cache
 from inspect import Parameter, Signature
 from pathlib import Path
 
@@ -11,6 +12,9 @@ import pytest
 import nbpkg
 from nbpkg.kernels.ops.group_points.operator import EMPTY_GRADIENT
 from nbpkg.profiling import kernel_details
+from nbpkg.profiling.flops import FORMULAS
+from nbpkg.profiling.suspects import may_do_products
+from tests.profiling.test_flops_on_ascend import STAND_INS
 
 PACKAGE, WHEELS = Path(nbpkg.__file__).parent, Path(__file__).parents[2] / "build" / "ascend-wheels"
 both_versions = pytest.mark.parametrize("version", ["torch_npu-2.7.1", "torch_npu-2.13"])
@@ -89,13 +93,41 @@ def test_operators_that_we_name(version):
     library = read(version, r"torch_npu/lib/libtorch_npu\.so")
     for name in (b"_fused_adamw_\0", b"aclnnAcosh", b"matmul_backward\0", b"aminmax\0"):
         assert name in library
-    for name, position in [(b"npu_fusion_attention", 4), (b"npu_fusion_attention_grad", 5)]:
-        assert (
-            re.search(name + rb"\((.*?)\)", library[library.index(name + b"(Tensor") :])[1].split(b", ")[
-                position
-            ]
-            == b"str input_layout"
-        )
+
+
+@cache
+def schemas_in(version):
+    """The arguments of each of torch_npu's own operators, as a set of strings such as `int? group_type=None`."""
+    library = read(version, r"torch_npu/lib/libtorch_npu\.so")
+    strings = [each.decode(errors="replace") for each in library.split(b"\0") if b") -> " in each]
+    found = filter(None, (re.match(r"([\w.]+)\((.*)\) -> ", each) for each in strings))
+    return {match[1]: set(match[2].split(", ")) for match in found}
+
+
+@both_versions
+def test_operators_whose_flops_we_count(version):
+    real = schemas_in(version)
+    newer = r"_(lstm|gru)_npu.*|.*_v3" if version == "torch_npu-2.7.1" else ""
+    for name, arguments in STAND_INS.items():
+        if name in real:
+            assert set(arguments.split(", ")) <= real[name], name
+        else:
+            assert re.fullmatch(newer, name), name
+    counted = {name for name in FORMULAS if name.startswith("npu::")}
+    assert counted <= {f"npu::{name.removesuffix('_')}" for name in STAND_INS}
+
+
+@both_versions
+def test_no_operator_with_a_product_passes_for_free(version):
+    free = {name: arguments for name, arguments in schemas_in(version).items() if is_free(name)}
+    assert {"npu_rms_norm", "npu_rotary_mul_backward", "npu_swiglu", "npu_moe_token_permute"} <= free.keys()
+    for name, arguments in free.items():
+        assert not re.search(r"matmul|mm(_|$)|conv|linear|lstm|gru|ffn|attention(?!_update)", name), name
+        assert not arguments & {"Tensor value", "Tensor mat2", "Tensor weight1"}, name
+
+
+def is_free(name):
+    return not may_do_products(f"npu::{name.partition('.')[0].removesuffix('_')}")
 
 
 def test_mx_driving():
