@@ -25,14 +25,14 @@ lint: $(READY)
 	$(PYTHON) -c "from importlinter.cli import lint_imports_command as run; run()"
 
 unit: $(READY) $(OLD_MEGATRON) $(WHEELS)
-	$(PYTHON) -m pytest -q -n 2 tests
-	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m pytest -q tests/extraction/test_megatron.py
+	$(PYTHON) -m pytest -q -n 2 --dist loadgroup tests
+	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m pytest -q -n 2 --dist loadgroup tests/*/test_megatron.py
 
 notebooks: $(READY)
 	$(PYTHON) -m pytest -q --nbval -n 2 --dist loadscope notebooks
 
 test-torch-2.7: $(OLD_TORCH)/ready  ## The unit tests on mx_driving's torch, beside a torch_npu with no CANN
-	$(OLD_TORCH)/bin/python -m pytest -q -n 2 tests
+	$(OLD_TORCH)/bin/python -m pytest -q -n 2 --dist loadgroup tests
 
 compile-ascend: $(ASCEND_TRITON)/ready  ## Compile the Triton kernels for Ascend910B, as far as one can without CANN
 	$(ASCEND_TRITON)/bin/python -m tests.ascend.compile_triton

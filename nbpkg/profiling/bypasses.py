@@ -15,6 +15,8 @@ from torch import Tensor, UntypedStorage, nn
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
+from nbpkg.stepping.tensors import weights_of
+
 _ZEROS = {"zeros", "zeros_like", "new_zeros"}
 
 
@@ -184,7 +186,7 @@ class Bypasses:
             storage in running.blank
         ):  # Megatron returns a blank in place of a gradient that it has accumulated
             return running.used_known_extension
-        return storage in set(_storages([*self._model.parameters(), *self._model.buffers()]))
+        return storage in set(_storages(list(weights_of(self._model))))
 
     def _to_numpy(self, original: Callable[..., Any], tensor: Tensor, **options: Any) -> Any:
         if self._running and tensor.is_floating_point() and tensor.numel() > 1:

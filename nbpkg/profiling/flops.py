@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey
-from torch._ops import HigherOrderOperator
 from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbpkg.profiling import formulas, npu_formulas
 from nbpkg.profiling.bypasses import Bypasses, extensions_surrounded, surrounding
 from nbpkg.profiling.formulas import Work, require
 from nbpkg.profiling.suspects import may_do_products
 from nbpkg.runtime.meters import Meter
+from nbpkg.runtime.operators import OperatorMode, is_higher_order
 
 FORMULAS = formulas.FORMULAS | npu_formulas.FORMULAS
 _NO_BACKWARD = -1  # the number of autograd's current task, while it has none
@@ -44,7 +43,6 @@ class FlopCounter(Meter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        _accept_higher_order_operators()
         with (
             torch.compiler.set_stance("force_eager"),  # compiled code hides its operators, or refuses to run
             surrounding(torch.enable_grad, "__enter__", self._enter_grad_mode),
@@ -110,10 +108,8 @@ class FlopCounter(Meter):
             self.uncounted.setdefault(self.label, set()).add(name)
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(OperatorMode):
     """Shows a counter each operator that runs on plain tensors."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, counter: FlopCounter) -> None:
         super().__init__()
@@ -121,7 +117,7 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if isinstance(func, HigherOrderOperator):
+        if is_higher_order(func):
             return _run_higher_order(func, self, *args, **kwargs)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return (
@@ -138,14 +134,6 @@ def _run_higher_order(operator: Any, mode: _Operators, /, *args: Any, **kwargs: 
     result = operator(*args, **kwargs)
     mode.counter._bypasses.note_extension(args, result)
     return result
-
-
-def _accept_higher_order_operators() -> None:
-    """In torch 2.7, each of them refuses to run under a mode that it has not been told of."""
-    if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
-        for operator in torch._ops._higher_order_ops.values():
-            if _Operators not in operator.python_key_table:
-                operator.py_impl(_Operators)(partial(_run_higher_order, operator))
 
 
 def _is_phantom(value: Any) -> bool:

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._subclasses import FakeTensor
 
 from nbpkg.profiling.columns import KINDS, Row
 from nbpkg.profiling.resident import Held
 from nbpkg.runtime.meters import Meter
+from nbpkg.runtime.operators import OperatorMode, is_higher_order
 from nbpkg.stepping.reach import reach
 from nbpkg.stepping.sharding import fsdp_states
 from nbpkg.stepping.step import UPDATE, WHOLE, Step
@@ -30,12 +31,12 @@ class _Life:
     died: int | None = None
 
 
-class Ledger(Meter, TorchDispatchMode):
+class Ledger(Meter, OperatorMode):
     """Sees the tensors that operators return. What an operator uses inside itself, only the allocator sees."""
 
     def __init__(self, step: Step, blocks: dict[str, str], owners: dict[str, str]) -> None:
         """`blocks` has the block of each label, and `owners` that of each parameter."""
-        TorchDispatchMode.__init__(self)
+        OperatorMode.__init__(self)
         self._step, self._blocks, self._owners = step, blocks | {UPDATE[0]: UPDATE[0]}, owners
         self._place = (WHOLE, "forward")
         self._moments: list[tuple[str, str]] = []  # the block and the phase of each operator
@@ -74,7 +75,7 @@ class Ledger(Meter, TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.is_view:
+        if not is_higher_order(func) and func.is_view:
             return result
         for identity in [identity for identity, storage in self._grown.items() if not storage.nbytes()]:
             del self._grown[identity]
@@ -90,7 +91,7 @@ class Ledger(Meter, TorchDispatchMode):
                 and identity not in self._alive
                 and tensor.device.type == self._step.device.type
             ):
-                self._note(tensor, "temporary", func._overloadpacket.__name__)
+                self._note(tensor, "temporary", func.__name__.partition(".")[0])
                 self._watches.append(weakref.finalize(storage_of(tensor), self._free, identity))
         self._moments.append(self._place)
         return result
@@ -146,7 +147,7 @@ class Ledger(Meter, TorchDispatchMode):
 
 def _flat(values: Any) -> Iterator[torch.Tensor]:
     for value in values:
-        if isinstance(value, torch.Tensor) and not value.is_mkldnn:
+        if isinstance(value, torch.Tensor) and not value.is_mkldnn and not isinstance(value, FakeTensor):
             yield value
         elif isinstance(value, list | tuple):
             yield from _flat(value)

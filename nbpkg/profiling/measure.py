@@ -40,7 +40,8 @@ def measure(step: Step, blocks: Blocks, spans: list[Span], repeats: int | None) 
         totals["training_peak_bytes"] = peak = sum(each.size for each in held) + _peak(step, updating)
     counted = _Counted(FlopCounter(step.model), SavedBytes(step.model), spans, chained, blocks.cold_ms)
     ledger = Ledger(step, {part.label: part.block for part in blocks.parts}, owners)
-    step.run(blocks.chain, Meters(counted.work, counted.saved, ledger), updating)
+    # Entered first, the ledger sees the operators last: a DTensor's local ones, and not the DTensor's own.
+    step.run(blocks.chain, Meters(ledger, counted.work, counted.saved), updating)
     if updating:
         totals |= _statistics("update", [_update_ms(step) for _ in uncut])
 

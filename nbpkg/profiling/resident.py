@@ -38,8 +38,10 @@ def resident(step: Step, owners: dict[str, str]) -> list[Held]:
     held = []
     for tensor, kind, name, parameter in _tensors(step):
         tensor = local(tensor)
-        if _is_on(tensor, step.device) and not is_composite(tensor) and memory_of(tensor)[0] not in aside:
-            identity, size = memory_of(tensor)
+        identity, size = memory_of(tensor)
+        if parameter:  # the user's gradients may be views of a buffer that the step needs too
+            aside.pop(identity, None)
+        if _is_on(tensor, step.device) and not is_composite(tensor) and identity not in aside:
             left = unclaimed.get(identity, size)
             claimed = min(left, tensor.numel() * tensor.element_size())
             unclaimed[identity] = left - claimed

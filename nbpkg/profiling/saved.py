@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from nbpkg.runtime.meters import Meter
-from nbpkg.stepping.tensors import memory_of
+from nbpkg.stepping.tensors import memory_of, weights_of
 
 
 class _Saved:
@@ -36,9 +36,7 @@ class SavedBytes(Meter):
         self.label = label
 
     def _tally(self) -> None:
-        # Not `model.buffers()`, which Megatron's DDP replaces by a list.
-        weights = [*self._model.parameters(), *nn.Module.buffers(self._model)]
-        seen = {memory_of(tensor)[0] for tensor in weights}
+        seen = {memory_of(tensor)[0] for tensor in weights_of(self._model)}
         for saved in filter(None, (reference() for reference in self._saved)):
             identity, size = memory_of(saved.tensor)
             if identity not in seen:

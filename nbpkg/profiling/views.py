@@ -1,6 +1,6 @@
 """A Profile's tables, plot and explorer."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 

@@ -58,6 +58,9 @@ def reach(roots: Iterable[Any]) -> Reach:
             found.objects.append(value)
             found.containers.append((f"the attributes of {owner}", vars(value)))
             pending += [(item, f"{owner}.{key}", hops) for key, item in vars(value).items()]
+            if isinstance(value, torch.jit.ScriptModule):  # which keeps these in C++
+                parts = [*value.children(), *value.parameters(False), *value.buffers(False)]
+                pending += [(item, owner, hops) for item in parts]
     return found
 
 

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from nbpkg.errors import Error
 from nbpkg.stepping.reach import is_composite, items_of
-from nbpkg.stepping.tensors import tensors_of
+from nbpkg.stepping.tensors import tensors_of, weights_of
 
 StandIns = dict[int, Tensor]  # by the id of the tensor that each stands for
 
 
 def make_stand_ins(model: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> StandIns:
     """Returns one for each tensor that takes a gradient or lies elsewhere. The model is not touched."""
-    registered = {id(t) for m in model.modules() for t in [*m._parameters.values(), *m._buffers.values()]}
+    registered = {id(tensor) for tensor in weights_of(model)}
     scripts = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
     scripted = {id(tensor) for module in scripts for tensor in tensors_of(module).values()}
     stand_ins = {}

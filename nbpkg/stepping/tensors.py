@@ -1,7 +1,7 @@
 """Finding the tensors in a model or in any value, and copying them."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -37,7 +37,13 @@ def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next((local(tensor).device for tensor in tensors_of(model).values() if tensor.ndim), CPU)
+    return next((tensor.device for tensor in weights_of(model)), CPU)
+
+
+def weights_of(model: nn.Module) -> Iterator[torch.Tensor]:
+    """Yields parameters, and then buffers. Megatron's DDP replaces `model.buffers` by a list of other things."""
+    yield from model.parameters()
+    yield from nn.Module.buffers(model)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

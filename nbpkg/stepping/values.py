@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.operators import OperatorMode, is_higher_order
 from nbpkg.stepping.reach import is_composite
 from nbpkg.stepping.snapshot import Repair
 from nbpkg.stepping.tensors import is_freed, local, memory_of, tensors_in
@@ -81,7 +81,7 @@ def _put_back(view: Tensor, values: Tensor) -> None:
             view.copy_(values)
 
 
-class CopyOnWrite(TorchDispatchMode):
+class CopyOnWrite(OperatorMode):
     """Tells each of `keepers` of a tensor just before an operator writes to it."""
 
     def __init__(self, keepers: list[Values]) -> None:
@@ -90,7 +90,7 @@ class CopyOnWrite(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func._schema.is_mutable:
+        if not is_higher_order(func) and func._schema.is_mutable:
             for index, argument in enumerate(func._schema.arguments):
                 if argument.alias_info and argument.alias_info.is_write:
                     for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(argument.name)):

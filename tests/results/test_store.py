@@ -25,14 +25,26 @@ def test_every_kind_has_a_sample():
 def test_a_saved_result_opens_whole(path, tmp_path):
     result, saved = nbpkg.load(path), json.loads(path.read_text())
     assert result.meta == saved["meta"]
-    for column in saved["tables"]["table"]:
-        assert result.table[column["name"]].notna().tolist() == [v is not None for v in column["values"]]
+    for name, columns in saved["tables"].items():
+        table = result._tables[name]
+        for column in columns:
+            values = [None if pd.isna(value) else value for value in table[column["name"]].tolist()]
+            assert values == [float(v) if v in ("inf", "-inf") else v for v in column["values"]]
+        assert table.drop(columns=[column["name"] for column in columns]).isna().all(axis=None)
     again = nbpkg.load(result.save(tmp_path / "again.json"))
     assert again == result
     pd.testing.assert_frame_equal(again.table, result.table)
     assert result.plot().get_xlabel()
     assert "verdict bad" not in result.explore().output.value
     assert len(result.compare(again)) == len(result.table)
+
+
+def test_an_old_profile_claims_nothing_that_it_did_not_measure():
+    old, new = (nbpkg.load(SAMPLES / version / "profile.json") for version in ("v1", "v2"))
+    assert old.table.dtypes[-3:].equals(new.table.dtypes[-3:]) and old.totals.training_peak_bytes.isna().all()
+    for ask in (old.peak_tensors, lambda: old.mfu(1), lambda: old.largest_batch(1)):
+        with pytest.raises(nbpkg.Error, match="Profile the model"):
+            ask()
 
 
 def test_opening_needs_no_torch():

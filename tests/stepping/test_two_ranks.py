@@ -1,7 +1,6 @@
 """torch's wrappers in a user's own job. One pair of processes runs all of `CHECKS`, since starting it is slow."""
 
 import time
-import traceback
 from functools import partial
 
 import pytest
@@ -19,6 +18,7 @@ from tests.stepping.training import (
     classifier,
     classifying,
     on_two_ranks,
+    run_checks,
     training_peak_ratio,
 )
 
@@ -138,7 +138,8 @@ def the_training_peak_is_the_allocators():
         partial(ddp, sizes, gradient_as_bucket_view=True),
         partial(fsdp, None, sizes),
     ]:
-        assert training_peak_ratio(build) == pytest.approx(1, abs=0.02), build
+        ratio = training_peak_ratio(build)
+        assert ratio == pytest.approx(1, abs=0.02), (build, ratio)
 
 
 UNHARMED = {
@@ -161,17 +162,6 @@ CHECKS = {f"{name} is unharmed": partial(assert_unharmed, build) for name, build
         the_training_peak_is_the_allocators,
     ]
 }
-
-
-def run_checks(checks):
-    outcomes = {}
-    for name, check in checks.items():
-        try:
-            check()
-            outcomes[name] = "held"
-        except BaseException:
-            outcomes[name] = traceback.format_exc()
-    return outcomes
 
 
 def run_all():

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import tempfile
+import traceback
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -11,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-
-import nbpkg
-
 import torch  # isort: split
+
 from torch import distributed, nn
 
+import nbpkg
 from nbpkg.runtime.processes import LOOPBACK
 from tests.benchmarks.peers import allocator_peak_from_nothing
 
@@ -149,6 +149,18 @@ def training_peak_ratio(build):
     peak = profile.totals.training_peak_bytes[0]
     assert profile.peak_tensors()["bytes"].sum() == pytest.approx(peak, rel=0.02)
     return float(peak / real)
+
+
+def run_checks(checks):
+    outcomes = {}
+    for name, check in checks.items():
+        try:
+            check()
+            outcomes[name] = "held"
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+            print(name, outcomes[name], flush=True)  # in case the other rank is left waiting
+    return outcomes
 
 
 def _rank(index, folder, work):

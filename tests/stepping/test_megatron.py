@@ -1,0 +1,156 @@
+"""What Megatron's `get_model` returns, with Megatron's own optimizer, on two ranks in the middle of training.
+
+`make test` runs this file once more for each older version of megatron-core that it installs.
+"""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch  # isort: split
+
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from torch import distributed
+
+import nbpkg
+from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.gpt import parallel_state
+from nbpkg.runtime.megatron import optimizing_on, standing_in_for_cuda
+from tests.stepping.training import Training, assert_unharmed, on_two_ranks, run_checks, training_peak_ratio
+
+SMALL = {"num_layers": 2, "hidden_size": 32, "seq_length": 8, "max_seq_length": 8, "vocab_size": 64}
+BLOCKS = ["embedding", "transformer_block", "final_norm", "post_process"]
+
+
+def regroup(tp=1, pp=1, vpp=None):
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(tp, pp, vpp)
+
+
+def gpt(bf16=True, tp=1, sizes=SMALL, **buffers):
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    regroup(tp)
+    model, inputs = nbpkg.example("megatron-gpt", bf16=bf16, tensor_model_parallel_size=tp, **sizes)
+    inputs["labels"] = inputs["labels"].roll(parallel_state.get_data_parallel_rank(), 1)
+    buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, bucket_size=4000, **buffers)
+    shared = {"use_distributed_optimizer": buffers.use_distributed_optimizer}
+    with standing_in_for_cuda(CPU), optimizing_on(CPU):
+        model = DistributedDataParallel(
+            model.config, buffers, Float16Module(model.config, model) if bf16 else model
+        )
+        optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-2, bf16=bf16, **shared), [model])
+
+    def step(pause):
+        model.zero_grad_buffer()
+        optimizer.zero_grad()
+        loss = model(**inputs).mean()
+        pause("after forward")
+        with standing_in_for_cuda(CPU):
+            loss.backward()
+        pause("after backward")
+        with standing_in_for_cuda(CPU), optimizing_on(CPU):
+            model.finish_grad_sync()
+            assert optimizer.step()[0]
+        return loss.item()
+
+    return Training([model], optimizer, inputs, step)
+
+
+def unharmed(**options):
+    profile = assert_unharmed(partial(gpt, **options))
+    assert profile.table.block.tolist() == BLOCKS and profile.totals.proof[0] == "bit for bit"
+    assert profile.totals.update_ms[0] > 0 and "GPTModel" in repr(profile)
+
+
+def the_training_peak_is_the_allocators():
+    for tokens in (16, 256):
+        sizes = SMALL | {"hidden_size": 128, "vocab_size": 512, "seq_length": tokens}
+        for options in [{}, {"bf16": False}]:
+            ratio = training_peak_ratio(partial(gpt, sizes=sizes, **options))
+            assert ratio == pytest.approx(1, abs=0.02), (tokens, options, ratio)
+
+
+def virtual_pipeline_chunks_are_profiled_together():
+    regroup(pp=2, vpp=2)
+    layout = {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
+    config = TransformerConfig(
+        num_layers=8, hidden_size=32, num_attention_heads=4, use_cpu_initialization=True, bf16=True,
+        pipeline_dtype=torch.bfloat16, **layout,
+    )  # fmt: skip
+    chunks, rank = [], distributed.get_rank()
+    with standing_in_for_cuda(CPU), optimizing_on(CPU):
+        for index in range(2):
+            parallel_state.set_virtual_pipeline_model_parallel_rank(index)
+            ends = {"pre_process": (rank, index) == (0, 0), "post_process": (rank, index) == (1, 1)}
+            if hasattr(GPTModel, "_preprocess"):
+                ends["vp_stage"] = index
+            stage = Float16Module(config, GPTModel(config, get_gpt_layer_local_spec(), 64, 8, **ends))
+            chunks.append(DistributedDataParallel(config, DistributedDataParallelConfig(), stage))
+    tokens = torch.randint(64, (2, 8))
+    inputs = {"input_ids": tokens, "position_ids": tokens % 8, "attention_mask": None, "labels": tokens}
+    profile = nbpkg.profile(chunks, inputs, repeats=1)
+    layers = profile.table[profile.table.block.str.contains("layers")]
+    assert layers["count"].sum() == 4 and layers.flops.sum() == 4 * 3 * (24 * 16 * 32**2 + 4 * 16 * 8 * 32)
+    assert profile.table.params.sum() == sum(p.numel() for chunk in chunks for p in chunk.parameters())
+    assert "Only this rank's pipeline chunks" in repr(profile)
+    assert all(chunk.module.module.decoder.input_tensor is None for chunk in chunks)
+
+
+OVERLAPPED = {"overlap_grad_reduce": True}
+SHARDED = {"use_distributed_optimizer": True}
+CHECKS = {
+    "float32": partial(unharmed, bf16=False),
+    "overlapped reduction": partial(unharmed, **OVERLAPPED),
+    "distributed optimizer": partial(unharmed, **SHARDED),
+    "overlapped gathering": partial(unharmed, **SHARDED, **OVERLAPPED, overlap_param_gather=True),
+    "tensor parallel": partial(unharmed, tp=2),
+    "training peak": the_training_peak_is_the_allocators,
+    "chunks": virtual_pipeline_chunks_are_profiled_together,
+}
+
+
+def run_all():
+    warnings.simplefilter("ignore")
+    return run_checks(CHECKS)
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    return on_two_ranks(run_all)
+
+
+@pytest.mark.xdist_group("Megatron's wrappers")
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_both_ranks(name, outcomes):
+    for outcome in outcomes:
+        assert outcome[name] == "held", outcome[name]
+
+
+@pytest.mark.parametrize("adapters", [None, nbpkg.mcore_block_adapters])
+def test_float16module_without_labels(adapters):
+    chunks, inputs, _ = nbpkg.example("megatron-gpt", wrapped=True, bf16=True, **SMALL)
+    del inputs["labels"]
+    profile = nbpkg.profile(chunks, tuple(inputs.values()), adapters=adapters, repeats=1)
+    assert profile.table.block.tolist() == BLOCKS and profile.totals.proof[0] == "bit for bit"
+
+
+def test_the_optimizers_state_is_counted_by_hand():
+    chunks, inputs, optimizer = nbpkg.example("megatron-gpt", wrapped=True, bf16=True, **SMALL)
+    parameters = list(chunks[0].parameters())
+    count = sum(each.numel() for each in parameters)
+    held = (
+        nbpkg.profile(chunks, inputs, optimizer=optimizer, repeats=1)
+        .peak_tensors()
+        .groupby("kind")["bytes"]
+        .sum()
+    )
+    assert (held["weight"], held["gradient"]) == (2 * count, 4 * count)
+    assert held["optimizer state"] == pytest.approx(12 * count, abs=4 * len(parameters) + 16)
+    with pytest.raises(nbpkg.Error, match="cannot follow"):
+        nbpkg.profile(chunks, inputs, optimizer=optimizer, dtype="float32")
+    assert len(nbpkg.profile(chunks, inputs, dtype="float32", repeats=1).table) == 4
