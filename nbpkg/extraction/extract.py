@@ -92,7 +92,8 @@ def _below(path: str, adapters: list[BlockAdapter]) -> list[BlockAdapter]:
     moved = []
     for adapter in adapters:
         values = {field.name: getattr(adapter, field.name) for field in fields(BlockAdapter)}
-        moved.append(BlockAdapter(**values | {"module_path": f"{path}.{adapter.module_path}".strip(".")}))
+        values["module_path"] = f"{path}.{adapter.module_path}".strip(".")
+        moved.append(BlockAdapter(**values))
     return moved
 
 

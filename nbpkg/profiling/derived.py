@@ -9,6 +9,7 @@ import pandas as pd
 
 from nbpkg.errors import Error, suggest
 from nbpkg.profiling.columns import KINDS, Point, Row
+from nbpkg.results.frames import captioned
 from nbpkg.runtime.grid import at
 
 if TYPE_CHECKING:
@@ -37,10 +38,12 @@ def mfu(profile: "Profile", peak_tflops: float) -> pd.DataFrame:
             "mfu": flops / (time_ms / 1e3) / (peak_tflops * 1e12),
             "timed": "forward, backward and update" if updated else "forward and backward",
             "uncounted": ", ".join(uncounted_operators(blocks)),
-            "device": profile.meta["device"],
         }
         rows.append(point | figures)
-    return pd.DataFrame(rows)
+    caption = f"MFU without recompute, against a stated peak of {peak_tflops:g} TFLOP/s."
+    if uncounted_operators(profile.table):
+        caption += " It is too low where an operator is uncounted."
+    return captioned(pd.DataFrame(rows), caption, profile.meta)
 
 
 def uncounted_operators(blocks: pd.DataFrame) -> list[str]:
@@ -56,7 +59,10 @@ def largest_batch(profile: "Profile", memory_gib: float, axis: str | None) -> pd
     places = profile.totals[others].drop_duplicates().to_dict("records") if others else [{}]
     rows = [place | _largest_at(profile, place, axis, memory_gib * 2**30) for place in places]
     table = pd.DataFrame(rows).astype({axis: "Int64", "predicted_peak_bytes": "Int64"})
-    return table.assign(device=profile.meta["device"])
+    caption = (
+        f"The largest {axis} whose tensors fit {memory_gib:g} GiB: predicted from the grid, and not run."
+    )
+    return captioned(table, caption, profile.meta)
 
 
 def _batch_axis(profile: "Profile", axis: str | None) -> str:

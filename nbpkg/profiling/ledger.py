@@ -109,7 +109,7 @@ class Ledger(Meter, OperatorMode):
         """Returns the bytes of each kind at every crest: the last allocation before something is freed."""
         levels, births = self._levels(resident), np.unique([life.born for life in self._lives])
         deaths = [len(self._moments) if life.died is None else life.died for life in self._lives]
-        crests = births[np.unique(np.searchsorted(births, deaths) - 1)] if deaths else []
+        crests = births[np.unique(np.searchsorted(births, deaths) - 1)]
         return [
             {"operators_run": at + 1, "block": self._moments[at][0], "step_phase": self._moments[at][1]}
             | {column: int(levels[kind][at]) for kind, column in KINDS.items()}

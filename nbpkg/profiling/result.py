@@ -12,6 +12,7 @@ from nbpkg.profiling.columns import COLLECTIVES, COLUMNS, OPERATOR_COLUMNS, Poin
 from nbpkg.profiling.operators import Operators
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
+from nbpkg.results.frames import captioned
 from nbpkg.runtime.grid import at, cell
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from nbpkg.profiling.profile import Request
     from nbpkg.results.explorer import Explorer
 
+_NOT_COUNTED = "Weights and optimizer state are not counted in its memory."
 _NOISY = 0.1  # a spread above this share of the median earns a warning
 
 
@@ -95,9 +97,14 @@ class Profile(Result):
 
         Alike tensors share a row. Weights and optimizer state are among them only if there was an `optimizer=`.
         """
-        rows = self._memory_table("peak_tensors", self._measured_point(point))
-        rows = rows.rename(columns=lambda name: name.removeprefix("tensor_"))
-        return rows.assign(share=rows["bytes"] / rows["bytes"].sum(), device=self.meta["device"])
+        point = self._measured_point(point)
+        rows = self._memory_table("peak_tensors", point).rename(
+            columns=lambda name: name.removeprefix("tensor_")
+        )
+        caption = f"What is held at the fullest moment of the step{views.where(point)}."
+        if not self.meta["optimizer"]:
+            caption += f" {_NOT_COUNTED}"
+        return captioned(rows.assign(share=rows["bytes"] / rows["bytes"].sum()), caption, self.meta)
 
     def largest_batch(self, memory_gib: float, axis: str | None = None) -> pd.DataFrame:
         """Returns the largest batch that is predicted to fit, with a row for each value of the other axes.
@@ -210,7 +217,7 @@ class Profile(Result):
                 f"FLOPs are incomplete in {short}: nothing is counted for {', '.join(operators)}."
             )
         if done.any() and not self.meta.get("optimizer"):
-            sentences.append("Weights and optimizer state are not counted in its memory.")
+            sentences.append(_NOT_COUNTED)
         return " ".join(sentences), bool(done.all()) and not self.meta["interrupted"]
 
     def _last_point(self) -> Point | None:

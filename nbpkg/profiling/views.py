@@ -43,6 +43,10 @@ def _name(point: Point) -> str:
     return ", ".join(f"{axis}={value}" for axis, value in point.items())
 
 
+def where(point: Point) -> str:
+    return f", at {_name(point)}" if point else ""
+
+
 def _rows(profile: "Profile", point: Point) -> pd.DataFrame:
     rows = profile.table[at(profile.table, point)]
     time = rows.forward_ms + rows.backward_ms
@@ -100,7 +104,7 @@ def plot_memory(profile: "Profile", ax: "Axes | None", point: Point) -> "Axes":
         )
     ax.margins(x=0)
     ax.set_ylim(0, 1.12 * peak / scale or 1)
-    title = f"{profile.meta['model']}: memory over the step" + (f", at {_name(point)}" if point else "")
+    title = f"{profile.meta['model']}: memory over the step{where(point)}"
     counted = "held" if profile.meta["optimizer"] else "beyond weights and optimizer state"
     return plots.finish(ax, title, "operators run", f"{counted} ({unit})", profile.meta)
 

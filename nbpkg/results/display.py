@@ -113,6 +113,7 @@ def text_of(column: str, value: Any) -> str:
         ("bytes",): size,
         ("flops", "flops_per_s"): amount,
         ("share", "explained"): "{:.0%}".format,
+        ("mfu",): "{:.1%}".format,
         ("params",): "{:,.0f}".format,
     }
     whole = str if pd.api.types.is_integer(value) else _digits

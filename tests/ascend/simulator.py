@@ -9,6 +9,7 @@ import sys
 import time
 import weakref
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -191,6 +192,18 @@ for factory in (
 library.impl(
     "_copy_from", lambda source, target, *_: run(aten.copy_.default, (target, source), {}), "PrivateUse1"
 )
+
+
+def in_low_precision(func, *args):
+    dtype = torch.get_autocast_dtype("npu")
+    with torch.autocast("npu", enabled=False):
+        return func(*(x.to(dtype) if isinstance(x, torch.Tensor) else x for x in args))
+
+
+others = torch.library.Library("_", "IMPL")
+others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+for product in (aten.linear.default, aten.matmul.default):
+    library.impl(product, partial(in_low_precision, product), "AutocastPrivateUse1")
 ticks = itertools.count()
 time.perf_counter = lambda: card.now + next(ticks) * 1e-9
 torch.distributed.Backend.register_backend("hccl", torch.distributed.ProcessGroupGloo, devices=["npu"])

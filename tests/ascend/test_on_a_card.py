@@ -1,6 +1,9 @@
 """These run on a real NPU or GPU, and on the simulator."""
 
+import gc
+
 import pytest
+import torch
 
 import nbpkg
 from tests.extraction.test_discovery import TOKENS, Net
@@ -19,6 +22,37 @@ def test_a_profile_counts_as_on_the_cpu(card):
     assert there.totals.peak_bytes[0] > there.table.activation_bytes.sum() > 0
     assert {parameter.device.type for parameter in model.parameters()} == {"cpu"}
     assert set(there.operators("layers").table.direction) == {"forward", "backward"}
+
+
+@pytest.mark.parametrize("autocast", [None, "bfloat16"])
+def test_the_training_peak_is_the_allocators(card, autocast):
+    allocator = torch.get_device_module(card.type)
+    model, tokens = Net((4096, 4096)).to(card), TOKENS["tokens"].to(card)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        gc.collect()
+        allocator.reset_peak_memory_stats(card)
+        with torch.autocast(card.type, torch.bfloat16, enabled=bool(autocast)):
+            loss = model(tokens).mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    real = allocator.max_memory_allocated(card)
+    before = [each.detach().cpu().clone() for each in model.parameters()]
+    result = nbpkg.profile(model, tokens, device=card, optimizer=optimizer, autocast=autocast, repeats=1)
+    assert result.totals.training_peak_bytes[0] == pytest.approx(real, rel=0.02)
+    assert all(torch.equal(now.cpu(), then) for now, then in zip(model.parameters(), before, strict=True))
+
+
+def test_an_optimizer_follows_its_model_to_the_card(card):
+    model = Net((16, 16))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(**TOKENS).mean().backward()
+    optimizer.step()
+    held = nbpkg.profile(model, TOKENS, device=card, optimizer=optimizer, repeats=1).peak_tensors()
+    trained = sum(each.nbytes for each in optimizer.state)
+    assert held[held["name"].str.contains("exp_avg")]["bytes"].sum() == 2 * trained
+    assert all(state["exp_avg"].is_cpu for state in optimizer.state.values())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
