@@ -4,6 +4,7 @@ VENV := .venv
 PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/ready)
 OLD_MEGATRON := build/megatron-core-0.12.1
+MEGATRON_TESTS := tests/extraction/cutting/test_megatron.py tests/stepping/test_megatron.py
 WHEELS := build/ascend-wheels
 OLD_TORCH := build/torch-2.7.1
 ASCEND_TRITON := build/triton-ascend
@@ -26,7 +27,7 @@ lint: $(READY)
 
 unit: $(READY) $(OLD_MEGATRON) $(WHEELS)
 	$(PYTHON) -m pytest -q -n 2 --dist loadgroup tests
-	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m pytest -q -n 2 --dist loadgroup tests/*/test_megatron.py
+	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m pytest -q -n 2 --dist loadgroup $(MEGATRON_TESTS)
 
 notebooks: $(READY)
 	$(PYTHON) -m pytest -q --nbval -n 2 --dist loadscope notebooks

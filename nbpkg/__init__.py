@@ -7,13 +7,18 @@ from importlib import import_module
 from typing import Any
 
 from nbpkg.runtime.cann import hide_unusable_torch_npu as _hide_unusable_torch_npu
+from nbpkg.version import __version__ as __version__
 
 _hide_unusable_torch_npu()
 
-__version__ = "0.1.0"
-
 _HOMES = {
     "Error": "errors",
+    "Unsupported": "errors",
+    "Profile": "profiling.result",
+    "Precision": "numerics.result",
+    "Sweep": "kernels.result",
+    "Plan": "planning.result",
+    "Audit": "optimizer.result",
     "BlockAdapter": "adapters.records",
     "MethodLocation": "adapters.records",
     "ParamSource": "adapters.records",
@@ -23,7 +28,7 @@ _HOMES = {
     "profile": "profiling.profile",
     "precision": "numerics.check",
     "plan": "planning.plan",
-    "launch": "results.launch",
+    "launch": "cli.launch",
     "group_points": "kernels.ops.group_points.operator",
     "AdsGroupPoints": "kernels.ops.group_points.operator",
     "golden_data_cache": "kernels.golden.cache",
@@ -34,7 +39,7 @@ _HOMES = {
     "load_config": "optimizer.config",
     "audit": "optimizer.audit",
     "choose_device": "runtime.devices",
-    "load": "results.store",
+    "load": "loading",
     "report": "reporting.report",
     "example": "examples.catalogue",
 }

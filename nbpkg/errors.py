@@ -1,12 +1,20 @@
-"""The one exception that users catch, and help with wording it."""
+"""The exceptions that users catch, and help with wording them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
 from numbers import Integral
+from types import ModuleType
 
 
 class Error(RuntimeError):
     """Something that nbpkg was asked for cannot be done. The message says why."""
+
+    __module__ = "nbpkg"
+
+
+class Unsupported(Error, NotImplementedError):
+    """The inputs are valid, but outside what this back end promises. A sweep reports it, and does not fail."""
 
     __module__ = "nbpkg"
 
@@ -28,3 +36,11 @@ def describe(error: BaseException) -> str:
     """An exception as text, with its type unless it is ours."""
     text = str(error).strip()
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+def require(module: str, package: str) -> ModuleType:
+    """Imports `module`, or says which `package` to install."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise Error(f"This needs {package} ({describe(error)}). Run: pip install {package}") from error

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import nbpkg
-from nbpkg.cli import _parser
+from nbpkg.cli.arguments import _parser
 
 ROOT = Path(__file__).parents[1]
 pages = pytest.mark.parametrize(

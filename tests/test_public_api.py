@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import nbpkg
-from nbpkg.cli import _parser
+from nbpkg.cli.arguments import _parser
 from nbpkg.extraction.blocks import Blocks
 from nbpkg.kernels.replay import Replay
 from tests.results.test_store import SAMPLES

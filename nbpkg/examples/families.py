@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbpkg.runtime.optional import require
+from nbpkg.errors import require
 
 transformers = require("transformers", "transformers")
 Example = tuple[nn.Module, dict[str, Any]]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbpkg.runtime.gpt import GPTModel, quietly, start_megatron  # isort: split
+from nbpkg.runtime.megatron.gpt import GPTModel, quietly, start_megatron  # isort: split
 
 import torch
 from megatron.core.models.gpt import gpt_layer_specs
@@ -11,7 +11,7 @@ from torch import nn
 
 from nbpkg.errors import Error
 from nbpkg.runtime.devices import CPU, choose_device
-from nbpkg.runtime.megatron import optimizing_on, standing_in_for_cuda
+from nbpkg.runtime.megatron.stand_in import optimizing_on, standing_in_for_cuda
 
 
 def build(

@@ -10,9 +10,9 @@ from nbpkg.adapters.legacy import legacy_block_adapters
 from nbpkg.adapters.mcore import mcore_block_adapters
 from nbpkg.adapters.records import BlockAdapter
 from nbpkg.errors import Error
-from nbpkg.extraction.adapted import AdaptedBlocks
 from nbpkg.extraction.blocks import Blocks
-from nbpkg.extraction.discovered import DiscoveredBlocks
+from nbpkg.extraction.cutting.adapted import AdaptedBlocks
+from nbpkg.extraction.discovery.discovered import DiscoveredBlocks
 from nbpkg.extraction.proof import prove
 from nbpkg.runtime.meters import Meter
 from nbpkg.stepping.autocast import active_autocast

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbpkg.errors import Error, suggest
+from nbpkg.kernels.checking.samples import LAYOUTS
 from nbpkg.kernels.record import Kernel
 from nbpkg.kernels.result import COLUMNS
-from nbpkg.kernels.samples import LAYOUTS
+from nbpkg.results.grid import axis_values, cell, expand
 from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
-from nbpkg.runtime.grid import axis_values, cell, expand
 
 Case = dict[str, Any]
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]

@@ -13,10 +13,6 @@ from nbpkg.errors import Error
 Function = Callable[..., Any]
 
 
-class Unsupported(Error, NotImplementedError):
-    """The inputs are valid, but outside what this back end promises."""
-
-
 @dataclass(frozen=True)
 class Kernel:
     """An operator, as `sweep` needs to know it.

@@ -11,11 +11,11 @@ import torch
 
 from nbpkg.errors import Error
 from nbpkg.kernels.cases import Case, axes_of, cases_of, identity, is_size
-from nbpkg.kernels.check import Row
+from nbpkg.kernels.checking.check import Row
 from nbpkg.kernels.record import Function, Kernel
 from nbpkg.kernels.sweep import BUILT_IN, Job
 from nbpkg.results import display
-from nbpkg.runtime.grid import cell
+from nbpkg.results.grid import cell
 
 _MAX_TRIES, _MAX_SECONDS = 300, 20
 

@@ -10,19 +10,18 @@ import torch
 
 from nbpkg.errors import Error, check_count, suggest
 from nbpkg.kernels.cases import Case, Grid, axes_of, cases_of, identity
-from nbpkg.kernels.check import Checker, Row
+from nbpkg.kernels.checking.check import Checker, Row
+from nbpkg.kernels.checking.isolation import Worker
+from nbpkg.kernels.checking.other_rules import RULES
 from nbpkg.kernels.golden.keys import code_digest
-from nbpkg.kernels.isolation import Worker
-from nbpkg.kernels.other_rules import RULES
 from nbpkg.kernels.record import Function, Kernel, default_backend
 from nbpkg.kernels.result import Sweep
-from nbpkg.results.store import load
+from nbpkg.results.grid import cell
+from nbpkg.results.progress import progress_bar
+from nbpkg.results.provenance import provenance
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import choose_device
 from nbpkg.runtime.files import PathLike
-from nbpkg.runtime.grid import cell
-from nbpkg.runtime.progress import progress_bar
-from nbpkg.runtime.provenance import provenance
 from nbpkg.runtime.randomness import save_random_state
 
 BUILT_IN = {
@@ -67,7 +66,7 @@ def sweep(
     An interrupt returns the rows so far.
     """
     job = Job.of(kernel, implementation, device, seed, accumulate, rules, deterministic, isolate, timeout)
-    earlier = resume if resume is None or isinstance(resume, Sweep) else load(resume)
+    earlier = resume if resume is None or isinstance(resume, Sweep) else Sweep._open(resume)
     return job.run(cases_of(job.checker.kernel, grid), earlier, progress)
 
 

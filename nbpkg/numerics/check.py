@@ -14,9 +14,9 @@ from nbpkg.errors import Error, describe
 from nbpkg.numerics.modes import Choices, in_float64, without_randomness
 from nbpkg.numerics.result import Precision
 from nbpkg.numerics.taps import Place, tapped_step
+from nbpkg.results.provenance import provenance
 from nbpkg.runtime import devices
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.provenance import provenance
 from nbpkg.runtime.randomness import seed_everything
 from nbpkg.stepping.batch import Batch, read_batch
 from nbpkg.stepping.loan import borrowed

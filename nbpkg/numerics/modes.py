@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from nbpkg.runtime.devices import float64_by_default
+from nbpkg.runtime.private import TorchDispatchMode, tree_map_only
 
 
 def without_randomness(model: nn.Module) -> None:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from nbpkg.errors import Error
+from nbpkg.runtime.private import tree_map_only
 from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.calls import intercepted
 from nbpkg.stepping.loss import Loss

@@ -13,8 +13,8 @@ from nbpkg.optimizer.groups import RECIPES
 from nbpkg.optimizer.layers import Stated
 from nbpkg.optimizer.result import FINDINGS, Audit
 from nbpkg.optimizer.schedule import curve_of, look_ahead
+from nbpkg.results.provenance import provenance
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.provenance import provenance
 
 Row = dict[str, Any]
 

@@ -12,6 +12,7 @@ from nbpkg.errors import Error
 from nbpkg.optimizer.config import OPTIMIZER, SCHEDULE, Config, settings
 from nbpkg.optimizer.depth import Depths, find_depths
 from nbpkg.optimizer.layers import Stated
+from nbpkg.runtime import private
 
 _DEFAULTS: dict[str, Any] = {"layer_decay": 0.8, "momentum": 0.9}
 # What each optimizer was made from, for its audit. The optimizer itself stays a plain one.
@@ -86,11 +87,7 @@ def _exempt(model: nn.Module, depths: Depths) -> set[int]:
 def _can_fuse(name: str, groups: list[dict[str, Any]]) -> bool:
     for kind, dtype in {(p.device.type, p.dtype) for group in groups for p in group["params"]}:
         key = {"cpu": "CPU", "cuda": "CUDA", "npu": "PrivateUse1"}.get(kind)
-        if not (
-            key
-            and dtype.is_floating_point
-            and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::_fused_{name}_", key)
-        ):
+        if not (key and dtype.is_floating_point and private.has_kernel(f"aten::_fused_{name}_", key)):
             warnings.warn(
                 f"There is no fused {name} for {dtype} on {kind}, so the plain one is used.", stacklevel=3
             )

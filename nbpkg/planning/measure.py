@@ -3,22 +3,22 @@
 from dataclasses import replace
 from typing import Any
 
-from nbpkg.runtime.gpt import start_megatron  # isort: split
+from nbpkg.runtime.megatron.gpt import start_megatron  # isort: split
 
 import torch
 from torch import nn
 
 from nbpkg.errors import Error, suggest
-from nbpkg.planning import model
+from nbpkg.planning.inputs.reading import read_source
 from nbpkg.planning.plan import set_dtype
-from nbpkg.planning.reading import read_source
 from nbpkg.planning.search import divisors
+from nbpkg.planning.tracing import model
 from nbpkg.profiling.profile import profile
 from nbpkg.profiling.result import Profile
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.files import PathLike, as_path
-from nbpkg.runtime.megatron import standing_in_for_cuda
+from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
 
 
 class Layers(nn.Module):

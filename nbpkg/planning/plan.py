@@ -10,18 +10,17 @@ from typing import Any
 import torch
 
 from nbpkg.errors import Error, check_count, suggest
-from nbpkg.planning.costs import Costs, Hardware
-from nbpkg.planning.memory import BYTES, stages_of
-from nbpkg.planning.reading import read_source
+from nbpkg.planning.costs.memory import BYTES, stages_of
+from nbpkg.planning.costs.timing import Costs, Hardware
+from nbpkg.planning.inputs.reading import read_source
 from nbpkg.planning.result import Plan
 from nbpkg.planning.search import Search, shards_of
-from nbpkg.planning.traces import Shard, trace_all
+from nbpkg.planning.tracing.traces import Shard, trace_all
 from nbpkg.planning.workload import Source, Workload
 from nbpkg.profiling.result import Profile
-from nbpkg.results.store import load
+from nbpkg.results.provenance import provenance
 from nbpkg.runtime.devices import CPU, dtype_name
 from nbpkg.runtime.files import PathLike, as_path
-from nbpkg.runtime.provenance import provenance
 
 _MAX_DEVICES = 2**17
 
@@ -57,7 +56,7 @@ def plan(
     if isinstance(memory_gib, bool) or not isinstance(memory_gib, Real) or not 0 < memory_gib < math.inf:
         raise Error(f"`memory_gib` must be a positive number. Got {memory_gib!r}.")
     source, card = read_source(path, seq_length, vocab_size), Hardware.of(hardware or {})
-    measured: Any = load(profile) if isinstance(profile, str | os.PathLike) else profile
+    measured: Any = Profile._open(profile) if isinstance(profile, str | os.PathLike) else profile
     if measured is not None and not isinstance(measured, Profile):
         raise Error(f"`profile` must be a Profile or its file, not a {type(measured).__name__}.")
     workload = source.workload

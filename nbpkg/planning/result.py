@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from nbpkg.errors import Error
-from nbpkg.planning import launching, views
-from nbpkg.planning.reading import MAX_BYTES
+from nbpkg.planning import views
+from nbpkg.planning.inputs import launching
+from nbpkg.planning.inputs.reading import MAX_BYTES
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
 from nbpkg.runtime.files import PathLike, as_path, read_text, same_file, write_text

@@ -7,8 +7,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
-from nbpkg.planning.costs import Cost, Costs
-from nbpkg.planning.memory import (
+from nbpkg.planning.costs.memory import (
     BYTES,
     Stage,
     Strategy,
@@ -18,8 +17,9 @@ from nbpkg.planning.memory import (
     stages_of,
     word_params,
 )
-from nbpkg.planning.pipeline import finish_times
-from nbpkg.planning.traces import Shard, Trace
+from nbpkg.planning.costs.timing import Cost, Costs
+from nbpkg.planning.schedule import finish_times
+from nbpkg.planning.tracing.traces import Shard, Trace
 from nbpkg.planning.workload import Workload
 
 MICRO_BATCHES, MAX_STAGES = (1, 2, 4, 8), 64

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
-from nbpkg.planning.launching import flags_of, spelled
-from nbpkg.planning.pipeline import timeline
+from nbpkg.planning.inputs.launching import flags_of, spelled
+from nbpkg.planning.schedule import timeline
 from nbpkg.results import display, plots
 
 if TYPE_CHECKING:

@@ -12,9 +12,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.autograd.function import BackwardCFunction
 
+from nbpkg.runtime import private
+from nbpkg.runtime.private import without_modes
 from nbpkg.stepping.tensors import weights_of
 
 _ZEROS = {"zeros", "zeros_like", "new_zeros"}
@@ -60,7 +61,7 @@ def _floats(value: Any) -> list[Tensor]:
         return [tensor for each in value for tensor in _floats(each)]
     if type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided:
         return []
-    has_data = value.is_floating_point() and value.numel() > 0 and torch._C._has_storage(value)
+    has_data = value.is_floating_point() and value.numel() > 0 and private.has_storage(value)
     return [value] if has_data else []
 
 
@@ -142,14 +143,14 @@ class Bypasses:
     @contextmanager
     def watching(self) -> Iterator[None]:
         def forward(function: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._run(function, super(_SingleLevelFunction, function).apply, args, kwargs)  # type: ignore[misc]
+            return self._run(function, super(private.FunctionBase, function).apply, args, kwargs)  # type: ignore[misc]
 
         def backward(original: Callable[..., Any], node: Any, *args: Any) -> Any:
             return self._run(node._forward_cls, partial(original, node), args, {})
 
         with ExitStack() as stack:
             # Patching the base class also reaches an `apply` that was bound earlier, as in `op = Op.apply`.
-            stack.enter_context(mock.patch.object(_SingleLevelFunction, "apply", classmethod(forward)))
+            stack.enter_context(mock.patch.object(private.FunctionBase, "apply", classmethod(forward)))
             for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
                 stack.enter_context(surrounding(BackwardCFunction, name, backward))
             stack.enter_context(surrounding(Tensor, "numpy", self._to_numpy))
@@ -180,7 +181,7 @@ class Bypasses:
         if storage in self._written:
             return True
         if storage in running.zeroed:
-            with _disable_current_modes():
+            with without_modes():
                 return tensor.is_meta or not tensor.count_nonzero()
         if (
             storage in running.blank

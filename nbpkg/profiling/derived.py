@@ -10,7 +10,7 @@ import pandas as pd
 from nbpkg.errors import Error, suggest
 from nbpkg.profiling.columns import KINDS, Point, Row
 from nbpkg.results.frames import captioned
-from nbpkg.runtime.grid import at
+from nbpkg.results.grid import at
 
 if TYPE_CHECKING:
     from nbpkg.profiling.result import Profile

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey
-from torch._subclasses import FakeTensor
 
 from nbpkg.profiling import formulas, npu_formulas
 from nbpkg.profiling.bypasses import Bypasses, extensions_surrounded, surrounding
 from nbpkg.profiling.formulas import Work, require
 from nbpkg.profiling.suspects import may_do_products
+from nbpkg.runtime import private
 from nbpkg.runtime.meters import Meter
-from nbpkg.runtime.operators import OperatorMode, is_higher_order
+from nbpkg.runtime.private import DispatchKey, FakeTensor
+from nbpkg.stepping.operators import OperatorMode, is_higher_order
 
 FORMULAS = formulas.FORMULAS | npu_formulas.FORMULAS
 _NO_BACKWARD = -1  # the number of autograd's current task, while it has none
@@ -58,7 +58,7 @@ class FlopCounter(Meter):
 
         The backward of what it ran is either another task of autograd's, or comes after the block has ended.
         """
-        self._grad_modes[mode] = torch._C._current_graph_task_id()
+        self._grad_modes[mode] = private.backward_task()
         return original(mode)
 
     def _leave_grad_mode(self, original: Callable[..., Any], mode: object, *args: Any) -> Any:
@@ -95,7 +95,7 @@ class FlopCounter(Meter):
         if self._counted_calls[get_ident()] > calls_before:  # it handed its work on, and that was counted
             return
         self._counted_calls[get_ident()] += 1
-        task = torch._C._current_graph_task_id()
+        task = private.backward_task()
         is_recompute = task != _NO_BACKWARD and task in self._grad_modes.values()
         if repeated := work.flops if is_recompute else work.repeated:
             self.recomputed[self.label] += repeated
@@ -157,7 +157,7 @@ def _should_decompose(operator: Any) -> bool:
     """In inference mode, `einsum` and its like arrive whole. They are made of operators that have formulas."""
     if operator.namespace != "aten" or _name(operator) in FORMULAS or not _is_suspect(operator):
         return False
-    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    has_kernel = partial(private.has_kernel, operator.name())
     return has_kernel("CompositeImplicitAutograd") and not any(
         map(has_kernel, ("CPU", "CUDA", "PrivateUse1"))
     )

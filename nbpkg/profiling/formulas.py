@@ -13,7 +13,8 @@ from types import SimpleNamespace as Call
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+
+from nbpkg.runtime.private import without_modes
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def integers(values: Tensor | Sequence[int]) -> list[int]:
     """Reads offsets or lengths from wherever they lie, out of the sight of every dispatch mode."""
     if not isinstance(values, Tensor):
         return list(values)
-    with _disable_current_modes():
+    with without_modes():
         return values.cpu().tolist()
 
 

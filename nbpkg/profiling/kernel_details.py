@@ -7,11 +7,11 @@ import warnings
 
 import pandas as pd
 
-from nbpkg import __version__
 from nbpkg.errors import Error
 from nbpkg.profiling.columns import OPERATOR_COLUMNS
 from nbpkg.profiling.operators import Operators, summed
 from nbpkg.runtime.files import PathLike, as_path, read_text
+from nbpkg.version import __version__
 
 _MAX_BYTES = 2 * 2**30
 _COLUMNS = {"name": "name", "type": "operator", "acceleratorcore": "core", "inputshapes": "shapes"}

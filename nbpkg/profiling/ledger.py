@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses import FakeTensor
 
 from nbpkg.profiling.columns import KINDS, Row
 from nbpkg.profiling.resident import Held
 from nbpkg.runtime.meters import Meter
-from nbpkg.runtime.operators import OperatorMode, is_higher_order
+from nbpkg.runtime.private import FakeTensor
+from nbpkg.stepping.operators import OperatorMode, is_higher_order
 from nbpkg.stepping.reach import reach
 from nbpkg.stepping.sharding import fsdp_states
 from nbpkg.stepping.step import UPDATE, WHOLE, Step
@@ -132,9 +132,7 @@ class Ledger(Meter, OperatorMode):
         held = [*resident, *(life.held for life in lives)]
         held.append(Held(WHOLE, "other", "inside operators", peak - sum(each.size for each in held)))
         counts, sizes = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
-        for each in (
-            replace(each, name=re.sub(r"\b\d+\b", "*", each.name)) for each in held if each.size > 0
-        ):
+        for each in (replace(each, name=_general(each.name)) for each in held if each.size > 0):
             key = (each.block, each.kind, each.name, each.shape, each.dtype)
             counts[key] += 1
             sizes[key] += each.size
@@ -143,6 +141,11 @@ class Ledger(Meter, OperatorMode):
             dict(zip(names, key, strict=True)) | {"tensor_count": counts[key], "tensor_bytes": size}
             for key, size in sizes.most_common()
         ]
+
+
+def _general(name: str) -> str:
+    """Returns `layers.*.weight` for `module.layers.3.weight`."""
+    return re.sub(r"\b\d+\b", "*", re.sub(r"^(module\.|_orig_mod\.)+", "", name))
 
 
 def _flat(values: Any) -> Iterator[torch.Tensor]:

@@ -17,12 +17,12 @@ from nbpkg.profiling.columns import COLUMNS, Point, Row
 from nbpkg.profiling.measure import measure
 from nbpkg.profiling.result import Profile
 from nbpkg.profiling.tracing import operator_rows
+from nbpkg.results.grid import cell, expand
+from nbpkg.results.progress import progress_bar
+from nbpkg.results.provenance import provenance
+from nbpkg.results.sharing import without_paths
 from nbpkg.runtime import devices, ranks
-from nbpkg.runtime.files import without_paths
-from nbpkg.runtime.grid import cell, expand
 from nbpkg.runtime.meters import Meter, memory_meter
-from nbpkg.runtime.progress import progress_bar
-from nbpkg.runtime.provenance import provenance
 from nbpkg.runtime.randomness import seed_everything
 from nbpkg.stepping.autocast import choose_autocast
 from nbpkg.stepping.batch import Inputs, read_batch

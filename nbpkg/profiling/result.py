@@ -13,7 +13,7 @@ from nbpkg.profiling.operators import Operators
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
 from nbpkg.results.frames import captioned
-from nbpkg.runtime.grid import at, cell
+from nbpkg.results.grid import at, cell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

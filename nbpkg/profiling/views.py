@@ -7,8 +7,8 @@ import pandas as pd
 from nbpkg.errors import Error, suggest
 from nbpkg.profiling.columns import KINDS, Point
 from nbpkg.results import display, plots
-from nbpkg.runtime.grid import at
-from nbpkg.runtime.naming import typed_value
+from nbpkg.results.grid import at
+from nbpkg.results.literals import typed_value
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

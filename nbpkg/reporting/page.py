@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader
 from nbconvert import HTMLExporter
 
-from nbpkg.runtime.files import without_paths
+from nbpkg.results.sharing import without_paths
 
 _TEMPLATES = Path(__file__).with_name("template")
 _STATIC = (

@@ -6,8 +6,8 @@ from typing import Any
 
 from nbpkg.errors import Error, check_count, suggest
 from nbpkg.reporting import page, running
+from nbpkg.results.progress import progress_bar
 from nbpkg.runtime.files import PathLike, as_path, same_file, write_text
-from nbpkg.runtime.progress import progress_bar
 
 
 def report(

@@ -1,14 +1,16 @@
 """The base of every result."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.results import display, store
+from nbpkg.results.origin import Origin
 from nbpkg.runtime.files import PathLike, write_text
 
 if TYPE_CHECKING:
@@ -16,8 +18,10 @@ if TYPE_CHECKING:
 
     from nbpkg.results.explorer import Explorer
 
+Kind = TypeVar("Kind", bound="Result")
 
-def typed_table(rows: list[dict[str, Any]], axes: list[str], columns: dict[str, str]) -> pd.DataFrame:
+
+def typed_table(rows: Sequence[Mapping[str, Any]], axes: list[str], columns: dict[str, str]) -> pd.DataFrame:
     """A table whose columns have the same types whatever is missing from it. Axes keep their own."""
     series = {axis: pd.Series([row[axis] for row in rows]) for axis in axes}
     for name, dtype in columns.items():
@@ -31,9 +35,23 @@ class Result(ABC):
     _kind: ClassVar[str]  # its name in a saved file
     _columns: ClassVar[dict[str, dict[str, str]]]  # of each table, with their types, besides a grid's axes
     _compared: ClassVar[tuple[str, ...]]  # the columns that `compare` sets side by side
+    meta: Origin
 
-    def __init__(self, tables: dict[str, pd.DataFrame], meta: dict[str, Any]) -> None:
-        self._tables, self.meta = tables, meta
+    def __init__(self, tables: dict[str, pd.DataFrame], meta: Mapping[str, Any]) -> None:
+        self._tables, self.meta = tables, cast(Origin, meta)
+
+    @classmethod
+    def _open(cls: type[Kind], path: PathLike, saved: store.Saved | None = None) -> Kind:
+        """Returns the result of this kind that a file holds. `saved` is its content, if that has been read."""
+        saved = saved or store.read(path)
+        if saved.kind != cls._kind:
+            raise Error(f"This needs a {cls._kind}, and {path} holds a result of the kind {saved.kind!r}.")
+        with store.damage_in(path):  # a missing part is better found now than at first use
+            result = cls(saved.tables, saved.meta)
+            for name, columns in cls._columns.items():
+                saved.tables[name][list(columns)]
+            result._repr_html_()
+        return result
 
     @property
     def table(self) -> pd.DataFrame:

@@ -3,11 +3,13 @@
 Whatever differs from run to run goes through `measured`, so that notebook tests can mask it, and it alone.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from html import escape
 from typing import Any
 
 import pandas as pd
+
+from nbpkg.results.origin import Origin
 
 _STYLE = """
 .nbpkg {color: var(--jp-content-font-color1, #222); font-family: var(--jp-content-font-family, sans-serif)}
@@ -165,11 +167,11 @@ def lines(x: Any, rows: Any, across: str, up: str) -> str:
     return f'<svg width="530" height="172" font-size="12" fill="currentColor">{frame}{drawn}{texts}</svg>'
 
 
-def device_of(meta: Mapping[str, Any]) -> str:
+def device_of(meta: Origin) -> str:
     return f"{meta['device']} ({meta['device_name']})"
 
 
-def origin(meta: Mapping[str, Any]) -> str:
+def origin(meta: Origin) -> str:
     """The device and the versions, in a line."""
     seed = [] if meta["seed"] is None else [f"seed {meta['seed']}"]
     return " · ".join([device_of(meta), *(f"{name} {v}" for name, v in meta["versions"].items()), *seed])

@@ -8,6 +8,7 @@ import ipywidgets as widgets
 
 from nbpkg.errors import describe
 from nbpkg.results import display
+from nbpkg.results.origin import Origin
 
 
 class Explorer(widgets.VBox):
@@ -49,9 +50,7 @@ class Explorer(widgets.VBox):
         return super()._repr_mimebundle_(**kwargs) | {"text/plain": self.title, "text/html": still}
 
 
-def table_explorer(
-    title: str, rows: Callable[..., Any], meta: dict[str, Any], bar: str, **controls: Any
-) -> Explorer:
+def table_explorer(title: str, rows: Callable[..., Any], meta: Origin, bar: str, **controls: Any) -> Explorer:
     """The table that `rows` makes of the controls' values, with bars for one column."""
 
     def view(**values: Any) -> list[str]:

@@ -1,12 +1,12 @@
 """A plain table that a result hands out, with what a notebook needs to show it."""
 
-from collections.abc import Mapping
 from html import escape
 from typing import Any
 
 import pandas as pd
 
 from nbpkg.results import display
+from nbpkg.results.origin import Origin
 
 
 class _Captioned(pd.DataFrame):
@@ -20,7 +20,7 @@ class _Captioned(pd.DataFrame):
         return {"text/plain": caption, "text/html": display.panel(parts)}
 
 
-def captioned(frame: pd.DataFrame, caption: str, meta: Mapping[str, Any]) -> pd.DataFrame:
+def captioned(frame: pd.DataFrame, caption: str, meta: Origin) -> pd.DataFrame:
     """Returns `frame` with a `device` column. A notebook shows it under its caption, with units."""
     shown = _Captioned(frame.assign(device=meta["device"]))
     shown.attrs = {"caption": caption, "origin": display.origin(meta)}

@@ -1,10 +1,10 @@
 """The style that every plot shares."""
 
 import textwrap
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from nbpkg.results.display import device_of
+from nbpkg.results.origin import Origin
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,9 +39,7 @@ def canvas(ax: "Axes | None", height: float = 3.6) -> "Axes":
     return ax
 
 
-def finish(
-    ax: "Axes", title: str, x: str, y: str, meta: Mapping[str, Any], how: str = "measured on"
-) -> "Axes":
+def finish(ax: "Axes", title: str, x: str, y: str, meta: Origin, how: str = "measured on") -> "Axes":
     """Labels the plot, and names the device in a way that keeps the Axes' repr the same on every machine."""
     ax.set_title(plain(title), loc="left", fontweight="bold", fontsize=11, pad=18)
     where = textwrap.shorten(f"{how} {device_of(meta)}", 100)

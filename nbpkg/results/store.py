@@ -2,33 +2,22 @@
 
 import json
 import math
-import pkgutil
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from nbpkg.errors import Error, describe
 from nbpkg.results.migrations import migrate
-from nbpkg.runtime.files import PathLike, as_path, read_text
-
-if TYPE_CHECKING:
-    from nbpkg.results.base import Result
+from nbpkg.runtime.files import PathLike, read_text
 
 FORMAT, VERSION = "nbpkg-result", 2
 MAX_BYTES = 512 * 2**20
-# These modules import no torch, so a result opens wherever pandas does.
-_KINDS = {
-    "profile": "nbpkg.profiling.result:Profile",
-    "operators": "nbpkg.profiling.operators:Operators",
-    "precision": "nbpkg.numerics.result:Precision",
-    "plan": "nbpkg.planning.result:Plan",
-    "sweep": "nbpkg.kernels.result:Sweep",
-    "audit": "nbpkg.optimizer.result:Audit",
-}
 _DTYPES = {"int64", "Int64", "float64", "bool", "boolean", "str", "object"}
 
 
-def dumps(kind: str, tables: dict[str, pd.DataFrame], meta: dict[str, Any]) -> str:
+def dumps(kind: str, tables: dict[str, pd.DataFrame], meta: Mapping[str, Any]) -> str:
     saved = {name: [_column(table[each]) for each in table] for name, table in tables.items()}
     document = {"format": FORMAT, "format_version": VERSION, "kind": kind, "meta": meta, "tables": saved}
     try:
@@ -46,13 +35,15 @@ def _column(series: pd.Series) -> dict[str, Any]:
     return {"name": series.name, "dtype": str(series.dtype), "values": values}
 
 
-def load(path: PathLike) -> "Result":
-    """Opens a result that `.save` wrote. It needs no device, and runs nothing that the file holds.
+class Saved(NamedTuple):
+    """What a file holds, brought up to today's format."""
 
-    A `.csv` file is read as the `kernel_details.csv` of Ascend's profiler.
-    """
-    if as_path(path).suffix.lower() == ".csv":
-        return pkgutil.resolve_name("nbpkg.profiling.kernel_details:load_operators")(path)
+    kind: str
+    tables: dict[str, pd.DataFrame]
+    meta: dict[str, Any]
+
+
+def read(path: PathLike) -> Saved:
     text = read_text(path, MAX_BYTES)
     try:
         document = json.loads(text)
@@ -64,20 +55,24 @@ def load(path: PathLike) -> "Result":
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise Error(f"{path} is not an nbpkg result: it is JSON of some other kind.")
     version, kind = document.get("format_version"), document.get("kind")
-    if isinstance(version, int) and (version > VERSION or (isinstance(kind, str) and kind not in _KINDS)):
+    if isinstance(version, int) and version > VERSION:
         raise Error(f"{path} was saved by a newer nbpkg (a {kind}, format version {version}). Upgrade nbpkg.")
-    try:
-        if type(version) is not int or version < 1:
-            raise ValueError(f"format_version is {version!r}")
+    with damage_in(path):
+        if type(version) is not int or version < 1 or not isinstance(kind, str):
+            raise ValueError(f"format_version is {version!r}, and kind is {kind!r}")
         migrate(document)
-        tables = {name: _table(columns) for name, columns in document["tables"].items()}
-        result: Result = pkgutil.resolve_name(_KINDS[str(kind)])(tables, document["meta"])
-        for name, columns in result._columns.items():  # a missing part is better found now than at first use
-            tables[name][list(columns)]
-        result._repr_html_()
+        return Saved(
+            kind, {name: _table(each) for name, each in document["tables"].items()}, document["meta"]
+        )
+
+
+@contextmanager
+def damage_in(path: PathLike) -> Iterator[None]:
+    """Blames the file for whatever goes wrong inside."""
+    try:
+        yield
     except Exception as error:
         raise Error(f"{path} is damaged: {describe(error)}.") from error
-    return result
 
 
 def _table(columns: list[dict[str, Any]]) -> pd.DataFrame:

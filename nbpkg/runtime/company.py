@@ -16,6 +16,7 @@ import xxhash
 from torch import distributed
 
 from nbpkg.errors import Error, describe
+from nbpkg.runtime import private
 from nbpkg.runtime.devices import is_out_of_memory
 
 ROLL_CALL_S = 60.0
@@ -29,7 +30,7 @@ class Company:
     def __init__(self, members: list[int]) -> None:
         self.members, self._rank = members, distributed.get_rank()
         self._name = f"nbpkg/{xxhash.xxh64_hexdigest(str(members).encode())}"
-        self._store = distributed.distributed_c10d._get_default_store()
+        self._store = private.default_store()
         self.known: BaseException | None = None  # the last failure of which all have heard
         self._say({"value": None})
         try:

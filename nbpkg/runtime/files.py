@@ -1,16 +1,17 @@
-"""Writing files so that a failure leaves the old one whole."""
+"""Reading files up to a limit, and writing them so that a failure leaves the old one whole."""
 
 import os
-import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from platformdirs import user_cache_dir
+
 from nbpkg.errors import Error
 
 PathLike = str | os.PathLike[str]
-_PATH = re.compile(r"base64,[\w+/=]+|(?<![\w/.<~…)\]])(?:~|/[\w.@+-]+)(?:/([\w.@+-]+))+")
+ENCODINGS = ["utf-8", "gb18030", "windows-1252"]
 
 
 def as_path(path: PathLike) -> Path:
@@ -26,8 +27,7 @@ def same_file(one: PathLike, other: PathLike) -> bool:
 
 
 def cache_folder(name: str) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nbpkg"
-    return as_path(os.environ.get("NBPKG_CACHE") or default) / name
+    return as_path(os.environ.get("NBPKG_CACHE") or user_cache_dir("nbpkg")) / name
 
 
 @contextmanager
@@ -66,19 +66,11 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
 
 
 def read_text(path: PathLike, limit: int) -> str:
-    """A text file as editors save it: UTF-8, UTF-16 with a byte-order mark, or GB 18030; any line ends."""
-    content = read_bytes(path, limit)
-    marked = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-    for encoding in ["utf-16"] if marked else ["utf-8-sig", "gb18030", "cp1252"]:
-        with suppress(UnicodeDecodeError):
-            text = content.decode(encoding)
-            if "\0" not in text:
-                return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise Error(f"{path} is not a text file. If it is meant to be one, save it as UTF-8.")
+    """Returns a text file as editors save it: with a byte-order mark or in one of `ENCODINGS`, with any line ends."""
+    from bs4 import UnicodeDammit  # only now, since `nbpkg --help` imports this file
 
-
-def without_paths(text: str) -> str:
-    """Cuts each absolute path in `text` down to its last part, for whatever may be shared."""
-    if len(Path.home().parts) > 2:
-        text = re.sub(rf"{re.escape(str(Path.home()))}\b", "~", text)
-    return _PATH.sub(lambda found: f"…/{found[1]}" if found[1] else found[0], text)
+    decoded = UnicodeDammit(read_bytes(path, limit), user_encodings=ENCODINGS)
+    text = decoded.unicode_markup
+    if text is None or decoded.contains_replacement_characters or "\0" in text:
+        raise Error(f"{path} is not a text file. If it is meant to be one, save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

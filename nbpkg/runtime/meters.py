@@ -12,10 +12,10 @@ from unittest import mock
 
 import torch
 from torch import distributed
-from torch._C._profiler import RecordScope
 from torch.autograd import profiler
 
 from nbpkg.errors import Error
+from nbpkg.runtime import private
 from nbpkg.runtime.devices import backend, synchronize
 
 
@@ -127,16 +127,16 @@ class _HostMemoryMeter(MemoryMeter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        setup = profiler.profile(profile_memory=True, use_kineto=True)
         with quiet_profiler(), _outlasting_gloo():
-            torch.autograd._prepare_profiler(setup.config(), setup.kineto_activities)
-            # Leaving operators out of the record makes this several times cheaper than torch.profiler.
-            scopes = {RecordScope.USER_SCOPE}
-            torch.autograd._enable_profiler(setup.config(), setup.kineto_activities, scopes)  # type: ignore[call-arg]
+            private.start_recording_memory()
             try:
                 yield
             finally:
-                events: list[Any] = torch.autograd._disable_profiler().events()
+                events = private.stop_recording_memory()
+        if self.spans and not any(event.name() == "[memory]" for event in events):
+            raise Error(
+                f"The profiler of torch {torch.__version__} reports no allocations, so memory is unknown."
+            )
         spans, span = iter(self.spans), Span(None)
         for event in sorted(events, key=lambda event: event.start_ns()):
             if event.name() == self._MARK:
@@ -170,7 +170,7 @@ def memory_meter(device: torch.device) -> MemoryMeter:
 @contextmanager
 def quiet_profiler() -> Iterator[None]:
     """Makes sure that torch's profiler is free, and drops what its C++ side logs to standard error."""
-    if torch.autograd._profiler_enabled():
+    if private.is_profiling():
         raise Error("torch's profiler is already running, and only one can. Call nbpkg outside it.")
     with open(os.devnull, "w") as nowhere, os.fdopen(os.dup(2), "w") as real:  # noqa: PTH123
         os.dup2(nowhere.fileno(), 2)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbpkg.runtime import private
+
 # Takes the module's path, the call to make, and its arguments.
 Around = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -34,7 +36,9 @@ def intercepted(modules: Mapping[str, nn.Module], around: Around) -> Iterator[No
         stack.callback(inside.update, modules)  # a checkpoint may keep a wrapper, and call it in backward
         for path, module in modules.items():
             own = vars(module)
-            for name in () if isinstance(module, torch.jit.ScriptModule) else ("_call_impl", "forward"):
+            for name in (
+                () if isinstance(module, torch.jit.ScriptModule) else (private.MODULE_CALL, "forward")
+            ):
                 stack.callback(
                     partial(own.__setitem__, name, own[name]) if name in own else partial(own.pop, name, None)
                 )

@@ -1,16 +1,14 @@
 """The list that Megatron's `get_model` returns, as one module."""
 
-import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
 from nbpkg.errors import Error
-from nbpkg.runtime.megatron import is_megatron
+from nbpkg.runtime.megatron.stand_in import is_megatron
+from nbpkg.runtime.private import patch_megatron
 from nbpkg.stepping.tensors import tensors_in
 
 
@@ -43,15 +41,10 @@ class Chunks(nn.ModuleList):
             stage = _stage(chunk)
             if not stage.pre_process:
                 stage.set_input_tensor(_received(stage, args, kwargs) if hidden is None else hidden)
-            with _as_virtual_stage(index) if len(self) > 1 else nullcontext():
+            # Before 0.13, Megatron asks this variable which chunk is running.
+            with patch_megatron("_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK", index if len(self) > 1 else None):
                 hidden = chunk(*args, **kwargs)
         return hidden
-
-
-def _as_virtual_stage(index: int) -> Any:
-    """Before 0.13, Megatron asks a global variable which chunk is running."""
-    state = sys.modules["megatron.core.parallel_state"]
-    return mock.patch.object(state, "_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK", index)
 
 
 def _received(stage: Any, args: Any, kwargs: Any) -> torch.Tensor:

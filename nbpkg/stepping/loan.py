@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from nbpkg.errors import Error
-from nbpkg.runtime import megatron, ranks
+from nbpkg.runtime import private, ranks
 from nbpkg.runtime.devices import selected
+from nbpkg.runtime.megatron import stand_in as megatron
 from nbpkg.runtime.randomness import save_random_state
 from nbpkg.stepping import sharding, update, wrappers
 from nbpkg.stepping.chunks import Chunks
@@ -83,6 +84,7 @@ def borrowed(
     """
     if torch.is_inference_mode_enabled():
         raise Error("A training step cannot run under torch.inference_mode().")
+    private.check_torch()
     loan = Loan(model, device or device_of(model), optimizer)
     states = sharding.fsdp_states(model)
     roots = [model, *beside, optimizer, *states.values()]

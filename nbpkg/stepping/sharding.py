@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from nbpkg.errors import Error
 from nbpkg.runtime.devices import dtype_name
+from nbpkg.runtime.private import tree_map_only
 from nbpkg.stepping.stand_ins import StandIns, stand_in_for
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nbpkg.errors import Error
+from nbpkg.runtime import private
 from nbpkg.stepping.reach import is_composite, items_of
 from nbpkg.stepping.tensors import tensors_of, weights_of
 
@@ -44,7 +45,7 @@ def stand_in_for(tensor: Tensor, data: Tensor) -> Tensor:
     if not isinstance(tensor, nn.Parameter):
         stand_in = data.requires_grad_(tensor.requires_grad)
     elif type(data) is Tensor and not is_composite(tensor):
-        stand_in = Tensor._make_subclass(type(tensor), data, tensor.requires_grad)
+        stand_in = private.subclass_of(type(tensor), data, tensor.requires_grad)
     else:
         stand_in = nn.Parameter(data, tensor.requires_grad)
     if not is_composite(tensor):

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from nbpkg.runtime import megatron, ranks
+from nbpkg.runtime import private, ranks
+from nbpkg.runtime.megatron import stand_in as megatron
 from nbpkg.runtime.meters import Meter
 from nbpkg.runtime.randomness import save_random_state
 from nbpkg.stepping.autocast import autocasting
@@ -57,9 +58,9 @@ class Step:
 
         def mark(block: str) -> None:
             nonlocal wrapped
-            number = torch.autograd._get_sequence_nr()
+            number = private.next_node_number()
             # Inside a reentrant checkpoint, the block's node has been made already.
-            early = not torch._C._is_fwd_grad_enabled() and starts and number > starts[-1][0] + wrapped
+            early = not private.is_forward_grad_enabled() and starts and number > starts[-1][0] + wrapped
             wrapped = bool(early)
             starts.append((number - wrapped, block))
             meter.mark((block, "forward"))
@@ -119,7 +120,7 @@ def _mark_backward(loss: torch.Tensor, starts: list[tuple[int, str]], meter: Met
     if len(starts) == 1:
         return []
     numbers = [number for number, _ in starts]
-    limit = torch.autograd._get_sequence_nr()  # gradient accumulators lie above, and run as soon as they can
+    limit = private.next_node_number()  # gradient accumulators lie above, and run as soon as they can
     highest: dict[int, tuple[int, Any]] = {}
     pending, seen = [loss.grad_fn], set()
     while pending:
@@ -128,7 +129,7 @@ def _mark_backward(loss: torch.Tensor, starts: list[tuple[int, str]], meter: Met
             continue
         seen.add(node)
         pending += [earlier for earlier, _ in node.next_functions]
-        number = node._sequence_nr()
+        number = private.node_number(node)
         span = bisect_right(numbers, number) - 1
         if span >= 0 and highest.get(span, (-1,))[0] < number < limit:
             highest[span] = number, node

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.private import tree_leaves, tree_map, tree_map_only
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from nbpkg.errors import Error, describe
-from nbpkg.runtime import megatron
 from nbpkg.runtime.devices import is_out_of_memory
+from nbpkg.runtime.megatron import stand_in as megatron
 from nbpkg.stepping.reach import Reach, reach
 from nbpkg.stepping.tensors import device_of, is_freed
 

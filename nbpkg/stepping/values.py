@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.operators import OperatorMode, is_higher_order
+from nbpkg.stepping.operators import OperatorMode, is_higher_order
 from nbpkg.stepping.reach import is_composite
 from nbpkg.stepping.snapshot import Repair
 from nbpkg.stepping.tensors import is_freed, local, memory_of, tensors_in

@@ -7,7 +7,7 @@ from typing import Any
 from torch import distributed, nn
 
 from nbpkg.errors import Error
-from nbpkg.runtime import megatron
+from nbpkg.runtime.megatron import stand_in as megatron
 from nbpkg.stepping.chunks import Chunks, from_chunks
 from nbpkg.stepping.tensors import tensors_of
 

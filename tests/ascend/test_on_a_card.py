@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nbpkg
-from tests.extraction.test_discovery import TOKENS, Net
+from tests.extraction.discovery.test_discovery import TOKENS, Net
 from tests.optimizer.models import config
 
 pytestmark = pytest.mark.card

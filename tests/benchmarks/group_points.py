@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 import nbpkg
-from nbpkg.runtime.pages import empty_on_huge_pages
+from nbpkg.kernels.pages import empty_on_huge_pages
 from tests.benchmarks.peers import race
 
 LARGE = [(32, 64, 64, 100, 50), (64, 512, 64, 100, 50), (16, 128, 1024, 256, 32), (8, 64, 16384, 2048, 32)]

@@ -8,8 +8,8 @@ import torch
 
 import nbpkg
 from nbpkg.cli import main
+from nbpkg.kernels.checking.other_rules import assert_rtol_equal, msprobe
 from nbpkg.kernels.ops.group_points.portable import forward as gather
-from nbpkg.kernels.other_rules import assert_rtol_equal, msprobe
 from tests.kernels.suspects import BROKEN, kernel
 
 TILED = BROKEN["drops the channels after the last tile"]

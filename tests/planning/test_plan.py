@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import nbpkg
 from nbpkg.cli import main
-from nbpkg.planning import pipeline
+from nbpkg.planning import schedule
 from tests.planning.files import LLAMA_7B, TINY
 from tests.planning.training import real_peaks
 
@@ -137,11 +137,11 @@ def test_plots_and_the_explorer_draw_the_table(plan):
 
 @given(st.integers(1, 6), st.integers(1, 40), st.randoms())
 def test_the_pipeline(stages, count, random):
-    assert pipeline.finish_times([(1, 2)] * stages, count)[0] == 3 * (count + stages - 1)
+    assert schedule.finish_times([(1, 2)] * stages, count)[0] == 3 * (count + stages - 1)
     times = [(random.uniform(1, 1.3), random.uniform(2, 2.6)) for _ in range(stages)]
-    slots = pipeline.timeline(times, count)
+    slots = schedule.timeline(times, count)
     assert len(slots) == 2 * stages * count
-    assert pipeline.finish_times(times, count)[0] == pytest.approx(max(slot.end for slot in slots), rel=0.03)
+    assert schedule.finish_times(times, count)[0] == pytest.approx(max(slot.end for slot in slots), rel=0.03)
 
 
 def test_any_profile_at_the_real_width_gives_the_times(tmp_path):

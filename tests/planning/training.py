@@ -11,7 +11,7 @@ import pickle
 import tempfile
 from pathlib import Path
 
-from nbpkg.runtime.gpt import parallel_state  # isort: split
+from nbpkg.runtime.megatron.gpt import parallel_state  # isort: split
 
 import torch
 from megatron.core.distributed import (
@@ -22,11 +22,11 @@ from megatron.core.distributed import (
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import distributed
 
-from nbpkg.planning import model
-from nbpkg.planning.reading import read_source
+from nbpkg.planning.inputs.reading import read_source
+from nbpkg.planning.tracing import model
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.megatron import standing_in_for_cuda
+from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
 from nbpkg.runtime.meters import memory_meter, peak_of
 from nbpkg.runtime.processes import LOOPBACK
 

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import nbpkg
 from nbpkg.profiling.flops import FORMULAS, FlopCounter
 from nbpkg.profiling.suspects import may_do_products
-from nbpkg.runtime import megatron
 from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.megatron import stand_in as megatron
 from tests.profiling.counting import BACKWARD, FORWARD, blank, count, flops, trained
 
 PRODUCT = 2 * 4 * 4 * 4  # of two 4 × 4 matrices
@@ -49,7 +49,7 @@ def megatrons_checkpoint(function, *args):
     ids=["reentrant", "non-reentrant", "megatron"],
 )
 def test_recompute(wrap):
-    pytest.importorskip("nbpkg.runtime.gpt")  # imports Megatron
+    pytest.importorskip("nbpkg.runtime.megatron.gpt")  # imports Megatron
     weight, multiply = trained(4, 4), function_of(torch.mm, torch.mm)
 
     def block(hidden):

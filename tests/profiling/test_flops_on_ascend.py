@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nbpkg
-from nbpkg.runtime import megatron
 from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.megatron import stand_in as megatron
 from tests.profiling.counting import BACKWARD, FORWARD, blank, count, flops, plain_attention, trained
 
 # Formulas read arguments by name, so each stand-in has only those that decide its work.

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nbpkg
+from nbpkg.loading import KINDS
 from nbpkg.results import store
 
 SAMPLES = Path(__file__).parent / "samples"  # as each release saved them: never regenerate one
@@ -18,7 +19,7 @@ SWEEP = SAMPLES / "v1" / "sweep.json"
 
 
 def test_every_kind_has_a_sample():
-    assert {path.stem for path in SAMPLES.glob(f"v{store.VERSION}/*.json")} == set(store._KINDS)
+    assert {path.stem for path in SAMPLES.glob(f"v{store.VERSION}/*.json")} == set(KINDS)
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")

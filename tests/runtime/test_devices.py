@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import nbpkg
+from nbpkg.errors import require
+from nbpkg.results.sharing import without_paths
 from nbpkg.runtime.devices import choose_device, why_absent
-from nbpkg.runtime.files import without_paths
-from nbpkg.runtime.optional import require
 
 
 @pytest.mark.parametrize("kind", ["npu", "cuda"])

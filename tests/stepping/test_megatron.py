@@ -18,8 +18,8 @@ from torch import distributed
 
 import nbpkg
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.gpt import parallel_state
-from nbpkg.runtime.megatron import optimizing_on, standing_in_for_cuda
+from nbpkg.runtime.megatron.gpt import parallel_state
+from nbpkg.runtime.megatron.stand_in import optimizing_on, standing_in_for_cuda
 from tests.stepping.training import Training, assert_unharmed, on_two_ranks, run_checks, training_peak_ratio
 
 SMALL = {"num_layers": 2, "hidden_size": 32, "seq_length": 8, "max_seq_length": 8, "vocab_size": 64}

@@ -4,10 +4,8 @@ from types import ModuleType
 
 import torch
 
-from nbpkg.errors import Error
-from nbpkg.kernels.record import Unsupported
+from nbpkg.errors import Error, Unsupported, require
 from nbpkg.runtime.devices import dtype_name
-from nbpkg.runtime.optional import require
 
 HALF_OR_SINGLE = (torch.float16, torch.float32)
 

@@ -6,9 +6,9 @@ There are `indices.max() + 1` groups. An empty one gives 0, in the row numbered 
 import torch
 from torch import Tensor
 
+from nbpkg.kernels.checking.samples import PATTERNS, draw_indices
 from nbpkg.kernels.ops.contract import check_range, vendor
 from nbpkg.kernels.record import Kernel
-from nbpkg.kernels.samples import PATTERNS, draw_indices
 
 
 def inputs(N: int, C: int, groups: int, pattern: str, sign: str) -> tuple[Tensor, Tensor]:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from nbpkg.kernels.checking.samples import PATTERNS, draw, draw_indices
 from nbpkg.kernels.ops.contract import HALF_OR_SINGLE, check_range, vendor
 from nbpkg.kernels.record import Kernel
-from nbpkg.kernels.samples import PATTERNS, draw, draw_indices
 
 
 def inputs(

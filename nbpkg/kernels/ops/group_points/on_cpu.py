@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbpkg.kernels import simd, threads
-from nbpkg.kernels.record import Unsupported
-from nbpkg.kernels.simd import HEIGHT, LANES
+from nbpkg.errors import Unsupported
+from nbpkg.kernels.ops.group_points import simd, threads
+from nbpkg.kernels.ops.group_points.simd import HEIGHT, LANES
+from nbpkg.kernels.pages import empty_on_huge_pages
 from nbpkg.runtime.devices import dtype_name
-from nbpkg.runtime.pages import empty_on_huge_pages
 
 _GRAIN = 2**15  # elements that are worth a thread
 

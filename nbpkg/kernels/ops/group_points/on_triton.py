@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbpkg.kernels.record import Unsupported
+from nbpkg.errors import Unsupported, require
 from nbpkg.runtime.devices import selected
-from nbpkg.runtime.optional import require
 
 triton: Any = require("triton", "triton-ascend" if hasattr(torch, "npu") else "triton")
 tl: Any = triton.language

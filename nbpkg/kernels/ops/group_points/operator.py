@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbpkg.errors import Error, suggest
+from nbpkg.errors import Error, Unsupported, suggest
 from nbpkg.kernels.ops.contract import check_range
-from nbpkg.kernels.record import Unsupported, default_backend
+from nbpkg.kernels.record import default_backend
+from nbpkg.runtime import private
 from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
 
 # Each module has `forward(features, indices)` and `backward(gradient, indices, N)`, for checked inputs.
@@ -49,9 +50,7 @@ def _is_watched(tensor: Tensor) -> bool:
         (tensor.requires_grad and torch.is_grad_enabled())
         or type(tensor) is not Tensor
         or tensor.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or private.is_traced()
     )
 
 

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from nbpkg.kernels.checking.samples import PATTERNS, draw, draw_indices
 from nbpkg.kernels.ops.group_points.operator import BACKENDS, group_points
 from nbpkg.kernels.record import Kernel
-from nbpkg.kernels.samples import PATTERNS, draw, draw_indices
 
 _CHUNK = 2**18  # float64 elements converted at a time, so that they stay in cache
 

@@ -1,0 +1,38 @@
+"""Models and other objects, as people name them on the command line."""
+
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from nbpkg.errors import Error, describe
+from nbpkg.examples.catalogue import NAMES, example
+
+
+def find_object(name: str) -> Any:
+    """Imports `module:name` or `folder/file.py:name`. As with `python -m`, the current folder is searched."""
+    module, _, attribute = name.rpartition(":")
+    folder = Path(module).parent if module.endswith(".py") else Path()
+    if (place := str(folder.resolve())) not in sys.path:
+        sys.path.insert(0, place)
+    try:
+        return pkgutil.resolve_name(f"{Path(module).stem if module.endswith('.py') else module}:{attribute}")
+    except Exception as error:
+        raise Error(f"Cannot load {name}: {describe(error)}") from error
+
+
+def named_model(name: str) -> tuple[nn.Module, Any]:
+    """Returns a model as the command line names it, with its batch or a function that makes batches."""
+    if name in NAMES and not Path(name).is_dir():
+        return example(name)[0], lambda **point: example(name, **point)[1]
+    if ":" not in name or Path(name).is_dir():
+        from nbpkg.examples.pretrained import open_model  # which needs transformers
+
+        return open_model(name)
+    found = find_object(name)
+    found = found() if callable(found) and not isinstance(found, nn.Module) else found
+    if not isinstance(found, tuple | list) or len(found) != 2:
+        raise Error(f"{name} must give (model, inputs), and gives a {type(found).__name__}.")
+    return found[0], found[1]

@@ -1,0 +1,1 @@
+"""Blocks that adapters cut out of a model's source, on its syntax tree."""

@@ -1,0 +1,137 @@
+"""Writing a cut as a function of its own, in memory, with the live function's globals and closure."""
+
+import ast
+import hashlib
+import keyword
+import linecache
+import re
+import textwrap
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from nbpkg.extraction.cutting.cuts import Cut
+from nbpkg.extraction.cutting.dataflow import changes
+from nbpkg.extraction.cutting.statements import Branch, leaves
+
+CARRY = "__carry__"  # a cut that runs to its end hands its variables to this
+_INDENT = "    "
+
+
+def write_function(cut: Cut) -> str:
+    """The cut's source text. Kept statements read as they do in the model's file."""
+    overwritten = _overwritten_too_early(cut)
+    body = [f"given_{name} = {name}" for name in overwritten]
+    body += _statements(cut, cut.source.node.body, overwritten)
+    if not cut.always_returns:
+        known = [name for name in cut.adapter.return_values if name in cut.flow.variables]
+        body += [f"{CARRY}(locals())", f"return {', '.join(known)}".rstrip()]
+    name = re.sub(r"\W|^(?=\d)", "_", cut.name) + "_" * keyword.iskeyword(cut.name)
+    signature = textwrap.indent("\n".join(_signature(cut)), _INDENT)
+    return f"def {name}(\n{signature}\n):\n{textwrap.indent(chr(10).join(body), _INDENT)}\n"
+
+
+def _overwritten_too_early(cut: Cut) -> dict[str, ast.stmt]:
+    """Values that arrive as arguments, but belong after a kept statement which sets the same name."""
+    running = [*cut.kept, *cut.flow.recomputed]
+    return {
+        name: place
+        for name, place in cut.flow.handed_at.items()
+        if (name in cut.flow.carried or name not in cut.parameters)
+        and any(name in changes(leaf) and leaf.lineno < place.lineno for leaf in running)
+    }
+
+
+def _signature(cut: Cut) -> Iterator[str]:
+    spec = cut.source.node.args
+    positional = [arg.arg for arg in [*spec.posonlyargs, *spec.args]]
+    defaults = dict(zip(reversed(positional), reversed(spec.defaults), strict=False))
+    defaults |= {
+        arg.arg: value for arg, value in zip(spec.kwonlyargs, spec.kw_defaults, strict=True) if value
+    }
+    appended = [name for name in cut.adapter.append_method_signatures or [] if name not in cut.parameters]
+    carried = [name for name in cut.flow.carried if name not in [*cut.parameters, *appended]]
+    named = [*(arg.arg for arg in spec.kwonlyargs), *carried]
+
+    def line(name: str) -> str:
+        note = f"  # carried from {cut.flow.carried[name]!r}" if name in cut.flow.carried else ""
+        return f"{name}={ast.unparse(defaults[name]) if name in defaults else None},{note}"
+
+    yield f"{positional[0]},"
+    yield from map(line, positional[1:] + ([] if spec.vararg else appended))
+    if spec.vararg or named:
+        yield f"*{spec.vararg.arg if spec.vararg else ''},"
+    yield from map(line, named + (appended if spec.vararg else []))
+    if spec.kwarg:
+        yield f"**{spec.kwarg.arg},"
+
+
+def _statements(cut: Cut, body: list[ast.stmt], overwritten: dict[str, ast.stmt]) -> list[str]:
+    lines: list[str] = []
+    for node in body:
+        inside = leaves([node])
+        if inside and (set(inside) <= cut.flow.kept or isinstance(node, ast.Global | ast.Nonlocal)):
+            lines.append(_text(cut, node))
+        elif node in cut.flow.recomputed:
+            lines += [f"# recomputed, from line {node.lineno}", _text(cut, node)]
+        elif isinstance(node, Branch):
+            lines += _part_of_branch(cut, node)
+        lines += [f"{name} = given_{name}" for name, place in overwritten.items() if place in inside]
+    return lines
+
+
+def _part_of_branch(cut: Cut, node: Branch) -> list[str]:
+    then, otherwise = (_statements(cut, body, {}) for body in (node.body, getattr(node, "orelse", [])))
+    if not (then or otherwise or node in cut.flow.opened):
+        return []
+    opening = f"if {ast.unparse(node.test)}" if isinstance(node, ast.If) else None
+    lines = [f"{opening or 'with ' + ', '.join(map(ast.unparse, node.items))}:"]  # type: ignore[union-attr]
+    lines += [textwrap.indent(text, _INDENT) for text in then or ["pass"]]
+    return lines + ["else:"] * bool(otherwise) + [textwrap.indent(text, _INDENT) for text in otherwise]
+
+
+def _text(cut: Cut, node: ast.stmt) -> str:
+    """A statement as it was typed, unless moving it to another indentation could change its meaning."""
+    typed = textwrap.dedent("\n".join(cut.source.lines[node.lineno - 1 : node.end_lineno]))
+    typed = re.sub(r"^elif\b", "if", typed)
+    try:
+        moved = ast.parse("if True:\n" + textwrap.indent(typed, "\t")).body[0].body  # type: ignore[attr-defined]
+    except SyntaxError:
+        return ast.unparse(node)
+    return typed if list(map(ast.dump, moved)) == [ast.dump(node)] else ast.unparse(node)
+
+
+def compile_function(text: str, live: FunctionType) -> Callable[[Callable[..., None]], FunctionType]:
+    """Compiles `text` where `live` was defined. The result makes the function, given its `CARRY`."""
+    tree = ast.parse(text)
+    name = tree.body[0].name  # type: ignore[attr-defined]
+    file = f"<block {name} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)  # for tracebacks
+
+    # The class mangles private names as the original's did; the outer function offers its free variables.
+    owner = [part for part in live.__qualname__.split(".")[:-1] if part.isidentifier()][-1:] or ["_"]
+    free = ", ".join([*live.__code__.co_freevars, CARRY])
+    nest = ast.parse(f"class {owner[0]}:\n def outer({free}): pass")
+    nest.body[0].body[0].body = tree.body  # type: ignore[attr-defined]
+    code = compile(nest, file, "exec", dont_inherit=True)
+    for level in (owner[0], "outer", name):
+        code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == level)
+
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    defaults = dict.fromkeys(arguments[1:]) | defaults_of(live)
+    cells = dict(zip(live.__code__.co_freevars, live.__closure__ or (), strict=True))
+
+    def make(carry: Callable[..., None]) -> FunctionType:
+        closure = tuple(cells[free] if free in cells else CellType(carry) for free in code.co_freevars)
+        positional = tuple(defaults[argument] for argument in arguments[1 : code.co_argcount])
+        function = FunctionType(code, live.__globals__, name, positional, closure)
+        function.__kwdefaults__ = {argument: defaults[argument] for argument in arguments[code.co_argcount :]}
+        return function
+
+    return make
+
+
+def defaults_of(function: FunctionType) -> dict[str, Any]:
+    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
+    return defaults | (function.__kwdefaults__ or {})

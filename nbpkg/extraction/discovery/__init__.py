@@ -1,0 +1,1 @@
+"""Blocks found from one real call of a model."""

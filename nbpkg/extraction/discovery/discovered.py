@@ -1,0 +1,157 @@
+"""Blocks found with no adapter. Each is a stretch of the model's own call, between the edges of its layers."""
+
+import inspect
+import linecache
+import textwrap
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbpkg.extraction.blocks import OTHER, Block, Blocks, Part, all_parameters
+from nbpkg.extraction.discovery.calls import Call, Trace, record
+from nbpkg.extraction.discovery.stacks import calls_between, has_parameters
+from nbpkg.extraction.discovery.stretches import Stretch, divide
+from nbpkg.runtime.private import tree_map_only
+from nbpkg.stepping.batch import Batch
+from nbpkg.stepping.calls import intercepted
+from nbpkg.stepping.loan import running_on
+from nbpkg.stepping.step import Mark
+from nbpkg.stepping.tensors import device_of, tensors_in
+
+Edge = tuple[str, int, bool]  # a module's path, which of its calls, and whether it is the entry
+
+
+class DiscoveredBlocks(Blocks):
+    in_place = True
+
+    def observe(self, batch: Batch, mark: Mark) -> Any:
+        output, trace = record(self._model, batch, mark)
+        stretches = divide(trace, dict(self._model.named_modules()))
+        self._first = stretches[0].label
+        stops = [stretch.start for stretch in stretches[1:]] + [trace.root.stop]
+        ticks = [range(stretch.start, stop) for stretch, stop in zip(stretches, stops, strict=True)]
+        self._labels = {
+            str(tick): each.label for each, span in zip(stretches, ticks, strict=True) for tick in span
+        }
+        self._edges = _edges(trace.root, {stretch.start: stretch.label for stretch in stretches})
+        self.parts = _parts(self._model, trace, stretches, ticks)
+        starts = {call.start: call for call in trace.root.walk()}
+        sources: dict[str, dict[type, nn.Module]] = {part.block: {} for part in self.parts}
+        for stretch, span in zip(stretches, ticks, strict=True):
+            owners = [stretch.layer] if stretch.layer else _running(trace, starts, span)
+            sources[stretch.block] |= {type(call.module): call.module for call in owners}
+        self._blocks = {name: _Found(name, list(found.values()), self) for name, found in sources.items()}
+        return output
+
+    def label_of(self, mark: str) -> str:
+        return self._labels[mark]
+
+    def chain(self, batch: Batch, mark: Mark) -> Any:
+        def at_edge(label: str, value: Any) -> Any:
+            mark(label)
+            return value
+
+        return self.cross(batch, at_edge)
+
+    def cross(self, batch: Batch, at_edge: Callable[[str, Any], Any]) -> Any:
+        """Runs the model. What crosses into each part goes through `at_edge`, with that part's label."""
+        seen: Counter[str] = Counter()
+
+        def passed(edge: Edge, value: Any) -> Any:
+            return at_edge(self._edges[edge], value) if edge in self._edges else value
+
+        def around(path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            seen[path] += 1
+            args, kwargs = passed((path, seen[path], True), (args, kwargs))
+            return passed((path, seen[path], False), run(*args, **kwargs))
+
+        with intercepted({path: self._model.get_submodule(path) for path, *_ in self._edges}, around):
+            return Batch(*at_edge(self._first, (batch.args, batch.kwargs))).give_to(self._model)
+
+
+class _Done(BaseException):
+    """Leaves the model's call at the end of a block."""
+
+
+class _Found(Block):
+    def __init__(self, name: str, modules: list[nn.Module], blocks: DiscoveredBlocks) -> None:
+        self.name, self._blocks = name, blocks
+        self.source = (
+            "\n".join(map(_source, modules)) or "# Parameters that this call of the model never uses.\n"
+        )
+
+    def __call__(self, hidden: torch.Tensor | None = None, /, **inputs: Any) -> Any:
+        """The tensor that leaves this block, or from the last one the model's output.
+
+        The model runs up to there on its batch, changed by `inputs`, which makes masks and position tables
+        as it always does. `hidden` takes the place of the tensor that enters the block.
+        """
+        blocks, started = self._blocks, False
+        own = [part.label for part in blocks.parts if part.block == self.name]
+        reached = None
+
+        def at_edge(label: str, value: Any) -> Any:
+            nonlocal started, reached
+            first = next(iter(tensors_in(value)), None)
+            if reached == own[-1]:
+                raise _Done(first)
+            if label in own and not started and hidden is not None:
+                value = tree_map_only(
+                    torch.Tensor, lambda tensor: hidden if tensor is first else tensor, value
+                )
+            started, reached = started or label in own, label
+            return value
+
+        try:
+            with running_on(blocks._model, device_of(blocks._model)):
+                return blocks.cross(blocks._batch.changed(blocks._model, inputs), at_edge)
+        except _Done as done:
+            return done.args[0]
+
+
+def _source(module: nn.Module) -> str:
+    function = inspect.unwrap(type(module).forward)
+    with suppress(OSError, TypeError):
+        linecache.checkcache(inspect.getfile(function))
+        return f"# {type(module).__name__}\n{textwrap.dedent(inspect.getsource(function))}"
+    return f"# The source of {type(module).__name__}.forward is not available.\n"
+
+
+def _running(trace: Trace, starts: dict[int, Call], span: range) -> list[Call]:
+    """The modules with parameters that lie in a stretch, or if there are none, the one whose own code it is."""
+    inside = list(filter(has_parameters, calls_between(trace.root, span.start, span.stop)))
+    around = [call for call in starts.values() if call.start <= span.start < call.stop]
+    return inside or around[-1:]
+
+
+def _edges(root: Call, labels: dict[int, str]) -> dict[Edge, str]:
+    edges, seen = {}, Counter[str]()
+    for call in list(root.walk())[1:]:
+        seen[call.path] += 1
+        for tick, entry in [(call.start, True), (call.stop, False)]:
+            if tick in labels:
+                edges[call.path, seen[call.path], entry] = labels[tick]
+    return edges
+
+
+def _parts(model: nn.Module, trace: Trace, stretches: list[Stretch], ticks: list[range]) -> list[Part]:
+    """A parameter belongs to the first stretch that uses it."""
+    unowned, parts = all_parameters(model), dict[str, Part]()
+    entered = {call.start: call.module for call in trace.root.walk() if call.path}
+    for stretch, span in zip(stretches, ticks, strict=True):
+        used = [id(each) for each in stretch.layer.module.parameters()] if stretch.layer else []
+        for tick in span:
+            used += trace.work[tick] or ()
+            if tick in entered and not entered[tick]._modules:  # a fused kernel may hide its use from torch
+                used += map(id, entered[tick].parameters())
+        part = parts.setdefault(
+            stretch.label, Part(stretch.label, stretch.block, int(stretch.block != OTHER), {})
+        )
+        part.parameters.update(unowned.pop(key) for key in used if key in unowned)
+    if unowned:
+        parts.setdefault(OTHER, Part(OTHER, OTHER, 0, {})).parameters.update(unowned.values())
+    return sorted(parts.values(), key=lambda part: part.block == OTHER)

@@ -1,0 +1,1 @@
+"""One case: its inputs, its reference, and the pass rule."""

@@ -1,0 +1,1 @@
+"""What a strategy costs in memory and in time."""

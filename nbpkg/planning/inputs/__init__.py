@@ -1,0 +1,1 @@
+"""Scripts and configs in, and scripts out."""

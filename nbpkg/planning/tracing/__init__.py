@@ -1,0 +1,1 @@
+"""Megatron's blocks, run on the meta device."""

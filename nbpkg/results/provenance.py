@@ -1,0 +1,29 @@
+"""Noting the device and the versions that a result is being made with."""
+
+import platform
+import sys
+
+import torch
+
+from nbpkg.results.origin import Provenance
+from nbpkg.runtime import ranks
+from nbpkg.runtime.devices import device_name
+from nbpkg.version import __version__
+
+_WORTH_NOTING = ("torch", "torch_npu", "mx_driving", "megatron.core", "transformers", "triton", "numba")
+
+
+def provenance(device: torch.device, seed: int | None) -> Provenance:
+    loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _WORTH_NOTING}
+    return {
+        "device": str(device),
+        "device_name": device_name(device),
+        "threads": torch.get_num_threads(),
+        "ranks": ranks.count(),
+        "seed": seed,
+        "versions": {
+            "nbpkg": __version__,
+            "python": platform.python_version(),
+            **{name: str(version) for name, version in loaded.items() if version},
+        },
+    }

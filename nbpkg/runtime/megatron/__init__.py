@@ -1,0 +1,1 @@
+"""Running megatron-core with no card."""

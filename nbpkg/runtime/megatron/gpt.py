@@ -1,0 +1,63 @@
+"""megatron-core, loaded and started with no card, no Transformer Engine and no launcher."""
+
+import atexit
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from torch import distributed
+
+from nbpkg.errors import require
+from nbpkg.runtime.devices import why_absent
+from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
+from nbpkg.runtime.processes import LOOPBACK
+from nbpkg.runtime.ranks import BACKENDS
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Megatron warns, with this machine's paths, of each CUDA library that it does without."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+with quietly():
+    require("megatron.core.models.gpt.gpt_layer_specs", "megatron-core")
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel as MegatronsGPT
+
+
+class GPTModel(MegatronsGPT):
+    """Megatron's own, with the stand-in for CUDA around each call."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with standing_in_for_cuda(next(self.parameters()).device):
+            return super().__call__(*args, **kwargs)
+
+
+def start_megatron(tp: int | None = None) -> None:
+    """Joins a process group of one, unless there is one already. Megatron's layers cannot do without.
+
+    With `tp`, its groups are made anew, for that tensor-parallel size.
+    """
+    with mock.patch.dict(
+        os.environ, {} if distributed.is_initialized() and distributed.get_world_size() > 1 else LOOPBACK
+    ):
+        if not distributed.is_initialized():
+            backend = next(name for kind, name in BACKENDS.items() if not why_absent(kind))
+            distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+            atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        if tp:
+            parallel_state.destroy_model_parallel()
+        if not parallel_state.model_parallel_is_initialized():
+            parallel_state.initialize_model_parallel(tp or 1, create_gloo_process_groups=False)

@@ -1,0 +1,227 @@
+"""The private names of torch and Megatron that nbpkg rests on. No other file imports one.
+
+Most would fail loudly if they changed. Those that would give wrong figures in silence are tried out before a
+model is lent, and by `nbpkg doctor`.
+"""
+
+import re
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache
+from importlib import import_module
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from nbpkg.errors import Error, describe
+
+_ADVICE = "Use a version that nbpkg is tested with: torch 2.7 to 2.13, and megatron-core 0.12.1 to 0.16.1."
+
+try:
+    from torch._C import DispatchKey as DispatchKey
+    from torch._C._profiler import RecordScope
+    from torch._decomp import decomposition_table as decomposition_table
+    from torch._ops import HigherOrderOperator as HigherOrderOperator
+    from torch._subclasses import FakeTensor as FakeTensor
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+    from torch.utils._pytree import tree_leaves as tree_leaves
+    from torch.utils._pytree import tree_map as tree_map
+    from torch.utils._pytree import tree_map_only as tree_map_only
+
+    FunctionBase = torch.autograd.function._SingleLevelFunction
+    backward_task = torch._C._current_graph_task_id
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_storage = torch._C._has_storage
+    higher_order_operators = torch._ops._higher_order_ops
+    is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+    is_profiling = torch.autograd._profiler_enabled
+    next_node_number = torch.autograd._get_sequence_nr
+    subclass_of = torch.Tensor._make_subclass
+    without_modes = torch.utils._python_dispatch._disable_current_modes
+    _TRACERS = (
+        torch._C._len_torch_dispatch_stack,
+        torch._C._are_functorch_transforms_active,
+        torch._C._is_tracing,
+    )
+except (ImportError, AttributeError) as error:
+    raise Error(
+        f"torch {torch.__version__} lacks a private name that nbpkg needs ({error}). {_ADVICE}"
+    ) from error
+
+MODULE_CALL = "_call_impl"  # what a module's `__call__` goes on to, with its hooks
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def is_traced() -> bool:
+    """Returns whether a dispatch mode, a functorch transform or TorchScript's tracer is watching operators."""
+    return any(is_on() for is_on in _TRACERS)
+
+
+def default_store() -> Any:
+    """Returns the key-value store through which the ranks of this job found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def fake_store() -> Any:
+    """Returns a store for the "fake" back end, whose collectives do nothing, also on the meta device."""
+    import_module("torch.distributed._tools.fake_collectives")  # gives torch 2.7 their meta kernels
+    return import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+
+
+def load_compiler() -> None:
+    """Imports what torch would otherwise import in the middle of a first backward, which takes seconds."""
+    import_module("torch._dynamo")
+
+
+def start_recording_memory() -> None:
+    """Starts torch's profiler on allocations and `record_function` alone, which is several times cheaper."""
+    setup = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
+    torch.autograd._prepare_profiler(setup.config(), setup.kineto_activities)
+    torch.autograd._enable_profiler(setup.config(), setup.kineto_activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+
+
+def stop_recording_memory() -> list[Any]:
+    return torch.autograd._disable_profiler().events()
+
+
+def _nodes_run_from_the_highest_number_down() -> bool:
+    leaf, order = torch.ones(1, requires_grad=True), []
+    first = next_node_number()
+    branches = [leaf.sin(), leaf.cos(), leaf.exp()]
+    for branch in branches:
+        branch.register_hook(lambda _, node=branch.grad_fn: order.append(node_number(node)))
+    (branches[1] + branches[2] + branches[0]).backward()
+    return order == [first + 2, first + 1, first]
+
+
+def _a_modules_call_can_be_replaced() -> bool:
+    module = nn.Identity()
+    vars(module)[MODULE_CALL] = lambda value: value + 1
+    return module(1) == 2
+
+
+def _checkpoints_can_be_told_apart() -> bool:
+    seen = [(is_forward_grad_enabled(), backward_task() == -1)]
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+            seen.append((is_forward_grad_enabled(), backward_task() == -1))
+            return tensor.clone()
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
+            seen.append((is_forward_grad_enabled(), backward_task() == -1))
+            return gradients[0]
+
+    Probe.apply(torch.ones(1, requires_grad=True)).backward()
+    return seen == [(True, True), (False, True), (True, False)]
+
+
+def _products_reach_a_dispatch_mode() -> bool:
+    names = []
+
+    class Probe(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            names.append(func._schema.name)
+            return func(*args, **(kwargs or {}))
+
+    matrix = torch.ones(2, 2, requires_grad=True)
+    with Probe():
+        nn.functional.linear(matrix, matrix).sum().backward()
+    return names.count("aten::mm") == 3
+
+
+def _gradient_hooks_can_be_read() -> bool:
+    leaf: Any = torch.ones(1, requires_grad=True)
+    leaf.register_hook(abs)
+    leaf.register_post_accumulate_grad_hook(id)
+    return [*leaf._backward_hooks.values(), *leaf._post_accumulate_grad_hooks.values()] == [abs, id]
+
+
+_TORCH_CHECKS: dict[str, Callable[[], bool]] = {
+    "autograd's sequence numbers, which divide backward into blocks": _nodes_run_from_the_highest_number_down,
+    f"Module.{MODULE_CALL}, which shows the calls of modules": _a_modules_call_can_be_replaced,
+    "autograd's state inside a checkpoint, which shows recompute": _checkpoints_can_be_told_apart,
+    "dispatch modes, which count FLOPs": _products_reach_a_dispatch_mode,
+    "a tensor's hooks, which go to its stand-in": _gradient_hooks_can_be_read,
+}
+
+
+def torch_problems() -> list[str]:
+    """Returns a sentence for each private behaviour that this torch no longer has."""
+    problems = []
+    for what, holds in _TORCH_CHECKS.items():
+        try:
+            with torch.device("cpu"), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+                cause = "" if holds() else "it behaves otherwise"
+        except Exception as error:
+            cause = describe(error)
+        if cause:
+            problems.append(f"torch {torch.__version__} has changed {what} ({cause}). {_ADVICE}")
+    return problems
+
+
+@cache
+def check_torch() -> None:
+    if problems := torch_problems():
+        raise Error(problems[0])
+
+
+# The names that nbpkg replaces for a while, each with the modules that have held it.
+_RANDOM, _STATE = "megatron.core.tensor_parallel.random", "megatron.core.parallel_state"
+_MEGATRON_NAMES = {
+    "get_cuda_rng_tracker": [_RANDOM],
+    "_get_cuda_rng_state": [_RANDOM],
+    "_set_cuda_rng_state": [_RANDOM],
+    "get_default_causal_mask": ["megatron.core.fusions.fused_softmax"],
+    "_GLOBAL_MEMORY_BUFFER": [_STATE],
+    "_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK": [_STATE],
+    "_MOE_LAYER_WISE_LOGGING_TRACKER": [_STATE, "megatron.core.transformer.moe.moe_utils"],
+}
+
+
+def _holders(name: str) -> list[Any]:
+    """Returns the loaded modules that have one of Megatron's names, and raises if it should be there and is not."""
+    loaded = [sys.modules[module] for module in _MEGATRON_NAMES[name] if module in sys.modules]
+    holders = [module for module in loaded if hasattr(module, name)]
+    version = getattr(sys.modules.get("megatron.core"), "__version__", "0")
+    had_it = tuple(map(int, re.findall(r"\d+", version)[:2])) >= (
+        0,
+        12,
+    )  # earlier ones call torch.cuda instead
+    if had_it and not holders and len(loaded) == len(_MEGATRON_NAMES[name]):
+        raise Error(f"megatron-core {version} no longer has `{name}`, which nbpkg has to replace. {_ADVICE}")
+    return holders
+
+
+def in_megatron(name: str) -> Any:
+    """Returns what one of Megatron's names stands for, or None if its module is not loaded."""
+    return next((getattr(module, name) for module in _holders(name)), None)
+
+
+def patch_megatron(name: str, value: Any) -> AbstractContextManager[Any]:
+    """Replaces one of Megatron's names, until the scope that is returned ends."""
+    stack = ExitStack()
+    for module in _holders(name):
+        stack.enter_context(mock.patch.object(module, name, value))
+    return stack
+
+
+def megatron_problems() -> list[str]:
+    """Returns a sentence for each name that the installed megatron-core no longer has."""
+    problems = []
+    for name, modules in _MEGATRON_NAMES.items():
+        try:
+            for module in modules:
+                import_module(module)
+            _holders(name)
+        except Exception as error:
+            problems.append(describe(error))
+    return list(dict.fromkeys(problems))

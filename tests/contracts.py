@@ -1,0 +1,20 @@
+"""A contract for import-linter. Its own finds circles between folders, and this one between files."""
+
+from graphlib import CycleError, TopologicalSorter
+
+from importlinter import Contract, ContractCheck, output
+
+
+class NoCircles(Contract):
+    """Imports inside functions count. Those for type checking alone do not."""
+
+    def check(self, graph, verbose):
+        imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+        try:
+            TopologicalSorter(imports).prepare()
+        except CycleError as error:
+            return ContractCheck(kept=False, metadata={"circle": error.args[1][::-1]})
+        return ContractCheck(kept=True)
+
+    def render_broken_contract(self, check):
+        output.print_error(" -> ".join(check.metadata["circle"]))

@@ -1,0 +1,185 @@
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from llvmlite import binding as llvm
+
+import nbpkg
+from nbpkg import AdsGroupPoints, group_points
+from nbpkg.kernels.checking.samples import LAYOUTS
+from nbpkg.kernels.ops.group_points import on_cpu
+
+FEATURES = torch.tensor([[[10.0, 20, 30]]])
+on_the_host = pytest.mark.parametrize("backend", ["torch", "cpu"])
+
+
+def indices_of(*values):
+    return torch.tensor([[values]], dtype=torch.int32)
+
+
+def batch(dtype=torch.float32, B=2, C=19, N=37, npoints=23, nsample=11):
+    torch.manual_seed(0)
+    return torch.randn(B, C, N, dtype=dtype, requires_grad=True), torch.randint(N, (B, npoints, nsample))
+
+
+def python(program, **environment):
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=300, env=os.environ | environment)
+
+
+@on_the_host
+def test_known_values(backend):
+    features = FEATURES.half().requires_grad_()
+    output = group_points(features, indices_of(2, 0, 2), backend=backend)
+    assert output.flatten().tolist() == [30, 10, 30]
+    output.backward(torch.tensor([1, 9, 2, 9, 4]).half()[::2].view(1, 1, 1, 3))
+    assert features.grad.flatten().tolist() == [2, 0, 5]
+
+
+@on_the_host
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_types_add_in_float32(backend, dtype):
+    features = FEATURES.to(dtype).requires_grad_()
+    group_points(features, indices_of(*[1] * 4096), backend=backend).sum().backward()
+    assert features.grad.flatten().tolist() == [0, 4096, 0]
+
+
+@given(st.lists(st.integers(1, 35), min_size=5, max_size=5), st.sampled_from(list(LAYOUTS)))
+def test_the_cpu_kernel_equals_numpy(sizes, layout):
+    features, indices = batch(torch.float64, *sizes)
+    output = group_points(LAYOUTS[layout](features), LAYOUTS[layout](indices), backend="cpu")
+    gradient = torch.randint(-9, 9, output.shape).double()
+    output.backward(LAYOUTS[layout](gradient))
+    for b, points in enumerate(indices.numpy()):
+        assert np.array_equal(output[b].detach(), features[b].detach().numpy()[:, points])
+        sums = np.zeros(features.shape[1:])
+        np.add.at(sums, (slice(None), points), gradient[b].numpy())
+        assert np.array_equal(features.grad[b], sums)
+
+
+@on_the_host
+def test_torchs_own_checks(backend):
+    features, indices = batch(torch.float64, 2, 3, 5, 4, 2)
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda x: group_points(x, indices, backend=backend), features)
+    outcomes = torch.library.opcheck(torch.ops.nbpkg.group_points, (features, indices, backend))
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+def test_autocast_and_compile():
+    features, indices = batch()
+    weight = torch.randn(19, 19)
+
+    def loss(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            grouped = group_points(weight @ x, indices)
+        assert grouped.dtype == torch.bfloat16
+        return grouped.float().square().sum()
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(call(features), features) for call in (loss, compiled)))
+
+
+@pytest.mark.parametrize("backend", [None, "torch", "cpu", "triton", "mx_driving"])
+@pytest.mark.parametrize(
+    ("features", "indices", "message"),
+    [
+        (FEATURES, indices_of(0, 3), r"indices\[0, 0, 1\] is 3, outside the range \[0, 3\)"),
+        (FEATURES, indices_of(0, -1), r"indices\[0, 0, 1\] is -1"),
+        (FEATURES, torch.tensor([[[2**32]]]), "is 4294967296"),
+        (FEATURES[0], indices_of(0), r"shape \(B, C, N\)"),
+        (FEATURES, indices_of(0)[0], r"shape \(B, npoints, nsample\)"),
+        (FEATURES.int(), indices_of(0), "not int32"),
+        (FEATURES, indices_of(0).float(), "not float32"),
+        (FEATURES.repeat(2, 1, 1), indices_of(0), "batch size"),
+        (FEATURES, indices_of(0).to("meta"), "share a device"),
+        (FEATURES.numpy(), indices_of(0), "not a ndarray"),
+    ],
+)
+def test_bad_input_is_refused_before_any_launch(backend, features, indices, message):
+    with pytest.raises(nbpkg.Error, match=message):
+        group_points(features, indices, backend=backend)
+
+
+def test_the_vendors_contract():
+    features, indices = batch()
+    context = Mock()
+    output = AdsGroupPoints.forward(context, features, indices)
+    assert context.for_backwards[0] is indices and context.for_backwards[1] == 37
+    gradient, nothing = AdsGroupPoints.backward(context, torch.ones_like(output))
+    AdsGroupPoints.apply(features, indices).sum().backward()
+    assert nothing is None and torch.equal(gradient, features.grad) and gradient.sum() == output.numel()
+    with pytest.raises(nbpkg.Error) as raised:
+        AdsGroupPoints.backward(context, torch.empty(0, 0, 0, 0))
+    assert str(raised.value) == "Error! Input Tensor can not be a empty Tensor.\n"
+
+
+def test_the_thread_count_changes_no_bit():
+    features, indices = batch(B=5, C=70, npoints=100)
+    gradient, before, results = torch.randn(5, 70, 100, 11), torch.get_num_threads(), []
+    for threads in (1, 3, before):
+        torch.set_num_threads(threads)
+        results += torch.autograd.grad(group_points(features, indices, backend="cpu"), features, gradient)
+    assert all(torch.equal(results[0], other) for other in results)
+
+
+def grouped(seed):
+    features, indices = batch(C=64, npoints=100)
+    return group_points(features.detach(), indices, backend="cpu")
+
+
+def test_in_dataloader_workers(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    expected = grouped(0)  # the parent's threads have run, which is when a fork is dangerous
+    loader = torch.utils.data.DataLoader(range(4), None, collate_fn=grouped, num_workers=2, timeout=60)
+    assert [torch.equal(each, expected) for each in loader] == [True] * 4
+
+
+def test_compiled_code_is_cached_and_needs_no_special_instructions(tmp_path):
+    program = """
+import nbpkg, os
+from nbpkg.kernels.ops.group_points import on_cpu
+grid = {"C": 19, "dtype": "float16", "direction": ["forward", "backward"], "values": ["normal", "extreme"]}
+nbpkg.sweep("group_points", implementation="cpu", grid=grid).assert_ok()
+assert on_cpu._gather(16).cache_hits == int(os.environ["HITS"])
+"""
+    for hits in "01":
+        python(program, HITS=hits, NBPKG_CACHE=str(tmp_path), NUMBA_CPU_NAME="generic")
+
+
+def test_the_kernels_compile_to_vector_code_for_aarch64(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBPKG_CACHE", str(tmp_path))  # code from the cache comes without its IR
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
+    for kernel, wanted in [
+        (on_cpu._gather.__wrapped__(32), r"zip1\s+v\d+\.4s"),
+        (on_cpu._scatter.__wrapped__(torch.float16), r"fadd\s+v\d+\.4s"),
+    ]:
+        module = llvm.parse_assembly(kernel.inspect_llvm())
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        assert re.search(wanted, machine.emit_assembly(module))
+
+
+def test_triton_in_its_interpreter():
+    pytest.importorskip("triton")
+    program = """
+import nbpkg
+both = {"direction": ["forward", "backward"]}
+grid = [
+    {"C": [1, 19, 300], "npoints": 7, "dtype": ["fp32", "fp16", "bf16", "fp64"], **both},
+    {"layout": ["strided", "channels_last"], "grad_layout": ["transposed", "expanded"], **both},
+    {"pattern": ["same", "ends"], "index_dtype": "int64", "N": [1, 70001], "C": 3, **both},
+]
+result = nbpkg.sweep("group_points", implementation="triton", grid=grid)
+assert (result.table.status == "pass").all(), result.table.message
+"""
+    python(program, TRITON_INTERPRET="1")

@@ -1,0 +1,52 @@
+"""What editors and `help()` show: real types, and docstrings whose examples run."""
+
+import ast
+import doctest
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import nbpkg
+from tests.test_docs import ROOT
+
+FUNCTIONS = [name for name in nbpkg.__all__ if inspect.isfunction(getattr(nbpkg, name))]
+CLASSES = [name for name in nbpkg.__all__ if inspect.isclass(getattr(nbpkg, name))]
+
+
+def test_the_stub_names_what_is_imported_at_run_time():
+    stub = ast.parse(Path(nbpkg.__file__).with_suffix(".pyi").read_text())
+    homes = {alias.asname: node.module for node in stub.body for alias in node.names}
+    expected = {name: f"nbpkg.{home}" for name, home in nbpkg._HOMES.items()}
+    assert homes == expected | {"__version__": "nbpkg.version"}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_describes_its_arguments_and_result(name):
+    function = getattr(nbpkg, name)
+    text = inspect.getdoc(function)
+    described = re.findall(r"(?m)^    \**(\w+):", text.partition("Args:\n")[2].partition("\nReturns:")[0])
+    assert described == list(inspect.signature(function).parameters)
+    assert "\nReturns:\n" in text and "\nExample:\n    >>> " in text
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_class_and_its_public_members_have_docstrings(name):
+    cls = getattr(nbpkg, name)
+    members = [member for key, member in inspect.getmembers(cls) if not key.startswith("_")]
+    own = [each for each in members if isinstance(each, property) or inspect.isfunction(each)]
+    assert [each for each in [cls, *own] if not inspect.getdoc(each)] == []
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in FUNCTIONS + CLASSES if ">>>" in getattr(nbpkg, name).__doc__]
+)
+def test_the_example_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").symlink_to(ROOT / "data")
+    scope = {"nbpkg": nbpkg, "torch": torch, "__name__": "__main__"}
+    example = doctest.DocTestParser().get_doctest(getattr(nbpkg, name).__doc__, scope, name, None, None)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert attempted and not failed
