@@ -5,6 +5,7 @@ copy, which is never edited, and today's API must contain them all.
 """
 
 import ast
+import dataclasses
 import hashlib
 import inspect
 import re
@@ -37,7 +38,7 @@ def members(cls):
 def surface():
     for name in nbpkg.__all__:
         value = getattr(nbpkg, name)
-        described = callable(value) and name not in ("Error", "AdsGroupPoints")
+        described = inspect.isfunction(value) or dataclasses.is_dataclass(value)
         yield name + (signature(value) if described else "")
     yield from (line for line in members(Blocks) if line.startswith(("Blocks.names", "Blocks.run")))
     yield from (f"Replay.{name}" for name in Replay.__dataclass_fields__)

@@ -72,6 +72,7 @@ class Blocks(Mapping[str, Block], ABC):
 
     @property
     def names(self) -> list[str]:
+        """The blocks' names, in the order in which they run."""
         return list(self)
 
     def run(self) -> Any:
@@ -84,7 +85,7 @@ class Blocks(Mapping[str, Block], ABC):
         """Runs the uncut model, and learns from it what the chain needs to know."""
 
     def label_of(self, mark: str) -> str:
-        """The part to which a mark made by `observe` belongs."""
+        """Returns the part to which a mark made by `observe` belongs."""
         return mark
 
     def forget(self) -> None:
@@ -95,7 +96,7 @@ class Blocks(Mapping[str, Block], ABC):
         """Runs the blocks in order, marking each part as it starts."""
 
     def first_fault(self, step: Step) -> str | None:
-        """Where the chain's forward pass first leaves the model's, if that can be told."""
+        """Returns where the chain's forward pass first leaves the model's, if that can be told."""
         return None
 
     def __getitem__(self, name: str) -> Block:

@@ -39,8 +39,17 @@ def extract(
         loss: `loss(output)`, or a criterion, whose target is then the last of `inputs`. By default the output's
             own loss, else the sum of a dict of losses, else the mean of its first floating tensor.
 
+    Returns:
+        The blocks by name, in order. Each can be called and has its `.source`, and `.run()` chains them.
+
     Raises:
         nbpkg.Error: The blocks are not the model. The message names the one at fault.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 2))
+        >>> blocks = nbpkg.extract(model, torch.randn(4, 8))
+        >>> blocks.names, blocks.proof
+        (['Linear 0', 'Linear 1', 'loss'], 'bit for bit')
     """
     module = as_module(model)
     batch = read_batch(inputs, module, loss)
@@ -59,10 +68,10 @@ def proven_blocks(step: Step, adapters: Sequence[BlockAdapter] | None, meter: Me
     return blocks
 
 
-Table = tuple[list[BlockAdapter], nn.Module]  # adapters, and the module inside the wrappers that they cut
+_Table = tuple[list[BlockAdapter], nn.Module]  # adapters, and the module inside the wrappers that they cut
 
 
-def _built_in_table(model: nn.Module) -> Table | None:
+def _built_in_table(model: nn.Module) -> _Table | None:
     for path, core in _unwrapped(model).items():
         classes = {f"{cls.__module__}.{cls.__qualname__}" for cls in type(core).__mro__}
         for table in (mcore_block_adapters, legacy_block_adapters):
@@ -71,7 +80,7 @@ def _built_in_table(model: nn.Module) -> Table | None:
     return None
 
 
-def _placed(adapters: list[BlockAdapter], model: nn.Module) -> Table:
+def _placed(adapters: list[BlockAdapter], model: nn.Module) -> _Table:
     """Takes a table whose paths start either at the model or inside its wrappers."""
     cores = _unwrapped(model)
     paths = {adapter.module_path for adapter in adapters}
@@ -98,7 +107,7 @@ def _below(path: str, adapters: list[BlockAdapter]) -> list[BlockAdapter]:
 
 
 def _checked(adapters: Any) -> list[BlockAdapter]:
-    """Any records with an adapter's fields will do, so a table may use Tinker's own classes."""
+    """Returns the adapters. Any records with their fields will do, so a table may use Tinker's own classes."""
     if not isinstance(adapters, Sequence) or not adapters:
         raise Error("`adapters` must be a list of at least one BlockAdapter.")
     for index, adapter in enumerate(adapters):

@@ -57,10 +57,14 @@ def prove(blocks: Blocks, step: Step, meter: Meter) -> None:
         raise _refusal(f"{cause + ' Then ' if cause else ''}block {at!r} raises {describe(error)}") from error
 
     wrong = _unequal(real, chained)
-    blocks.proof = ROUNDED if wrong else EXACT
+    exact = not wrong
     # That takes one more step, which ranks that share a model must take together.
     if any(ranks.gather(bool(wrong))) or ranks.has_strangers():
-        wrong = _beyond_rounding(wrong, real, chained, step)
+        again = _outcome(step, step.uncut, Meter())
+        # Watching a call closely keeps torch from some fused paths, so the first run may be the odd one.
+        exact = exact or not _unequal(again, chained)
+        wrong = [] if exact else _beyond_rounding(wrong, real, again, chained, step.device)
+    blocks.proof = EXACT if exact else ROUNDED
     if any(ranks.gather(bool(wrong))):
         # Looking for the fault runs the model again, which a rank must not do alone.
         cause = None if ranks.has_strangers() else blocks.first_fault(step)
@@ -105,7 +109,7 @@ def _counting_calls(model: nn.Module, meter: Meter) -> Iterator[Counter[tuple[st
 
 
 def _check_calls(real: _Outcome, chained: _Outcome, blocks: Blocks) -> None:
-    """Equal numbers are not enough: work done twice would be timed twice."""
+    """Refuses a chain that does work twice, which would be timed twice though its numbers are right."""
     left = Counter(name for name, _ in real.calls.elements())
     for (name, (block, _)), times in chained.calls.items():
         left[name] -= times
@@ -124,12 +128,11 @@ def _unequal(real: _Outcome, other: _Outcome) -> list[str]:
     ]
 
 
-def _beyond_rounding(names: list[str], real: _Outcome, chained: _Outcome, step: Step) -> list[str]:
-    """Those of `names` that differ by more than the model differs from itself."""
-    again = _outcome(step, step.uncut, Meter())
-    if not names:
-        return []
-    if step.device.type == "cpu" and not _unequal(real, again):
+def _beyond_rounding(
+    names: list[str], real: _Outcome, again: _Outcome, chained: _Outcome, device: torch.device
+) -> list[str]:
+    """Returns those of `names` that differ by more than the model differs from itself."""
+    if device.type == "cpu" and not _unequal(real, again):
         return names
     drift = {name: _distance(value, again.values.get(name)) for name, value in real.values.items()}
     gradients = [name for name in drift if name != _LOSS]
@@ -163,14 +166,14 @@ def _distance(a: torch.Tensor, b: torch.Tensor | None) -> float:
 
 
 def differs(value: Any, real: Any) -> bool:
-    """Whether two values hold other tensors, beyond rounding."""
+    """Returns whether two values hold other tensors, beyond rounding."""
     found, expected = tensors_in(value), tensors_in(real)
     pairs = zip(expected, found, strict=False)
     return len(found) != len(expected) or any(_distance(a, b) > _rounding(a) for a, b in pairs)
 
 
 def _blame(wrong: list[str], real: _Outcome, chained: _Outcome, blocks: Blocks) -> str:
-    """For when every block took the right values."""
+    """Returns the block at fault, for a chain in which every block took the right values."""
     if _LOSS in wrong:
         got, expected = chained.values[_LOSS].item(), real.values[_LOSS].item()
         return (

@@ -2,11 +2,13 @@
 
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import distributed
 
+from nbpkg.profiling.columns import CollectiveRow
 from nbpkg.runtime import ranks
 from nbpkg.runtime.meters import Stopwatch
 
@@ -28,7 +30,7 @@ def _among(group: Any, members: list[int], data: torch.Tensor) -> dict[str, Call
     share, other = whole[: len(whole) // len(members)].clone(), torch.empty_like(whole)
 
     def send() -> None:
-        """Both ways at once, as between pipeline stages."""
+        """Sends both ways at once, as between pipeline stages."""
         peer = members[1 - members.index(ranks.index())]
         pair = [
             distributed.P2POp(distributed.isend, whole, peer, group),
@@ -37,16 +39,19 @@ def _among(group: Any, members: list[int], data: torch.Tensor) -> dict[str, Call
         for request in distributed.batch_isend_irecv(pair):
             request.wait()
 
-    return {
+    calls = {
         "all_reduce": lambda: distributed.all_reduce(whole, group=group),
         "all_gather": lambda: distributed.all_gather_into_tensor(other, share, group),
         "reduce_scatter": lambda: distributed.reduce_scatter_tensor(share, whole, group=group),
         "all_to_all": lambda: distributed.all_to_all_single(other, whole, group=group),
-    } | ({"send": send} if len(members) == 2 else {})
+    }
+    if len(members) == 2:
+        calls["send"] = send
+    return calls
 
 
 def _layouts() -> Iterator[list[list[int]]]:
-    """For each size: groups of neighbours, and groups whose members lie as far apart as they can."""
+    """Yields, for each size, groups of neighbours, and groups whose members lie as far apart as they can."""
     world = ranks.count()
     for size in (size for size in range(2, world + 1) if world % size == 0):
         yield [list(range(start, start + size)) for start in range(0, world, size)]
@@ -54,29 +59,33 @@ def _layouts() -> Iterator[list[list[int]]]:
             yield [list(range(start, world, world // size)) for start in range(world // size)]
 
 
-def measure_collectives(device: torch.device) -> list[dict[str, Any]]:
+def measure_collectives(device: torch.device) -> list[CollectiveRow]:
+    rows = _timed(_local, device, members=1, spread=1)
+    for layout in _layouts():
+        members = next(each for each in layout if ranks.index() in each)
+        group = distributed.new_subgroups_by_enumeration(layout)[0]
+        spread = len(members) * (members[1] - members[0])
+        rows += _timed(partial(_among, group, members), device, len(members), spread)
+    return rows
+
+
+def _timed(
+    calls_on: Callable[[torch.Tensor], dict[str, Callable[[], Any]]],
+    device: torch.device,
+    members: int,
+    spread: int,
+) -> list[CollectiveRow]:
     rows = []
-    for layout in [None, *_layouts()]:
-        members = next(each for each in layout if ranks.index() in each) if layout else [0]
-        group = distributed.new_subgroups_by_enumeration(layout)[0] if layout else None
-        spread = len(members) * (members[1] - members[0] if layout else 1)
-        for size in _SIZES:
-            data = torch.zeros(size // 4, device=device)
-            for operation, call in (_among(group, members, data) if layout else _local(data)).items():
-                clock = Stopwatch(device)
-                for repeat in range(1 + _REPEATS):
-                    ranks.gather(None)  # so that none waits for another inside its timing
-                    clock.mark(repeat)
-                    call()
-                    clock.mark(None)
-                time_ms = statistics.median(list(clock.ms.values())[1:])
-                rows.append(
-                    {
-                        "operation": operation,
-                        "ranks": len(members),
-                        "spread": spread,
-                        "bytes": size,
-                        "time_ms": time_ms,
-                    }
-                )
+    for size in _SIZES:
+        for operation, call in calls_on(torch.zeros(size // 4, device=device)).items():
+            clock = Stopwatch(device)
+            for repeat in range(1 + _REPEATS):
+                ranks.gather(None)  # so that none waits for another inside its timing
+                clock.mark(repeat)
+                call()
+                clock.mark(None)
+            time_ms = statistics.median(list(clock.ms.values())[1:])
+            rows.append(
+                CollectiveRow(operation=operation, ranks=members, spread=spread, bytes=size, time_ms=time_ms)
+            )
     return rows

@@ -1,12 +1,151 @@
-"""The tables of a Profile, with the type of each column.
+"""The records of a Profile. Each kind of row gives a table its columns, and their types.
 
 A grid's axes are columns of these tables too, so a new column needs a name that nobody would give an axis.
 """
 
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypedDict, get_type_hints
 
-Row = dict[str, Any]
-Point = dict[str, Any]  # a value for each axis of the grid
+from nbpkg.results.origin import Origin, Provenance
+
+Point = dict[str, Any]  # a value for each axis of the grid, whose names are the user's
+
+
+class BlockRow(TypedDict, total=False):
+    block: str
+    count: int
+    params: int
+    flops: int
+    forward_flops: int
+    forward_ms: float
+    forward_spread_ms: float
+    backward_ms: float
+    backward_spread_ms: float
+    cold_ms: float
+    flops_per_s: float
+    activation_bytes: int
+    peak_bytes: int
+    status: str
+    recompute_flops: int
+    uncounted: str
+    computed_in: str
+
+
+class LayerRow(BlockRow, total=False):
+    layer: str
+
+
+class TotalsRow(TypedDict, total=False):
+    step_ms: float
+    step_spread_ms: float
+    cold_ms: float
+    peak_bytes: int
+    explained: float
+    repeats: int
+    proof: str
+    status: str
+    message: str
+    update_ms: float
+    update_spread_ms: float
+    training_peak_bytes: int
+
+
+class SampleRow(TypedDict):
+    block: str
+    repeat: int
+    forward_ms: float
+    backward_ms: float
+
+
+class OperatorRow(TypedDict):
+    block: str
+    operator: str
+    direction: str
+    shapes: str
+    core: str
+    calls: int
+    time_ms: float
+
+
+class TensorRow(TypedDict):
+    block: str
+    tensor_kind: str
+    tensor_name: str
+    tensor_shape: str
+    tensor_dtype: str
+    tensor_count: int
+    tensor_bytes: int
+
+
+class MomentRow(TypedDict):
+    operators_run: int
+    block: str
+    step_phase: str
+    weight_bytes: int
+    optimizer_bytes: int
+    other_bytes: int
+    gradient_bytes: int
+    activation_bytes: int
+    temporary_bytes: int
+
+
+class CollectiveRow(TypedDict):
+    operation: str
+    ranks: int
+    spread: int
+    bytes: int
+    time_ms: float
+
+
+@dataclass
+class Measured:
+    """The rows of one grid point, by table."""
+
+    table: list[BlockRow]
+    totals: list[TotalsRow]
+    samples: list[SampleRow] = field(default_factory=list)
+    layers: list[LayerRow] = field(default_factory=list)
+    operators: list[OperatorRow] = field(default_factory=list)
+    peak_tensors: list[TensorRow] = field(default_factory=list)
+    timeline: list[MomentRow] = field(default_factory=list)
+
+
+class ProfileMeta(Provenance):
+    """A file of format version 1 has neither `optimizer` nor `caveats`."""
+
+    model: str
+    weights: str
+    dtype: str  # of the weights
+    compile_disabled: bool
+    optimizer: str
+    axes: list[str]
+    interrupted: bool
+    sources: dict[str, str]  # each block's code
+    caveats: list[str]  # sentences for the verdict
+
+
+class OperatorsMeta(Origin, total=False):
+    subject: str  # a block, or a trace's file
+    point: Point
+
+
+def _columns(row: type) -> dict[str, str]:
+    dtypes = {int: "Int64", float: "float64", str: "str"}
+    return {name: dtypes[kind] for name, kind in get_type_hints(row).items()}
+
+
+# The tables that have rows for each grid point.
+COLUMNS = {
+    "table": _columns(BlockRow),
+    "totals": _columns(TotalsRow),
+    "samples": _columns(SampleRow),
+    "layers": {"layer": "str"} | _columns(BlockRow),
+    "operators": _columns(OperatorRow),
+    "peak_tensors": _columns(TensorRow),
+    "timeline": _columns(MomentRow),
+}
+OPERATOR_COLUMNS = {name: dtype for name, dtype in COLUMNS["operators"].items() if name != "block"}
+COLLECTIVES = _columns(CollectiveRow)
 
 # What memory is held for, and the column of the timeline that has it.
 KINDS = {
@@ -16,73 +155,4 @@ KINDS = {
     "gradient": "gradient_bytes",
     "activation": "activation_bytes",
     "temporary": "temporary_bytes",
-}
-OPERATOR_COLUMNS = {
-    "operator": "str",
-    "direction": "str",
-    "shapes": "str",
-    "core": "str",
-    "calls": "Int64",
-    "time_ms": "float64",
-}
-_BLOCKS = {
-    "block": "str",
-    "count": "Int64",
-    "params": "Int64",
-    "flops": "Int64",
-    "forward_flops": "Int64",
-    "forward_ms": "float64",
-    "forward_spread_ms": "float64",
-    "backward_ms": "float64",
-    "backward_spread_ms": "float64",
-    "cold_ms": "float64",
-    "flops_per_s": "float64",
-    "activation_bytes": "Int64",
-    "peak_bytes": "Int64",
-    "status": "str",
-    "recompute_flops": "Int64",
-    "uncounted": "str",
-    "computed_in": "str",
-}
-_TOTALS = {
-    "step_ms": "float64",
-    "step_spread_ms": "float64",
-    "cold_ms": "float64",
-    "peak_bytes": "Int64",
-    "explained": "float64",
-    "repeats": "Int64",
-    "proof": "str",
-    "status": "str",
-    "message": "str",
-    "update_ms": "float64",
-    "update_spread_ms": "float64",
-    "training_peak_bytes": "Int64",
-}
-_PEAK_TENSORS = {
-    "block": "str",
-    "tensor_kind": "str",
-    "tensor_name": "str",
-    "tensor_shape": "str",
-    "tensor_dtype": "str",
-    "tensor_count": "Int64",
-    "tensor_bytes": "Int64",
-}
-_TIMELINE = {"operators_run": "Int64", "block": "str", "step_phase": "str"}
-
-# The tables that have rows for each grid point.
-COLUMNS = {
-    "table": _BLOCKS,
-    "totals": _TOTALS,
-    "samples": {"block": "str", "repeat": "Int64", "forward_ms": "float64", "backward_ms": "float64"},
-    "layers": {"layer": "str"} | _BLOCKS,
-    "operators": {"block": "str"} | OPERATOR_COLUMNS,
-    "peak_tensors": _PEAK_TENSORS,
-    "timeline": _TIMELINE | dict.fromkeys(KINDS.values(), "Int64"),
-}
-COLLECTIVES = {
-    "operation": "str",
-    "ranks": "Int64",
-    "spread": "Int64",
-    "bytes": "Int64",
-    "time_ms": "float64",
 }

@@ -8,26 +8,36 @@ import warnings
 import pandas as pd
 
 from nbpkg.errors import Error
-from nbpkg.profiling.columns import OPERATOR_COLUMNS
+from nbpkg.profiling.columns import OPERATOR_COLUMNS, OperatorsMeta
 from nbpkg.profiling.operators import Operators, summed
 from nbpkg.runtime.files import PathLike, as_path, read_text
 from nbpkg.version import __version__
 
 _MAX_BYTES = 2 * 2**30
-_COLUMNS = {"name": "name", "type": "operator", "acceleratorcore": "core", "inputshapes": "shapes"}
-_COLUMNS |= {"starttimeus": "start", "durationus": "duration"}
+_COLUMNS = {
+    "name": "name",
+    "type": "operator",
+    "acceleratorcore": "core",
+    "inputshapes": "shapes",
+    "starttimeus": "start",
+    "durationus": "duration",
+}
+_TOTALS = ["", "total", "sum", "grand total", "合计", "总计"]  # what a spreadsheet's last row may be called
 
 
 def load_operators(path: PathLike) -> Operators:
-    meta = {"device": "npu", "device_name": "as recorded by Ascend's profiler", "seed": None}
-    table = summed(read_kernels(path))[list(OPERATOR_COLUMNS)]
-    return Operators(
-        {"table": table}, meta | {"versions": {"nbpkg": __version__}, "subject": as_path(path).name}
+    meta = OperatorsMeta(
+        device="npu",
+        device_name="as recorded by Ascend's profiler",
+        seed=None,
+        versions={"nbpkg": __version__},
+        subject=as_path(path).name,
     )
+    return Operators({"table": summed(read_kernels(path))[list(OPERATOR_COLUMNS)]}, meta)
 
 
 def read_kernels(path: PathLike) -> pd.DataFrame:
-    """A row for each kernel that ran."""
+    """Returns a row for each kernel that ran."""
     text = read_text(path, _MAX_BYTES)
     skipped, separator, names = _header(text[: 2**16], path)
     wanted = {index: _COLUMNS[name] for index, name in enumerate(names) if name in _COLUMNS}
@@ -52,11 +62,10 @@ def read_kernels(path: PathLike) -> pd.DataFrame:
         rows.operator.where(rows.operator != "", rows.name) if "operator" in rows else rows.name
     )
     rows = rows[(rows.operator != "") | (rows.duration.str.strip() != "")]
-    rows = rows[rows.duration.map(_plain) != "durationus"] if rows.name.str.lower().eq("name").any() else rows
-    totals = rows.name.str.lower().isin(["", "total", "sum", "grand total", "合计", "总计"]) & (
-        rows.index >= rows.index.max()
-    )
-    rows = rows[~totals]
+    if rows.name.str.lower().eq("name").any():  # files joined end to end repeat their header
+        rows = rows[rows.duration.map(_plain) != "durationus"]
+    is_last = rows.index >= rows.index.max()
+    rows = rows[~(is_last & rows.name.str.lower().isin(_TOTALS))]
     if rows.empty:
         raise Error(f"{path} has a header, and no kernels.")
     durations = _numbers(rows.duration, separator)
@@ -75,7 +84,7 @@ def _plain(heading: str) -> str:
 
 
 def _header(opening: str, path: PathLike) -> tuple[int, str, list[str]]:
-    """Its line, below any title; the separator; and the columns' names."""
+    """Returns the header's line, which may lie below a title, its separator, and the columns' names."""
     for number, line in enumerate(opening.split("\n")[:30]):
         for separator in ",;\t|":
             names = [_plain(name) for name in next(csv.reader([line], delimiter=separator), [])]
@@ -87,7 +96,7 @@ def _header(opening: str, path: PathLike) -> tuple[int, str, list[str]]:
 
 
 def _numbers(texts: pd.Series, separator: str) -> pd.Series:
-    """NaN where a text is no number. One decimal mark holds for the whole column."""
+    """Returns the numbers, with NaN where a text is none. One decimal mark holds for the whole column."""
     plain = pd.to_numeric(texts, errors="coerce")
     if plain.notna().all():
         return plain

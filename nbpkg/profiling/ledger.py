@@ -2,16 +2,15 @@
 
 import re
 import weakref
-from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from nbpkg.profiling.columns import KINDS, Row
+from nbpkg.profiling.columns import KINDS, MomentRow, TensorRow
 from nbpkg.profiling.resident import Held
 from nbpkg.runtime.meters import Meter
 from nbpkg.runtime.private import FakeTensor
@@ -30,19 +29,27 @@ class _Life:
     born: int
     died: int | None = None
 
+    def is_held_at(self, moment: int) -> bool:
+        return self.born <= moment and (self.died is None or moment < self.died)
+
 
 class Ledger(Meter, OperatorMode):
     """Sees the tensors that operators return. What an operator uses inside itself, only the allocator sees."""
 
-    def __init__(self, step: Step, blocks: dict[str, str], owners: dict[str, str]) -> None:
+    def __init__(
+        self, step: Step, blocks: dict[str, str], owners: dict[str, str], resident: list[Held]
+    ) -> None:
         """`blocks` has the block of each label, and `owners` that of each parameter."""
         OperatorMode.__init__(self)
         self._step, self._blocks, self._owners = step, blocks | {UPDATE[0]: UPDATE[0]}, owners
         self._place = (WHOLE, "forward")
         self._moments: list[tuple[str, str]] = []  # the block and the phase of each operator
-        self._lives: list[_Life] = []
+        self._lives = [_Life(held, born=0) for held in resident]
         self._alive: dict[int, _Life] = {}
         self._watches: list[weakref.finalize] = []
+        for life in self._lives:  # the step may free one, such as a weight that a hook computes anew
+            if life.held.storage and (storage := life.held.storage()) is not None:
+                self._watches.append(weakref.finalize(storage, self._end, life))
         # FSDP2 gathers weights into memory that it grows and shrinks behind the operators' backs.
         shards = reach(fsdp_states(step.model).values()).tensors
         self._elastic = {memory_of(tensor)[0] for tensor in shards if is_freed(tensor)}
@@ -103,44 +110,61 @@ class Ledger(Meter, OperatorMode):
         self._alive[identity] = life
 
     def _free(self, identity: int) -> None:
-        self._alive.pop(identity).died = len(self._moments)
+        self._end(self._alive.pop(identity))
 
-    def timeline(self, resident: list[Held]) -> list[Row]:
+    def _end(self, life: _Life) -> None:
+        life.died = len(self._moments)
+
+    def timeline(self) -> list[MomentRow]:
         """Returns the bytes of each kind at every crest: the last allocation before something is freed."""
-        levels, births = self._levels(resident), np.unique([life.born for life in self._lives])
+        levels, births = self._levels(), np.unique([life.born for life in self._lives])
         deaths = [len(self._moments) if life.died is None else life.died for life in self._lives]
-        crests = births[np.unique(np.searchsorted(births, deaths) - 1)]
+        crests = births[np.unique(np.searchsorted(births, deaths).clip(1) - 1)]
         return [
-            {"operators_run": at + 1, "block": self._moments[at][0], "step_phase": self._moments[at][1]}
-            | {column: int(levels[kind][at]) for kind, column in KINDS.items()}
+            MomentRow(
+                operators_run=at + 1,
+                block=self._moments[at][0],
+                step_phase=self._moments[at][1],
+                weight_bytes=levels["weight"][at],
+                optimizer_bytes=levels["optimizer state"][at],
+                other_bytes=levels["other"][at],
+                gradient_bytes=levels["gradient"][at],
+                activation_bytes=levels["activation"][at],
+                temporary_bytes=levels["temporary"][at],
+            )
             for at in map(int, crests)
         ]
 
-    def _levels(self, resident: list[Held]) -> dict[str, np.ndarray]:
+    def _levels(self) -> dict[str, np.ndarray]:
         changes = {kind: np.zeros(len(self._moments) + 1, np.int64) for kind in KINDS}
-        for held in resident:
-            changes[held.kind][0] += held.size
         for life in self._lives:
             changes[life.held.kind][life.born] += life.held.size
             changes[life.held.kind][-1 if life.died is None else life.died] -= life.held.size
         return {kind: np.cumsum(change) for kind, change in changes.items()}
 
-    def at_peak(self, resident: list[Held], peak: int) -> list[Row]:
+    def at_peak(self, peak: int) -> list[TensorRow]:
         """Returns what is held at the fullest moment, alike tensors in one row. `peak` is the allocator's."""
-        fullest = int(np.argmax(np.sum(list(self._levels(resident).values()), axis=0)))
-        lives = [each for each in self._lives if each.born <= fullest and (each.died or np.inf) > fullest]
-        held = [*resident, *(life.held for life in lives)]
+        fullest = int(np.argmax(np.sum(list(self._levels().values()), axis=0)))
+        lives = [each for each in self._lives if each.is_held_at(fullest)]
+        held = [life.held for life in lives]
         held.append(Held(WHOLE, "other", "inside operators", peak - sum(each.size for each in held)))
-        counts, sizes = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
-        for each in (replace(each, name=_general(each.name)) for each in held if each.size > 0):
-            key = (each.block, each.kind, each.name, each.shape, each.dtype)
-            counts[key] += 1
-            sizes[key] += each.size
-        names = ["block", "tensor_kind", "tensor_name", "tensor_shape", "tensor_dtype"]
-        return [
-            dict(zip(names, key, strict=True)) | {"tensor_count": counts[key], "tensor_bytes": size}
-            for key, size in sizes.most_common()
-        ]
+        rows: dict[tuple[str, ...], TensorRow] = {}
+        for each in held:
+            row = TensorRow(
+                block=each.block,
+                tensor_kind=each.kind,
+                tensor_name=_general(each.name),
+                tensor_shape=each.shape,
+                tensor_dtype=each.dtype,
+                tensor_count=0,
+                tensor_bytes=0,
+            )
+            row = rows.setdefault((each.block, each.kind, row["tensor_name"], each.shape, each.dtype), row)
+            row["tensor_count"] += 1
+            row["tensor_bytes"] += each.size
+        return sorted(
+            (row for row in rows.values() if row["tensor_bytes"] > 0), key=lambda row: -row["tensor_bytes"]
+        )
 
 
 def _general(name: str) -> str:

@@ -1,17 +1,19 @@
 """The measurements at one grid point."""
 
+import math
 import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import numpy as np
 
 from nbpkg.extraction.blocks import Blocks, Part
-from nbpkg.profiling.columns import Row
+from nbpkg.profiling.columns import BlockRow, LayerRow, Measured, SampleRow, TotalsRow
 from nbpkg.profiling.flops import FlopCounter
 from nbpkg.profiling.ledger import Ledger
-from nbpkg.profiling.resident import Held, resident
+from nbpkg.profiling.resident import resident
 from nbpkg.profiling.saved import SavedBytes
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import dtype_name
@@ -24,44 +26,48 @@ _FEWEST, _MOST, _BUDGET_S = 3, 30, 1.5  # by default, as many repeats as fit the
 _AMONG_STRANGERS = 5  # where a clock must not decide
 
 
-def measure(step: Step, blocks: Blocks, spans: list[Span], repeats: int | None) -> dict[str, list[Row]]:
-    """Returns rows for the tables of a Profile. The proof has warmed the model up, and measured `spans`."""
+def measure(step: Step, blocks: Blocks, spans: list[Span], repeats: int | None) -> Measured:
+    """Returns the rows of one point. The proof has warmed the model up, and measured the chain's `spans`."""
     owners = {name: part.block for part in blocks.parts for name in part.parameters}
     peak = peak_of(spans) if blocks.in_place else _peak(step, updating=False)
     chained, uncut = _times(step, blocks, repeats)
-    totals = _statistics("step", uncut) | {"cold_ms": sum(blocks.cold_ms.values())}
-    totals |= {"peak_bytes": peak, "repeats": len(uncut), "proof": blocks.proof}
+    totals = TotalsRow(
+        step_ms=median(uncut),
+        step_spread_ms=_spread(uncut),
+        cold_ms=sum(blocks.cold_ms.values()),
+        peak_bytes=peak,
+        repeats=len(uncut),
+        proof=blocks.proof,
+        status="ok",
+    )
 
     updating = step.loan.optimizer is not None
-    held: list[Held] = []
     if updating:
-        _update_ms(step)  # a first update makes the optimizer's state
-        held = resident(step, owners)
-        totals["training_peak_bytes"] = peak = sum(each.size for each in held) + _peak(step, updating)
+        _peak(step, updating)  # a first update makes the optimizer's state
+        held = sum(each.size for each in resident(step, owners))
+        totals["training_peak_bytes"] = peak = held + _peak(step, updating)
     counted = _Counted(FlopCounter(step.model), SavedBytes(step.model), spans, chained, blocks.cold_ms)
-    ledger = Ledger(step, {part.label: part.block for part in blocks.parts}, owners)
+    names = {part.label: part.block for part in blocks.parts}
+    ledger = Ledger(step, names, owners, resident(step, owners) if updating else [])
     # Entered first, the ledger sees the operators last: a DTensor's local ones, and not the DTensor's own.
     step.run(blocks.chain, Meters(ledger, counted.work, counted.saved), updating)
     if updating:
-        totals |= _statistics("update", [_update_ms(step) for _ in uncut])
+        updates = [_update_ms(step) for _ in uncut]
+        totals["update_ms"], totals["update_spread_ms"] = median(updates), _spread(updates)
 
     groups: dict[str, list[Part]] = {}
     for part in blocks.parts:
         groups.setdefault(part.block, []).append(part)
     table = [counted.row(parts) for parts in groups.values()]
     totals["explained"] = sum(row["forward_ms"] + row["backward_ms"] for row in table) / totals["step_ms"]
-    return {
-        "table": table,
-        "layers": [counted.row([p]) | {"layer": p.label.removesuffix(" (call 1)")} for p in blocks.parts],
-        "totals": [totals],
-        "samples": [
-            {"block": block, "repeat": repeat} | {f"{way}_ms": _summed(run, parts, way) for way in DIRECTIONS}
-            for block, parts in groups.items()
-            for repeat, run in enumerate(chained)
-        ],
-        "peak_tensors": ledger.at_peak(held, peak),
-        "timeline": ledger.timeline(held),
-    }
+    return Measured(
+        table=table,
+        totals=[totals],
+        samples=[sample for parts in groups.values() for sample in counted.samples(parts)],
+        layers=[LayerRow(**counted.row([p]), layer=p.label.removesuffix(" (call 1)")) for p in blocks.parts],
+        peak_tensors=ledger.at_peak(peak),
+        timeline=ledger.timeline(),
+    )
 
 
 @dataclass
@@ -74,28 +80,42 @@ class _Counted:
     runs: list[Times]
     cold_ms: Times
 
-    def row(self, parts: list[Part]) -> Row:
+    def samples(self, parts: list[Part]) -> list[SampleRow]:
+        return [
+            SampleRow(
+                block=parts[0].block,
+                repeat=repeat,
+                forward_ms=_summed(run, parts, "forward"),
+                backward_ms=_summed(run, parts, "backward"),
+            )
+            for repeat, run in enumerate(self.runs)
+        ]
+
+    def row(self, parts: list[Part]) -> BlockRow:
         labels = {(part.label, way) for part in parts for way in DIRECTIONS}
-        times = {way: [_summed(run, parts, way) for run in self.runs] for way in DIRECTIONS}
-        flops, seconds = _summed(self.work.flops, parts), sum(map(np.median, times.values())) / 1e3
+        forward, backward = ([_summed(run, parts, way) for run in self.runs] for way in DIRECTIONS)
+        flops, seconds = _summed(self.work.flops, parts), (median(forward) + median(backward)) / 1e3
         uncounted = {name for label in labels for name in self.work.uncounted.get(label, ())}
         dtypes = {dtype_name(dtype) for label in labels for dtype in self.work.dtypes.get(label, ())}
-        return {
-            "block": parts[0].block,
-            "count": sum(part.count for part in parts),
-            "params": sum(sum(part.parameters.values()) for part in parts),
-            "flops": flops,
-            "flops_per_s": flops / seconds if seconds else None,
-            "forward_flops": _summed(self.work.flops, parts, "forward"),
-            "recompute_flops": _summed(self.work.recomputed, parts),
-            "uncounted": ", ".join(sorted(uncounted)),
-            "computed_in": ", ".join(sorted(dtypes)),
-            **_statistics("forward", times["forward"]),
-            **_statistics("backward", times["backward"]),
-            "cold_ms": _summed(self.cold_ms, parts),
-            "activation_bytes": _summed(self.saved.by_label, parts),
-            "peak_bytes": peak_of([span for span in self.spans if span.label in labels]),
-        }
+        return BlockRow(
+            block=parts[0].block,
+            count=sum(part.count for part in parts),
+            params=sum(sum(part.parameters.values()) for part in parts),
+            flops=flops,
+            forward_flops=_summed(self.work.flops, parts, "forward"),
+            forward_ms=median(forward),
+            forward_spread_ms=_spread(forward),
+            backward_ms=median(backward),
+            backward_spread_ms=_spread(backward),
+            cold_ms=_summed(self.cold_ms, parts),
+            flops_per_s=flops / seconds if seconds else math.nan,
+            activation_bytes=_summed(self.saved.by_label, parts),
+            peak_bytes=peak_of([span for span in self.spans if span.label in labels]),
+            status="ok",
+            recompute_flops=_summed(self.work.recomputed, parts),
+            uncounted=", ".join(sorted(uncounted)),
+            computed_in=", ".join(sorted(dtypes)),
+        )
 
 
 def _summed(values: Mapping[Hashable, Any], parts: list[Part], *directions: str) -> Any:
@@ -152,6 +172,7 @@ def _of_the_slowest_rank(chained: list[Times], uncut: list[float]) -> tuple[list
     return [dict(zip(labels, run, strict=True)) for run in slowest["chained"]], slowest["uncut"]
 
 
-def _statistics(name: str, samples: list[float]) -> Row:
-    low, median, high = map(float, np.percentile(samples, [25, 50, 75]))
-    return {f"{name}_ms": median, f"{name}_spread_ms": high - low}
+def _spread(samples: list[float]) -> float:
+    """Returns the interquartile range."""
+    low, high = np.percentile(samples, [25, 75])
+    return float(high - low)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from nbpkg.profiling.columns import OPERATOR_COLUMNS
+from nbpkg.profiling.columns import OPERATOR_COLUMNS, OperatorsMeta
 from nbpkg.results import display, plots
 from nbpkg.results.base import Result
 
@@ -17,7 +17,7 @@ _KEYS = ["operator", "direction", "shapes", "core"]
 
 
 def summed(calls: pd.DataFrame) -> pd.DataFrame:
-    """From a row for each call to one for each operator and shape, the slowest first."""
+    """Returns a row for each operator and shape, the slowest first, from a row for each call."""
     keys = [key for key in ["block", *_KEYS] if key in calls]
     rows = calls.groupby(keys, as_index=False, sort=False, dropna=False).time_ms.agg(
         calls="size", time_ms="sum"
@@ -27,10 +27,11 @@ def summed(calls: pd.DataFrame) -> pd.DataFrame:
 
 
 class Operators(Result):
-    """`time_ms` is an operator's own time over all its calls, without that of the operators which it calls."""
+    """Operators by time. `time_ms` is an operator's own over all its calls, without those that it calls."""
 
     _kind, _columns = "operators", {"table": OPERATOR_COLUMNS}
     _compared = ("calls", "time_ms")
+    meta: OperatorsMeta
 
     def _by(self, keys: list[str]) -> pd.DataFrame:
         keys = [key for key in keys if key == "operator" or (self.table[key] != "").any()]
@@ -38,7 +39,7 @@ class Operators(Result):
         return rows.assign(share=rows.time_ms / rows.time_ms.sum()).sort_values("time_ms", ascending=False)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """The ten slowest operators."""
+        """Draws the ten slowest operators."""
         rows = self._by(["operator"]).head(10)[::-1]
         ax = plots.canvas(ax, 1.5 + 0.3 * len(rows))
         ax.barh([plots.plain(name[:50]) for name in rows.operator], rows.time_ms, **plots.look(0))

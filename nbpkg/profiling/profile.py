@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,9 +11,8 @@ from torch import nn
 
 from nbpkg.adapters.records import BlockAdapter
 from nbpkg.errors import Error, check_count, describe
-from nbpkg.extraction.blocks import Blocks
 from nbpkg.extraction.extract import proven_blocks
-from nbpkg.profiling.columns import COLUMNS, Point, Row
+from nbpkg.profiling.columns import COLUMNS, BlockRow, Measured, OperatorRow, Point, ProfileMeta, TotalsRow
 from nbpkg.profiling.measure import measure
 from nbpkg.profiling.result import Profile
 from nbpkg.profiling.tracing import operator_rows
@@ -68,7 +67,16 @@ def profile(
         optimizer: One of torch's or Megatron's, which is left as it was. With it, the update is timed, and
             `training_peak_bytes` counts weights, gradients and optimizer state.
 
-    A grid point that runs out of memory becomes a row that says so. An interrupt returns the finished points.
+    Returns:
+        A Profile, whose `table` has a row for each block at each grid point. A point that runs out of memory
+        becomes a row that says so. After an interrupt, it has the finished points.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 2))
+        >>> x, y = torch.randn(4, 8), torch.randint(2, (4,))
+        >>> result = nbpkg.profile(model, (x, y), loss=torch.nn.CrossEntropyLoss(), repeats=3)
+        >>> result.table.forward_flops.tolist()
+        [1024, 256, 0]
     """
     module = as_module(model)
     check_count("seed", seed, least=0)
@@ -80,7 +88,7 @@ def profile(
     if taken := [axis for axis in points[0] if any(axis in columns for columns in COLUMNS.values())]:
         raise Error(f"The grid's axis {taken[0]!r} has the name of a result column. Rename it.")
     chosen = devices.choose_device(device)
-    request = Request(
+    request = ProfileRequest(
         model=module,
         inputs=inputs,
         adapters=adapters,
@@ -88,7 +96,7 @@ def profile(
         device=chosen,
         dtype=None if dtype is None else devices.choose_dtype(dtype, chosen),
         autocast=choose_autocast(autocast, chosen),
-        optimizer=None if optimizer is None else as_optimizer(optimizer, module),
+        optimizer=None if optimizer is None else as_optimizer(optimizer),
         repeats=repeats,
         seed=seed,
         operators=operators,
@@ -97,7 +105,7 @@ def profile(
 
 
 @dataclass
-class Request:
+class ProfileRequest:
     """What `profile` was asked. A Profile keeps it, to measure more later."""
 
     model: nn.Module
@@ -114,38 +122,40 @@ class Request:
     points: dict[str, Point] = field(default_factory=dict)  # as given, by how a table holds them
 
     def run(self, points: list[Point], progress: bool) -> Profile:
-        results: list[dict[str, list[Row]]] = []
-        meta = provenance(self.device, self.seed) | {
-            "model": name_of(self.model),
-            "weights": without_paths(str(getattr(self.model, "name_or_path", ""))),
-            "compile_disabled": is_compiled(self.model),
-            "optimizer": "" if self.optimizer is None else type(self.optimizer).__name__,
-            "axes": list(points[0]),
-            "sources": {},
-            "caveats": [],
-        }
+        results: list[tuple[Point, Measured]] = []
+        meta = ProfileMeta(
+            **provenance(self.device, self.seed),
+            model=name_of(self.model),
+            weights=without_paths(str(getattr(self.model, "name_or_path", ""))),
+            dtype="",
+            compile_disabled=is_compiled(self.model),
+            optimizer="" if self.optimizer is None else type(self.optimizer).__name__,
+            axes=list(points[0]),
+            interrupted=False,
+            sources={},
+            caveats=[],
+        )
         try:
             with self._borrowed() as loan, progress_bar(len(points), "profiling", "point", progress) as bar:
                 dtypes = {devices.dtype_name(parameter.dtype) for parameter in self.model.parameters()}
-                meta |= {"dtype": ", ".join(sorted(dtypes)), "ranks": len(ranks.gather(None))}
+                meta["dtype"], meta["ranks"] = ", ".join(sorted(dtypes)), len(ranks.gather(None))
                 for point in points:
-                    found = self._measure(point, loan, meta)
                     place = {axis: cell(value) for axis, value in point.items()}
                     self.points[repr(place)] = point
-                    results.append({name: [place | row for row in rows] for name, rows in found.items()})
+                    results.append((place, self._measure(point, loan, meta)))
                     self.model.zero_grad()
                     devices.release_memory(self.device)
                     bar.update()
         except KeyboardInterrupt:
             if not results:
                 raise
-        rows = {name: [row for found in results for row in found.get(name, [])] for name in COLUMNS}
-        return Profile._from_rows(rows, meta | {"interrupted": len(results) < len(points)}, self)
+        meta["interrupted"] = len(results) < len(points)
+        return Profile._from_points(results, meta, self)
 
-    def operators_at(self, point: Point) -> list[Row]:
+    def operators_at(self, point: Point) -> list[OperatorRow]:
         with self._borrowed() as loan:
             step = self._step(self.points.get(repr(point), point), loan)
-            return [point | row for row in operator_rows(step, proven_blocks(step, self.adapters, Meter()))]
+            return operator_rows(step, proven_blocks(step, self.adapters, Meter()))
 
     def _borrowed(self) -> AbstractContextManager[Loan]:
         return borrowed(self.model, self.device, self.dtype, beside=[self.loss], optimizer=self.optimizer)
@@ -156,21 +166,20 @@ class Request:
         batch = read_batch(self._inputs_at(point), self.model, self.loss)
         return Step(loan, batch.placed(self.device, self.dtype), self.loss, self.autocast)
 
-    def _measure(self, point: Point, loan: Loan, meta: dict[str, Any]) -> dict[str, list[Row]]:
+    def _measure(self, point: Point, loan: Loan, meta: ProfileMeta) -> Measured:
         try:
             with ranks.failing_as_one():
                 step = self._step(point, loan)
                 blocks = proven_blocks(step, self.adapters, memory := memory_meter(self.device))
-                _describe(blocks, meta)
+                meta["sources"] |= {name: block.source for name, block in blocks.items()}
+                meta["caveats"] = list(dict.fromkeys(meta["caveats"] + blocks.caveats))
                 operators = operator_rows(step, blocks) if self.operators else []
-                found = measure(step, blocks, memory.spans, self.repeats) | {"operators": operators}
-            outcome = {"status": "ok", "message": ""}
+                return replace(measure(step, blocks, memory.spans, self.repeats), operators=operators)
         except Exception as error:
             if not devices.is_out_of_memory(error):
                 raise
-            found = {"table": [{"block": WHOLE}], "totals": [{}]}
-            outcome = {"status": "out of memory", "message": without_paths(describe(error))[:300]}
-        return {name: [row | outcome for row in rows] for name, rows in found.items()}
+            status, message = "out of memory", without_paths(describe(error))[:300]
+        return Measured([BlockRow(block=WHOLE, status=status)], [TotalsRow(status=status, message=message)])
 
     def _inputs_at(self, point: Point) -> Inputs:
         """Calls a function of the grid with the axes by name, or else with the point as one dict."""
@@ -186,8 +195,3 @@ class Request:
                 f"`inputs` takes {signature}, which does not fit the grid's axes: {list(point)}."
             ) from None
         return self.inputs(**point)
-
-
-def _describe(blocks: Blocks, meta: dict[str, Any]) -> None:
-    meta["sources"] |= {name: block.source for name, block in blocks.items()}
-    meta["caveats"] = list(dict.fromkeys(meta["caveats"] + blocks.caveats))

@@ -1,5 +1,6 @@
 """What a device holds between two training steps: weights, gradient buffers, optimizer state and the batch."""
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,9 +9,8 @@ from torch import Tensor
 
 from nbpkg.runtime.devices import backend, dtype_name
 from nbpkg.stepping.reach import is_composite, reach
-from nbpkg.stepping.sharding import fsdp_states
 from nbpkg.stepping.step import WHOLE, Step
-from nbpkg.stepping.tensors import local, memory_of, tensors_in
+from nbpkg.stepping.tensors import local, memory_of, storage_of, tensors_in
 from nbpkg.stepping.wrappers import torch_ddp
 
 
@@ -24,15 +24,17 @@ class Held:
     size: int
     shape: str = ""
     dtype: str = ""
+    storage: "weakref.ref[torch.UntypedStorage] | None" = None
 
     @classmethod
     def of(cls, tensor: Tensor, block: str, kind: str, name: str, size: int) -> "Held":
-        return cls(block, kind, name, size, " × ".join(map(str, tensor.shape)), dtype_name(tensor.dtype))
+        shape = " × ".join(map(str, tensor.shape))
+        return cls(block, kind, name, size, shape, dtype_name(tensor.dtype), weakref.ref(storage_of(tensor)))
 
 
 def resident(step: Step, owners: dict[str, str]) -> list[Held]:
     """Returns what is held as a step starts. `owners` has the block of each parameter, by name."""
-    step.clear_gradients()
+    step.clear_gradients(by_optimizer=True)
     aside = dict(memory_of(tensor) for tensor in step.loan.set_aside if _is_on(tensor, step.device))
     unclaimed: dict[int, int] = {}  # many tensors may be views of one flat buffer
     held = []
@@ -73,8 +75,8 @@ def _tensors(step: Step) -> Iterator[tuple[Tensor, str, str, str]]:
     for name, parameter in parameters.items():
         yield parameter, "weight", name, name
     for name, parameter in parameters.items():
-        if hasattr(parameter, "main_grad"):
-            yield parameter.main_grad, "gradient", name, name
+        for gradient in tensors_in([getattr(parameter, "main_grad", None), parameter.grad]):
+            yield gradient, "gradient", name, name
         master = getattr(parameter, "main_param", None)
         if master is not None:
             yield master, "optimizer state", f"{name}: float32 copy", name
@@ -85,7 +87,9 @@ def _tensors(step: Step) -> Iterator[tuple[Tensor, str, str, str]]:
                     yield tensor, "optimizer state", f"{name}: {key}", name
     for tensor in step.batch.tensors().values():
         yield tensor, "other", "the batch", ""
-    for tensor in reach([step.model, *fsdp_states(step.model).values()]).tensors:
-        yield tensor, "other", "a buffer", ""
+    for tensor in reach([root for root in step.loan.roots if root is not step.loan.optimizer]).tensors:
+        yield tensor, "other", "a buffer, or a weight outside the model", ""
+    for tensor in tensors_in([leaf.grad for leaf in step.loan.leaves]):
+        yield tensor, "gradient", "outside the model", ""
     for tensor in optimizer.tensors:
         yield tensor, "optimizer state", "the optimizer's own", ""

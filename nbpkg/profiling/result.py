@@ -8,7 +8,16 @@ import pandas as pd
 
 from nbpkg.errors import Error, suggest
 from nbpkg.profiling import derived, views
-from nbpkg.profiling.columns import COLLECTIVES, COLUMNS, OPERATOR_COLUMNS, Point, Row
+from nbpkg.profiling.columns import (
+    COLLECTIVES,
+    COLUMNS,
+    OPERATOR_COLUMNS,
+    CollectiveRow,
+    Measured,
+    OperatorsMeta,
+    Point,
+    ProfileMeta,
+)
 from nbpkg.profiling.operators import Operators
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
@@ -18,7 +27,7 @@ from nbpkg.results.grid import at, cell
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from nbpkg.profiling.profile import Request
+    from nbpkg.profiling.profile import ProfileRequest
     from nbpkg.results.explorer import Explorer
 
 _NOT_COUNTED = "Weights and optimizer state are not counted in its memory."
@@ -26,7 +35,7 @@ _NOISY = 0.1  # a spread above this share of the median earns a warning
 
 
 def _joined(*tables: pd.DataFrame) -> pd.DataFrame:
-    """An empty table's axes have no type, and must not lend it to the others."""
+    """Returns the tables as one. Empty ones are left out, since their axes would lend the rest no type."""
     return pd.concat([table for table in tables if len(table)] or tables[:1], ignore_index=True)
 
 
@@ -35,29 +44,35 @@ class Profile(Result):
 
     _kind, _columns = "profile", COLUMNS | {"collectives": COLLECTIVES}
     _compared = ("forward_ms", "backward_ms", "activation_bytes", "peak_bytes")
-    _request: "Request | None" = None
+    _request: "ProfileRequest | None" = None
+
+    meta: ProfileMeta
 
     @classmethod
-    def _from_rows(cls, rows: dict[str, list[Row]], meta: dict[str, Any], request: "Request") -> "Profile":
-        tables = {name: typed_table(rows[name], meta["axes"], columns) for name, columns in COLUMNS.items()}
-        profile = cls(tables | {"collectives": typed_table([], [], COLLECTIVES)}, meta)
+    def _from_points(
+        cls, points: list[tuple[Point, Measured]], meta: ProfileMeta, request: "ProfileRequest"
+    ) -> "Profile":
+        tables = {"collectives": typed_table([], [], COLLECTIVES)}
+        for name, columns in COLUMNS.items():
+            rows = [place | row for place, measured in points for row in getattr(measured, name)]
+            tables[name] = typed_table(rows, meta["axes"], columns)
+        profile = cls(tables, meta)
         profile._request = request
         return profile
 
     @classmethod
-    def _joining(cls, parts: list["Profile"], **meta: Any) -> "Profile":
-        """Profiles with the same axes, as one."""
+    def _joining(cls, parts: list["Profile"], model: str) -> "Profile":
+        """Returns profiles that have the same axes as one, under this name."""
         tables = {name: _joined(*(part._tables[name] for part in parts)) for name in cls._columns}
-        return cls(
-            tables, parts[0].meta | {"interrupted": any(part.meta["interrupted"] for part in parts)} | meta
-        )
+        interrupted = any(part.meta["interrupted"] for part in parts)
+        return cls(tables, {**parts[0].meta, "interrupted": interrupted, "model": model})
 
-    def _add_collectives(self, rows: list[Row]) -> None:
+    def _add_collectives(self, rows: list[CollectiveRow]) -> None:
         self._tables["collectives"] = typed_table(rows, [], COLLECTIVES)
 
     @property
     def collectives(self) -> pd.DataFrame:
-        """From `nbpkg profile`: transfers among `ranks` that reach over `spread` cards, and parameter updates."""
+        """The times of updates, and of transfers among `ranks` over `spread` cards, from `nbpkg profile`."""
         return self._tables["collectives"]
 
     @property
@@ -72,11 +87,11 @@ class Profile(Result):
 
     @property
     def layers(self) -> pd.DataFrame:
-        """As `table`, with a row for each call of a discovered layer."""
+        """The columns of `table`, with a row for each call of a discovered layer."""
         return self._tables["layers"]
 
     def operators(self, block: str | None = None, **point: Any) -> Operators:
-        """The operators of a block by time, with their shapes. By default the slowest block, at the last point.
+        """Returns a block's operators by time, with their shapes. By default the slowest block, at the last point.
 
         Unless they were recorded already, the model runs once more, under the device's profiler.
         """
@@ -86,11 +101,20 @@ class Profile(Result):
         if block not in rows.index:
             raise Error(f"There is no block {block!r}. {suggest(block, rows.index)}")
         if not at(known := self._tables["operators"], point).any():
-            new = typed_table(self._live().operators_at(point), axes, COLUMNS["operators"])
+            new = typed_table(
+                [{**point, **row} for row in self._live().operators_at(point)], axes, COLUMNS["operators"]
+            )
             known = self._tables["operators"] = _joined(known, new)
         table = known[at(known, point) & (known.block == block)][list(OPERATOR_COLUMNS)]
-        origin = {name: self.meta[name] for name in ("device", "device_name", "seed", "versions")}
-        return Operators({"table": table.reset_index(drop=True)}, origin | {"subject": block, "point": point})
+        meta = OperatorsMeta(
+            device=self.meta["device"],
+            device_name=self.meta["device_name"],
+            seed=self.meta["seed"],
+            versions=self.meta["versions"],
+            subject=block,
+            point=point,
+        )
+        return Operators({"table": table.reset_index(drop=True)}, meta)
 
     def peak_tensors(self, **point: Any) -> pd.DataFrame:
         """Returns what fills the peak, by block and kind, the largest first. By default at the last point.
@@ -139,7 +163,7 @@ class Profile(Result):
         return point
 
     def measure(self, **point: Any) -> "Profile":
-        """A new Profile with one more grid point, or with that point measured again."""
+        """Returns a new Profile with one more grid point, or with that point measured again."""
         axes = self.meta["axes"]
         if set(point) != set(axes):
             raise Error(f"A point of this grid has the axes {axes}, not {list(point)}.")
@@ -148,14 +172,12 @@ class Profile(Result):
         for name in COLUMNS:
             rest = self._tables[name][~at(self._tables[name], place)]
             new._tables[name] = _joined(rest, new._tables[name])
-        new.meta |= {
-            "interrupted": self.meta["interrupted"],
-            "sources": self.meta["sources"] | new.meta["sources"],
-            "caveats": list(dict.fromkeys(self.meta["caveats"] + new.meta["caveats"])),
-        }
+        new.meta["interrupted"] = self.meta["interrupted"]
+        new.meta["sources"] = self.meta["sources"] | new.meta["sources"]
+        new.meta["caveats"] = list(dict.fromkeys(self.meta["caveats"] + new.meta["caveats"]))
         return new
 
-    def _live(self) -> "Request":
+    def _live(self) -> "ProfileRequest":
         if self._request is None:
             raise Error(
                 "This profile was loaded from a file, and has no model to run. Profile the model again, "
@@ -164,8 +186,11 @@ class Profile(Result):
         return self._request
 
     def compare(self, other: Result) -> pd.DataFrame:
-        """Two profiles side by side. `ratio` is the other's time over this one's, and `change` is "faster" or
-        "slower" only where the medians differ by more than both spreads together, and by 5%."""
+        """Returns two profiles side by side.
+
+        `ratio` is the other's time over this one's. `change` is "faster" or "slower" only where the medians
+        differ by more than both spreads together, and by 5%.
+        """
         both = super().compare(other)
         keys = [key for key in self._keys() if key in both]
         times, spreads = [], []
@@ -192,6 +217,7 @@ class Profile(Result):
         return views.plot(self, ax, metric, point)
 
     def explore(self) -> "Explorer":
+        """Returns a widget to pick a metric or a point, read a block's source, or measure a new point."""
         return views.explore(self)
 
     def _keys(self) -> list[str]:
@@ -225,8 +251,11 @@ class Profile(Result):
         return done[self.meta["axes"]].astype(object).iloc[-1].to_dict() if len(done) else None
 
     def _finding(self) -> str:
-        finding = "" if (point := self._last_point()) is None else views.finding(self, point)
-        return finding + f" Weights: {self.meta['weights']}." * bool(self.meta["weights"])
+        point = self._last_point()
+        sentences = [] if point is None else [views.finding(self, point)]
+        if self.meta["weights"]:
+            sentences.append(f"Weights: {self.meta['weights']}.")
+        return " ".join(sentences)
 
     def _details(self) -> list[str]:
         axes, done = self.meta["axes"], self.totals[self.totals.status == "ok"]
@@ -241,4 +270,4 @@ class Profile(Result):
         parts += [display.table(self.totals[axes + columns + trouble], varying=columns)]
         noisy = (np.maximum(done.step_spread_ms / done.step_ms, (done.explained - 1).abs()) > _NOISY).any()
         warning = f"Noisy: timings of one step differ by over {_NOISY:.0%}. Try more `repeats`."
-        return [*parts, display.note(display.measured(warning * bool(noisy)))]
+        return [*parts, display.note(display.measured(warning if noisy else ""))]

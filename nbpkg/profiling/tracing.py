@@ -11,6 +11,7 @@ import torch
 
 from nbpkg.errors import Error
 from nbpkg.extraction.blocks import Blocks
+from nbpkg.profiling.columns import OperatorRow
 from nbpkg.profiling.kernel_details import read_kernels
 from nbpkg.profiling.operators import summed
 from nbpkg.runtime.devices import npu_profiler, synchronize
@@ -20,7 +21,7 @@ from nbpkg.stepping.step import Step
 _MARK = "nbpkg.mark"
 
 
-def operator_rows(step: Step, blocks: Blocks) -> list[dict[str, Any]]:
+def operator_rows(step: Step, blocks: Blocks) -> list[OperatorRow]:
     tracer = (_NpuTracer if step.device.type == "npu" else _Tracer)(step.device)
     step.run(blocks.chain, tracer)
     calls, marks = tracer.calls, tracer.calls.operator == _MARK
@@ -73,7 +74,7 @@ class _Tracer(Meter):
 
 
 class _NpuTracer(_Tracer):
-    """An NPU's trace lists only kernels, on the card's clock. So the marker is a kernel that no model uses."""
+    """Marks with a kernel that no model uses, since an NPU's trace lists only kernels, on the card's clock."""
 
     def _leave_marker(self) -> None:
         synchronize(self.device)

@@ -60,7 +60,7 @@ def finding(profile: "Profile", point: Point) -> str:
     if saved := rows.activation_bytes.sum():
         who = "and" if fullest.block == slowest.block else f"and {fullest.block}"
         text += f", {who} holds {fullest.activation_bytes / saved:.0%} of the saved activations"
-    return f"At {_name(point)}, " * bool(point) + text + "."
+    return f"At {_name(point)}, {text}." if point else f"{text}."
 
 
 def block_table(profile: "Profile", point: Point) -> str:
@@ -125,8 +125,7 @@ def plot(profile: "Profile", ax: "Axes | None", metric: str, only: Point) -> "Ax
         bars = pd.DataFrame(by_point, [" × ".join(map(str, point.values())) for point in points.values()])
     stacked = metric != "peak_bytes"  # peaks do not add up
     largest = bars.fillna(0).sum(axis=1).max()
-    scale, unit = display.scaled(largest, *(display.BYTES if "bytes" in metric else display.COUNTS))
-    scale, unit = (1, "ms") if metric == "time" else (scale, unit + "FLOP" * (metric == "flops"))
+    scale, unit = _unit(metric, largest)
 
     ax = plots.canvas(ax, max(1.5 + 0.36 * len(bars), 1 + 0.25 * len(bars.columns)))
     places, left = pd.Series(range(len(bars)), bars.index, float), 0.0
@@ -135,7 +134,8 @@ def plot(profile: "Profile", ax: "Axes | None", metric: str, only: Point) -> "Ax
         height = 0.7 if stacked else 0.8 / len(bars.columns)
         shift = 0 if stacked else (index + 0.5) * height - 0.4
         ax.barh(places + shift, widths, height, left, label=label, **plots.look(index))
-        left = left + widths * stacked
+        if stacked:
+            left = left + widths
     if len(points) > 1 and metric in ("time", "peak_bytes"):
         whole = profile.totals["step_ms" if metric == "time" else metric].astype(float) / scale
         ax.plot(whole, places, "k|", markersize=16, markeredgewidth=1.5, label="uncut model")
@@ -148,7 +148,18 @@ def plot(profile: "Profile", ax: "Axes | None", metric: str, only: Point) -> "Ax
     if metric == "flops" and profile.table.uncounted.fillna("").any():
         title += " (incomplete)"
     side = " × ".join(profile.meta["axes"]) if len(points) > 1 else "block"
-    return plots.finish(ax, title, METRICS[metric] + f" ({unit})" * bool(unit), side, profile.meta)
+    across = f"{METRICS[metric]} ({unit})" if unit else METRICS[metric]
+    return plots.finish(ax, title, across, side, profile.meta)
+
+
+def _unit(metric: str, largest: float) -> tuple[float, str]:
+    """Returns the size and the name of the unit to draw a metric in."""
+    if metric == "time":
+        return 1, "ms"
+    if metric.endswith("bytes"):
+        return display.scaled(largest, *display.BYTES)
+    scale, prefix = display.scaled(largest, *display.COUNTS)
+    return scale, f"{prefix}FLOP" if metric == "flops" else prefix
 
 
 def explore(profile: "Profile") -> "Explorer":
@@ -159,7 +170,9 @@ def explore(profile: "Profile") -> "Explorer":
     def view(metric: str, point: str, block: str | None) -> list[str]:
         rows = _rows(profile, _points(profile)[point]).rename(columns={"time": "time_ms"})
         column = "time_ms" if metric == "time" else metric
-        shown = ["block", "count", column] + ["status"] * bool((rows.status != "ok").any())
+        shown = ["block", "count", column]
+        if (rows.status != "ok").any():
+            shown.append("status")
         table = display.table(rows[shown], [column], [column], limit=200)
         source = display.code(profile.meta["sources"][block]) if block else ""
         return [table, source, display.note(display.measured(display.origin(profile.meta)))]

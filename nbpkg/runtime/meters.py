@@ -87,7 +87,7 @@ class Span:
 
 
 def peak_of(spans: list[Span]) -> int:
-    """The most that these spans would hold, run one after another."""
+    """Returns the most that these spans would hold, run one after another."""
     held = peak = 0
     for span in spans:
         peak = max(peak, held + span.peak)
@@ -115,7 +115,7 @@ class MemoryMeter(Meter):
 
 
 class _HostMemoryMeter(MemoryMeter):
-    """The CPU's allocator keeps no counters, but it tells torch's profiler of every allocation."""
+    """Listens through torch's profiler, which the CPU's allocator tells of every allocation."""
 
     _MARK = "nbpkg.mark"
 
@@ -149,7 +149,7 @@ class _HostMemoryMeter(MemoryMeter):
 
 @contextmanager
 def _outlasting_gloo() -> Iterator[None]:
-    """A tensor that one of gloo's threads is the last to hold would be freed out of the profiler's sight."""
+    """Lets gloo's threads drop their tensors first. One that they freed last would escape the profiler."""
     with ExitStack() as stack:
         if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
             wait = distributed.Work.wait

@@ -63,6 +63,16 @@ def is_traced() -> bool:
     return any(is_on() for is_on in _TRACERS)
 
 
+def version_repair(tensor: torch.Tensor) -> Callable[[], Any]:
+    """Returns what sets a tensor's count of in-place changes back to now, for a backward that is waiting."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor).__exit__
+
+
+def without_global_optimizer_hooks() -> AbstractContextManager[Any]:
+    module = import_module("torch.optim.optimizer")
+    return mock.patch.multiple(module, _global_optimizer_pre_hooks={}, _global_optimizer_post_hooks={})
+
+
 def default_store() -> Any:
     """Returns the key-value store through which the ranks of this job found each other."""
     return torch.distributed.distributed_c10d._get_default_store()

@@ -21,7 +21,7 @@ from nbpkg.runtime.megatron import stand_in as megatron
 from nbpkg.runtime.randomness import save_random_state
 from nbpkg.stepping import sharding, update, wrappers
 from nbpkg.stepping.chunks import Chunks
-from nbpkg.stepping.reach import Reach, is_composite, reach
+from nbpkg.stepping.reach import Reach, reach
 from nbpkg.stepping.snapshot import Repair, Snapshot, carry_out, generator_repair
 from nbpkg.stepping.stand_ins import StandIns, gather_into_main_grad, install, make_stand_ins
 from nbpkg.stepping.tensors import device_of, memory_of
@@ -40,6 +40,8 @@ class Loan:
         default_factory=list
     )  # sentences on what real training does, and this does not
     set_aside: list[Tensor] = field(default_factory=list)  # the user's tensors that no step uses
+    roots: list[Any] = field(default_factory=list)  # all that is lent can be reached from these
+    leaves: list[Tensor] = field(default_factory=list)  # all that takes a gradient, also outside the model
     originals: dict[int, Tensor] = field(default_factory=dict)  # by the id of their stand-ins
 
     def original(self, tensor: Tensor) -> Tensor:
@@ -86,20 +88,30 @@ def borrowed(
         raise Error("A training step cannot run under torch.inference_mode().")
     private.check_torch()
     loan = Loan(model, device or device_of(model), optimizer)
-    states = sharding.fsdp_states(model)
-    roots = [model, *beside, optimizer, *states.values()]
+    objects = reach([model, *beside, optimizer]).objects
+    # A loss may call a discriminator or a teacher. Those are kept safe too, and run as they are.
+    everything = nn.ModuleList(each for each in objects if isinstance(each, nn.Module))
+    states = sharding.fsdp_states(everything)
+    loan.roots = roots = [model, *beside, optimizer, *states.values()]
     with ExitStack() as stack:
-        stack.enter_context(ranks.together(wrappers.sharing_ranks(model, reach(roots).objects)))
-        if states and not whole:
+        stack.enter_context(ranks.together(wrappers.sharing_ranks(model, objects)))
+        if not whole:
             sharding.check_sharded(model, device, dtype)
         stack.enter_context(running_on(model, loan.device))
         stack.enter_context(torch.enable_grad())
-        wrappers.finish_transfers(model)
+        wrappers.finish_transfers(everything)
         for module in states:  # after a forward pass alone, the outermost still has its weights gathered
             module.reshard()  # type: ignore[operator]
+        if optimizer is not None and (missed := update.not_updated(optimizer, model)):
+            loan.left_out.append(
+                f"The optimizer neither updates nor clears {len(missed)} trainable parameters, such as {missed[0]}."
+            )
 
         found = reach(roots)
-        stand_ins = _stand_ins(model, beside, device, dtype, whole)
+        stand_ins = _stand_ins(everything, None, None, whole=False)
+        for criterion in (each for each in beside if isinstance(each, nn.Module)):
+            stand_ins |= _stand_ins(criterion, device, dtype, whole=False)
+        stand_ins |= _stand_ins(model, device, dtype, whole)
         loan.originals = {id(stand_ins[id(t)]): t for t in found.tensors if id(t) in stand_ins}
         moved = [t for t in loan.originals.values() if memory_of(t) != memory_of(stand_ins[id(t)])]
         if moved and optimizer is not None:
@@ -116,11 +128,13 @@ def borrowed(
         loan.set_aside = [*moved, *(t.main_grad for t in moved if hasattr(t, "main_grad"))]
         loan.set_aside += _take_gradients(found)
         install(stand_ins, found.objects)
+        loan.left_out += wrappers.bypass_data_parallelism(everything)
         _as_in_training(loan, dtype, whole)
         if optimizer is not None:
             update.prepare(optimizer, bool(moved))
 
         lent = reach(roots)
+        loan.leaves = [tensor for tensor in lent.tensors if tensor.is_leaf and tensor.requires_grad]
         start = Snapshot(lent)
         keepers.append(Values(lent.tensors, keep_weights, keepers[0]))
         loan.rewind = lambda: carry_out(chain(start.repairs(), keepers[1].repairs()))
@@ -129,25 +143,13 @@ def borrowed(
 
 
 def _stand_ins(
-    model: nn.Module,
-    beside: Sequence[Any],
-    device: torch.device | None,
-    dtype: torch.dtype | None,
-    whole: bool,
+    model: nn.Module, device: torch.device | None, dtype: torch.dtype | None, whole: bool
 ) -> StandIns:
-    stand_ins: StandIns = {}
-    for module in beside:
-        if isinstance(module, nn.Module):
-            stand_ins |= make_stand_ins(module, device, dtype)
     if not sharding.fsdp_states(model):
-        return stand_ins | make_stand_ins(model, device, dtype)
+        return make_stand_ins(model, device, dtype)
     if whole:
-        return (
-            stand_ins
-            | make_stand_ins(model, device, dtype)
-            | sharding.gathered_stand_ins(model, device, dtype)
-        )
-    return {key: each for key, each in stand_ins.items() if not is_composite(each)}
+        return make_stand_ins(model, device, dtype) | sharding.gathered_stand_ins(model, device, dtype)
+    return {}
 
 
 def _other_repairs(found: Reach, device: torch.device) -> list[Repair]:
@@ -157,6 +159,8 @@ def _other_repairs(found: Reach, device: torch.device) -> list[Repair]:
     for tensor in found.tensors:
         if tensor.is_leaf:
             repairs.append(("a gradient", partial(_give_back, tensor, tensor.grad, tensor.requires_grad)))
+        if not tensor.is_inference() and not nn.parameter.is_lazy(tensor):
+            repairs.append(("a tensor's version", private.version_repair(tensor)))
     return repairs
 
 
@@ -179,7 +183,6 @@ def _take_gradients(found: Reach) -> list[Tensor]:
 
 def _as_in_training(loan: Loan, dtype: torch.dtype | None, whole: bool) -> None:
     model = loan.model
-    loan.left_out += wrappers.bypass_data_parallelism(model)
     if isinstance(model, Chunks):
         loan.left_out.append(
             "Only this rank's pipeline chunks ran, each on the last one's output or on noise."

@@ -5,7 +5,10 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -52,6 +55,14 @@ def reach(roots: Iterable[Any]) -> Reach:
             if not isinstance(value, tuple):
                 found.containers.append((name, value))
             pending += [(item, name, hops) for item in items_of(value) if type(item) not in _PLAIN]
+        elif isinstance(value, MethodType):
+            pending += [(value.__self__, name, hops), (value.__func__, name, hops)]
+        elif isinstance(value, partial):
+            pending += [
+                (item, name, hops) for item in _models_among([value.func, value.args, value.keywords])
+            ]
+        elif isinstance(value, FunctionType):
+            pending += [(item, name, hops) for item in _models_among(_named_by(value))]
         elif _is_followed_to_its_end(value) or (hops < _MAX_HOPS and _is_helper(value)):
             hops = 0 if _is_followed_to_its_end(value) else hops + 1
             owner = type(value).__name__
@@ -61,12 +72,40 @@ def reach(roots: Iterable[Any]) -> Reach:
             if isinstance(value, torch.jit.ScriptModule):  # which keeps these in C++
                 parts = [*value.children(), *value.parameters(False), *value.buffers(False)]
                 pending += [(item, owner, hops) for item in parts]
+            elif isinstance(value, nn.Module):
+                pending.append((type(value).forward, owner, hops))
     return found
 
 
 def items_of(container: Container | tuple[Any, ...]) -> list[Any]:
     """Returns a container's items, and for a dict its keys and then its values."""
     return [*container.keys(), *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _named_by(function: FunctionType) -> list[Any]:
+    """Returns what a function closes over, its defaults, and the globals that it names."""
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not assigned yet
+            values.append(cell.cell_contents)
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        for value in map(function.__globals__.get, code.co_names):
+            # Functions of other files would lead through whole libraries.
+            if not isinstance(value, FunctionType) or value.__globals__ is function.__globals__:
+                values.append(value)
+    return values
+
+
+def _models_among(values: list[Any]) -> list[Any]:
+    """Returns modules, tensors, generators and code. A list that a hook logs to is the user's to keep."""
+    code = (FunctionType, MethodType, partial)
+    found = [value for value in values if isinstance(value, (nn.Module, torch.Tensor, *GENERATORS, *code))]
+    for container in values:
+        if isinstance(container, dict | list | tuple):
+            found += [item for item in items_of(container) if isinstance(item, nn.Module | nn.Parameter)]
+    return found
 
 
 def _tensors_behind(tensor: Any) -> list[torch.Tensor]:
@@ -89,9 +128,12 @@ def _is_followed_to_its_end(value: Any) -> bool:
 
 def _is_helper(value: Any) -> bool:
     """Returns False for loggers, queues, data loaders and all else that another thread may be changing."""
-    package = type(value).__module__.partition(".")[0]
-    if package == "torch" or isinstance(value, torch.utils.data.Dataset) or not _has_attributes(value):
+    module = type(value).__module__
+    package = module.partition(".")[0]
+    if isinstance(value, torch.utils.data.Dataset) or not _has_attributes(value):
         return False
+    if package == "torch":
+        return module.startswith(("torch.optim.", "torch.amp.", "torch.distributed.algorithms."))
     if package in sys.stdlib_module_names and type(value).__name__ not in ("SimpleNamespace", "Namespace"):
         return False
     return not any(isinstance(each, _THREADING) for each in vars(value).values())

@@ -26,6 +26,8 @@ def make_stand_ins(model: nn.Module, device: torch.device | None, dtype: torch.d
     scripted = {id(tensor) for module in scripts for tensor in tensors_of(module).values()}
     stand_ins = {}
     for name, tensor in tensors_of(model).items():
+        if nn.parameter.is_lazy(tensor):
+            continue
         # As with `model.to(dtype)`, a table kept as a plain attribute keeps its precision.
         cast = tensor.is_floating_point() and (id(tensor) in registered or tensor.requires_grad)
         data = tensor.detach() if is_composite(tensor) else tensor.data

@@ -50,19 +50,19 @@ class Step:
     def run(self, forward: Forward, meter: Meter, updating: bool = False) -> torch.Tensor:
         """Returns the loss. The meter's labels are (block, "forward"), (block, "backward") and `UPDATE`."""
         ranks.check_in()
-        self.clear_gradients()
+        self.clear_gradients(updating)
         self._rewind_generators()  # so that every run drops the same layers
         self._running = batch = self.fresh_batch()
         starts: list[tuple[int, str]] = []
-        wrapped = False
+        in_checkpoint = False
 
         def mark(block: str) -> None:
-            nonlocal wrapped
+            nonlocal in_checkpoint
             number = private.next_node_number()
-            # Inside a reentrant checkpoint, the block's node has been made already.
-            early = not private.is_forward_grad_enabled() and starts and number > starts[-1][0] + wrapped
-            wrapped = bool(early)
-            starts.append((number - wrapped, block))
+            # A reentrant checkpoint makes its node before it calls the block, and that node is the block's.
+            known = starts[-1][0] + int(in_checkpoint) if starts else number
+            in_checkpoint = not private.is_forward_grad_enabled() and number > known
+            starts.append((number - 1 if in_checkpoint else number, block))
             meter.mark((block, "forward"))
 
         with autocasting(self.device, None), meter.running():
@@ -91,12 +91,14 @@ class Step:
         """Returns a copy of the batch, for a model that writes to it."""
         return self.batch.converted(torch.clone)
 
-    def clear_gradients(self) -> None:
-        for tensor in self.trained.values():
-            tensor.grad = None
+    def clear_gradients(self, by_optimizer: bool = False) -> None:
+        """Clears them all, or as a training loop does only those that the optimizer holds."""
+        for tensor in self.loan.leaves or self.trained.values():
             if hasattr(tensor, "main_grad"):
                 tensor.main_grad.zero_()
-        if self.loan.optimizer is not None:  # Megatron's has gradients of its own, in float32
+            if not by_optimizer:
+                tensor.grad = None
+        if self.loan.optimizer is not None:
             self.loan.optimizer.zero_grad()
 
     def gradients(self) -> dict[str, torch.Tensor]:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from nbpkg.errors import Error, describe
+from nbpkg.runtime import private
 from nbpkg.runtime.devices import is_out_of_memory
 from nbpkg.runtime.megatron import stand_in as megatron
 from nbpkg.stepping.reach import Reach, reach
@@ -16,8 +17,8 @@ def _is_megatrons(optimizer: Any) -> bool:
     return any(base.__name__ == "MegatronOptimizer" for base in type(optimizer).__mro__)
 
 
-def as_optimizer(optimizer: Any, model: nn.Module) -> Any:
-    """Returns the optimizer to step, or says why it cannot be lent with this model."""
+def as_optimizer(optimizer: Any) -> Any:
+    """Returns the optimizer to step, or says why it cannot be lent."""
     if type(optimizer).__module__.startswith("accelerate."):  # its wrapper steps only when the loop says so
         optimizer = optimizer.optimizer
     if not isinstance(optimizer, torch.optim.Optimizer) and not _is_megatrons(optimizer):
@@ -31,9 +32,16 @@ def as_optimizer(optimizer: Any, model: nn.Module) -> Any:
             )
         if any(map(is_freed, reach([each.param_groups, each.state]).tensors)):
             raise Error("The optimizer has swapped its state off the device. Pass one that keeps it there.")
-    if not {id(tensor) for tensor in found.tensors} & {id(each) for each in model.parameters()}:
-        raise Error("The optimizer holds none of this model's parameters. Was it made for another model?")
     return optimizer
+
+
+def not_updated(optimizer: Any, model: nn.Module) -> list[str]:
+    """Returns the trainable parameters that the optimizer does not hold. It must hold some."""
+    groups = [each.param_groups for each in _torch_optimizers(reach([optimizer]))]
+    held = {id(tensor) for tensor in reach([optimizer] if _is_megatrons(optimizer) else groups).tensors}
+    if held.isdisjoint(map(id, model.parameters())):
+        raise Error("The optimizer holds none of this model's parameters. Was it made for another model?")
+    return [name for name, each in model.named_parameters() if each.requires_grad and id(each) not in held]
 
 
 def _torch_optimizers(found: Reach) -> list[torch.optim.Optimizer]:
@@ -51,10 +59,8 @@ def check_movable(optimizer: Any) -> None:
 def prepare(optimizer: Any, moved: bool) -> None:
     """Takes off what reaches outside the optimizer, and has its state follow parameters that were moved."""
     for each in _torch_optimizers(reach([optimizer])):
-        attributes = vars(each)
-        attributes.pop("step", None)  # a scheduler's counter
         for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):  # an average of the weights
-            attributes[name] = {}
+            vars(each)[name] = {}
         if moved:
             each.load_state_dict(each.state_dict())
 
@@ -63,7 +69,7 @@ def update(optimizer: Any, model: nn.Module) -> None:
     """Takes one optimizer step on the gradients of the last backward."""
     try:
         if _is_megatrons(optimizer):
-            with megatron.optimizing_on(device_of(model)):
+            with megatron.optimizing_on(device_of(model)), private.without_global_optimizer_hooks():
                 stepped, *_ = optimizer.step()
             if not stepped:
                 raise Error("Megatron's optimizer found an infinite gradient, and skipped its update.")
@@ -71,7 +77,8 @@ def update(optimizer: Any, model: nn.Module) -> None:
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):
             if hasattr(parameter, "main_grad"):
                 parameter.grad = parameter.main_grad.to(parameter.dtype)
-        optimizer.step()
+        with private.without_global_optimizer_hooks():
+            optimizer.step()
     except Exception as error:
         if isinstance(error, Error) or is_out_of_memory(error):
             raise

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nbpkg
 from tests.benchmarks.peers import allocator_peak_from_nothing
-from tests.stepping.training import classifier
+from tests.stepping.training import classifier, classifying, plain_loop, training_peak_ratio
 
 
 def profile(model, inputs, **options):
@@ -133,8 +133,57 @@ def test_the_largest_batch_fits_and_the_next_does_not():
     assert large < 1.001 * small, "both are fullest in the update, so a line through them would never rise"
     row = result.largest_batch(memory_gib=40 / 1024).iloc[0]
     assert real_peak(row.micro_batch) <= 40 * 2**20 < real_peak(row.micro_batch + 1)
-    assert row.source == "predicted from micro_batch 2 and 3"
+    assert row.source == "predicted from micro_batch 2, 3"
     assert result.largest_batch(memory_gib=1 / 1024).micro_batch[0] == 0
+
+
+def test_a_contrastive_loss_is_not_extended_in_a_line():
+    def build(size):
+        model = nn.Linear(8, 8)
+        return plain_loop(model, torch.optim.SGD(model.parameters()), None, lambda: loss(model(batch(size))))
+
+    def loss(features):
+        return (features @ features.T).logsumexp(1).mean()
+
+    def batch(batch_size):
+        return torch.ones(batch_size, 8)
+
+    training = build(1)
+    two, three = (
+        profile(training.model, batch, loss=loss, grid={"batch_size": sizes}, optimizer=training.optimizer)
+        for sizes in ([8, 16], [8, 16, 32])
+    )
+    assert "faster than the batch" in two.largest_batch(2**-8).source[0]
+    size = three.largest_batch(2**-8).batch_size[0]
+    _, peak = allocator_peak_from_nothing(lambda: build(size), lambda each: each.step(lambda _: None))
+    assert peak == pytest.approx(2**22, rel=0.02)
+
+
+def weight_normed():
+    model, x, y = classifier(width=256)
+    for block in model[1:3]:
+        nn.utils.weight_norm(block.up)
+    return classifying(model, x, y)
+
+
+def head_alone():
+    model, x, y = classifier(width=256, batch=256)
+    return classifying(model, x, y, torch.optim.AdamW(model[-1].parameters()))
+
+
+def distilled():
+    (model, x, _), teacher = classifier(width=64), classifier(width=256)[0].requires_grad_(False)
+
+    def loss(output):
+        return (output - teacher(x)).square().mean()
+
+    return plain_loop(model, torch.optim.AdamW(model.parameters()), x, lambda: loss(model(x)), loss=loss)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("build", [weight_normed, head_alone, distilled])
+def test_the_training_peak_has_what_is_easy_to_miss(build):
+    assert training_peak_ratio(build) == pytest.approx(1, abs=0.02)
 
 
 def test_a_prediction_never_passes_a_batch_that_ran_out_of_memory():

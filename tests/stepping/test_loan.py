@@ -13,10 +13,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import nbpkg
 from nbpkg.stepping.loan import borrowed
-from tests.stepping.training import assert_unharmed, classifier, classifying
+from tests.stepping.training import assert_unharmed, classifier, classifying, plain_loop
 
 X = torch.randn(8, 6)
 calls = pytest.mark.parametrize("call", [nbpkg.profile, nbpkg.precision, nbpkg.extract])
@@ -124,6 +125,75 @@ def test_a_generator_of_the_models_own_is_put_back(call, make, draw):
     model = doing(lambda module: draw(module.generator), generator=make(3))
     call(model, X)
     assert draw(model.generator) == expected
+
+
+def adversarial():
+    """The loss closes over a second network, which the same optimizer trains."""
+    model, x, y = classifier()
+    critic = nn.Sequential(nn.utils.spectral_norm(nn.Linear(3, 3)), nn.BatchNorm1d(3))
+    scale = nn.Parameter(torch.ones(()))
+
+    def loss(output, target):
+        return nn.functional.cross_entropy(critic(output * scale), target)
+
+    optimizer = torch.optim.AdamW([*model.parameters(), *critic.parameters(), scale], 1e-2)
+    return plain_loop(model, optimizer, (x, y), lambda: loss(model(x), y), loss=loss)
+
+
+def centred():
+    """The loss is a method of an object with a running mean."""
+
+    class Centring:
+        centre = torch.zeros(3)
+
+        def loss(self, output, target):
+            self.centre = 0.9 * self.centre + 0.1 * output.detach().mean(0)
+            return nn.functional.cross_entropy(output - self.centre, target)
+
+    (model, x, y), loss = classifier(), Centring().loss
+    return plain_loop(
+        model, torch.optim.SGD(model.parameters(), 0.1), (x, y), lambda: loss(model(x), y), loss=loss
+    )
+
+
+def self_scheduling():
+    class Annealed(torch.optim.Adam):
+        def step(self):
+            super().step()
+            self.schedule.step()
+
+    model, x, y = classifier()
+    optimizer = Annealed(model.parameters(), 1e-2)
+    optimizer.schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 10)
+    return classifying(model, x, y, optimizer)
+
+
+@pytest.mark.parametrize("build", [adversarial, centred, self_scheduling])
+def test_what_the_loss_and_the_optimizer_lead_to_is_kept_safe(build):
+    assert_unharmed(build)
+
+
+def test_hooks_on_every_optimizer_are_not_set_off():
+    model, fired = classifier()[0], []
+    with register_optimizer_step_post_hook(lambda *_: fired.append(1)):
+        nbpkg.profile(model, X, optimizer=(optimizer := torch.optim.SGD(model.parameters())), repeats=1)
+        optimizer.step()
+    assert fired == [1]
+
+
+def test_a_teacher_on_torchs_fused_path_is_not_called_unrepeatable():
+    class Student(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.teacher = nn.TransformerEncoderLayer(64, 4, 64, batch_first=True).eval()
+            self.shift = nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            with torch.no_grad():
+                target = self.teacher(x)
+            return target * (x + self.shift)
+
+    assert nbpkg.extract(Student(), torch.randn(2, 8, 64)).proof == "bit for bit"
 
 
 def test_what_other_threads_use_is_left_alone():

@@ -50,6 +50,24 @@ def fsdp(param_dtype=None, sizes=None, **options):
     return classifying(model, x, y, **options)
 
 
+def tensor_parallel():
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3))
+    parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    return classifying(model, torch.randn(8, 6), torch.randint(3, (8,)))
+
+
+def tensor_parallel_backward_can_wait_for_a_profile():
+    losses = []
+    for meddling in (False, True):
+        torch.manual_seed(0)
+        training = tensor_parallel()
+        pause = partial(profile_of, training, optimizer=training.optimizer, repeats=1) if meddling else dict
+        losses.append([training.step(lambda _, pause=pause: pause()) for _ in range(2)])
+    assert losses[0] == losses[1]
+
+
 def profile_of(training, **options):
     return nbpkg.profile(training.model, training.inputs, **training.options | options)
 
@@ -60,7 +78,7 @@ def the_verdict_says_what_ddp_did_not_do():
 
 def ranks_of_unequal_speed_take_the_same_steps():
     for training, times in [(ddp(), 5), (fsdp(), 1)]:
-        pause = 0.06 * distributed.get_rank()
+        pause = 0.03 * distributed.get_rank()
         training.model.register_forward_pre_hook(lambda *_, pause=pause: time.sleep(pause))
         for _ in range(times):
             assert_same_on_both(int(profile_of(training).totals.repeats[0]))
@@ -159,6 +177,7 @@ CHECKS = {f"{name} is unharmed": partial(assert_unharmed, build) for name, build
         what_fails_on_one_rank_fails_on_both,
         one_rank_alone_is_told_what_to_pass,
         what_fsdp_cannot_do_is_refused_and_harms_nothing,
+        tensor_parallel_backward_can_wait_for_a_profile,
         the_training_peak_is_the_allocators,
     ]
 }

@@ -20,7 +20,7 @@ from nbpkg.runtime.ranks import BACKENDS
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Megatron warns, with this machine's paths, of each CUDA library that it does without."""
+    """Silences Megatron, which warns, with this machine's paths, of each CUDA library that it does without."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -38,7 +38,7 @@ with quietly():
 
 
 class GPTModel(MegatronsGPT):
-    """Megatron's own, with the stand-in for CUDA around each call."""
+    """Megatron's GPT, with the stand-in for CUDA around each call."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with standing_in_for_cuda(next(self.parameters()).device):

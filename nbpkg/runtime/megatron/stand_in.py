@@ -36,12 +36,12 @@ def standing_in_for_cuda(device: torch.device) -> Iterator[None]:
 
 
 def _needs_stand_in(device: torch.device) -> bool:
-    """On an NPU, MindSpeed redirects torch.cuda itself."""
+    """Returns whether torch.cuda has to be redirected. On an NPU, MindSpeed does that itself."""
     return device.type in ("cpu", "meta") or (device.type == "npu" and "mindspeed" not in sys.modules)
 
 
 def _mend_gaps(stack: ExitStack) -> None:
-    """What a model misses on any device, when it is built outside Megatron's training script."""
+    """Provides what a model misses on any device, when it is built outside Megatron's training script."""
     if _MOE in sys.modules:
         # 0.16.1 leaves this name undefined without Transformer Engine. It stays, for a later backward.
         vars(sys.modules[_MOE]).setdefault("te_general_gemm", None)
@@ -83,7 +83,7 @@ def optimizing_on(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class _CudaMeans(TorchFunctionMode):
-    """Megatron's optimizer makes its scalars on "cuda", and knows tensors by names such as torch.cuda.FloatTensor."""
+    """Stands in for the "cuda" that Megatron's optimizer makes scalars on, and expects in tensors' type names."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
