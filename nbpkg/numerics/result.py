@@ -12,9 +12,19 @@ if TYPE_CHECKING:
 
     from nbpkg.results.explorer import Explorer
 
-COLUMNS = dict.fromkeys(["module", "direction", "status"], "str")
-COLUMNS |= dict.fromkeys(["error", "allowed", "ratio"], "float64") | {"tensor": "str"}
-_GRAVITY = {"pass": 0, "unchecked": 1, "fail": 2, "nan": 3}
+COLUMNS = {
+    "module": "str",
+    "direction": "str",
+    "status": "str",
+    "error": "float64",
+    "allowed": "float64",
+    "ratio": "float64",
+    "tensor": "str",
+    "dtype": "str",
+    "reason": "str",
+}
+_GRAVITY = {"pass": 0, "unchecked": 1, "inconclusive": 2, "fail": 3, "nan": 4}
+_LOWEST, _HIGHEST = 1e-4, 1e6  # the ratios that a plot shows
 
 
 class Precision(Result):
@@ -25,45 +35,58 @@ class Precision(Result):
 
     @classmethod
     def _from_rows(cls, rows: list[dict[str, Any]], meta: dict[str, Any]) -> "Precision":
-        worst: dict[tuple[str, str], tuple[Any, int, dict[str, Any]]] = {}
+        """Keeps the worst of each module's tensors. A row that fails stands where it first did."""
+        worst: dict[tuple[str, str], dict[str, Any]] = {}
         for order, row in enumerate(rows):
-            ratio = row["error"] / row["allowed"] if 0 < row["allowed"] < float("inf") else row["error"]
-            row = row | {"module": row["module"] or meta["model"], "ratio": ratio}
-            key, rank = (row["module"], row["direction"]), (_GRAVITY[row["status"]], ratio)
-            best, first, _ = worst.get(key, ((-1, 0), order, row))
-            if rank > best:  # a row that fails stands where it first did
-                worst[key] = rank, first if best[0] >= _GRAVITY["fail"] else order, row
-        ordered = [row for *_, row in sorted(worst.values(), key=lambda each: each[1])]
+            ratio = row["error"] / row["allowed"] if row["allowed"] > 0 else row["error"]
+            row = row | {"module": row["module"] or meta["model"], "ratio": ratio, "order": order}
+            kept = worst.setdefault((row["module"], row["direction"]), row)
+            if _GRAVITY[kept["status"]] < _GRAVITY["fail"]:
+                kept["order"] = order
+            if (_GRAVITY[row["status"]], ratio) > (_GRAVITY[kept["status"]], kept["ratio"]):
+                kept.update(row, order=kept["order"])
+        ordered = sorted(worst.values(), key=lambda row: row["order"])
         return cls({"table": typed_table(ordered, [], COLUMNS)}, meta)
 
     @property
     def failures(self) -> pd.DataFrame:
+        """The rows that are known to be wrong."""
         return self.table[self.table.status.isin(["fail", "nan"])]
 
     @property
+    def undecided(self) -> pd.DataFrame:
+        """The rows that are known neither to be right nor to be wrong."""
+        return self.table[self.table.status.isin(["inconclusive", "unchecked"])]
+
+    @property
     def ok(self) -> bool:
-        return self.failures.empty
+        """Whether every row passes, and the model repeats itself."""
+        return self.failures.empty and self.undecided.empty and not self.meta.get("unsteady")
 
     @property
     def first_failure(self) -> "pd.Series | None":
-        return None if self.ok else self.failures.iloc[0]
+        return None if self.failures.empty else self.failures.iloc[0]
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Each module's error over what is allowed, in the order of the step."""
-        ax, ratios = plots.canvas(ax), self.table.ratio.clip(1e-4, 1e6).mask(self.table.status == "nan", 1e6)
-        ratios = ratios[(self.table.ratio > 0) | (self.table.status == "nan")]
+        """Draws each module's error over what is allowed, in the order of the step."""
+        ax, table = plots.canvas(ax), self.table
+        ratios = table.ratio.clip(_LOWEST, _HIGHEST).mask(table.status == "nan", _HIGHEST)
+        ratios = ratios[(table.ratio > 0) | (table.status == "nan")].drop(
+            self.undecided.index, errors="ignore"
+        )
         for direction, marker, color in [("forward", "o", plots.BLUE), ("backward", "^", plots.ORANGE)]:
-            shown = ratios[self.table.direction == direction]
+            shown = ratios[table.direction == direction]
             ax.plot(shown.index, shown, marker, color=color, markersize=4, label=direction)
+        if len(rows := self.undecided.index):
+            ax.plot(rows, [1] * len(rows), "x", color=plots.GREY, label="cannot tell", zorder=3)
         ax.axhline(1, color=plots.RED, linestyle="--", label="allowed")
         if (first := self.first_failure) is not None:
-            side = "right" if first.name > len(self.table) / 2 else "left"
-            ax.annotate(
-                plots.plain(f"  {first.module}  "), (first.name, ratios[first.name]), ha=side, va="center"
-            )
+            side = "right" if first.name > len(table) / 2 else "left"
+            label = plots.plain(f"  {first.module}  ")
+            ax.annotate(label, (first.name, ratios.get(first.name, 1)), ha=side, va="center")
         ax.set_yscale("log")
         ax.grid(axis="y", alpha=0.3)
-        title = f"{self.meta['model']}: error of each module, in {self.meta['dtype']}"
+        title = f"{self.meta['model']}: error of each module, in {self._dtypes()}"
         return plots.finish(ax, title, "modules, in the order of the step", "error ÷ allowed", self.meta)
 
     def explore(self) -> "Explorer":
@@ -84,17 +107,62 @@ class Precision(Result):
     def _keys(self) -> list[str]:
         return ["module", "direction"]
 
+    def _dtypes(self) -> str:
+        if autocast := self.meta.get("autocast"):
+            return f"{self.meta['dtype']} under {autocast} autocast"
+        return self.meta["dtype"]
+
     def _verdict(self) -> tuple[str, bool]:
-        subject = f"{self.meta['model']} in {self.meta['dtype']}"
-        if (first := self.first_failure) is None:
-            return f"{subject}: every module is within what the dtype allows.", True
-        how = "gives NaN or inf" if first.status == "nan" else "errs by more than the dtype allows"
-        return f"{subject}: the first to go wrong is {first.module}, whose {first.direction} {how}.", False
+        sentences = [f"{self.meta['model']} in {self._dtypes()}: {self._outcome()}.", *self._limits()]
+        return " ".join(sentences), self.ok
+
+    def _outcome(self) -> str:
+        if (first := self.first_failure) is not None:
+            how = "gives NaN or inf" if first.status == "nan" else "errs by more than the dtype allows"
+            if isinstance(first.get("reason"), str) and first.reason:
+                how = first.reason.removeprefix("it ")
+            return f"the first to go wrong is {first.module}, whose {first.direction} {how}"
+        if unsteady := self.meta.get("unsteady"):
+            return f"cannot tell, because the model does not repeat itself: {unsteady}"
+        if not self.ok:
+            first = self.undecided.iloc[0]
+            rows = display.plural(len(self.undecided), "row")
+            return f"cannot tell for {rows}. The first is the {first.direction} of {first.module}: {first.reason}"
+        if "left_out" not in self.meta:
+            return "no module that ran in eval mode exceeded its allowance"
+        part = f" in {_listed(self.meta['modules'])}" if self.meta["modules"] else ""
+        return f"every module that ran{part} is within what its dtype allows"
+
+    def _limits(self) -> list[str]:
+        """Returns sentences on what the check was made of, and on what it did not cover."""
+        meta = self.meta
+        if "left_out" not in meta:
+            return [
+                "An earlier version made this check: allowances had no limit, and what did not run was not noted."
+            ]
+        sentences = [f"The loss is {meta['loss']}."]
+        if meta["modules"]:
+            sentences.append(f"Only {_listed(meta['modules'])} was checked.")
+        if "backward" not in set(self.table.direction):
+            sentences.append("Backward was not checked: no gradient arrives.")
+        if meta["never_called"]:
+            sentences.append(f"Never called, and so not checked: {_listed(meta['never_called'])}.")
+        if meta["unmatched"]:
+            sentences.append(f"Not in the reference, and so with no rows: {_listed(meta['unmatched'])}.")
+        if not self.failures.empty and not self.undecided.empty:
+            sentences.append(f"{display.plural(len(self.undecided), 'more row')} could not be judged.")
+        return sentences + meta["left_out"]
 
     def _details(self) -> list[str]:
         if self.ok:
-            return [
-                display.note("Closest to their limits:"),
-                display.measured_table(self.table.nlargest(3, "ratio")),
-            ]
-        return [display.table(self.failures, ["error", "allowed", "ratio", "tensor"], limit=8)]
+            closest = self.table.nlargest(3, "ratio").drop(columns="reason", errors="ignore")
+            return [display.note("Closest to their limits:"), display.measured_table(closest)]
+        shown = pd.concat([self.failures, self.undecided])
+        if self.undecided.empty:
+            shown = shown.drop(columns="reason", errors="ignore")
+        return [display.table(shown, ["error", "allowed", "ratio", "tensor"], limit=8)] if len(shown) else []
+
+
+def _listed(paths: list[str]) -> str:
+    more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
+    return ", ".join(paths[:3]) + more

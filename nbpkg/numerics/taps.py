@@ -1,88 +1,196 @@
 """A step in which every tensor and gradient that crosses a module's edge can be seen, and replaced."""
 
-from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, is_dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map
 
-from nbpkg.errors import Error
-from nbpkg.runtime.private import tree_map_only
+from nbpkg.numerics.sketch import real, sketch
+from nbpkg.stepping.autocast import autocasting
 from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.calls import intercepted
-from nbpkg.stepping.loss import Loss
+from nbpkg.stepping.loss import Objective
+from nbpkg.stepping.tensors import tensors_in
 
 LOSS = "(loss)"
+OUTSIDE = "(outside)"  # stands for all code that is not being checked
 
 
 class Place(NamedTuple):
+    """Where in a step a value arises. It is the same in every run."""
+
     module: str  # the one whose own code computed the value
     direction: str
     tensor: str
-    serial: tuple[Any, ...]  # tells calls and tensors apart, in the same way in every run
+    taker: str  # the module that goes on with it
+    edge: Hashable  # tells calls and tensors apart; a value and its gradient share it
 
 
-Visit = Callable[[Place, Tensor], Tensor]
+class Watcher(Protocol):
+    def cross(self, place: Place, value: Tensor) -> Tensor:
+        """Returns what goes on in place of a value that crosses an edge."""
+
+    def accumulate(self, place: Place, gradient: Tensor) -> None:
+        """Takes the sketch of what backward has just added to a parameter's gradient."""
+
+
+@dataclass
+class _Call:
+    path: str
+    number: int = 0
+    counts: Counter[Hashable] = field(default_factory=Counter)
+
+
+@dataclass
+class _Past:
+    """What it takes to know a call again, when a checkpoint repeats it in backward."""
+
+    caller: str
+    fingerprint: float
+    repeats: int = 0
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Keeps our own arithmetic from the modes that watch and steer the model's."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 class _Tap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, visit: Visit, ahead: Place, back: Place) -> Tensor:
-        ctx.visit, ctx.place = visit, back
-        return visit(ahead, tensor).clone()
+    def forward(ctx: Any, tensor: Tensor, watcher: Watcher, ahead: Place, back: Place) -> Tensor:
+        ctx.watcher, ctx.place = watcher, back
+        with unobserved():
+            return watcher.cross(ahead, tensor).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        return ctx.visit(ctx.place, gradient), None, None, None
+        with unobserved():
+            return ctx.watcher.cross(ctx.place, gradient), None, None, None
 
 
-def tapped_step(model: nn.Module, inputs: Batch, loss: Loss, visit: Visit) -> None:
-    """Whatever `visit` returns goes on in place of what it was given."""
-    running, calls = [LOSS], Counter[str]()
+class Taps:
+    """One step of a model, tapped at the edges of the modules in `paths`."""
 
-    def tapped(value: Any, ahead: tuple[str, str], back: tuple[str, str], serial: tuple[Any, ...]) -> Any:
+    def __init__(self, model: nn.Module, paths: list[str], watcher: Watcher) -> None:
+        self.model, self.watcher = model, watcher
+        self.modules = {path: module for path, module in model.named_modules() if path in paths}
+        self.past: dict[str, list[_Past]] = defaultdict(list)
+        self._calls, self._in_backward = [_Call(OUTSIDE)], False
+
+    @property
+    def running(self) -> str:
+        """Returns the path of the module whose own code is at work."""
+        return self._calls[-1].path
+
+    def serial(self, *event: Hashable) -> Hashable:
+        """Returns a name for something that the running module does, which is the same in every run."""
+        call = self._calls[-1]
+        call.counts[event] += 1
+        return call.path, call.number, *event, call.counts[event]
+
+    def step(
+        self, batch: Batch, objective: Objective, device: torch.device, autocast: torch.dtype | None
+    ) -> None:
+        """Runs forward and backward. Each parameter's gradient is dropped as soon as it has been seen."""
+        with ExitStack() as stack:
+            for name, parameter in self.model.named_parameters():
+                parameter.grad = None
+                if parameter.requires_grad:
+                    hook = parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, name))
+                    stack.enter_context(hook)
+            stack.enter_context(intercepted(self.modules, self._around))
+            with autocasting(device, autocast):
+                output = batch.give_to(self.model)
+                if "" in self.modules:
+                    total = self._loss(objective, output, batch.targets)
+                else:
+                    total = objective(output, batch.targets)
+            del output
+            self._in_backward = True
+            if total.requires_grad:
+                # Unlike `total.backward()`, this leaves function modes on for what a checkpoint recomputes.
+                edge = torch.autograd.graph.get_gradient_edge(total)
+                with autocasting(device, None):
+                    torch.autograd.backward([edge], [torch.ones_like(total)])  # type: ignore[list-item]
+
+    def _loss(self, objective: Objective, output: Any, targets: tuple[Any, ...]) -> Tensor:
+        return self._around(LOSS, objective, (output, targets), {})
+
+    def _take_gradient(self, name: str, parameter: Tensor) -> None:
+        path, _, tensor = name.rpartition(".")
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is not None and path in self.modules:
+            with unobserved():
+                place = Place(path, "backward", tensor, OUTSIDE, (name, tuple(parameter.shape)))
+                self.watcher.accumulate(place, sketch(gradient))
+
+    def _around(
+        self, path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        number = self._number(path, _fingerprint((args, kwargs)))
+        caller = self.past[path][number].caller
+        self._calls.append(_Call(path, number))
+        try:
+            args, kwargs = self._tapped((args, kwargs), "in", (caller, f"input of {path}"), (path, "input"))
+            return self._tapped(run(*args, **kwargs), "out", (path, "output"), (caller, f"output of {path}"))
+        finally:
+            self._calls.pop()
+
+    def _number(self, path: str, fingerprint: float) -> int:
+        """Returns which of a module's calls this is. A recomputation is the call that had the same inputs."""
+        past = self.past[path]
+        if not (self._in_backward and past):
+            past.append(_Past(self.running, fingerprint))
+            return len(past) - 1
+        latest_first = reversed(range(len(past)))
+        number = min(latest_first, key=lambda n: (abs(past[n].fingerprint - fingerprint), past[n].repeats))
+        past[number].repeats += 1
+        return number
+
+    def _tapped(self, value: Any, side: str, giver: tuple[str, str], taker: tuple[str, str]) -> Any:
+        """Returns `value` with a tap on each tensor. Each side is a module, and its name for the tensor."""
         done: dict[int, Tensor] = {}
 
         def tap(tensor: Tensor) -> Tensor:
-            if id(tensor) not in done and tensor.layout == torch.strided:
-                which = (*serial, tensor.shape, tensor.is_floating_point())
-                calls[repr(which)] += 1
-                which += (calls[repr(which)],)
-                places = (
-                    Place(ahead[0], "forward", ahead[1], which),
-                    Place(back[0], "backward", back[1], which),
-                )
-                done[id(tensor)] = _Tap.apply(tensor, visit, *places)
+            if id(tensor) not in done and tensor.layout == torch.strided and not tensor.is_nested:
+                edge = self.serial(side, tuple(tensor.shape), tensor.is_floating_point())
+                ahead = Place(giver[0], "forward", giver[1], taker[0], edge)
+                back = Place(taker[0], "backward", taker[1], giver[0], edge)
+                done[id(tensor)] = _Tap.apply(tensor, self.watcher, ahead, back)
             return done.get(id(tensor), tensor)
 
-        return tree_map_only(Tensor, tap, value)
+        return _mapped(tap, value)
 
-    def around(path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        caller = running[-1]
-        args, kwargs = tapped((args, kwargs), (caller, f"input of {path}"), (path, "input"), (path, "in"))
-        running.append(path)
-        try:
-            return tapped(
-                run(*args, **kwargs), (path, "output"), (caller, f"output of {path}"), (path, "out")
-            )
-        finally:
-            running.pop()
 
-    with ExitStack() as stack:
-        for name, parameter in model.named_parameters():
-            parameter.grad = None
-            if parameter.requires_grad:
-                place = Place(
-                    name.rpartition(".")[0], "backward", name.rpartition(".")[2], (name, parameter.shape)
-                )
-                stack.enter_context(
-                    parameter.register_hook(lambda g, at=place: (visit(at, g.to_dense()), None)[1])
-                )
-        with intercepted(dict(model.named_modules()), around):
-            total = loss(inputs.give_to(model), inputs.targets)
-        if not isinstance(total, Tensor) or total.numel() != 1:
-            raise Error("The loss must be a tensor with one element.")
-        if total.requires_grad:
-            total.backward()
+def _fingerprint(value: Any) -> float:
+    with unobserved():
+        dense = [real(each) for each in tensors_in(value) if not each.is_nested]
+        return sum(float(each.float().nan_to_num(0, 0, 0).tanh().sum()) for each in dense)
+
+
+def _mapped(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Returns `value` with each tensor converted, also in dataclasses and dicts that torch does not know."""
+
+    def mapped_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return convert(leaf)
+        is_record = is_dataclass(leaf) and hasattr(leaf, "__dict__") and not isinstance(leaf, type)
+        if not (is_record or isinstance(leaf, MutableMapping)) or not tensors_in(leaf):
+            return leaf
+        twin = copy.copy(leaf)
+        items: Any = twin if isinstance(twin, Mapping) else vars(twin)
+        for key, item in list(items.items()):
+            items[key] = _mapped(convert, item)
+        return twin
+
+    return tree_map(mapped_leaf, value)

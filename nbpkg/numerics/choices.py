@@ -1,0 +1,133 @@
+"""What a step draws by chance or decides by a hair, taped in one run so that another can do the same."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nbpkg.numerics.taps import Taps, unobserved
+from nbpkg.runtime.devices import CPU
+from nbpkg.stepping.tensors import tensors_in
+
+Tape = dict[Hashable, list[Tensor]]
+Tie = Callable[[str], float]  # for a module, the relative difference that rounding alone can make
+
+_LAYERS = ("attention", "rnn", "lstm", "gru")  # torch calls these random for their dropout, which is off
+_COPIES = ("_to_copy", "clone", "copy_")  # a run in another dtype, or on another device, has other ones
+_PICKS = ("topk", "sort", "max", "min", "argmax", "argmin")
+
+
+class Draws(TorchDispatchMode):
+    """Tapes random numbers, and all that is computed from them alone, or plays an earlier tape.
+
+    So a drop path keeps the same samples in every dtype, even where its threshold is a matter of rounding.
+    """
+
+    def __init__(self, taps: Taps, earlier: Tape | None = None) -> None:
+        super().__init__()
+        self.taps, self.earlier = taps, earlier
+        self.tape: Tape = {}
+        self._drawn = WeakIdKeyDictionary()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name, taken, made = func._opname, tensors_in((args, kwargs)), tensors_in(result)
+        draws = torch.Tag.nondeterministic_seeded in func.tags and not any(word in name for word in _LAYERS)
+        if not draws and not (taken and all(tensor in self._drawn for tensor in taken)):
+            for tensor in made:
+                self._drawn.pop(tensor, None)
+            return result
+        if name == "rrelu_with_noise":
+            made.append(args[1])  # backward reads the slopes from there
+        self._drawn.update(dict.fromkeys(made))
+        if made and not func.is_view and name not in _COPIES:
+            self._tape(self.taps.serial(name, tuple(made[0].shape)), made)
+        return result
+
+    def _tape(self, serial: Hashable, made: list[Tensor]) -> None:
+        with unobserved():
+            if self.earlier is None:
+                self.tape.setdefault(serial, [tensor.to(CPU, copy=True) for tensor in made])
+            elif serial in self.earlier:
+                for tensor, earlier in zip(made, self.earlier[serial], strict=True):
+                    tensor.copy_(earlier)
+
+
+class Picks(TorchDispatchMode):
+    """Tapes the indices of each `topk`, `argmax` and the like, or takes earlier ones that differ in near ties.
+
+    Otherwise rounding alone would send a token to another expert.
+    """
+
+    def __init__(self, taps: Taps, tape: Tape, tie: Tie | None = None) -> None:
+        super().__init__()
+        self.taps, self.tape, self.tie = taps, tape, tie
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func._opname not in _PICKS or not args[0].is_floating_point() or not args[0].ndim:
+            return result
+        *values, indices = tensors_in(result)
+        if indices.is_floating_point() or not indices.numel():
+            return result
+        serial = self.taps.serial(func._opname, tuple(args[0].shape), tuple(indices.shape))
+        with unobserved():
+            if self.tie is None:
+                self.tape.setdefault(serial, [indices.to(CPU, copy=True)])
+            elif serial in self.tape:
+                earlier, options = self.tape[serial][0].to(indices.device), _options(func, args, kwargs or {})
+                own, theirs = (_picked(args[0], each, options["dim"]) for each in (indices, earlier))
+                if options.get("sorted", True):
+                    near = _near(own, theirs, self.tie(self.taps.running))
+                else:
+                    ordered = (each.sort(options["dim"]).values for each in (own, theirs))
+                    near = _near(next(ordered), next(ordered), self.tie(self.taps.running))
+                if near:
+                    indices.copy_(earlier)
+                    for each in values:
+                        each.copy_(theirs)
+        return result
+
+
+class Exports(TorchFunctionMode):
+    """Tapes what is handed to NumPy, or hands over an earlier run's values where they are near its own.
+
+    Otherwise rounding alone would make a detector's matcher pair other boxes.
+    """
+
+    def __init__(self, taps: Taps, tape: Tape, tie: Tie | None = None) -> None:
+        super().__init__()
+        self.taps, self.tape, self.tie = taps, tape, tie
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.__array__) and args[0].is_floating_point() and args[0].numel():
+            own, serial = args[0], self.taps.serial("numpy", tuple(args[0].shape))
+            with unobserved():
+                if self.tie is None:
+                    self.tape.setdefault(serial, [own.detach().to(CPU, copy=True)])
+                elif serial in self.tape:
+                    earlier = self.tape[serial][0].to(own, copy=True)
+                    own = earlier if _near(own.detach(), earlier, self.tie(self.taps.running)) else own
+                args = (own.float() if own.dtype == torch.bfloat16 else own, *args[1:])  # NumPy lacks it
+        return func(*args, **(kwargs or {}))
+
+
+def _options(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns every argument of an operator's call by name, with the defaults."""
+    defaults = {argument.name: argument.default_value for argument in func._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def _picked(scores: Tensor, indices: Tensor, dim: int | None) -> Tensor:
+    if dim is None:
+        return scores.flatten()[indices]
+    kept = indices if indices.ndim == scores.ndim else indices.unsqueeze(dim)
+    return scores.gather(dim, kept).view(indices.shape)
+
+
+def _near(own: Tensor, theirs: Tensor, tie: float) -> bool:
+    return bool((own - theirs).nan_to_num().abs().max() <= tie * own.nan_to_num(0, 0, 0).abs().max())

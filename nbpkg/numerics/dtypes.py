@@ -1,0 +1,123 @@
+"""Which dtype each module really computes in, and how fine a dtype is."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nbpkg.numerics.taps import Place, Taps
+from nbpkg.stepping.autocast import active_autocast
+from nbpkg.stepping.tensors import tensors_in
+
+MARGIN = 4  # how many roundings a sound module may err by
+_ACCUMULATION = 2**-19  # long sums in float32 lose more than one rounding
+
+Row = tuple[str, str]  # a module and a direction
+
+
+def unit(dtype: torch.dtype) -> float:
+    """Returns the relative error of one rounding."""
+    return torch.finfo(dtype).eps / 2 + _ACCUMULATION
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    return max(dtypes, key=unit, default=torch.float32)
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def dtypes_of(tensors: Iterable[Tensor]) -> set[torch.dtype]:
+    return {tensor.dtype.to_real() for tensor in tensors if is_inexact(tensor)}
+
+
+class _Operators(TorchDispatchMode):
+    """Sees the dtypes inside torch's compound functions too, such as an LSTM's under autocast."""
+
+    def __init__(self, taps: Taps, used: dict[Row, set[torch.dtype]]) -> None:
+        super().__init__()
+        self.taps, self.used = taps, used
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.used[self.taps.running, "forward"] |= dtypes_of(tensors_in(result))
+        return result
+
+
+class Dtypes(TorchFunctionMode):
+    """Watches a step, and tells the coarsest dtype that each module used and had a right to.
+
+    A module has a right to the dtypes of its weights, of what it is given, and of an autocast that is on. So a
+    hidden cast to any other earns no allowance.
+    """
+
+    def __init__(self, taps: Taps, device: torch.device) -> None:
+        super().__init__()
+        self.taps, self.device = taps, device
+        self.autocasts: set[torch.dtype] = set()
+        self.takers: dict[str, set[str]] = defaultdict(set)  # who uses a module's tensors, past its edges
+        self._givers: dict[str, set[str]] = defaultdict(set)
+        self._used: dict[Row, set[torch.dtype]] = defaultdict(set)
+        self._rights: dict[str, set[torch.dtype]] = defaultdict(set)
+        self._makers = WeakIdKeyDictionary()
+        self._of_model = dtypes_of(taps.model.parameters())
+        for name, parameter in taps.model.named_parameters():
+            self._makers[parameter] = name.rpartition(".")[0]
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self, _Operators(self.taps, self._used):
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if made := [tensor for tensor in tensors_in(result) if is_inexact(tensor)]:
+            self._note(self.taps.running, tensors_in((args, kwargs)), made)
+        return result
+
+    def _note(self, module: str, taken: list[Tensor], made: list[Tensor]) -> None:
+        if autocast := active_autocast(self.device):
+            self._rights[module].add(autocast)
+            self.autocasts.add(autocast)
+        for tensor in taken:
+            if (maker := self._makers.get(tensor, module)) != module:
+                self.takers[maker].add(module)
+                if isinstance(tensor, nn.Parameter):
+                    self._rights[module] |= dtypes_of([tensor])
+                else:
+                    self._givers[module].add(maker)
+        for tensor in made:
+            self._makers.setdefault(tensor, module)
+
+    def note_edge(self, place: Place, value: Tensor) -> None:
+        dtypes = dtypes_of([value])
+        self._used[place.module, place.direction] |= dtypes
+        if place.direction == "forward":
+            self._rights[place.taker] |= dtypes
+            self._rights[place.module] |= dtypes & self._of_model
+
+    def of(self, module: str, direction: str) -> torch.dtype:
+        """Returns the dtype to judge a row by. It counts the modules whose work reaches it past the edges."""
+        found = set().union(*(self._own(each, "forward") for each in {module, *self._givers[module]}))
+        if direction == "backward":
+            found = found.union(self._own(module, "backward"))
+            found = found.union(*(self._own(each, "forward") for each in self.takers[module]))
+        return coarsest(found or self._weights(module))
+
+    def _own(self, module: str, direction: str) -> set[torch.dtype]:
+        used = self._used[module, direction]
+        if direction == "backward" and module in self.taps.modules:
+            used = used | dtypes_of(self.taps.modules[module].parameters(recurse=False))
+        return used & (self._rights[module] | self._weights(module) | {torch.float32})
+
+    def _weights(self, module: str) -> set[torch.dtype]:
+        """Returns the dtypes of a module's weights, or those of the model's if it has none."""
+        owner = self.taps.modules.get(module, self.taps.model)
+        return dtypes_of(owner.parameters()) or self._of_model

@@ -1,0 +1,161 @@
+"""From a recording and its reference to a status for each tensor. docs/precision.md gives the rule."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbpkg.numerics.dtypes import MARGIN, is_inexact, unit
+from nbpkg.numerics.following import Measures, Reference
+from nbpkg.numerics.recording import Recording
+from nbpkg.numerics.sketch import real
+from nbpkg.numerics.taps import OUTSIDE, Place
+from nbpkg.runtime.devices import dtype_name
+
+_FLOAT64_DUST = 1e-10  # what is left, at most, of a sum that is zero on paper
+
+
+@dataclass
+class Finding:
+    """What is known of one tensor. The error and the allowance are relative to `scale`."""
+
+    place: Place
+    dtype: torch.dtype
+    status: str
+    reason: str = ""
+    error: float = math.nan
+    allowed: float = math.nan
+    scale: float = 1.0
+
+    def row(self) -> dict[str, Any]:
+        names = ("status", "reason", "error", "allowed")
+        found = {name: getattr(self, name) for name in names}
+        return self.place._asdict() | found | {"dtype": dtype_name(self.dtype)}
+
+
+def judge(recording: Recording, reference: Reference) -> list[Finding]:
+    """Returns a finding for each tensor, in the order of the step, and then for each gradient that never came."""
+    rule, findings, spoiled = _Rule(recording, reference), [], False
+    for place, value in recording.values.items():
+        dtype, exact = recording.dtype(place.module, place.direction), reference.exact.get(place)
+        finite = _is_finite(value)
+        if place.module == OUTSIDE or (exact is None and place.direction == "backward" and not value.any()):
+            pass
+        elif spoiled and (exact is None or not exact.finite):
+            findings.append(Finding(place, dtype, "unchecked", "it was given NaN or inf"))
+        elif not finite:
+            findings.append(Finding(place, dtype, "nan", "it gives NaN or inf", math.inf))
+        elif exact is None:
+            findings.append(Finding(place, dtype, "unchecked", "the reference does not compute this tensor"))
+        elif not exact.finite:
+            findings.append(Finding(place, dtype, "unchecked", "the reference gives NaN or inf"))
+        else:
+            findings.append(rule.weigh(place))
+        spoiled = spoiled or not finite
+    for place, exact in reference.exact.items():
+        if (
+            place not in recording.values
+            and exact.size > 0
+            and (finding := rule.weigh(place)).status != "pass"
+        ):
+            finding.status, finding.reason = "fail", "it gives no gradient, where the reference gives one"
+            findings.append(finding)
+    return findings
+
+
+def first_to_differ(findings: list[Finding], recording: Recording, again: Measures) -> Place | None:
+    """Returns where a second run of the step first strays from the recording by more than is allowed."""
+    for finding in findings:
+        if finding.place in recording.values and finding.place not in again:
+            return finding.place
+        if finding.place in again and again[finding.place].gap > finding.allowed * finding.scale:
+            return finding.place
+    return None
+
+
+def _is_finite(value: torch.Tensor) -> bool:
+    """Minus infinity counts as finite, since masks hold it."""
+    return not is_inexact(value) or bool((real(value).double() < math.inf).all())
+
+
+class _Rule:
+    def __init__(self, recording: Recording, reference: Reference) -> None:
+        self.recording, self.reference = recording, reference
+        self._largest: dict[str, float] = defaultdict(float)  # the typical element of its largest gradient
+        self._incoming: dict[str, list[torch.Tensor]] = defaultdict(list)
+        for place, exact in reference.exact.items():
+            if place.direction == "backward" and exact.size < math.inf:
+                typical = exact.size / math.sqrt(self._count(place))
+                self._largest[place.module] = max(self._largest[place.module], typical)
+        for place, value in recording.values.items():
+            if place.direction == "backward" and place.tensor == f"output of {place.taker}":
+                self._incoming[place.taker].append(value)
+
+    def weigh(self, place: Place) -> Finding:
+        dtype, exact = self.recording.dtype(place.module, place.direction), self.reference.exact[place]
+        rounding, moved = unit(dtype), self.reference.moved.get(place, math.inf)
+        scale = self._scale(place, rounding)
+        size = scale if exact.size <= _FLOAT64_DUST * scale else exact.size
+        allowed = MARGIN * (rounding * size + moved) + self._for_row_sums(place, rounding)
+        if place.module in self.reference.rounded:
+            allowed += MARGIN * rounding * scale
+        if self._count(place) == 1:  # a lone number's error does not average out
+            allowed *= 3
+        info = torch.finfo(dtype)
+        underflow = info.smallest_normal * info.eps * math.sqrt(self._count(place))
+        widest = math.sqrt(rounding) * scale  # half of the dtype's digits
+
+        status, reason, limit = "pass", "", min(allowed + underflow, widest)
+        if not exact.gap <= allowed + underflow or exact.gap == math.inf:
+            status, reason, limit = "fail", self._why_wrong(place), allowed + underflow
+        elif place.module in self.reference.lost and self._hangs_on_a_buffer(place, moved, widest):
+            status, reason, limit = "inconclusive", self._why_lost(place), allowed
+        elif exact.gap > widest:
+            status, limit = "inconclusive", allowed + underflow
+            reason = "its error is large, yet rounding alone could cause it; a finer dtype would tell"
+            if exact.gap > allowed:
+                reason = f"its values underflow {dtype_name(dtype)}; a scaled `loss=` may lift them"
+        scale = scale if 0 < scale < math.inf else 1
+        return Finding(place, dtype, status, reason, exact.gap / scale, limit / scale, scale)
+
+    def _count(self, place: Place) -> int:
+        value = self.recording.values.get(place, self.reference.exact[place].sketch)
+        return self.recording.sketched.get(place, value.numel()) or 1
+
+    def _scale(self, place: Place, rounding: float) -> float:
+        """Returns the exact norm, or for a gradient that cancels to nothing, that of the module's largest."""
+        size, moved = self.reference.exact[place].size, self.reference.moved.get(place, 0)
+        if place.direction == "forward":
+            return size
+        peer = self._largest[place.module] * math.sqrt(self._count(place))
+        half = math.sqrt(rounding)
+        cancels = size <= _FLOAT64_DUST * peer or (MARGIN * size <= half * peer and half * size <= moved)
+        return peer if cancels else size
+
+    def _for_row_sums(self, place: Place, rounding: float) -> float:
+        """torch's own kernels add up a bias's gradient in the dtype, and so round each partial sum."""
+        if (place.module, place.tensor) not in self.recording.row_sums:
+            return 0.0
+        size, allowed = self.reference.exact[place].size, 0.0
+        for value in self._incoming[place.module]:
+            if value.ndim and value.numel():
+                rows = real(value).double().nan_to_num(0, 0, 0).flatten(0, -2 if value.ndim > 1 else 0)
+                partial_sums = max(size * math.sqrt(len(rows)), float(rows.cumsum(0).norm()))
+                allowed = max(allowed, 2 * rounding * partial_sums)
+        return allowed
+
+    def _hangs_on_a_buffer(self, place: Place, moved: float, widest: float) -> bool:
+        return place.direction == "forward" and self.reference.exact[place].gap + moved > widest
+
+    def _why_wrong(self, place: Place) -> str:
+        if buffer := self.reference.rounded.get(place.module):
+            return f"it errs by more than the dtype allows, and the cast has rounded its buffer {buffer}"
+        return "it errs by more than the dtype allows"
+
+    def _why_lost(self, place: Place) -> str:
+        return (
+            f"its buffer {self.reference.lost[place.module]} was already in half precision, which is too "
+            "coarse for it; keep it in float32, or pass the model as it was before its cast"
+        )

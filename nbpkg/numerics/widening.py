@@ -1,0 +1,175 @@
+"""Running operators in a wider dtype than the model's, with no wide copy of its weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from nbpkg.numerics.dtypes import dtypes_of, is_inexact, unit
+from nbpkg.numerics.taps import unobserved
+from nbpkg.runtime.devices import CPU, dtype_name
+from nbpkg.stepping.tensors import tensors_in
+
+Convert = Callable[[Tensor], Tensor]
+_PERIODIC = ("sin", "cos", "polar")
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """Returns a tensor on the CPU, in float64 or complex128 unless it holds whole numbers."""
+    if tensor.is_cpu and tensor.dtype == _widest(tensor.dtype):
+        return tensor
+    return tensor.to(CPU).to(_widest(tensor.dtype))
+
+
+def _widest(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+def shaken(tensor: Tensor, by: float, seed: int = 0) -> Tensor:
+    """Returns a wide tensor with each element moved at random, by up to the share `by` of itself."""
+    if not by or not is_inexact(tensor) or tensor.layout != torch.strided:
+        return tensor
+    random = torch.Generator().manual_seed(seed)
+    noise = torch.empty(tensor.shape, dtype=torch.float32).uniform_(-by, by, generator=random)
+    return tensor * noise.double().add_(1)
+
+
+@dataclass
+class Source:
+    """The tensor that a `Widened` one and its views are made from."""
+
+    tensor: Tensor
+    widen: Convert
+
+
+class Widened(Tensor):
+    """A float64 tensor on the CPU that takes no memory: it is made anew whenever an operator reads it."""
+
+    source: Source
+    part: Convert  # from the source's tensor to this view of it
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, source: Source, part: Convert = lambda tensor: tensor) -> "Widened":
+        like = part(source.tensor)
+        self = cls._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=torch.float64, device=CPU)
+        self.source, self.part = source, part
+        return self
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.source, self.part = Source(value.detach().clone(), wide), lambda tensor: tensor
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.clone().numpy(force=force)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        first, kwargs = args[0], kwargs or {}
+        if func.is_view:
+            return first._views(lambda tensor: func(tensor, *args[1:], **kwargs))
+        written = isinstance(first, cls) and _writes_first(func)
+        if written:  # from now on it has memory of its own
+            first.source.tensor, first.source.widen = first.source.widen(first.source.tensor).clone(), wide
+        args, kwargs = tree_map_only(cls, cls.made, (args, kwargs))
+        result = func(*args, **kwargs)
+        return first if written else result
+
+    def made(self) -> Tensor:
+        with unobserved():
+            return self.source.widen(self.part(self.source.tensor))
+
+    def _views(self, view: Callable[[Tensor], Any]) -> Any:
+        part = self.part
+        found = view(part(self.source.tensor))
+        if isinstance(found, Tensor):
+            return Widened(self.source, lambda tensor: view(part(tensor)))
+        return [Widened(self.source, partial(_nth, view, part, n)) for n in range(len(found))]
+
+
+def _nth(views: Callable[[Tensor], Any], part: Convert, index: int, tensor: Tensor) -> Tensor:
+    return views(part(tensor))[index]
+
+
+def _plain_and_wide(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Widened):
+        return tensor.made()
+    return wide(tensor)
+
+
+def _writes_first(func: Any) -> bool:
+    alias = func._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write
+
+
+class InFloat64(TorchDispatchMode):
+    """Computes on the CPU in float64, even where the model asks for another device or floating type.
+
+    With `shake`, angles are moved by a rounding of float32, since nobody makes them in anything finer.
+    """
+
+    def __init__(self, shake: bool) -> None:
+        super().__init__()
+        self.shake = shake
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if kwargs.get("dtype") is not None:
+            kwargs["dtype"] = _widest(kwargs["dtype"])
+        if kwargs.get("device") is not None:
+            kwargs["device"] = CPU
+        kwargs.pop("generator", None)  # it may be a card's, and what it drew there is on tape
+        if func.is_view or func._schema.is_mutable:
+            return func(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, _plain_and_wide, (args, kwargs))
+        if self.shake and func._opname in _PERIODIC:
+            args = (*args[:-1], shaken(args[-1], unit(torch.float32)))
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:  # it has no float64 form
+            return _in_float32(func, args, kwargs, torch.float64)
+
+
+class FillingGaps(TorchDispatchMode):
+    """Runs an operator in float32 where the device has no half form of it, and notes which did.
+
+    The same goes for a loss that refuses half scores beside float32 class weights.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gaps: set[tuple[str, str]] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            halves = dtypes_of(tensors_in((args, kwargs))) & {torch.float16, torch.bfloat16}
+            is_gap = "not implemented for" in str(error) or "loss" in func._opname
+            if not halves or not is_gap or func._schema.is_mutable:
+                raise
+            half = halves.pop()
+            self.gaps.add(
+                (func._opname.strip("_").removesuffix("_forward").removesuffix("_backward"), dtype_name(half))
+            )
+            return _in_float32(func, args, kwargs or {}, half)
+
+
+def _in_float32(func: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+    def cast(value: Any, to: torch.dtype) -> Any:
+        return tree_map_only(Tensor, lambda each: each.to(to) if each.is_floating_point() else each, value)
+
+    return cast(func(*cast(args, torch.float32), **cast(kwargs, torch.float32)), dtype)
