@@ -1,7 +1,7 @@
 """`nbpkg.precision`. docs/precision.md explains the method."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 
 import torch
@@ -9,12 +9,12 @@ from torch import nn
 
 from nbpkg.errors import Error, describe
 from nbpkg.numerics.dtypes import coarsest, dtypes_of
-from nbpkg.numerics.following import Reference, refer
-from nbpkg.numerics.judging import judge
+from nbpkg.numerics.judging import Finding, judge
 from nbpkg.numerics.recording import Recording, Trial, record
-from nbpkg.numerics.repeating import Repeats
+from nbpkg.numerics.reference import refer, shake
+from nbpkg.numerics.repeating import Repeats, blames_anywhere
 from nbpkg.numerics.result import Precision
-from nbpkg.numerics.taps import LOSS, unobserved
+from nbpkg.numerics.taps import LOSS
 from nbpkg.runtime import devices
 from nbpkg.runtime.provenance import provenance
 from nbpkg.stepping.autocast import choose_autocast
@@ -67,6 +67,8 @@ def precision(
     mixed, part = choose_autocast(autocast, chosen), _read_part(modules, tested)
     paths = [path for path, _ in tested.named_modules() if _lies_in(path, part)]
     unmatched = _unmatched(paths, trusted)
+    if missing := [path for path in part if path in unmatched]:
+        raise Error(f"The reference has no module {missing[0]!r}.")
 
     with borrowed(tested, chosen, cast, beside=[loss], whole=True, keep_weights=False) as loan:
         _refuse_split_layers(tested)
@@ -76,9 +78,7 @@ def precision(
             recording = record(trial, [path for path in paths if path not in unmatched])
             repeats = Repeats(trial, recording)
         with _blaming("On the CPU in float64, the reference"):
-            yardstick = _refer(trial, trusted, recording)
-        with unobserved():
-            findings = judge(recording, yardstick)
+            findings = _compare(trial, trusted, recording)
         with _blaming("The model"):
             unsteady = repeats.review(findings)
 
@@ -99,14 +99,22 @@ def precision(
     return Precision._from_rows([finding.row() for finding in findings], meta)
 
 
-def _refer(trial: Trial, trusted: nn.Module, recording: Recording) -> Reference:
-    if trusted is trial.loan.model:
-        return refer(trial, recording)
-    with borrowed(trusted, whole=True, keep_weights=False) as loan:
-        reference = refer(Trial(loan, trial.batch, trial.objective), recording)
-    if not any(place.tensor == "output" and place.module != LOSS for place in reference.exact):
-        raise Error("The reference and the model have no module with the same name and output shape.")
-    return reference
+def _compare(trial: Trial, trusted: nn.Module, recording: Recording) -> list[Finding]:
+    """Returns the findings on a recording, with `trusted` as its reference."""
+    with ExitStack() as stack:
+        if trusted is not trial.loan.model:
+            loan = stack.enter_context(borrowed(trusted, whole=True, keep_weights=False))
+            trial = Trial(loan, trial.batch, trial.objective)
+        reference = refer(trial, recording)
+        if recording.values and not any(
+            at.direction == "forward" and at.module != LOSS for at in reference.exact
+        ):
+            raise Error("The reference and the model have no module with the same name and output shape.")
+        findings = judge(recording, reference)
+        if blames_anywhere(findings):  # a kink, such as a maximum's, may lie on the other side
+            shake(trial, recording, reference, sign=-1)
+            findings = judge(recording, reference)
+    return findings
 
 
 def _read_part(modules: str | Sequence[str] | None, model: nn.Module) -> list[str]:

@@ -15,6 +15,7 @@ from nbpkg.numerics.taps import Place, Taps
 from nbpkg.stepping.autocast import active_autocast
 from nbpkg.stepping.tensors import tensors_in
 
+HALVES = (torch.float16, torch.bfloat16)
 MARGIN = 4  # how many roundings a sound module may err by
 _ACCUMULATION = 2**-19  # long sums in float32 lose more than one rounding
 
@@ -41,13 +42,17 @@ def dtypes_of(tensors: Iterable[Tensor]) -> set[torch.dtype]:
 class _Operators(TorchDispatchMode):
     """Sees the dtypes inside torch's compound functions too, such as an LSTM's under autocast."""
 
-    def __init__(self, taps: Taps, used: dict[Row, set[torch.dtype]]) -> None:
+    def __init__(self, dtypes: "Dtypes") -> None:
         super().__init__()
-        self.taps, self.used = taps, used
+        self.dtypes = dtypes
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.used[self.taps.running, "forward"] |= dtypes_of(tensors_in(result))
+        result, module = func(*args, **(kwargs or {})), self.dtypes.taps.running
+        if self.dtypes.taps.in_backward:
+            return result
+        self.dtypes.used[module, "forward"] |= dtypes_of(tensors_in(result))
+        if func._opname in ("embedding", "index", "index_select", "gather"):
+            self.dtypes.indexing.add(module)
         return result
 
 
@@ -63,8 +68,9 @@ class Dtypes(TorchFunctionMode):
         self.taps, self.device = taps, device
         self.autocasts: set[torch.dtype] = set()
         self.takers: dict[str, set[str]] = defaultdict(set)  # who uses a module's tensors, past its edges
+        self.indexing: set[str] = set()  # modules whose backward adds into a table, row by row
         self._givers: dict[str, set[str]] = defaultdict(set)
-        self._used: dict[Row, set[torch.dtype]] = defaultdict(set)
+        self.used: dict[Row, set[torch.dtype]] = defaultdict(set)
         self._rights: dict[str, set[torch.dtype]] = defaultdict(set)
         self._makers = WeakIdKeyDictionary()
         self._of_model = dtypes_of(taps.model.parameters())
@@ -73,12 +79,13 @@ class Dtypes(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with self, _Operators(self.taps, self._used):
+        with self, _Operators(self):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if made := [tensor for tensor in tensors_in(result) if is_inexact(tensor)]:
+        made = [tensor for tensor in tensors_in(result) if is_inexact(tensor)]
+        if made and not self.taps.in_backward:
             self._note(self.taps.running, tensors_in((args, kwargs)), made)
         return result
 
@@ -98,7 +105,7 @@ class Dtypes(TorchFunctionMode):
 
     def note_edge(self, place: Place, value: Tensor) -> None:
         dtypes = dtypes_of([value])
-        self._used[place.module, place.direction] |= dtypes
+        self.used[place.module, place.direction] |= dtypes
         if place.direction == "forward":
             self._rights[place.taker] |= dtypes
             self._rights[place.module] |= dtypes & self._of_model
@@ -112,7 +119,7 @@ class Dtypes(TorchFunctionMode):
         return coarsest(found or self._weights(module))
 
     def _own(self, module: str, direction: str) -> set[torch.dtype]:
-        used = self._used[module, direction]
+        used = self.used[module, direction]
         if direction == "backward" and module in self.taps.modules:
             used = used | dtypes_of(self.taps.modules[module].parameters(recurse=False))
         return used & (self._rights[module] | self._weights(module) | {torch.float32})

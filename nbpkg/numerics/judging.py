@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from nbpkg.numerics.dtypes import MARGIN, is_inexact, unit
-from nbpkg.numerics.following import Measures, Reference
+from nbpkg.numerics.dtypes import MARGIN, coarsest, is_inexact, unit
 from nbpkg.numerics.recording import Recording
+from nbpkg.numerics.reference import Reference, Rounded
 from nbpkg.numerics.sketch import real
-from nbpkg.numerics.taps import OUTSIDE, Place
+from nbpkg.numerics.taps import OUTSIDE, Place, unobserved
 from nbpkg.runtime.devices import dtype_name
 
+_WRONG = "it errs by more than the dtype allows"
 _FLOAT64_DUST = 1e-10  # what is left, at most, of a sum that is zero on paper
 
 
@@ -35,6 +36,7 @@ class Finding:
         return self.place._asdict() | found | {"dtype": dtype_name(self.dtype)}
 
 
+@unobserved()
 def judge(recording: Recording, reference: Reference) -> list[Finding]:
     """Returns a finding for each tensor, in the order of the step, and then for each gradient that never came."""
     rule, findings, spoiled = _Rule(recording, reference), [], False
@@ -62,17 +64,27 @@ def judge(recording: Recording, reference: Reference) -> list[Finding]:
         ):
             finding.status, finding.reason = "fail", "it gives no gradient, where the reference gives one"
             findings.append(finding)
+    for module, buffer in reference.rounded.items():
+        _blame_buffer(findings, module, buffer)
     return findings
 
 
-def first_to_differ(findings: list[Finding], recording: Recording, again: Measures) -> Place | None:
-    """Returns where a second run of the step first strays from the recording by more than is allowed."""
+def _blame_buffer(findings: list[Finding], module: str, buffer: Rounded) -> None:
+    """Marks the forward of a module whose buffer is harmed by its dtype."""
+    widest, dtype = math.sqrt(unit(buffer.dtype)), dtype_name(buffer.dtype)
     for finding in findings:
-        if finding.place in recording.values and finding.place not in again:
-            return finding.place
-        if finding.place in again and again[finding.place].gap > finding.allowed * finding.scale:
-            return finding.place
-    return None
+        if finding.place[:2] != (module, "forward"):
+            continue
+        if buffer.known and buffer.harm > widest and finding.status == "pass":
+            finding.status, finding.error, finding.allowed = "fail", buffer.harm, widest
+        if buffer.known and finding.status == "fail":
+            finding.reason = f"{_WRONG}, with its buffer {buffer.name} cast to {dtype}"
+        if not buffer.known and buffer.harm > widest and finding.status == "pass":
+            finding.status, finding.allowed = "inconclusive", max(finding.allowed, buffer.harm)
+            finding.reason = (
+                f"its buffer {buffer.name} came in {dtype}, and one rounding of it changes the result; "
+                "keep it in float32, or pass the model as it was before its cast"
+            )
 
 
 def _is_finite(value: torch.Tensor) -> bool:
@@ -95,11 +107,13 @@ class _Rule:
 
     def weigh(self, place: Place) -> Finding:
         dtype, exact = self.recording.dtype(place.module, place.direction), self.reference.exact[place]
+        if (buffer := self.reference.rounded.get(place.module)) and buffer.known:
+            dtype = coarsest([dtype, buffer.dtype])
         rounding, moved = unit(dtype), self.reference.moved.get(place, math.inf)
         scale = self._scale(place, rounding)
         size = scale if exact.size <= _FLOAT64_DUST * scale else exact.size
         allowed = MARGIN * (rounding * size + moved) + self._for_row_sums(place, rounding)
-        if place.module in self.reference.rounded:
+        if buffer:  # a buffer may cost what a weight would
             allowed += MARGIN * rounding * scale
         if self._count(place) == 1:  # a lone number's error does not average out
             allowed *= 3
@@ -109,9 +123,7 @@ class _Rule:
 
         status, reason, limit = "pass", "", min(allowed + underflow, widest)
         if not exact.gap <= allowed + underflow or exact.gap == math.inf:
-            status, reason, limit = "fail", self._why_wrong(place), allowed + underflow
-        elif place.module in self.reference.lost and self._hangs_on_a_buffer(place, moved, widest):
-            status, reason, limit = "inconclusive", self._why_lost(place), allowed
+            status, reason, limit = "fail", _WRONG, allowed + underflow
         elif exact.gap > widest:
             status, limit = "inconclusive", allowed + underflow
             reason = "its error is large, yet rounding alone could cause it; a finer dtype would tell"
@@ -145,17 +157,3 @@ class _Rule:
                 partial_sums = max(size * math.sqrt(len(rows)), float(rows.cumsum(0).norm()))
                 allowed = max(allowed, 2 * rounding * partial_sums)
         return allowed
-
-    def _hangs_on_a_buffer(self, place: Place, moved: float, widest: float) -> bool:
-        return place.direction == "forward" and self.reference.exact[place].gap + moved > widest
-
-    def _why_wrong(self, place: Place) -> str:
-        if buffer := self.reference.rounded.get(place.module):
-            return f"it errs by more than the dtype allows, and the cast has rounded its buffer {buffer}"
-        return "it errs by more than the dtype allows"
-
-    def _why_lost(self, place: Place) -> str:
-        return (
-            f"its buffer {self.reference.lost[place.module]} was already in half precision, which is too "
-            "coarse for it; keep it in float32, or pass the model as it was before its cast"
-        )

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from nbpkg.numerics.choices import Draws, Exports, Picks, Tape, Tie
 from nbpkg.numerics.dropout import WithoutDropout
-from nbpkg.numerics.dtypes import Dtypes, Row, coarsest
-from nbpkg.numerics.taps import LOSS, OUTSIDE, Place, Taps
+from nbpkg.numerics.dtypes import MARGIN, Dtypes, Row, coarsest, unit
+from nbpkg.numerics.taps import LOSS, Place, Taps
 from nbpkg.numerics.widening import FillingGaps
 from nbpkg.runtime import megatron
 from nbpkg.runtime.devices import CPU
@@ -45,6 +45,10 @@ class Recording:
     def dtype(self, module: str, direction: str = "forward") -> torch.dtype:
         return self.dtypes.get((module, direction)) or coarsest(self.dtypes.values())
 
+    def tie(self, module: str) -> float:
+        """Returns the relative difference between two of a module's scores that rounding alone can make."""
+        return 2 * MARGIN * unit(self.dtype(module))
+
 
 @dataclass
 class Trial:
@@ -60,6 +64,7 @@ class Trial:
         """Provides a fresh start with dropout off, and leaves nothing behind for the next run to find."""
         with ExitStack() as stack:
             stack.callback(self.loan.rewind)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # a graph has no edges to tap
             stack.callback(megatron.save_tracker_state())
             if megatron.is_megatron(self.loan.model):
                 stack.enter_context(megatron.own_scratch_space(self.loan.model))
@@ -80,19 +85,19 @@ def record(trial: Trial, paths: list[str]) -> Recording:
     recording, taps, dtypes = recorder.recording, recorder.taps, recorder.dtypes
     recording.stored = {name: tensor.dtype for name, tensor in tensors_of(model).items()}
     recording.trained = {name for name, tensor in tensors_of(model).items() if tensor.requires_grad}
-    for path, module in taps.modules.items():
-        for name, parameter in module.named_parameters(recurse=False):
-            if parameter.ndim == 1 or isinstance(module, nn.Embedding):
-                recording.row_sums.add((path, name))
 
     batch, filling, draws = trial.batch.converted(torch.clone), FillingGaps(), Draws(taps)
     with trial.rewound(), _noting_compiled_code() as compiled, filling, draws, dtypes.watching():
         trial.step(taps, batch, recording.picks)
 
     recording.draws, recording.autocasts = draws.tape, dtypes.autocasts
-    for module_path in [*paths, LOSS]:
+    for path in [*paths, LOSS]:
         for direction in ("forward", "backward"):
-            recording.dtypes[module_path, direction] = dtypes.of(module_path, direction)
+            recording.dtypes[path, direction] = dtypes.of(path, direction)
+    for path, module in taps.modules.items():
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.ndim == 1 or path in dtypes.indexing:
+                recording.row_sums.add((path, name))
     recording.never_called = _never_called(taps, dtypes)
     recording.left_out = list(trial.loan.left_out)
     if compiled:
@@ -131,7 +136,7 @@ def _is_same(one: Tensor, other: Tensor) -> bool:
 
 @contextmanager
 def _noting_compiled_code() -> Iterator[list[Any]]:
-    """Runs compiled code eagerly, and yields a list that gains an item for each call of some."""
+    """Yields a list that gains an item for each call of compiled code, wherever that is kept."""
     from torch._dynamo import eval_frame
 
     calls: list[Any] = []
@@ -142,16 +147,13 @@ def _noting_compiled_code() -> Iterator[list[Any]]:
             calls.append(compiler)
         return choose(compiler)
 
-    with (
-        torch.compiler.set_stance("force_eager"),
-        mock.patch.object(eval_frame, "_callback_from_stance", noting),
-    ):
+    with mock.patch.object(eval_frame, "_callback_from_stance", noting):
         yield calls
 
 
 def _never_called(taps: Taps, dtypes: Dtypes) -> list[str]:
     """Returns the outermost modules of which nothing ran, and no weight was used."""
-    reached = {OUTSIDE}
+    reached: set[str] = set()
     for path in [*taps.past, *(path for path, takers in dtypes.takers.items() if takers)]:
         names = path.split(".")
         reached |= {".".join(names[:length]) for length in range(len(names) + 1)}

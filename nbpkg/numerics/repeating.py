@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from nbpkg.numerics.choices import Tape
-from nbpkg.numerics.following import repeat
-from nbpkg.numerics.judging import Finding, first_to_differ
+from nbpkg.numerics.choices import Draws, Tape
+from nbpkg.numerics.following import Follower, Measures
+from nbpkg.numerics.judging import Finding
 from nbpkg.numerics.recording import Recording, Trial
+from nbpkg.numerics.taps import Place, Taps
+from nbpkg.numerics.widening import FillingGaps
 from nbpkg.runtime import ranks
 from nbpkg.stepping.reach import reach
 
@@ -22,13 +24,13 @@ class Repeats:
     def __init__(self, trial: Trial, recording: Recording) -> None:
         self.trial, self.recording = trial, recording
         before = _generator_states(trial)
-        self._runs = [repeat(trial, recording)]
+        self._runs = [_repeat(trial, recording)]
         self._generator_moves = _generator_states(trial) != before
 
     def review(self, findings: list[Finding]) -> str | None:
         """Returns how the model strays from itself, if it does, and then takes back the blame in `findings`."""
-        if any(ranks.gather(any(finding.status == "fail" for finding in findings))):
-            self._runs += [repeat(self.trial, self.recording) for _ in range(_MORE_TRIES)]
+        if blames_anywhere(findings):
+            self._runs += [_repeat(self.trial, self.recording) for _ in range(_MORE_TRIES)]
         how = self._how(findings)
         for finding in findings:
             if how and finding.status in ("fail", "inconclusive"):
@@ -39,9 +41,33 @@ class Repeats:
         if self._generator_moves or not all(_agree(self.recording.draws, draws) for _, draws in self._runs):
             return "it draws from a generator of its own, which a seed does not reach"
         for measures, _ in self._runs:
-            if place := first_to_differ(findings, self.recording, measures):
+            if place := _first_to_differ(findings, self.recording, measures):
                 return f"two runs from the same seed differ in the {place.direction} of {place.module or 'the model'}"
         return None
+
+
+def blames_anywhere(findings: list[Finding]) -> bool:
+    """Returns whether any rank has a failure, so that all of them take the same further steps."""
+    return any(ranks.gather(any(finding.status == "fail" for finding in findings)))
+
+
+def _repeat(trial: Trial, recording: Recording) -> tuple[Measures, Tape]:
+    """Runs the step under test again. Returns how it differs from the recording, and what it drew."""
+    follower = Follower(recording, lambda place, recorded, own: recorded.to(own, copy=True))
+    taps, batch = Taps(trial.loan.model, recording.paths, follower), trial.batch.converted(torch.clone)
+    with trial.rewound(), FillingGaps(), Draws(taps) as draws:
+        trial.step(taps, batch, recording.picks, recording.tie)
+    return follower.finish(), draws.tape
+
+
+def _first_to_differ(findings: list[Finding], recording: Recording, again: Measures) -> Place | None:
+    """Returns where a second run of the step first strays from the recording by more than is allowed."""
+    for finding in findings:
+        if finding.place in recording.values and finding.place not in again:
+            return finding.place
+        if finding.place in again and again[finding.place].gap > finding.allowed * finding.scale:
+            return finding.place
+    return next((place for place in again if place not in recording.values), None)
 
 
 def _agree(one: Tape, other: Tape) -> bool:

@@ -130,8 +130,9 @@ class Precision(Result):
             return f"cannot tell for {rows}. The first is the {first.direction} of {first.module}: {first.reason}"
         if "left_out" not in self.meta:
             return "no module that ran in eval mode exceeded its allowance"
-        part = f" in {_listed(self.meta['modules'])}" if self.meta["modules"] else ""
-        return f"every module that ran{part} is within what its dtype allows"
+        if part := self.meta["modules"]:
+            return f"only {_listed(part)} was checked, and all of it that ran is within what its dtype allows"
+        return "every module that ran is within what its dtype allows"
 
     def _limits(self) -> list[str]:
         """Returns sentences on what the check was made of, and on what it did not cover."""
@@ -141,7 +142,7 @@ class Precision(Result):
                 "An earlier version made this check: allowances had no limit, and what did not run was not noted."
             ]
         sentences = [f"The loss is {meta['loss']}."]
-        if meta["modules"]:
+        if meta["modules"] and not self.ok:
             sentences.append(f"Only {_listed(meta['modules'])} was checked.")
         if "backward" not in set(self.table.direction):
             sentences.append("Backward was not checked: no gradient arrives.")

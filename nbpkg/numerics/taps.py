@@ -1,19 +1,18 @@
 """A step in which every tensor and gradient that crosses a module's edge can be seen, and replaced."""
 
-import copy
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map
 
 from nbpkg.numerics.sketch import real, sketch
+from nbpkg.numerics.twins import Convert, call_with_twins
 from nbpkg.stepping.autocast import autocasting
 from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.calls import intercepted
@@ -81,11 +80,11 @@ class _Tap(torch.autograd.Function):
 class Taps:
     """One step of a model, tapped at the edges of the modules in `paths`."""
 
-    def __init__(self, model: nn.Module, paths: list[str], watcher: Watcher) -> None:
-        self.model, self.watcher = model, watcher
+    def __init__(self, model: nn.Module, paths: list[str], watcher: Watcher, backward: bool = True) -> None:
+        self.model, self.watcher, self.backward = model, watcher, backward
         self.modules = {path: module for path, module in model.named_modules() if path in paths}
         self.past: dict[str, list[_Past]] = defaultdict(list)
-        self._calls, self._in_backward = [_Call(OUTSIDE)], False
+        self._calls, self.in_backward = [_Call(OUTSIDE)], False
 
     @property
     def running(self) -> str:
@@ -112,25 +111,22 @@ class Taps:
             with autocasting(device, autocast):
                 output = batch.give_to(self.model)
                 if "" in self.modules:
-                    total = self._loss(objective, output, batch.targets)
+                    total = self._around(LOSS, objective, (output, batch.targets), {})
                 else:
                     total = objective(output, batch.targets)
             del output
-            self._in_backward = True
-            if total.requires_grad:
+            self.in_backward = True
+            if total.requires_grad and self.backward:
                 # Unlike `total.backward()`, this leaves function modes on for what a checkpoint recomputes.
                 edge = torch.autograd.graph.get_gradient_edge(total)
                 with autocasting(device, None):
                     torch.autograd.backward([edge], [torch.ones_like(total)])  # type: ignore[list-item]
 
-    def _loss(self, objective: Objective, output: Any, targets: tuple[Any, ...]) -> Tensor:
-        return self._around(LOSS, objective, (output, targets), {})
-
     def _take_gradient(self, name: str, parameter: Tensor) -> None:
         path, _, tensor = name.rpartition(".")
-        gradient, parameter.grad = parameter.grad, None
-        if gradient is not None and path in self.modules:
-            with unobserved():
+        with unobserved():
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is not None and path in self.modules:
                 place = Place(path, "backward", tensor, OUTSIDE, (name, tuple(parameter.shape)))
                 self.watcher.accumulate(place, sketch(gradient))
 
@@ -141,15 +137,16 @@ class Taps:
         caller = self.past[path][number].caller
         self._calls.append(_Call(path, number))
         try:
-            args, kwargs = self._tapped((args, kwargs), "in", (caller, f"input of {path}"), (path, "input"))
-            return self._tapped(run(*args, **kwargs), "out", (path, "output"), (caller, f"output of {path}"))
+            inward = self._taps("in", (caller, f"input of {path}"), (path, "input"))
+            outward = self._taps("out", (path, "output"), (caller, f"output of {path}"))
+            return call_with_twins(run, args, kwargs, inward, outward)
         finally:
             self._calls.pop()
 
     def _number(self, path: str, fingerprint: float) -> int:
         """Returns which of a module's calls this is. A recomputation is the call that had the same inputs."""
         past = self.past[path]
-        if not (self._in_backward and past):
+        if not (self.in_backward and past):
             past.append(_Past(self.running, fingerprint))
             return len(past) - 1
         latest_first = reversed(range(len(past)))
@@ -157,40 +154,19 @@ class Taps:
         past[number].repeats += 1
         return number
 
-    def _tapped(self, value: Any, side: str, giver: tuple[str, str], taker: tuple[str, str]) -> Any:
-        """Returns `value` with a tap on each tensor. Each side is a module, and its name for the tensor."""
-        done: dict[int, Tensor] = {}
+    def _taps(self, side: str, giver: tuple[str, str], taker: tuple[str, str]) -> Convert:
+        """Returns what puts a tap on a tensor. Each end is a module, and its name for the tensor."""
 
         def tap(tensor: Tensor) -> Tensor:
-            if id(tensor) not in done and tensor.layout == torch.strided and not tensor.is_nested:
-                edge = self.serial(side, tuple(tensor.shape), tensor.is_floating_point())
-                ahead = Place(giver[0], "forward", giver[1], taker[0], edge)
-                back = Place(taker[0], "backward", taker[1], giver[0], edge)
-                done[id(tensor)] = _Tap.apply(tensor, self.watcher, ahead, back)
-            return done.get(id(tensor), tensor)
+            edge = self.serial(side, tuple(tensor.shape), tensor.is_floating_point())
+            ahead = Place(giver[0], "forward", giver[1], taker[0], edge)
+            back = Place(taker[0], "backward", taker[1], giver[0], edge)
+            return _Tap.apply(tensor, self.watcher, ahead, back)
 
-        return _mapped(tap, value)
+        return tap
 
 
 def _fingerprint(value: Any) -> float:
     with unobserved():
         dense = [real(each) for each in tensors_in(value) if not each.is_nested]
         return sum(float(each.float().nan_to_num(0, 0, 0).tanh().sum()) for each in dense)
-
-
-def _mapped(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Returns `value` with each tensor converted, also in dataclasses and dicts that torch does not know."""
-
-    def mapped_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return convert(leaf)
-        is_record = is_dataclass(leaf) and hasattr(leaf, "__dict__") and not isinstance(leaf, type)
-        if not (is_record or isinstance(leaf, MutableMapping)) or not tensors_in(leaf):
-            return leaf
-        twin = copy.copy(leaf)
-        items: Any = twin if isinstance(twin, Mapping) else vars(twin)
-        for key, item in list(items.items()):
-            items[key] = _mapped(convert, item)
-        return twin
-
-    return tree_map(mapped_leaf, value)

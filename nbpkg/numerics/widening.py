@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from nbpkg.numerics.dtypes import dtypes_of, is_inexact, unit
+from nbpkg.numerics.dtypes import HALVES, dtypes_of, is_inexact, unit
 from nbpkg.numerics.taps import unobserved
+from nbpkg.numerics.twins import Convert
 from nbpkg.runtime.devices import CPU, dtype_name
 from nbpkg.stepping.tensors import tensors_in
 
-Convert = Callable[[Tensor], Tensor]
-_PERIODIC = ("sin", "cos", "polar")
+_LANES = 64  # into about so many partial sums does a kernel split a long one
 
 
 def wide(tensor: Tensor) -> Tensor:
@@ -33,12 +33,15 @@ def _widest(dtype: torch.dtype) -> torch.dtype:
 
 
 def shaken(tensor: Tensor, by: float, seed: int = 0) -> Tensor:
-    """Returns a wide tensor with each element moved at random, by up to the share `by` of itself."""
+    """Returns a wide tensor with each element moved at random, by up to the share `by` of itself.
+
+    With the same seed, `-by` moves each the other way.
+    """
     if not by or not is_inexact(tensor) or tensor.layout != torch.strided:
         return tensor
     random = torch.Generator().manual_seed(seed)
-    noise = torch.empty(tensor.shape, dtype=torch.float32).uniform_(-by, by, generator=random)
-    return tensor * noise.double().add_(1)
+    noise = torch.empty(tensor.shape, dtype=torch.float32).uniform_(-1, 1, generator=random)
+    return tensor * noise.double().mul_(by).add_(1)
 
 
 @dataclass
@@ -77,7 +80,7 @@ class Widened(Tensor):
         return self.clone().numpy(force=force)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
         if func.is_view:
             return first._views(lambda tensor: func(tensor, *args[1:], **kwargs))
@@ -118,12 +121,12 @@ def _writes_first(func: Any) -> bool:
 class InFloat64(TorchDispatchMode):
     """Computes on the CPU in float64, even where the model asks for another device or floating type.
 
-    With `shake`, angles are moved by a rounding of float32, since nobody makes them in anything finer.
+    Given `rounding`, which tells the running module's, it also errs where every sound kernel does.
     """
 
-    def __init__(self, shake: bool) -> None:
+    def __init__(self, rounding: Callable[[], float] | None) -> None:
         super().__init__()
-        self.shake = shake
+        self.rounding = rounding
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -131,16 +134,31 @@ class InFloat64(TorchDispatchMode):
             kwargs["dtype"] = _widest(kwargs["dtype"])
         if kwargs.get("device") is not None:
             kwargs["device"] = CPU
-        kwargs.pop("generator", None)  # it may be a card's, and what it drew there is on tape
+        if kwargs.get("generator") is not None:  # it may be a card's, and what it drew there is on tape
+            kwargs["generator"] = None
         if func.is_view or func._schema.is_mutable:
             return func(*args, **kwargs)
         args, kwargs = tree_map_only(Tensor, _plain_and_wide, (args, kwargs))
-        if self.shake and func._opname in _PERIODIC:
-            args = (*args[:-1], shaken(args[-1], unit(torch.float32)))
+        run = partial(_as_a_sound_kernel, func, self.rounding()) if self.rounding else func
         try:
-            return func(*args, **kwargs)
+            return run(*args, **kwargs)
         except RuntimeError:  # it has no float64 form
             return _in_float32(func, args, kwargs, torch.float64)
+
+
+def _as_a_sound_kernel(func: Any, rounding: float, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs an operator, and shakes those values inside it whose rounding can cost more than one rounding."""
+    name = func._opname
+    if name in ("sin", "cos", "polar"):  # a large angle has few digits after its point, even in float32
+        args = (*args[:-1], shaken(args[-1], unit(torch.float32)))
+    result = func(*args, **kwargs)
+    if name.endswith("softmax") and result.ndim:  # a long sum drops its smallest terms
+        by = torch.finfo(torch.float32).eps * (1 + result.shape[args[1]] / _LANES)
+        total = shaken(torch.ones_like(result.sum(args[1], keepdim=True)), by)
+        return result + total.log() if name == "_log_softmax" else shaken(result * total, rounding)
+    if name.endswith("attention_for_cpu"):  # backward subtracts the rounded output from its near equals
+        return shaken(result[0], rounding), *result[1:]
+    return result
 
 
 class FillingGaps(TorchDispatchMode):
@@ -157,7 +175,7 @@ class FillingGaps(TorchDispatchMode):
         try:
             return func(*args, **(kwargs or {}))
         except RuntimeError as error:
-            halves = dtypes_of(tensors_in((args, kwargs))) & {torch.float16, torch.bfloat16}
+            halves = dtypes_of(tensors_in((args, kwargs))) & set(HALVES)
             is_gap = "not implemented for" in str(error) or "loss" in func._opname
             if not halves or not is_gap or func._schema.is_mutable:
                 raise
