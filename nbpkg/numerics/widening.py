@@ -41,7 +41,10 @@ def shaken(tensor: Tensor, by: float, seed: int = 0) -> Tensor:
         return tensor
     random = torch.Generator().manual_seed(seed)
     noise = torch.empty(tensor.shape, dtype=torch.float32).uniform_(-1, 1, generator=random)
-    return tensor * noise.double().mul_(by).add_(1)
+    moved = tensor * noise.double().mul_(by).add_(1)
+    if tensor.is_floating_point() and tensor.numel() and 0 <= tensor.min() and tensor.max() <= 1:
+        moved.clamp_(max=1)  # a probability stays one
+    return moved
 
 
 @dataclass
@@ -155,7 +158,9 @@ def _as_a_sound_kernel(func: Any, rounding: float, /, *args: Any, **kwargs: Any)
     if name.endswith("softmax") and result.ndim:  # a long sum drops its smallest terms
         by = torch.finfo(torch.float32).eps * (1 + result.shape[args[1]] / _LANES)
         total = shaken(torch.ones_like(result.sum(args[1], keepdim=True)), by)
-        return result + total.log() if name == "_log_softmax" else shaken(result * total, rounding)
+        return result + total.log() if name == "_log_softmax" else shaken((result * total).clamp(max=1), rounding)
+    if name == "sigmoid":  # near a half, its rounding outweighs that of its argument
+        return shaken(result, rounding)
     if name.endswith("attention_for_cpu"):  # backward subtracts the rounded output from its near equals
         return shaken(result[0], rounding), *result[1:]
     return result

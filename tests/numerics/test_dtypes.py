@@ -156,6 +156,15 @@ def test_a_gradient_that_is_zero_on_paper():
         assert nbpkg.precision(model, batch(), dtype=dtype, loss=squares).ok
 
 
+def test_a_confident_classifier_is_not_blamed():
+    logits, labels = batch(8, 32000), torch.arange(8)
+    logits[labels, labels] = 19
+    result = nbpkg.precision(nn.Identity(), (logits.requires_grad_(), labels), loss=nn.CrossEntropyLoss())
+    assert result.failures.empty
+    saturated = (batch().abs().add(8).requires_grad_(), torch.ones(32, 16))
+    assert nbpkg.precision(nn.Sigmoid(), saturated, loss=nn.BCELoss(), dtype="bfloat16").failures.empty
+
+
 def test_detr_in_bfloat16():
     pytest.importorskip("scipy")
     transformers = pytest.importorskip("transformers")
