@@ -15,8 +15,8 @@ from nbpkg.numerics.reference import refer, shake
 from nbpkg.numerics.repeating import Repeats, blames_anywhere
 from nbpkg.numerics.result import Precision
 from nbpkg.numerics.taps import LOSS
+from nbpkg.results.provenance import provenance
 from nbpkg.runtime import devices
-from nbpkg.runtime.provenance import provenance
 from nbpkg.stepping.autocast import choose_autocast
 from nbpkg.stepping.batch import Inputs, read_batch
 from nbpkg.stepping.loan import borrowed

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbpkg.numerics.taps import Taps, unobserved
 from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.private import TorchDispatchMode
 from nbpkg.stepping.tensors import tensors_in
 
 Tape = dict[Hashable, list[Tensor]]

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbpkg.numerics.taps import Place, Taps
+from nbpkg.runtime.private import TorchDispatchMode
 from nbpkg.stepping.autocast import active_autocast
 from nbpkg.stepping.tensors import tensors_in
 

@@ -15,8 +15,8 @@ from nbpkg.numerics.dropout import WithoutDropout
 from nbpkg.numerics.dtypes import MARGIN, Dtypes, Row, coarsest, unit
 from nbpkg.numerics.taps import LOSS, Place, Taps
 from nbpkg.numerics.widening import FillingGaps
-from nbpkg.runtime import megatron
 from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.megatron import stand_in as megatron
 from nbpkg.runtime.randomness import seed_everything
 from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.loan import Loan

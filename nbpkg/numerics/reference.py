@@ -14,8 +14,8 @@ from nbpkg.numerics.following import MASKED, Follower, Give, Measures
 from nbpkg.numerics.recording import Recording, Trial
 from nbpkg.numerics.sketch import real
 from nbpkg.numerics.taps import OUTSIDE, Place, Taps, unobserved
-from nbpkg.numerics.widening import InFloat64, Source, Widened, shaken, wide
-from nbpkg.runtime.devices import CPU, float64_by_default
+from nbpkg.numerics.widening import InFloat64, Source, Widened, on_the_host, shaken, wide
+from nbpkg.runtime.devices import float64_by_default
 from nbpkg.stepping.reach import reach
 from nbpkg.stepping.stand_ins import install, stand_in_for
 from nbpkg.stepping.tensors import tensors_of
@@ -150,14 +150,20 @@ def _widen_model(trial: Trial, recording: Recording, sign: int, for_buffers: boo
             data: Tensor = Widened(Source(source.detach(), widen))
         else:
             data = widen(source.detach()).clone()
-        stand_in = stand_ins[id(tensor)] = stand_in_for(tensor, data)
+        stand_in = stand_ins[id(tensor)] = _stand_in(tensor, data)
         if name in recording.stored and is_inexact(stand_in):
             stand_in.requires_grad_(name in recording.trained)
     install(stand_ins, reach([trial.loan.model]).objects)
 
 
+def _stand_in(tensor: Tensor, data: Tensor) -> Tensor:
+    if isinstance(tensor, nn.Parameter) and not issubclass(type(tensor), nn.Parameter):
+        return nn.Parameter(data, tensor.requires_grad)  # its own type belongs to its device
+    return stand_in_for(tensor, data)
+
+
 def _widened(kept: torch.dtype, by: float, seed: int, tensor: Tensor) -> Tensor:
-    return shaken(wide(tensor.to(CPU).to(kept)), by, seed)
+    return shaken(wide(on_the_host(tensor).to(kept)), by, seed)
 
 
 def _is_whole(tensor: Tensor) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
+from nbpkg.runtime.private import tree_map
 from nbpkg.stepping.tensors import tensors_in
 
 Convert = Callable[[Tensor], Tensor]

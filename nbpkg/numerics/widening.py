@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from nbpkg.numerics.dtypes import HALVES, dtypes_of, is_inexact, unit
 from nbpkg.numerics.taps import unobserved
 from nbpkg.numerics.twins import Convert
 from nbpkg.runtime.devices import CPU, dtype_name
+from nbpkg.runtime.private import TorchDispatchMode, tree_map_only
 from nbpkg.stepping.tensors import tensors_in
 
 _LANES = 64  # into about so many partial sums does a kernel split a long one
@@ -21,9 +20,13 @@ _LANES = 64  # into about so many partial sums does a kernel split a long one
 
 def wide(tensor: Tensor) -> Tensor:
     """Returns a tensor on the CPU, in float64 or complex128 unless it holds whole numbers."""
-    if tensor.is_cpu and tensor.dtype == _widest(tensor.dtype):
-        return tensor
-    return tensor.to(CPU).to(_widest(tensor.dtype))
+    tensor = on_the_host(tensor)
+    return tensor if tensor.dtype == _widest(tensor.dtype) else tensor.to(_widest(tensor.dtype))
+
+
+def on_the_host(tensor: Tensor) -> Tensor:
+    """Returns `tensor.cpu()`, by a way that also works from inside a dispatch mode."""
+    return tensor if tensor.is_cpu else torch.ops.aten._to_copy(tensor, device=CPU)
 
 
 def _widest(dtype: torch.dtype) -> torch.dtype:
@@ -42,7 +45,7 @@ def shaken(tensor: Tensor, by: float, seed: int = 0) -> Tensor:
     random = torch.Generator().manual_seed(seed)
     noise = torch.empty(tensor.shape, dtype=torch.float32).uniform_(-1, 1, generator=random)
     moved = tensor * noise.double().mul_(by).add_(1)
-    if tensor.is_floating_point() and tensor.numel() and 0 <= tensor.min() and tensor.max() <= 1:
+    if tensor.is_floating_point() and tensor.numel() and tensor.min() >= 0 and tensor.max() <= 1:
         moved.clamp_(max=1)  # a probability stays one
     return moved
 
@@ -158,7 +161,11 @@ def _as_a_sound_kernel(func: Any, rounding: float, /, *args: Any, **kwargs: Any)
     if name.endswith("softmax") and result.ndim:  # a long sum drops its smallest terms
         by = torch.finfo(torch.float32).eps * (1 + result.shape[args[1]] / _LANES)
         total = shaken(torch.ones_like(result.sum(args[1], keepdim=True)), by)
-        return result + total.log() if name == "_log_softmax" else shaken((result * total).clamp(max=1), rounding)
+        return (
+            result + total.log()
+            if name == "_log_softmax"
+            else shaken((result * total).clamp(max=1), rounding)
+        )
     if name == "sigmoid":  # near a half, its rounding outweighs that of its argument
         return shaken(result, rounding)
     if name.endswith("attention_for_cpu"):  # backward subtracts the rounded output from its near equals
