@@ -13,7 +13,7 @@ from nbpkg.numerics.judging import Finding, judge
 from nbpkg.numerics.recording import Recording, Trial, record
 from nbpkg.numerics.reference import refer, shake
 from nbpkg.numerics.repeating import Repeats, blames_anywhere
-from nbpkg.numerics.result import Precision
+from nbpkg.numerics.result import Precision, PrecisionMeta
 from nbpkg.numerics.taps import LOSS
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime import devices
@@ -84,7 +84,8 @@ def precision(
 
     if not findings:
         raise Error(f"Nothing was checked: this step never calls {', '.join(part)}.")
-    meta = provenance(chosen, 0) | {
+    meta: PrecisionMeta = {
+        **provenance(chosen, 0),
         "model": name_of(tested),
         "reference": name_of(trusted),
         "dtype": devices.dtype_name(kept_in),

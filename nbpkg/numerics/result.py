@@ -6,6 +6,7 @@ import pandas as pd
 
 from nbpkg.results import display, plots
 from nbpkg.results.base import Result, typed_table
+from nbpkg.results.origin import Provenance
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,14 +28,30 @@ _GRAVITY = {"pass": 0, "unchecked": 1, "inconclusive": 2, "fail": 3, "nan": 4}
 _LOWEST, _HIGHEST = 1e-4, 1e6  # the ratios that a plot shows
 
 
+class PrecisionMeta(Provenance):
+    """A file from an earlier version has only the first three of these keys."""
+
+    model: str
+    reference: str
+    dtype: str
+    autocast: str | None
+    loss: str
+    modules: list[str] | None  # the part that was asked for
+    never_called: list[str]
+    unmatched: list[str]  # the modules that the reference lacks
+    unsteady: str | None  # how the model fails to repeat itself
+    left_out: list[str]  # sentences on what was not run as in training
+
+
 class Precision(Result):
     """`table` has a row for each module and direction, in the order in which they ran, with its worst tensor."""
 
+    meta: PrecisionMeta
     _kind, _columns = "precision", {"table": COLUMNS}
     _compared = ("status", "error", "allowed")
 
     @classmethod
-    def _from_rows(cls, rows: list[dict[str, Any]], meta: dict[str, Any]) -> "Precision":
+    def _from_rows(cls, rows: list[dict[str, Any]], meta: PrecisionMeta) -> "Precision":
         """Keeps the worst of each module's tensors. A row that fails stands where it first did."""
         worst: dict[tuple[str, str], dict[str, Any]] = {}
         for order, row in enumerate(rows):

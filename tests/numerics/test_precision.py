@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import nbpkg
-from tests.extraction.test_discovery import FAMILIES
+from tests.extraction.discovery.test_discovery import FAMILIES
 from tests.numerics.models import tiny
 
 SHALLOW = {
