@@ -51,7 +51,6 @@ def precision(
         A row for each module and direction. `.ok` is true only if every row passes.
 
     Example:
-        >>> import torch, nbpkg
         >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
         >>> nbpkg.precision(model, torch.randn(4, 8), autocast="bfloat16").ok
         True

@@ -4,8 +4,6 @@ import math
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +13,9 @@ from nbpkg.numerics.dropout import WithoutDropout
 from nbpkg.numerics.dtypes import MARGIN, Dtypes, Row, coarsest, unit
 from nbpkg.numerics.taps import LOSS, Place, Taps
 from nbpkg.numerics.widening import FillingGaps
+from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.megatron import stand_in as megatron
+from nbpkg.runtime.megatron.stand_in import stand_in as megatron
 from nbpkg.runtime.randomness import seed_everything
 from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.loan import Loan
@@ -87,7 +86,7 @@ def record(trial: Trial, paths: list[str]) -> Recording:
     recording.trained = {name for name, tensor in tensors_of(model).items() if tensor.requires_grad}
 
     batch, filling, draws = trial.batch.converted(torch.clone), FillingGaps(), Draws(taps)
-    with trial.rewound(), _noting_compiled_code() as compiled, filling, draws, dtypes.watching():
+    with trial.rewound(), private.noting_compiled_code() as compiled, filling, draws, dtypes.watching():
         trial.step(taps, batch, recording.picks)
 
     recording.draws, recording.autocasts = draws.tape, dtypes.autocasts
@@ -134,23 +133,6 @@ def _is_same(one: Tensor, other: Tensor) -> bool:
     return dense and one.dtype == other.dtype and one.stride() == other.stride() and torch.equal(one, other)
 
 
-@contextmanager
-def _noting_compiled_code() -> Iterator[list[Any]]:
-    """Yields a list that gains an item for each call of compiled code, wherever that is kept."""
-    from torch._dynamo import eval_frame
-
-    calls: list[Any] = []
-    choose = eval_frame._callback_from_stance
-
-    def noting(compiler: Any) -> Any:
-        if compiler is not None:
-            calls.append(compiler)
-        return choose(compiler)
-
-    with mock.patch.object(eval_frame, "_callback_from_stance", noting):
-        yield calls
-
-
 def _never_called(taps: Taps, dtypes: Dtypes) -> list[str]:
     """Returns the outermost modules of which nothing ran, and no weight was used."""
     reached: set[str] = set()
@@ -167,6 +149,6 @@ def _never_called(taps: Taps, dtypes: Dtypes) -> list[str]:
 
 
 def _computes(module: nn.Module) -> bool:
-    if isinstance(module, nn.Identity | nn.Sequential | nn.modules.dropout._DropoutNd):
+    if isinstance(module, nn.Identity | nn.Sequential | private.Dropout):
         return False
     return type(module).forward is not nn.Module.forward or bool(module._parameters)

@@ -44,7 +44,7 @@ class PrecisionMeta(Provenance):
 
 
 class Precision(Result):
-    """`table` has a row for each module and direction, in the order in which they ran, with its worst tensor."""
+    """Each module's error. `table` has a row for each module and direction, in order, with its worst tensor."""
 
     meta: PrecisionMeta
     _kind, _columns = "precision", {"table": COLUMNS}
@@ -82,6 +82,7 @@ class Precision(Result):
 
     @property
     def first_failure(self) -> "pd.Series | None":
+        """The first row of `failures`, or None if there is none."""
         return None if self.failures.empty else self.failures.iloc[0]
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":

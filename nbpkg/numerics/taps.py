@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nbpkg.numerics.sketch import real, sketch
 from nbpkg.numerics.twins import Convert, call_with_twins
-from nbpkg.runtime.private import without_modes
+from nbpkg.runtime.private import without_function_modes, without_modes
 from nbpkg.stepping.autocast import autocasting
 from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.calls import intercepted
@@ -60,7 +60,7 @@ class _Past:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Keeps our own arithmetic from the modes that watch and steer the model's."""
-    with torch._C.DisableTorchFunction(), without_modes():
+    with without_function_modes(), without_modes():
         yield
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from nbpkg.numerics.dtypes import HALVES, dtypes_of, is_inexact, unit
 from nbpkg.numerics.taps import unobserved
 from nbpkg.numerics.twins import Convert
+from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU, dtype_name
 from nbpkg.runtime.private import TorchDispatchMode, tree_map_only
 from nbpkg.stepping.tensors import tensors_in
@@ -63,7 +64,7 @@ class Widened(Tensor):
 
     source: Source
     part: Convert  # from the source's tensor to this view of it
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 
     def __new__(cls, source: Source, part: Convert = lambda tensor: tensor) -> "Widened":
         like = part(source.tensor)

@@ -7,6 +7,7 @@ _BLOCK_COLUMNS = {"recompute_flops": "Int64", "uncounted": "str", "computed_in":
 # The columns that each version of the format added, by kind of result and table. A released entry never changes.
 ADDED: dict[int, dict[str, dict[str, dict[str, str]]]] = {
     2: {
+        "precision": {"table": {"dtype": "str", "reason": "str"}},
         "profile": {
             "table": _BLOCK_COLUMNS,
             "layers": _BLOCK_COLUMNS,

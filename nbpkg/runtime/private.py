@@ -6,8 +6,8 @@ model is lent, and by `nbpkg doctor`.
 
 import re
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -31,6 +31,7 @@ try:
     from torch.utils._pytree import tree_map as tree_map
     from torch.utils._pytree import tree_map_only as tree_map_only
 
+    Dropout = nn.modules.dropout._DropoutNd
     FunctionBase = torch.autograd.function._SingleLevelFunction
     backward_task = torch._C._current_graph_task_id
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -39,7 +40,9 @@ try:
     is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
     is_profiling = torch.autograd._profiler_enabled
     next_node_number = torch.autograd._get_sequence_nr
+    no_torch_function = torch._C._disabled_torch_function_impl
     subclass_of = torch.Tensor._make_subclass
+    without_function_modes = torch._C.DisableTorchFunction
     without_modes = torch.utils._python_dispatch._disable_current_modes
     _TRACERS = (
         torch._C._len_torch_dispatch_stack,
@@ -87,6 +90,22 @@ def fake_store() -> Any:
 def load_compiler() -> None:
     """Imports what torch would otherwise import in the middle of a first backward, which takes seconds."""
     import_module("torch._dynamo")
+
+
+@contextmanager
+def noting_compiled_code() -> Iterator[list[Any]]:
+    """Yields a list that gains an item for each call of compiled code, wherever that is kept."""
+    eval_frame = import_module("torch._dynamo.eval_frame")
+    calls: list[Any] = []
+    choose = eval_frame._callback_from_stance
+
+    def noting(compiler: Any) -> Any:
+        if compiler is not None:
+            calls.append(compiler)
+        return choose(compiler)
+
+    with mock.patch.object(eval_frame, "_callback_from_stance", noting):
+        yield calls
 
 
 def start_recording_memory() -> None:

@@ -27,6 +27,8 @@ def dotted_names(tree):
 def is_private(name):
     first, *rest = name.split(".")
     ours = ("torch", "megatron", "distributed", "nn", "Tensor", "parallel_state")
+    if name.startswith("torch.ops."):  # operators go by the dispatcher's own names
+        return False
     return first in ours and any(part.startswith("_") and not part.endswith("__") for part in rest)
 
 
