@@ -21,9 +21,11 @@ def as_path(path: PathLike) -> Path:
 
 
 def same_file(one: PathLike, other: PathLike) -> bool:
-    """Under any name or link, and also if it is yet to be written."""
+    """Returns whether two paths are one file, under any name or link, even one that is yet to be written."""
     one, other = as_path(one), as_path(other)
-    return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
+    if one.exists() and other.exists():
+        return one.samefile(other)
+    return one.resolve() == other.resolve()
 
 
 def cache_folder(name: str) -> Path:
@@ -53,7 +55,7 @@ def write_text(path: PathLike, text: str) -> Path:
 
 
 def read_bytes(path: PathLike, limit: int) -> bytes:
-    """A file's content, unless it has more than `limit` bytes."""
+    """Returns a file's content, unless it has more than `limit` bytes."""
     try:
         with as_path(path).open("rb") as file:
             too_large = os.fstat(file.fileno()).st_size > limit
@@ -69,7 +71,10 @@ def read_text(path: PathLike, limit: int) -> str:
     """Returns a text file as editors save it: with a byte-order mark or in one of `ENCODINGS`, with any line ends."""
     from bs4 import UnicodeDammit  # only now, since `nbpkg --help` imports this file
 
-    decoded = UnicodeDammit(read_bytes(path, limit), user_encodings=ENCODINGS)
+    content = read_bytes(path, limit)
+    if not content:  # UnicodeDammit takes an empty file for one that it cannot decode
+        return ""
+    decoded = UnicodeDammit(content, user_encodings=ENCODINGS)
     text = decoded.unicode_markup
     if text is None or decoded.contains_replacement_characters or "\0" in text:
         raise Error(f"{path} is not a text file. If it is meant to be one, save it as UTF-8.")
