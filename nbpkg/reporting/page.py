@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader
+from jinja2 import Environment, FileSystemLoader, pass_context
 from nbconvert import HTMLExporter
+from nbformat import NotebookNode
 
 from nbpkg.results.sharing import without_paths
 
@@ -20,6 +21,18 @@ _STATIC = (
     "image/png",
     "image/jpeg",
 )
+# What may name an image's file: `![text](file)`, `<img src=file>` and `[label]: file`.
+_IMAGE = re.compile(r"(!\[[^\]]*\]\(.*?\)|<img\b[^>]*>|^ *\[[^\]]+\]:.*)", re.IGNORECASE | re.MULTILINE)
+
+
+@dataclass
+class Finding:
+    """The verdict of a result that a cell shows."""
+
+    cell: str  # its id
+    verdict: str
+    good: bool
+    origin: str
 
 
 @dataclass
@@ -27,35 +40,46 @@ class Summary:
     """What a report opens with."""
 
     title: str
-    findings: list[dict[str, Any]]  # each result's verdict, whether it is good, and its cell's id
+    findings: list[Finding]
     origins: list[str]  # devices and versions
 
 
-def summarise(notebook: Any, name: str) -> Summary:
+class _Exporter(HTMLExporter):
+    @pass_context
+    def markdown2html(self, context: Any, source: str) -> str:
+        """Renders markdown with its paths cut.
+
+        They are cut in the source, since emphasis and highlighting would break them up. Those of images are
+        cut afterwards, once the files have been embedded.
+        """
+        pieces = _IMAGE.split(source)
+        pieces[::2] = [without_paths(text) for text in pieces[::2]]
+        return without_paths(super().markdown2html(context, "".join(pieces)))
+
+
+def summarise(notebook: NotebookNode, name: str) -> Summary:
     prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
     heading = re.search(r"^# +(.+)", prose, re.MULTILINE)
-    findings = [
-        {"cell": cell.get("id", ""), **output.metadata["nbpkg"]}
-        for cell in notebook.cells
-        for output in cell.get("outputs", [])
-        if "nbpkg" in output.get("metadata", {})
-    ]
-    for finding in findings:
-        finding["verdict"] = without_paths(finding["verdict"])
-    origins = list(dict.fromkeys(finding["origin"] for finding in findings))
+    findings = []
+    for cell in notebook.cells:
+        for output in cell.get("outputs", []):
+            if shown := output.get("metadata", {}).get("nbpkg"):
+                verdict = without_paths(shown["verdict"])
+                findings.append(Finding(cell.get("id", ""), verdict, shown["good"], shown["origin"]))
+    origins = list(dict.fromkeys(finding.origin for finding in findings))
     # Versions are added as packages load, so a later origin often holds all that an earlier one does.
     parts = {origin: set(origin.split(" · ")) for origin in origins}
     origins = [origin for origin in origins if not any(parts[origin] < other for other in parts.values())]
     return Summary(without_paths(heading[1]) if heading else name, findings, origins)
 
 
-def render(notebook: Any, summary: Summary, folder: Path) -> str:
+def render(notebook: NotebookNode, summary: Summary, folder: Path) -> str:
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.source = without_paths(cell.source)
             cell.outputs = [output for output in map(_shareable, cell.outputs) if output]
-    exporter = HTMLExporter(
+    exporter = _Exporter(
         template_name="lab",
         template_file="report.html.j2",
         extra_template_paths=[str(_TEMPLATES)],
@@ -66,8 +90,8 @@ def render(notebook: Any, summary: Summary, folder: Path) -> str:
     return html.replace("No description has been provided for this image", "A plot")
 
 
-def _shareable(output: Any) -> Any:
-    """The output with no widget and no path, or None if nothing is left to see."""
+def _shareable(output: NotebookNode) -> NotebookNode | None:
+    """Returns the output with no widget and no path, or None if nothing is left to see."""
     if output.output_type == "stream":
         output.text = without_paths(output.text)
     elif output.output_type == "error":  # from a cell that is tagged as raising

@@ -19,16 +19,26 @@ def report(
     timeout: int = 3600,
     progress: bool = True,
 ) -> Path:
-    """Runs a notebook, and writes it as one HTML file that needs no network. Returns that file's path.
+    """Runs a notebook, and writes it as one HTML file that needs no network.
 
     Args:
-        notebook: It is not changed. If it is a folder, each notebook in it gets a report in the folder `out`,
-            beside an `index.html`.
-        out: If a cell fails, an earlier report there stays as it was.
+        notebook: The notebook's file, which is not changed. If it is a folder, each notebook in it gets a
+            report in the folder `out`, beside an `index.html`.
+        out: The file to write. If a cell fails, an earlier report there stays as it was.
         parameters: Values for variables in the cell tagged `parameters`.
         device: The run's `NBPKG_DEVICE`.
         timeout: The seconds that one cell may take.
         progress: Whether to show a progress bar.
+
+    Returns:
+        The path of the report, or for a folder that of its index.
+
+    Example:
+        >>> import nbformat
+        >>> cell = nbformat.v4.new_code_cell("print('The answer is', 6 * 7)")
+        >>> nbformat.write(nbformat.v4.new_notebook(cells=[cell]), "study.ipynb")
+        >>> "The answer is 42" in nbpkg.report("study.ipynb", "study.html").read_text("utf-8")
+        True
     """
     check_count("timeout", timeout)
     source, out = as_path(notebook), as_path(out)
@@ -42,11 +52,13 @@ def report(
     with progress_bar(len(targets), "reporting", "notebook", progress) as bar:
         for path, target in targets.items():
             running.set_parameters(notebooks[path], parameters or {})
-            running.execute(notebooks[path], path, device and str(device), timeout)
+            running.execute(notebooks[path], path, str(device) if device else None, timeout)
             summary = summaries[target.name] = page.summarise(notebooks[path], path.stem)
             write_text(target, page.render(notebooks[path], summary, path.parent))
             bar.update()
-    return write_text(out / "index.html", page.render_index(summaries)) if source.is_dir() else out
+    if source.is_dir():
+        return write_text(out / "index.html", page.render_index(summaries))
+    return out
 
 
 def _targets(source: Path, out: Path) -> dict[Path, Path]:

@@ -12,6 +12,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
+from nbformat import NotebookNode
 
 from nbpkg.errors import Error, describe
 from nbpkg.runtime.files import read_text
@@ -20,7 +21,7 @@ _MAX_BYTES = 256 * 2**20
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
-def read_notebook(path: Path) -> Any:
+def read_notebook(path: Path) -> NotebookNode:
     text = read_text(path, _MAX_BYTES)
     try:
         notebook = nbformat.convert(nbformat.reader.reads(text), 4)
@@ -31,17 +32,17 @@ def read_notebook(path: Path) -> Any:
     return notebook
 
 
-def _parameter_cell(notebook: Any) -> Any:
+def _parameter_cell(notebook: NotebookNode) -> NotebookNode | None:
     return next((cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])), None)
 
 
-def parameter_names(notebook: Any) -> list[str]:
-    """What the cell tagged `parameters` assigns, as with papermill."""
+def parameter_names(notebook: NotebookNode) -> list[str]:
+    """Returns the names that the cell tagged `parameters` assigns, as with papermill."""
     cell = _parameter_cell(notebook)
     return re.findall(r"^(\w+)\s*(?::[^=\n]+)?=(?!=)", cell.source, re.MULTILINE) if cell else []
 
 
-def set_parameters(notebook: Any, parameters: Mapping[str, Any]) -> None:
+def set_parameters(notebook: NotebookNode, parameters: Mapping[str, Any]) -> None:
     """Adds a cell after the defaults, for those of `parameters` that this notebook has."""
     lines = [
         f"{name} = {_literal(name, parameters[name])}"
@@ -63,14 +64,14 @@ def _literal(name: str, value: Any) -> str:
 
 
 class _ThisPython(AsyncKernelManager):
-    """Whatever kernel the notebook names, it runs where nbpkg is installed."""
+    """Runs a notebook where nbpkg is installed, whatever kernel it names."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
 
 
-def execute(notebook: Any, path: Path, device: str | None, timeout: int) -> None:
-    """Runs it in its own folder. `timeout` is for each cell."""
+def execute(notebook: NotebookNode, path: Path, device: str | None, timeout: int) -> None:
+    """Runs a notebook in its own folder. `timeout` is for each cell."""
     started: list[int] = []
     client = NotebookClient(
         notebook,
@@ -85,12 +86,16 @@ def execute(notebook: Any, path: Path, device: str | None, timeout: int) -> None
     )
     # A backend that was chosen for scripts would keep the plots out of the page.
     environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+    if device:
+        environment["NBPKG_DEVICE"] = device
     try:
-        client.execute(cwd=str(path.parent), env=environment | ({"NBPKG_DEVICE": device} if device else {}))
+        client.execute(cwd=str(path.parent), env=environment)
     except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
         if isinstance(error, CellExecutionError):
             cause = f"raised {error.ename}: {_COLOURS.sub('', error.evalue)}"
+        elif isinstance(error, DeadKernelError):
+            cause = "killed its kernel."
         else:
-            cause = "killed its kernel." if isinstance(error, DeadKernelError) else f"took over {timeout} s."
+            cause = f"took over {timeout} s."
         index = started[-1] if started else 0
         raise Error(f"Cell {index + 1} of {path.name} {cause}\n\n{notebook.cells[index].source}") from error

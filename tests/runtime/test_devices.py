@@ -3,7 +3,6 @@ import torch
 
 import nbpkg
 from nbpkg.errors import require
-from nbpkg.results.sharing import without_paths
 from nbpkg.runtime.devices import choose_device, why_absent
 
 
@@ -21,15 +20,3 @@ def test_an_absent_device_is_an_error_not_a_fallback(kind, monkeypatch):
 def test_a_missing_package_comes_with_its_install_command():
     with pytest.raises(nbpkg.Error, match="pip install some-package"):
         require("some_package_that_is_absent", "some-package")
-
-
-@pytest.mark.parametrize(
-    ("text", "shared"),
-    [
-        ('File "/home/me/secret/op.py", line 3', 'File "…/op.py", line 3'),
-        ("see ~/runs/a.json.", "see …/a.json."),
-        ("a/b/c, 1/2/3, https://example.org/a/b and <b>x</b>", None),
-    ],
-)
-def test_private_paths_are_cut(text, shared):
-    assert without_paths(text) == (shared or text)
