@@ -7,9 +7,11 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from nbpkg.runtime.cann import AUTOLOAD, NO_CANN, cann_is_loadable
 
@@ -24,6 +26,13 @@ def about(kind):
     return f"{torch.get_device_module(kind).device_count()} × {devices.device_name(devices.choose_device(kind))}"
 print(json.dumps({"cuda_build": bool(torch.version.cuda), **{kind: about(kind) for kind in devices.KINDS}}))
 """
+_PRIVATE_NAMES = """
+import json, sys
+from nbpkg.runtime import private
+checks = {"torch": private.torch_problems, "megatron-core": private.megatron_problems}
+for package in sys.argv[1:]:
+    print("\\nchecked", json.dumps([package, checks[package]()]), flush=True)
+"""
 _TRIAL = """
 import sys, nbpkg, torch
 device = nbpkg.choose_device(sys.argv[1] or None)
@@ -34,19 +43,31 @@ print(nbpkg.sweep("group_points", grid=grid, device=device))
 """
 
 
-def _run(program: str, *arguments: str, **environment: str) -> tuple[str, str]:
-    """What it printed, and why it failed if it did."""
+class Finding(NamedTuple):
+    """One line of the doctor's report."""
+
+    topic: str
+    text: str
+
+
+class _Outcome(NamedTuple):
+    printed: str
+    failure: str  # empty if all went well
+
+
+def _run(program: str, *arguments: str, **environment: str) -> _Outcome:
+    """Runs a program in another Python, and returns what it printed, and why it failed if it did."""
     command = [sys.executable, "-c", program, *arguments]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, timeout=_TIMEOUT_S, env=os.environ | environment
         )
     except subprocess.TimeoutExpired:
-        return "", f"no answer in {_TIMEOUT_S} s"
+        return _Outcome("", f"no answer in {_TIMEOUT_S} s")
+    if done.returncode == 0:
+        return _Outcome(done.stdout.strip(), "")
     errors = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", done.stderr, re.MULTILINE)
-    return done.stdout.strip(), (errors[-1] if errors else f"exit code {done.returncode}") * bool(
-        done.returncode
-    )
+    return _Outcome(done.stdout.strip(), errors[-1] if errors else f"exit code {done.returncode}")
 
 
 def installed_versions() -> dict[str, str]:
@@ -69,7 +90,7 @@ def _cann() -> str:
 def mismatches(
     versions: dict[str, str], python: tuple[int, ...], cann: bool, cuda_build: bool
 ) -> Iterator[str]:
-    """Each with its fix."""
+    """Yields a sentence for each way in which the installed versions do not fit, with its fix."""
     number = {name: tuple(map(int, re.findall(r"\d+", text)[:3])) for name, text in versions.items()}
     torch, plain = number.get("torch", ()), versions.get("torch", "").partition("+")[0]
     if torch < (2, 7):
@@ -93,26 +114,57 @@ def mismatches(
         yield "megatron-core 0.17 and later need Python 3.12. Run: pip install megatron-core==0.16.1"
 
 
-def examine(device: str | None) -> Iterator[tuple[str, str]]:
-    """Topics and findings. The topic "unusable" comes only if the device that was asked for cannot be used."""
-    asked, versions = device or os.environ.get("NBPKG_DEVICE", ""), installed_versions()
-    yield "python", f"{platform.python_version()} on {platform.machine()}"
-    yield "CANN", _cann()
-    yield from ((name, versions.get(name, "not installed")) for name in _PACKAGES)
-    _, bare = _run("import torch", **{AUTOLOAD: "1"})
-    safely = {AUTOLOAD: "0"} if bare else {}
-    printed, failure = _run(_DEVICES, **safely)
+def check_private_names(packages: list[str], environment: dict[str, str]) -> list[Finding]:
+    """Tries out the private names that nbpkg rests on, in "torch" and perhaps "megatron-core"."""
+    printed, failure = _run(_PRIVATE_NAMES, *packages, **environment)
+    checked = dict(json.loads(line) for line in re.findall(r"(?m)^checked (.+)", printed))
+    findings = [Finding("problem", problem) for problems in checked.values() for problem in problems]
+    if unchecked := [package for package in packages if package not in checked]:
+        text = f"The private names of {' and '.join(unchecked)} cannot be checked: {failure}"
+        findings.append(Finding("problem", text))
+    if sound := [package for package, problems in checked.items() if not problems]:
+        findings.append(Finding("private names", f"Those of {' and '.join(sound)} hold."))
+    return findings
+
+
+def _check_devices(
+    versions: dict[str, str], bare_failure: str, environment: dict[str, str]
+) -> Iterator[Finding]:
+    printed, failure = _run(_DEVICES, **environment)
     devices = {} if failure else json.loads(printed.splitlines()[-1])
-    problems = list(
-        mismatches(versions, sys.version_info[:2], cann_is_loadable(), devices.pop("cuda_build", False))
-    )
-    yield from devices.items()
+    cuda_build = devices.pop("cuda_build", False)
+    for kind, about in devices.items():
+        yield Finding(kind, about)
+    for problem in mismatches(versions, sys.version_info[:2], cann_is_loadable(), cuda_build):
+        yield Finding("problem", problem)
     if failure:
-        problems.append(f"torch does not load: {failure}. Reinstall it.")
-    elif bare:
-        problems.append(f"A bare `import torch` fails: {bare}\nUntil that is mended, set {AUTOLOAD}=0.")
-    yield from (("problem", problem) for problem in problems)
-    printed, failure = _run(_TRIAL, asked, **safely)
-    yield from (("trial", line) for line in printed.splitlines())
+        yield Finding("problem", f"torch does not load: {failure}. Reinstall it.")
+    elif bare_failure:
+        advice = f"Until that is mended, set {AUTOLOAD}=0."
+        yield Finding("problem", f"A bare `import torch` fails: {bare_failure}\n{advice}")
+
+
+def _try_out(device: str, environment: dict[str, str]) -> Iterator[Finding]:
+    printed, failure = _run(_TRIAL, device, **environment)
+    for line in printed.splitlines():
+        yield Finding("trial", line)
     if failure:
-        yield "unusable" if asked and "Profile" not in printed else "problem", failure
+        unusable = device and "Profile" not in printed
+        yield Finding("unusable" if unusable else "problem", failure)
+
+
+def examine(device: str | None) -> Iterator[Finding]:
+    """Yields the report. The topic "unusable" comes only if the device that was asked for cannot be used."""
+    versions = installed_versions()
+    yield Finding("python", f"{platform.python_version()} on {platform.machine()}")
+    yield Finding("CANN", _cann())
+    for name in _PACKAGES:
+        yield Finding(name, versions.get(name, "not installed"))
+    bare_failure = _run("import torch", **{AUTOLOAD: "1"}).failure
+    environment = {AUTOLOAD: "0"} if bare_failure else {}
+    packages = ["torch", "megatron-core"] if "megatron-core" in versions else ["torch"]
+    with ThreadPoolExecutor(1) as pool:  # importing Megatron takes seconds, so the rest goes on meanwhile
+        private_names = pool.submit(check_private_names, packages, environment)
+        yield from _check_devices(versions, bare_failure, environment)
+        yield from _try_out(device or os.environ.get("NBPKG_DEVICE", ""), environment)
+        yield from private_names.result()

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from nbpkg.cli.doctor import mismatches
+from nbpkg.cli.doctor import check_private_names, mismatches
 from nbpkg.runtime.cann import AUTOLOAD, cann_is_loadable
+from nbpkg.runtime.private import _MEGATRON_NAMES
 
 GOOD = {
     "torch": "2.7.1+cpu",
@@ -13,6 +14,26 @@ GOOD = {
     "mx_driving": "26.2.0.post2",
     "megatron-core": "0.16.1",
 }
+BREAKS_SEQUENCE_NUMBERS = """
+import sys
+if "torch_problems" in " ".join(sys.orig_argv):
+    import torch
+    torch.autograd._get_sequence_nr = lambda: -9
+"""
+
+
+def fake_megatron(folder, without=None):
+    """Writes a megatron-core that imports at once, and has only the names that nbpkg replaces."""
+    sources = {"megatron.core": "__version__ = '0.16.1'\n", "megatron": ""}
+    for name, modules in _MEGATRON_NAMES.items():
+        for module in modules:
+            sources[module] = sources.get(module, "") + ("" if name == without else f"{name} = None\n")
+    for module, source in sources.items():
+        package = folder.joinpath(*module.split("."))
+        package.mkdir(parents=True, exist_ok=True)
+        (package / "__init__.py").write_text(source)
+    (info := folder / "megatron_core-0.16.1.dist-info").mkdir(exist_ok=True)
+    (info / "METADATA").write_text("Name: megatron-core\nVersion: 0.16.1\n")
 
 
 @pytest.fixture
@@ -39,12 +60,30 @@ def test_without_cann_we_work_on_the_cpu_and_say_so_once(python):
     assert "cannot be used" in (last := done.stderr.splitlines()[-1]) and "set_env.sh" in last
 
 
-def test_the_doctor_works_where_torch_does_not_import(python):
+def test_the_doctor_works_where_torch_does_not_import(python, tmp_path):
+    fake_megatron(tmp_path)
     done = python("-m", "nbpkg", "doctor")
     assert done.returncode == 0
     for words in ("bare `import torch` fails", "2.1.0 does not fit", "Profile [cpu]", "right in 8 cases"):
         assert words in done.stdout
-    assert python("-m", "nbpkg", "doctor", "--device", "npu").returncode == 1
+    assert "private names  Those of torch and megatron-core hold." in done.stdout
+
+
+def test_the_doctor_reports_changed_private_names_and_an_unusable_device(python, tmp_path):
+    fake_megatron(tmp_path, without="_GLOBAL_MEMORY_BUFFER")
+    (tmp_path / "sitecustomize.py").write_text(BREAKS_SEQUENCE_NUMBERS)
+    done = python("-m", "nbpkg", "doctor", "--device", "npu")
+    assert done.returncode == 1
+    problems = "\n".join(line for line in done.stdout.splitlines() if line.startswith("problem"))
+    assert "has changed autograd's sequence numbers" in problems
+    assert "no longer has `_GLOBAL_MEMORY_BUFFER`" in problems
+    assert " hold." not in done.stdout
+
+
+def test_a_private_name_that_is_gone_is_a_problem(tmp_path):
+    (tmp_path / "torch.py").write_text("__version__, nn = '9.0', None")
+    ((topic, text),) = check_private_names(["torch"], {"PYTHONPATH": str(tmp_path)})
+    assert topic == "problem" and "torch 9.0 lacks a private name" in text
 
 
 @pytest.mark.parametrize(
