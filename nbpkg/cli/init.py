@@ -10,9 +10,9 @@ _PACKAGE = Path(__file__).parents[1]
 
 def lay_down(folder: PathLike) -> list[Path]:
     """Copies the notebooks and their data into `folder`. If that would change a file, nothing is copied."""
-    home = (
-        _PACKAGE / "starter" if (_PACKAGE / "starter").is_dir() else _PACKAGE.parent
-    )  # a wheel, or a checkout
+    home = _PACKAGE / "starter"
+    if not home.is_dir():  # this is a checkout, and not a wheel
+        home = _PACKAGE.parent
     sources = [
         file
         for part in ("notebooks", "data")

@@ -8,12 +8,14 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Literal, cast, overload
 
 from torch import distributed
 
 from nbpkg.errors import Error, check_count, suggest
-from nbpkg.loading import AnyResult, load
+from nbpkg.kernels.result import Sweep
+from nbpkg.loading import load
+from nbpkg.profiling.result import Profile
 from nbpkg.runtime.processes import LOOPBACK, end_process
 
 _COMMANDS = ("profile", "sweep")
@@ -22,14 +24,31 @@ _RANK = (
 )
 
 
-def launch(command: str, *arguments: Any, processes: int, timeout: float = 3600) -> AnyResult:
-    """Runs `nbpkg profile` or `nbpkg sweep` on several processes of this machine, and returns the result.
+@overload
+def launch(
+    command: Literal["profile"], *arguments: object, processes: int, timeout: float = ...
+) -> Profile: ...
+@overload
+def launch(command: Literal["sweep"], *arguments: object, processes: int, timeout: float = ...) -> Sweep: ...
+@overload
+def launch(command: str, *arguments: object, processes: int, timeout: float = ...) -> Profile | Sweep: ...
+def launch(command: str, *arguments: object, processes: int, timeout: float = 3600) -> Profile | Sweep:
+    """Runs `nbpkg profile` or `nbpkg sweep` on several processes of this machine.
 
     Args:
         command: "profile" or "sweep".
         arguments: The rest of its command line, one word each.
         processes: One for each card, or on a CPU any number. They talk over loopback.
         timeout: In seconds. Past it, or if a rank dies, every process is ended and an error says why.
+
+    Returns:
+        One result for all the ranks: a Profile for "profile", and a Sweep for "sweep".
+
+    Example:
+        >>> words = ["group_points", "--implementation", "torch", "--grid", "C=3,4", "--device", "cpu"]
+        >>> result = nbpkg.launch("sweep", *words, processes=2)
+        >>> result.ok, result.meta["ranks"]
+        (True, 2)
     """
     if command not in _COMMANDS:
         raise Error(f"Cannot launch {command!r}. {suggest(command, _COMMANDS)}")
@@ -42,30 +61,47 @@ def launch(command: str, *arguments: Any, processes: int, timeout: float = 3600)
         store = distributed.TCPStore(
             host, port, is_master=True, master_listen_fd=listener.detach(), use_libuv=False
         )
-        shared = {"MASTER_ADDR": host, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-        shared |= {"WORLD_SIZE": str(processes), "PYTHONPATH": os.pathsep.join(sys.path), **LOOPBACK}
-        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}
-        words, started = [command, *map(str, arguments), "-o", str(folder / "result.json")], []
+        environment = _environment(host, store.port, processes)
+        words = [command, *map(str, arguments), "-o", str(folder / "result.json")]
+        started = []
         for rank in map(str, range(processes)):
             log = stack.enter_context((folder / rank).open("w"))
-            environment = threads | dict(os.environ) | shared | {"RANK": rank, "LOCAL_RANK": rank}
-            options: dict[str, Any] = {
-                "stdin": subprocess.PIPE,
-                "stdout": log,
-                "stderr": log,
-                "start_new_session": True,
-            }
-            started.append(
-                subprocess.Popen([sys.executable, "-c", _RANK, *words], env=environment, **options)
+            process = subprocess.Popen(
+                [sys.executable, "-c", _RANK, *words],
+                env=environment | {"RANK": rank, "LOCAL_RANK": rank},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
-            stack.callback(end_process, started[-1])
+            stack.callback(end_process, process)
+            started.append(process)
         _wait(started, folder, timeout)
-        return load(folder / "result.json")
+        return cast(Profile | Sweep, load(folder / "result.json"))
+
+
+def _environment(host: str, port: int, processes: int) -> dict[str, str]:
+    """Returns the variables that all ranks share."""
+    threads = max(1, (os.cpu_count() or 1) // processes)
+    return {
+        "OMP_NUM_THREADS": str(threads),  # unless the user has set it
+        **os.environ,
+        **LOOPBACK,
+        "MASTER_ADDR": host,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": str(processes),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
 
 
 def _wait(started: list[subprocess.Popen[bytes]], folder: Path, timeout: float) -> None:
+    """Waits until all ranks have ended or one has failed, and raises unless they left a result."""
     deadline = time.monotonic() + timeout
-    while not any(codes := [process.poll() for process in started]) and None in codes:
+    while True:
+        codes = [process.poll() for process in started]
+        if any(codes) or None not in codes:
+            break
         if time.monotonic() > deadline:
             raise Error(f"The ranks did not finish in {timeout:g} s, and were ended.")
         time.sleep(0.05)

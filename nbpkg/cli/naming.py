@@ -14,13 +14,21 @@ from nbpkg.examples.catalogue import NAMES, example
 def find_object(name: str) -> Any:
     """Imports `module:name` or `folder/file.py:name`. As with `python -m`, the current folder is searched."""
     module, _, attribute = name.rpartition(":")
-    folder = Path(module).parent if module.endswith(".py") else Path()
-    if (place := str(folder.resolve())) not in sys.path:
+    folder = Path()
+    if module.endswith(".py"):
+        folder, module = Path(module).parent, Path(module).stem
+    place = str(folder.resolve())
+    if place not in sys.path:
         sys.path.insert(0, place)
     try:
-        return pkgutil.resolve_name(f"{Path(module).stem if module.endswith('.py') else module}:{attribute}")
+        return pkgutil.resolve_name(f"{module}:{attribute}")
     except Exception as error:
         raise Error(f"Cannot load {name}: {describe(error)}") from error
+
+
+def name_or_object(name: str | None) -> Any:
+    """Returns the object that `module:name` stands for, and any other name as it is."""
+    return find_object(name) if name and ":" in name else name
 
 
 def named_model(name: str) -> tuple[nn.Module, Any]:
@@ -32,7 +40,8 @@ def named_model(name: str) -> tuple[nn.Module, Any]:
 
         return open_model(name)
     found = find_object(name)
-    found = found() if callable(found) and not isinstance(found, nn.Module) else found
+    if callable(found) and not isinstance(found, nn.Module):
+        found = found()
     if not isinstance(found, tuple | list) or len(found) != 2:
         raise Error(f"{name} must give (model, inputs), and gives a {type(found).__name__}.")
     return found[0], found[1]

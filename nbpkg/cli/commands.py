@@ -1,0 +1,124 @@
+"""What each command does with its arguments. Each imports what it needs, so that `--help` stays quick."""
+
+from argparse import Namespace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import nbpkg
+from nbpkg.errors import Error
+from nbpkg.runtime.files import same_file
+
+_TOPIC_WIDTH = 15
+
+
+def _refuse_overwrite(out: str, *others: str | None) -> None:
+    if any(other and same_file(out, other) for other in others):
+        raise Error(f"This command already uses {out}. Name another file to write.")
+
+
+def report(args: Namespace) -> int:
+    parameters = dict(args.parameter)
+    print(
+        nbpkg.report(args.notebook, args.out, parameters=parameters, device=args.device, timeout=args.timeout)
+    )
+    return 0
+
+
+def sweep(args: Namespace) -> int:
+    from nbpkg.cli.naming import name_or_object
+    from nbpkg.runtime import ranks
+
+    with ranks.joined(args.device) as device:
+        result = nbpkg.sweep(
+            name_or_object(args.kernel),
+            implementation=name_or_object(args.implementation),
+            grid=dict(args.grid) or None,
+            device=device,
+            seed=args.seed,
+            accumulate=args.accumulate,
+            rules=args.rules,
+            deterministic=args.deterministic,
+            isolate=args.isolate,
+            timeout=args.timeout,
+            resume=args.resume,
+        )
+        if ranks.index() != 0:
+            return 0
+        print(f"Saved {result.save(args.out)}")
+    result.assert_ok()
+    print(result)
+    return 0
+
+
+def profile(args: Namespace) -> int:
+    from nbpkg.cli.naming import named_model
+    from nbpkg.profiling.collectives import measure_collectives
+    from nbpkg.runtime import ranks
+
+    _refuse_overwrite(args.out, args.model)
+    for_a_plan = Path(args.model).is_file()
+    with ranks.joined(args.device) as device:
+        options: dict[str, Any] = {
+            "device": device,
+            "dtype": args.dtype,
+            "repeats": args.repeats,
+            "seed": args.seed,
+            "operators": args.operators,
+        }
+        if for_a_plan:
+            from nbpkg.planning.measure import profile_layers
+
+            result = profile_layers(args.model, dict(args.grid), **options)
+        else:
+            result = nbpkg.profile(*named_model(args.model), grid=dict(args.grid) or None, **options)
+        if for_a_plan or ranks.count() > 1:
+            result._add_collectives(measure_collectives(device))
+        if ranks.index() == 0:
+            print(result, result.table.to_string(index=False), f"Saved {result.save(args.out)}", sep="\n")
+    measured = (result.totals.status == "ok").any()
+    return 0 if measured and not result.meta["interrupted"] else 1
+
+
+def plan(args: Namespace) -> int:
+    _refuse_overwrite(args.out, args.file, args.profile, args.write_script)
+    if args.write_script:
+        _refuse_overwrite(args.write_script, args.file, args.profile)
+    result = nbpkg.plan(
+        args.file,
+        devices=args.devices,
+        memory_gib=args.memory_gib,
+        global_batch=args.global_batch,
+        seq_length=args.seq_length,
+        profile=args.profile,
+        dtype=args.dtype,
+        vocab_size=args.vocab_size,
+        hardware=dict(args.hardware),
+    )
+    best, flags = result.table.head(10).to_string(), result.flags(args.row)
+    print(result, best, flags, f"Saved {result.save(args.out)}", sep="\n")
+    if args.write_script:
+        print(f"Saved {result.write_script(args.write_script, args.row)}")
+    return 0 if result.table.fits.any() else 1
+
+
+def doctor(args: Namespace) -> int:
+    from nbpkg.cli.doctor import examine
+
+    exit_code = 0
+    for topic, text in examine(args.device):
+        indented = text.replace("\n", "\n" + " " * _TOPIC_WIDTH)
+        print(topic.ljust(_TOPIC_WIDTH) + indented, flush=True)
+        if topic == "unusable":
+            exit_code = 1
+    return exit_code
+
+
+def init(args: Namespace) -> int:
+    from nbpkg.cli.init import lay_down
+
+    print(*lay_down(args.folder), sep="\n")
+    needed = {"jupyterlab": "jupyterlab", "megatron": "megatron-core", "transformers": "transformers"}
+    if missing := [package for module, package in needed.items() if not find_spec(module)]:
+        print(f"To run them all: pip install {' '.join(missing)}")
+    return 0
