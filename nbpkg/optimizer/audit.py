@@ -1,42 +1,71 @@
 """`nbpkg.audit`."""
 
 from collections import defaultdict
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from nbpkg.errors import Error, check_count
 from nbpkg.optimizer.depth import Depths, find_depths
-from nbpkg.optimizer.groups import RECIPES
+from nbpkg.optimizer.groups import RECIPES, Recipe
 from nbpkg.optimizer.layers import Stated
-from nbpkg.optimizer.result import FINDINGS, Audit
+from nbpkg.optimizer.result import FINDINGS, Audit, AuditMeta, CurveFields, LayerRate
 from nbpkg.optimizer.schedule import curve_of, look_ahead
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime.devices import CPU
 
-Row = dict[str, Any]
+
+@dataclass
+class _Row:
+    """One tensor. It has no depth if the model lacks it, and no group or rate if the optimizer does."""
+
+    parameter: str
+    size: int
+    depth: int | None = None
+    layer: str = ""
+    group_index: int | None = None
+    group: str = ""
+    lr: float | None = None
+    weight_decay: float | None = None
+    holds: dict[str, bool] = field(default_factory=dict)  # by the name of a finding
+
+    def findings(self) -> list[str]:
+        """Returns the findings that hold, the gravest first."""
+        if self.holds["frozen"] and not self.holds["not in the model"]:
+            return ["frozen"]
+        return [name for name in FINDINGS if self.holds.get(name)]
 
 
 def audit(
     model: nn.Module,
     optimizer: Optimizer,
-    scheduler: Any = None,
+    scheduler: LRScheduler | None = None,
     *,
     min_lr: float | None = None,
     steps: int | None = None,
     layers: Stated | None = None,
 ) -> Audit:
-    """What an optimizer, ours or not, will do to each parameter. Nothing is changed.
+    """Shows what an optimizer, ours or not, will do to each parameter. Nothing is changed.
 
     Args:
         model: The model that it trains.
-        optimizer: Under a scheduler, `lr` is the rate that the schedule scales, and not today's.
+        optimizer: Any optimizer. Under a scheduler, `lr` is the rate that the schedule scales, not today's.
         scheduler: Lets the result plot each layer's rate by step.
         min_lr: Rates below it are a finding. By default, the config's.
         steps: How far to follow a scheduler that does not tell its length. By default 1000.
         layers: As in `create_optimizer`.
+
+    Returns:
+        An Audit, whose `table` has each parameter's rate, weight decay and findings.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> result = nbpkg.audit(model, torch.optim.SGD([model.weight], lr=0.1))
+        >>> result.ok, dict(zip(result.table.parameter, result.table.status))
+        (False, {'bias': 'left out', 'weight': 'ok'})
     """
     if not hasattr(optimizer, "param_groups"):
         raise Error(f"The optimizer must have `param_groups`, and a {type(optimizer).__name__} has none.")
@@ -44,83 +73,111 @@ def audit(
         raise Error("The scheduler does not drive this optimizer.")
     if steps is not None:
         check_count("steps", steps)
-    recipe, curve = RECIPES.get(optimizer, {}), curve_of(scheduler)
-    depths = find_depths(model, recipe.get("layers") if layers is None else layers)
+    recipe, curve = RECIPES.get(optimizer, Recipe()), curve_of(scheduler)
+    depths = find_depths(model, recipe.layers if layers is None else layers)
     if min_lr is None:
-        min_lr = recipe.get(
-            "min_lr", curve.floor * optimizer.defaults["lr"] if curve else getattr(scheduler, "eta_min", 0)
-        )
+        min_lr = _lowest_rate(optimizer, scheduler) if recipe.min_lr is None else recipe.min_lr
     rows = _rows(model, optimizer.param_groups, depths)
-    _judge(rows, len(depths.names) - 1, min_lr)
-    rates = {} if scheduler is None else look_ahead(scheduler, steps)
-    used = {(row["depth"], row["index"]): row["layer"] for row in rows if "index" in row and "depth" in row}
-    schedule = [
-        {"layer": layer, "depth": depth, "step": step, "lr": of_groups[index]}
-        for (depth, index), layer in sorted(used.items())
-        for step, of_groups in rates.items()
-    ]
+    _judge_rates(rows, len(depths.names) - 1, min_lr)
+    schedule = [] if scheduler is None else _schedule(rows, look_ahead(scheduler, steps))
     device = next((p.device for p in model.parameters() if not p.is_meta), CPU)
-    meta = provenance(device, None) | {
+    meta: AuditMeta = {
+        **provenance(device, None),
         "model": type(model).__name__,
         "optimizer": type(optimizer).__name__,
         "layers": depths.names,
         "guesses": depths.guesses,
         "min_lr": float(min_lr),
-        "curve": asdict(curve) if curve else None,
+        "curve": cast(CurveFields, asdict(curve)) if curve else None,
     }
+    return Audit._from_rows(_table(rows), schedule, meta)
+
+
+def _lowest_rate(optimizer: Optimizer, scheduler: LRScheduler | None) -> float:
+    """Returns the rate at which the scheduler ends, or 0 if it does not tell."""
+    if curve := curve_of(scheduler):
+        return curve.floor * optimizer.defaults["lr"]
+    return getattr(scheduler, "eta_min", 0)
+
+
+def _schedule(rows: list[_Row], rates: dict[int, list[float]]) -> list[LayerRate]:
+    layers = {}
+    for row in rows:
+        if row.depth is not None and row.group_index is not None:
+            layers[row.depth, row.group_index] = row.layer
+    return [
+        LayerRate(layer=layer, depth=depth, step=step, lr=by_group[index])
+        for (depth, index), layer in sorted(layers.items())
+        for step, by_group in rates.items()
+    ]
+
+
+def _table(rows: list[_Row]) -> list[dict[str, Any]]:
+    """Returns the cells of each row, those with the gravest findings first."""
+    table = []
+    for row in rows:
+        found = row.findings()
+        table.append({**vars(row), "status": found[0] if found else "ok", "findings": "; ".join(found)})
     order = [*FINDINGS, "ok"]
-    return Audit._from_rows(sorted(rows, key=lambda row: order.index(row["status"])), schedule, meta)
+    return sorted(table, key=lambda cells: order.index(cells["status"]))
 
 
-def _rows(model: nn.Module, groups: list[dict[str, Any]], depths: Depths) -> list[Row]:
-    homes, tensors = defaultdict(list), {}
+def _rows(model: nn.Module, groups: list[dict[str, Any]], depths: Depths) -> list[_Row]:
+    """Returns a row for each parameter of the model, and then for each other tensor of the optimizer."""
+    tensors: dict[int, tuple[str, Tensor]] = {id(p): (name, p) for name, p in model.named_parameters()}
+    in_model = set(tensors)
+    group_indices = defaultdict(list)
     for index, group in enumerate(groups):
         for place, tensor in enumerate(group["params"]):
-            homes[id(tensor)].append(index)
-            tensors[id(tensor)] = f"param_groups[{index}][{place}]", tensor
+            group_indices[id(tensor)].append(index)
+            if id(tensor) not in in_model:
+                tensors[id(tensor)] = f"param_groups[{index}][{place}]", tensor
     rows = []
-    named = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}
-    for key, (name, tensor) in (
-        named | {key: pair for key, pair in tensors.items() if key not in named}
-    ).items():
-        row: Row = {"parameter": name, "size": tensor.numel()}
-        if key in named:
-            row |= {"depth": depths.of[key], "layer": depths.names[depths.of[key]]}
-        if indices := homes[key]:
+    for key, (name, tensor) in tensors.items():
+        row, indices = _Row(name, tensor.numel()), group_indices[key]
+        if key in in_model:
+            row.depth = depths.of[key]
+            row.layer = depths.names[row.depth]
+        if indices:
             group = groups[indices[0]]
-            rate = next(
-                (group[each] for each in ("max_lr", "initial_lr", "lr") if group.get(each) is not None), "nan"
-            )
-            row |= {"index": indices[0], "group": str(group.get("name", indices[0])), "lr": float(rate)}
-            row["weight_decay"] = float(group.get("weight_decay", 0))
-        row["holds"] = {
+            row.group_index = indices[0]
+            row.group = str(group.get("name", indices[0]))
+            row.lr = _peak_rate(group)
+            row.weight_decay = float(group.get("weight_decay", 0))
+        row.holds = {
             "left out": tensor.requires_grad and not indices,
-            "not in the model": key not in named,
+            "not in the model": key not in in_model,
             "duplicated": len(indices) > 1,
             "frozen": not tensor.requires_grad,
-            "decayed norm": key in depths.norms and row.get("weight_decay", 0) > 0,
+            "decayed norm": key in depths.norms and (row.weight_decay or 0) > 0,
             "unapplied lr_scale": bool(indices) and _ignores_scale(groups, indices[0]),
         }
         rows.append(row)
     return rows
 
 
+def _peak_rate(group: dict[str, Any]) -> float:
+    for key in ("max_lr", "initial_lr", "lr"):
+        if group.get(key) is not None:
+            return float(group[key])
+    return float("nan")
+
+
 def _ignores_scale(groups: list[dict[str, Any]], index: int) -> bool:
     return groups[index].get("lr_scale", 1) != 1 and len({float(group["lr"]) for group in groups}) == 1
 
 
-def _judge(rows: list[Row], head: int, min_lr: float) -> None:
-    trained = [row for row in rows if "lr" in row and "depth" in row and not row["holds"]["frozen"]]
-    lowest = min((row["lr"] for row in trained), default=0)
+def _judge_rates(rows: list[_Row], head: int, min_lr: float) -> None:
+    """Adds the findings about the rate to the row of each parameter that is trained."""
+    trained = [
+        (row, row.lr, row.depth)
+        for row in rows
+        if row.lr is not None and row.depth is not None and not row.holds["frozen"]
+    ]
+    lowest = min((lr for _, lr, _ in trained), default=0)
     # Only a layer with a faster one before it is out of order; a head that is merely slow is a choice.
-    faster = min((row["depth"] for row in trained if row["lr"] > lowest), default=head)
-    for row in trained:
-        row["holds"] |= {
-            "late layer at the lowest rate": row["lr"] == lowest and row["depth"] > max(faster, head / 2),
-            "zero rate": row["lr"] == 0,
-            "below min_lr": row["lr"] < min_lr,
-        }
-    for row in rows:
-        found = [name for name in FINDINGS if row["holds"].get(name)]
-        found = ["frozen"] if "frozen" in found and "not in the model" not in found else found
-        row |= {"status": found[0] if found else "ok", "findings": "; ".join(found)}
+    first_faster = min((depth for _, lr, depth in trained if lr > lowest), default=head)
+    for row, lr, depth in trained:
+        row.holds["late layer at the lowest rate"] = lr == lowest and depth > max(first_faster, head / 2)
+        row.holds["zero rate"] = lr == 0
+        row.holds["below min_lr"] = lr < min_lr

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple, TypedDict, cast
 
 from nbpkg.errors import Error, suggest
 from nbpkg.optimizer.curves import SHAPES
@@ -18,7 +18,34 @@ Reader = Callable[[str, Any], Any]
 
 
 class ConfigError(Error, ValueError):
-    pass
+    """A config's key is missing, misplaced or out of range."""
+
+
+class Key(NamedTuple):
+    """How a key is read, and a value to show when it is missing. One with no example is optional."""
+
+    read: Reader
+    example: str = ""
+
+
+class Settings(TypedDict, total=False):
+    """The keys that a config sets, checked. docs/optimizer.md says what each means."""
+
+    optimizer: str
+    learning_rate: float
+    weight_decay: float
+    betas: list[float]
+    momentum: float
+    head_lr: float
+    layer_decay: float
+    no_weight_decay: bool
+    mae_assignment: bool
+    fused: bool
+    lr_scheduler: str
+    epochs: float
+    warmup_epochs: float
+    min_lr: float
+    accum_iter: float
 
 
 def _number(expected: str, fits: Callable[[float], bool]) -> Reader:
@@ -36,7 +63,8 @@ def _number(expected: str, fits: Callable[[float], bool]) -> Reader:
 
 def _one_of(kind: str, names: Iterable[str]) -> Reader:
     def read(key: str, value: Any) -> str:
-        if (name := unicodedata.normalize("NFKC", str(value)).strip().lower().replace("-", "_")) not in names:
+        name = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("-", "_")
+        if name not in names:
             raise ConfigError(f"Unsupported {kind}: {value!s:.60} (in `{key}`). {suggest(name, names)}")
         return name
 
@@ -52,44 +80,38 @@ def _betas(key: str, value: Any) -> list[float]:
 
 
 def _switch(key: str, value: Any) -> bool:
-    words = {
-        "true": True,
-        "yes": True,
-        "on": True,
-        "1": True,
-        "false": False,
-        "no": False,
-        "off": False,
-        "0": False,
-    }
-    if (word := str(value).strip().lower()) not in words:
-        raise ConfigError(f"`{key}` is {value!r:.60}. It must be true or false.")
-    return words[word]
+    word = str(value).strip().lower()
+    if word in ("true", "yes", "on", "1"):
+        return True
+    if word in ("false", "no", "off", "0"):
+        return False
+    raise ConfigError(f"`{key}` is {value!r:.60}. It must be true or false.")
 
 
-_POSITIVE, _NOT_NEGATIVE = _number("above 0", lambda x: x > 0), _number("of 0 or more", lambda x: x >= 0)
+_POSITIVE = _number("above 0", lambda x: x > 0)
+_NOT_NEGATIVE = _number("of 0 or more", lambda x: x >= 0)
 _FRACTION = _number("from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
-# How each key is read, and a value to show when it is missing. Those with no example are optional.
-OPTIMIZER: dict[str, tuple[Reader, str]] = {
-    "optimizer": (_one_of("optimizer", ["adamw", "sgd"]), "adamw"),
-    "learning_rate": (_POSITIVE, "1e-4"),
-    "weight_decay": (_NOT_NEGATIVE, "0.05"),
-    "betas": (_betas, "[0.9, 0.999]"),
-    "momentum": (_FRACTION, ""),
-    "head_lr": (_NOT_NEGATIVE, ""),
-    "layer_decay": (_number("above 0 and at most 1", lambda x: 0 < x <= 1), ""),
-    "no_weight_decay": (_switch, ""),
-    "mae_assignment": (_switch, ""),
-    "fused": (_switch, ""),
+OPTIMIZER: dict[str, Key] = {
+    "optimizer": Key(_one_of("optimizer", ["adamw", "sgd"]), "adamw"),
+    "learning_rate": Key(_POSITIVE, "1e-4"),
+    "weight_decay": Key(_NOT_NEGATIVE, "0.05"),
+    "betas": Key(_betas, "[0.9, 0.999]"),
+    "momentum": Key(_FRACTION),
+    "head_lr": Key(_NOT_NEGATIVE),
+    "layer_decay": Key(_number("above 0 and at most 1", lambda x: 0 < x <= 1)),
+    "no_weight_decay": Key(_switch),
+    "mae_assignment": Key(_switch),
+    "fused": Key(_switch),
 }
-SCHEDULE: dict[str, tuple[Reader, str]] = {
-    "lr_scheduler": (_one_of("scheduler", SHAPES), "cosine"),
+SCHEDULE: dict[str, Key] = {
+    "lr_scheduler": Key(_one_of("scheduler", SHAPES), "cosine"),
     "learning_rate": OPTIMIZER["learning_rate"],
-    "epochs": (_POSITIVE, "100"),
-    "warmup_epochs": (_NOT_NEGATIVE, "5"),
-    "min_lr": (_NOT_NEGATIVE, "1e-6"),
-    "accum_iter": (_number("that is whole, and 1 or more", lambda x: x >= 1 and x % 1 == 0), ""),
+    "epochs": Key(_POSITIVE, "100"),
+    "warmup_epochs": Key(_NOT_NEGATIVE, "5"),
+    "min_lr": Key(_NOT_NEGATIVE, "1e-6"),
+    "accum_iter": Key(_number("that is whole, and 1 or more", lambda x: x >= 1 and x % 1 == 0)),
 }
+# A key is not needed where another has this value.
 _NOT_NEEDED = {"betas": ("optimizer", "sgd"), "min_lr": ("lr_scheduler", "constant")}
 _OTHER_NAMES = {
     "learning_rate": "lr base_lr",
@@ -102,13 +124,25 @@ _OTHER_NAMES = {
 
 
 def load_config(path: PathLike) -> dict[str, Any]:
-    """Reads a YAML, JSON or TOML file, and checks our keys in its `training` section. The rest is kept."""
+    """Reads a config, and checks our keys in its `training` section.
+
+    Args:
+        path: A YAML, JSON or TOML file. docs/optimizer.md lists the keys.
+
+    Returns:
+        The whole document, with our keys in their plain form. Other keys and sections are kept as they are.
+
+    Example:
+        >>> training = nbpkg.load_config("data/finetune.yaml")["training"]
+        >>> training["optimizer"], training["learning_rate"]
+        ('adamw', 0.002)
+    """
     document = _with_section(read_document(path))
     scheduled = "lr_scheduler" in document["training"]
-    keys = OPTIMIZER | {
-        key: (read, example * scheduled) for key, (read, example) in SCHEDULE.items() if key not in OPTIMIZER
-    }
-    return document | {"training": dict(document["training"]) | settings(document, keys)}
+    keys = dict(OPTIMIZER)
+    for name, key in SCHEDULE.items():
+        keys.setdefault(name, key if scheduled else Key(key.read))
+    return {**document, "training": {**document["training"], **settings(document, keys)}}
 
 
 def _with_section(document: Any) -> dict[str, Any]:
@@ -116,17 +150,17 @@ def _with_section(document: Any) -> dict[str, Any]:
         raise ConfigError(
             f"A config must map keys to values, with ours under `training`. Got {document!r:.60}."
         )
-    if "training" not in document and document.keys() & OPTIMIZER.keys() >= {"learning_rate"}:
+    if "training" not in document and "learning_rate" in document:
         return {"training": document}
     if not isinstance(document.get("training"), Mapping):
         advice = "Indent its keys under it." if "training" in document else ""
-        if near := _near("training", document):
+        if near := _misspelling_of("training", document):
             advice = f"Rename `{near}` to `training`."
         raise ConfigError(f"The config has no `training` section. {advice}".strip())
     return dict(document)
 
 
-def _near(key: str, given: Iterable[Any]) -> str | None:
+def _misspelling_of(key: str, given: Iterable[Any]) -> str | None:
     others = {
         str(name).lower().replace("-", "_"): str(name)
         for name in given
@@ -137,16 +171,17 @@ def _near(key: str, given: Iterable[Any]) -> str | None:
     return others[found[0]] if found else None
 
 
-def settings(config: Config, keys: dict[str, tuple[Reader, str]]) -> dict[str, Any]:
-    """Those of `keys` that the config sets, checked."""
+def settings(config: Config, keys: dict[str, Key]) -> Settings:
+    """Returns those of `keys` that the config sets, checked."""
     document = _with_section(read_document(config) if isinstance(config, str | os.PathLike) else config)
-    section, found = document["training"], dict[str, Any]()
+    section = document["training"]
+    found: dict[str, Any] = {}
     for key, (read, example) in keys.items():
         other, choice = _NOT_NEEDED.get(key, (key, ""))
         needed = example and found.get(other) != choice
         if section.get(key) is not None:
             found[key] = read(key, section[key])
-        elif near := _near(key, section):
+        elif near := _misspelling_of(key, section):
             raise ConfigError(f"`training` has `{near}` but no `{key}`. Rename it to `{key}`.")
         elif key in document and (needed or key in ("layer_decay", "head_lr")):
             raise ConfigError(f"`{key}` lies outside the `training` section. Indent it under `training`.")
@@ -157,4 +192,4 @@ def settings(config: Config, keys: dict[str, tuple[Reader, str]]) -> dict[str, A
             raise ConfigError(
                 f"`{low}` is {found[low]:g}. It must be at most `{high}`, which is {found[high]:g}."
             )
-    return found
+    return cast(Settings, found)

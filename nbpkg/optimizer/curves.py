@@ -9,7 +9,7 @@ def _cosine(progress: float) -> float:
     return (1 + math.cos(math.pi * progress)) / 2
 
 
-# From the progress after warm-up, and the floor.
+# Each gives the factor, from the progress after warm-up and the floor.
 SHAPES: dict[str, Callable[[float, float], float]] = {
     "cosine": lambda progress, floor: max(floor, _cosine(progress)),
     "cosine_rescaled": lambda progress, floor: floor + (1 - floor) * _cosine(progress),

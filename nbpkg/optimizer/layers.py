@@ -18,7 +18,7 @@ _INNER_STACK = re.compile(r"(\w+_)?(blocks?|layers?|units|resnets)")
 
 @dataclass
 class Layers:
-    """Paths within the unwrapped model, from the input to the output."""
+    """A model's layers, as paths within the unwrapped model, from the input to the output."""
 
     paths: list[str]
     stages: list[str] = field(default_factory=list)  # modules that hold some of the layers, and little else
@@ -26,7 +26,7 @@ class Layers:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without DistributedDataParallel, torch.compile and their like."""
+    """Returns the model without DistributedDataParallel, torch.compile and their like."""
     while list(model._modules) in (["module"], ["_orig_mod"]) and not model._parameters:
         model = next(model.children())
     return model
@@ -34,20 +34,23 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def find_layers(model: nn.Module, stated: Stated | None) -> Layers:
     if stated is not None:
-        return Layers(_stated(model, stated))
-    if isinstance(blocks := getattr(model, "blocks", None), nn.ModuleList | nn.Sequential):
-        return Layers(_stated(model, blocks) if len(blocks) else [])
+        return Layers(_stated_paths(model, stated))
+    blocks = getattr(model, "blocks", None)
+    if isinstance(blocks, nn.ModuleList | nn.Sequential):
+        return Layers(_stated_paths(model, blocks) if len(blocks) else [])
     stacks = list(_stacks(model, ""))
     if not stacks:
         leaves = [
-            path for path, module in model.named_modules() if _own(module) and not is_norm(module) and path
+            path
+            for path, module in model.named_modules()
+            if _has_own_parameters(module) and not is_norm(module) and path
         ]
         return Layers(
             leaves[1:-1], guess="No layer repeats, so modules were taken in the order of their definition."
         )
     found = Layers([])
     for stack in stacks:
-        found.paths += _opened(stack, found.stages)
+        found.paths += _open_stages(stack, found.stages)
     owners = list(dict.fromkeys(stack[0][0].rpartition(".")[0] for stack in stacks))
     if len({re.sub(r"\d+", "", owner) for owner in owners}) > 1:
         found.guess = f"The stacks {', '.join(owners)} were taken to run in that order."
@@ -61,36 +64,36 @@ def is_norm(module: nn.Module) -> bool:
     )
 
 
-def _own(module: nn.Module) -> bool:
+def _has_own_parameters(module: nn.Module) -> bool:
     return any(each is not None for each in module._parameters.values())
 
 
 def _children(module: nn.Module, path: str) -> Named:
-    """Those that have parameters."""
-    pairs = module._modules.items()
+    """Returns the children that have parameters, with their paths."""
     return [
-        (f"{path}.{name}".lstrip("."), m)
-        for name, m in pairs
-        if m is not None and any(True for _ in m.parameters())
+        (f"{path}.{name}".lstrip("."), child)
+        for name, child in module._modules.items()
+        if child is not None and next(child.parameters(), None) is not None
     ]
 
 
-def _composite(module: nn.Module) -> bool:
+def _is_composite(module: nn.Module) -> bool:
     return bool(_children(module, ""))
 
 
 def _stacks(module: nn.Module, path: str) -> Iterator[Named]:
-    """Runs of composite siblings, of one class and one name but for its number."""
+    """Yields the runs of composite siblings, of one class and one name but for its number."""
     children = _children(module, path)
-    if isinstance(module, nn.ModuleList) and all(_composite(child) for _, child in children) and children:
+    if isinstance(module, nn.ModuleList) and all(_is_composite(child) for _, child in children) and children:
         yield children  # of whatever classes: dense and sparse layers, say
         return
     for _, group in groupby(children, lambda pair: (type(unwrapped(pair[1])), re.sub(r"\d+", "", pair[0]))):
         run = list(group)
-        listed = (
-            isinstance(module, _CONTAINERS) and len(children) == 1 and not isinstance(run[0][1], _CONTAINERS)
+        first = run[0][1]
+        alone_in_a_list = (
+            isinstance(module, _CONTAINERS) and len(children) == 1 and not isinstance(first, _CONTAINERS)
         )
-        if (len(run) > 1 or listed) and (_composite(run[0][1]) or isinstance(module, nn.ModuleList)):
+        if (len(run) > 1 or alone_in_a_list) and (_is_composite(first) or isinstance(module, nn.ModuleList)):
             yield run
             continue
         for name, child in run:
@@ -98,41 +101,45 @@ def _stacks(module: nn.Module, path: str) -> Iterator[Named]:
                 yield from _stacks(child, name)
 
 
-def _opened(stack: Named, stages: list[str]) -> list[str]:
-    """A stack of stages stands for the layers inside them."""
-    inner = [_inside(module, path) for path, module in stack]
+def _open_stages(stack: Named, stages: list[str]) -> list[str]:
+    """Returns the paths of a stack's layers. Stages stand for the layers inside them, and join `stages`."""
+    inner = [_layers_of_stage(module, path) for path, module in stack]
     if not all(inner):
         return [path for path, _ in stack]
     stages += [path for path, _ in stack]
-    return [path for layers in inner for path in _opened(layers, stages)]
+    return [path for layers in inner for path in _open_stages(layers, stages)]
 
 
-def _inside(stage: nn.Module, path: str) -> Named:
+def _layers_of_stage(stage: nn.Module, path: str) -> Named:
     holders = [
         (name, m) for name, m in _children(stage, path) if _INNER_STACK.fullmatch(name.rpartition(".")[2])
     ]
     for name, holder in [(path, stage), *holders]:
         layers = _children(holder, name) if isinstance(holder, _CONTAINERS) else []
         kind = type(layers[-1][1]) if layers else None
-        alike = [(name, layer) for name, layer in layers if type(layer) is kind and _composite(layer)]
+        alike = [(name, layer) for name, layer in layers if type(layer) is kind and _is_composite(layer)]
         if len(alike) > 1 or (alike and len(layers) == 1):  # a stage may open with a downsampling
             return alike
     return []
 
 
-def _stated(model: nn.Module, stated: Any) -> list[str]:
+def _stated_paths(model: nn.Module, stated: Any) -> list[str]:
     modules = dict(model.named_modules(remove_duplicate=False))
     paths = {id(module): path for path, module in reversed(modules.items())}
-    single, found = isinstance(stated, str | nn.Module), list[str]()
-    for each in [stated] if single else stated:
+    single = isinstance(stated, str | nn.Module)
+    entries = [stated] if single else stated
+    found: list[str] = []
+    for each in entries:
         path = re.sub(r"^((module|_orig_mod)\.)+", "", each) if isinstance(each, str) else paths.get(id(each))
         if not path or path not in modules:
             shallow = [name for name in modules if name and name.count(".") < 2][:40]
             raise Error(
                 f"`layers` names {each!r:.60}, which is no part of the model. {suggest(each, shallow)}"
             )
-        opens = single or isinstance(modules[path], nn.ModuleList)
-        found += [f"{path}.{name}" for name in modules[path]._modules] if opens else [path]
+        if single or isinstance(modules[path], nn.ModuleList):
+            found += [f"{path}.{name}" for name in modules[path]._modules]
+        else:
+            found.append(path)
     if not found:
         raise Error("`layers` holds no module. Give a list of layers, or the module that holds them.")
     return found

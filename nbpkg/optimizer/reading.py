@@ -16,7 +16,9 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_MAX_BYTES, _MAX_NODES = 256 * 2**10, 100_000
+_MAX_BYTES = 256 * 2**10
+_MAX_NODES = 100_000
+# A string, which is kept, or else a comment or a trailing comma.
 _JSON_EXTRAS = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=\s*[]}])', re.DOTALL)
 _HINTS = {
     r"(?m)^ *\t": "Indent with spaces, not tabs.",
@@ -41,7 +43,8 @@ _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequ
 
 
 def read_document(path: PathLike) -> Any:
-    text, suffix = read_text(path, _MAX_BYTES).replace("\xa0", " "), as_path(path).suffix.lower()
+    text = read_text(path, _MAX_BYTES).replace("\xa0", " ")
+    suffix = as_path(path).suffix.lower()
     try:
         if suffix == ".json":
             return json.loads(_JSON_EXTRAS.sub(lambda found: found[1] or "", text), object_pairs_hook=_unique)
@@ -55,9 +58,8 @@ def read_document(path: PathLike) -> Any:
         if "overwrite" in cause or "twice" in cause:
             cause += ". Keep only one"
         hints = [hint for sign, hint in _HINTS.items() if re.search(sign, text)]
-        raise Error(
-            f"Cannot read {path}: {cause}. {hints[0] if hints and suffix != '.json' else ''}".strip()
-        ) from None
+        hint = hints[0] if hints and suffix != ".json" else ""
+        raise Error(f"Cannot read {path}: {cause}. {hint}".strip()) from None
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -73,13 +75,14 @@ def _yaml(text: str) -> Any:
     documents = [node for node in yaml.compose_all(text, _Loader) if node.value != ""]
     if len(documents) > 1:
         raise Error("it holds several documents, divided by `---`")
-    if documents:
-        _expanded_size(documents[0], {})
-    return _Loader("").construct_document(documents[0]) if documents else None
+    if not documents:
+        return None
+    _expanded_size(documents[0], {})
+    return _Loader("").construct_document(documents[0])
 
 
 def _expanded_size(node: Any, sizes: dict[int, int]) -> int:
-    """Refuses duplicate keys and alias bombs, before anything is built."""
+    """Returns how many values a node has. It refuses duplicate keys and alias bombs before anything is built."""
     if id(node) not in sizes:
         children = node.value if isinstance(node, yaml.CollectionNode) else []
         if isinstance(node, yaml.MappingNode):

@@ -1,13 +1,14 @@
 """What `nbpkg.audit` returns."""
 
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import pandas as pd
 
 from nbpkg.optimizer import views
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
+from nbpkg.results.origin import Provenance
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,10 +29,48 @@ FINDINGS = {
 }
 _FAULTS = ["left out", "not in the model", "duplicated"]
 COLUMNS = {
-    "table": {"parameter": "str", "lr": "float64", "weight_decay": "float64", "status": "str"}
-    | {"findings": "str", "layer": "str", "depth": "Int64", "group": "str", "size": "Int64"},
+    "table": {
+        "parameter": "str",
+        "lr": "float64",
+        "weight_decay": "float64",
+        "status": "str",
+        "findings": "str",
+        "layer": "str",
+        "depth": "Int64",
+        "group": "str",
+        "size": "Int64",
+    },
     "schedule": {"layer": "str", "depth": "Int64", "step": "Int64", "lr": "float64"},
 }
+
+
+class CurveFields(TypedDict):
+    """A `Curve`, as it is saved."""
+
+    shape: str
+    warmup: float
+    total: float
+    floor: float
+
+
+class AuditMeta(Provenance):
+    """What an Audit records beside its tables."""
+
+    model: str
+    optimizer: str
+    layers: list[str]  # the name of each depth, from the stem to the head
+    guesses: list[str]
+    min_lr: float
+    curve: CurveFields | None  # if the scheduler is ours
+
+
+class LayerRate(TypedDict):
+    """A row of `Audit.schedule`."""
+
+    layer: str
+    depth: int
+    step: int
+    lr: float
 
 
 class Audit(Result):
@@ -39,17 +78,16 @@ class Audit(Result):
 
     _kind, _columns = "audit", COLUMNS
     _compared = ("lr", "weight_decay", "status")
+    meta: AuditMeta
 
     @classmethod
-    def _from_rows(
-        cls, rows: list[dict[str, Any]], rates: list[dict[str, Any]], meta: dict[str, Any]
-    ) -> "Audit":
+    def _from_rows(cls, rows: list[dict[str, Any]], rates: list[LayerRate], meta: AuditMeta) -> "Audit":
         schedule = typed_table(rates, [], COLUMNS["schedule"]).drop_duplicates(ignore_index=True)
         return cls({"table": typed_table(rows, [], COLUMNS["table"]), "schedule": schedule}, meta)
 
     @property
     def ok(self) -> bool:
-        """Every trainable parameter is in exactly one group, and nothing else is. Other findings are advice."""
+        """Whether every trainable parameter is in exactly one group, and nothing else is. The rest is advice."""
         return not self.table.status.isin(_FAULTS).any()
 
     @property
@@ -58,32 +96,35 @@ class Audit(Result):
         return self._tables["schedule"]
 
     def plot(self, ax: "Axes | None" = None, *, by: str = "depth") -> "Axes":
-        """The learning rate by "depth", or for each layer by "step"."""
+        """Draws the learning rate by "depth", or for each layer by "step"."""
         return views.plot(self, ax, by)
 
     def explore(self) -> "Explorer":
+        """Returns a widget that shows what another layer decay or warm-up would give."""
         return views.explore(self)
 
     def _keys(self) -> list[str]:
         return ["parameter"]
 
-    def _having(self) -> dict[str, pd.Series]:
+    def _parameters_by_finding(self) -> dict[str, pd.Series]:
         names = {name: self.table.parameter[self.table.findings.str.contains(name)] for name in FINDINGS}
         return {name: found for name, found in names.items() if len(found)}
 
     def _verdict(self) -> tuple[str, bool]:
+        holds = "holds" if self.ok else "does not hold"
         text = (
-            f"{self.meta['optimizer']} {'holds' if self.ok else 'does not hold'} each trainable parameter of "
+            f"{self.meta['optimizer']} {holds} each trainable parameter of {self.meta['model']} exactly once."
         )
-        text += f"{self.meta['model']} exactly once."
-        if counts := [f"{name} ({len(found)})" for name, found in self._having().items()]:
+        if counts := [f"{name} ({len(found)})" for name, found in self._parameters_by_finding().items()]:
             text += f" Findings: {', '.join(counts)}."
-        return text + " The depths are a guess." * bool(self.meta["guesses"]), self.ok
+        if self.meta["guesses"]:
+            text += " The depths are a guess."
+        return text, self.ok
 
     def _details(self) -> list[str]:
         findings = []
-        for name, found in self._having().items():
-            more = f" and {len(found) - 2} more" * (len(found) > 2)
+        for name, found in self._parameters_by_finding().items():
+            more = f" and {len(found) - 2} more" if len(found) > 2 else ""
             findings.append(f"{name.capitalize()}: {', '.join(found.head(2))}{more}. {FINDINGS[name]}")
         guesses = [
             display.note(escape(f"{guess} If that is wrong, pass `layers=`."))

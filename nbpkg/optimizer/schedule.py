@@ -17,6 +17,8 @@ _POINTS, _MAX_STEPS = 200, 200_000
 
 
 class Schedule(LambdaLR):
+    """The scheduler that `create_lr_scheduler` returns."""
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Sets the rates too, so that it does not matter whether the optimizer was loaded first."""
         super().load_state_dict(state_dict)
@@ -25,24 +27,38 @@ class Schedule(LambdaLR):
 
 
 def create_lr_scheduler(optimizer: Optimizer, config: Config, steps_per_epoch: int) -> LambdaLR:
-    """A warm-up and a decay that scale every group alike, so that the layers keep their ratios.
+    """Creates a warm-up and a decay that scale every group alike, so that the layers keep their ratios.
 
     Args:
         optimizer: Any torch optimizer.
         config: A mapping or a file. docs/optimizer.md lists its keys.
         steps_per_epoch: Optimizer updates, not batches. Call `step()` once after each.
+
+    Returns:
+        A `LambdaLR`, whose state opens with a default `torch.load`.
+
+    Example:
+        >>> optimizer = torch.optim.SGD(torch.nn.Linear(4, 2).parameters(), lr=1.0)
+        >>> training = {"lr_scheduler": "constant", "learning_rate": 1.0, "epochs": 3, "warmup_epochs": 1}
+        >>> scheduler = nbpkg.create_lr_scheduler(optimizer, {"training": training}, steps_per_epoch=4)
+        >>> optimizer.step()
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.25]
     """
     whole = isinstance(steps_per_epoch, float) and steps_per_epoch % 1 == 0
     check_count("steps_per_epoch", int(steps_per_epoch) if whole else steps_per_epoch)
     chosen = settings(config, SCHEDULE)
-    if (batches := chosen.get("accum_iter", 1)) > 1:
+    batches = chosen.get("accum_iter", 1)
+    if batches > 1:
         warnings.warn(
             f"accum_iter is {batches:g}, and steps_per_epoch ({steps_per_epoch}) counts optimizer updates. "
             f"If it is your number of batches, divide it by {batches:g}, or the run ends 1/{batches:g} of "
             "the way through the schedule.",
             stacklevel=2,
         )
-    warmup, total = (float(chosen[key] * steps_per_epoch) for key in ("warmup_epochs", "epochs"))
+    warmup = float(chosen["warmup_epochs"] * steps_per_epoch)
+    total = float(chosen["epochs"] * steps_per_epoch)
     floor = chosen.get("min_lr", 0) / chosen["learning_rate"]
     return Schedule(optimizer, Curve(chosen["lr_scheduler"], warmup, total, floor))
 
@@ -53,7 +69,7 @@ def curve_of(scheduler: Any) -> Curve | None:
 
 
 def look_ahead(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
-    """Each group's rate at some of the steps. The scheduler and its optimizer are not touched."""
+    """Returns each group's rate at some of the steps. The scheduler and its optimizer are not touched."""
     lengths = [getattr(scheduler, name, None) for name in ("total_steps", "T_max", "total_iters")]
     curve = curve_of(scheduler)
     steps = steps or int(curve.total if curve else next(filter(None, lengths), 1000))
@@ -74,12 +90,13 @@ def look_ahead(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
 
 
 def _stepped(scheduler: Any, wanted: set[int]) -> dict[int, list[float]]:
-    """From where it stands now, a copy drives a stand-in for the optimizer."""
+    """Returns the rates that a copy of the scheduler, from where it stands now, gives a stand-in optimizer."""
     groups = [
         copy.deepcopy(group | {"params": [torch.zeros(())]}) for group in scheduler.optimizer.param_groups
     ]
     stand_in = torch.optim.SGD(groups)
-    twin, rates = copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in}), {}
+    twin = copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in})
+    rates = {}
     for step in range(max(twin.last_epoch, 0), max(wanted) + 1):
         if step in wanted:
             rates[step] = [float(group["lr"]) for group in stand_in.param_groups]

@@ -32,7 +32,10 @@ def plot(audit: "Audit", ax: "Axes | None", by: str) -> "Axes":
     if by == "step" and audit.schedule.empty:
         raise Error("To plot by step, pass the scheduler: audit(model, optimizer, scheduler).")
     ax = plots.canvas(ax)
-    (_by_depth if by == "depth" else _by_step)(audit, ax)
+    if by == "depth":
+        _by_depth(audit, ax)
+    else:
+        _by_step(audit, ax)
     ax.grid(alpha=0.3)
     x = "depth" if by == "depth" else "optimizer step"
     return plots.finish(
@@ -54,7 +57,8 @@ def _by_depth(audit: "Audit", ax: "Axes") -> None:
     if audit.meta["min_lr"]:
         ax.axhline(audit.meta["min_lr"], color=plots.GREY, linestyle="--", label="min_lr")
     for status, marker, color in [("left out", "X", plots.RED), ("frozen", "s", plots.SKY)]:
-        if len(depths := audit.table.depth[audit.table.status == status].dropna().unique()):
+        depths = audit.table.depth[audit.table.status == status].dropna().unique()
+        if len(depths):
             style: dict[str, Any] = {
                 "transform": ax.get_xaxis_transform(),
                 "clip_on": False,
@@ -74,10 +78,27 @@ def _by_step(audit: "Audit", ax: "Axes") -> None:
     head = len(audit.meta["layers"]) - 1
     named = {round(depth) for depth in np.linspace(0, head, 10)}
     for (depth, layer), rows in audit.schedule.groupby(["depth", "layer"]):
-        label = (layer if depth in (0, head) else f"layer {depth}") if depth in named else None
+        label = layer if depth in (0, head) else f"layer {depth}"
         for rank, line in rows.groupby(rows.lr.groupby(rows.step).rank("first", ascending=False)):
             color = colormaps["viridis"](0.9 * depth / head)
-            ax.plot(line.step.astype(int), line.lr, color=color, label=label if rank == 1 else None)
+            ax.plot(
+                line.step.astype(int),
+                line.lr,
+                color=color,
+                label=label if rank == 1 and depth in named else None,
+            )
+
+
+def _base_and_decay(rates: pd.Series, head: int) -> tuple[float, float]:
+    """Returns the base rate and the layer decay that fit the first and last layers' rates, given by depth."""
+    layers = rates[(rates.index > 0) & (rates.index < head) & (rates > 0)]
+    if layers.empty:
+        return rates.max(), 1.0
+    first, last = layers.index[0], layers.index[-1]
+    decay = 1.0
+    if last > first:
+        decay = min((layers[first] / layers[last]) ** (1 / (last - first)), 1.0)
+    return layers[last] / decay ** (head - last), decay
 
 
 def explore(audit: "Audit") -> "Explorer":
@@ -85,11 +106,10 @@ def explore(audit: "Audit") -> "Explorer":
 
     from nbpkg.results.explorer import Explorer
 
-    names, now = audit.meta["layers"], _trained(audit).groupby("depth").lr.max()
-    head, body = len(names) - 1, now[(now.index > 0) & (now.index < len(names) - 1) & (now > 0)]
-    slope = (body.iloc[0] / body.iloc[-1]) ** (1 / (body.index[-1] - body.index[0])) if len(body) > 1 else 1.0
-    slope = min(slope, 1.0)
-    base = body.iloc[-1] / slope ** (head - body.index[-1]) if len(body) else now.max()
+    names = audit.meta["layers"]
+    head = len(names) - 1
+    now = _trained(audit).groupby("depth").lr.max()
+    base, decay = _base_and_decay(now, head)
     curve = Curve(**audit.meta["curve"]) if audit.meta["curve"] else Curve("cosine", 0, 1000, 0)
 
     def view(layer_decay: float, warmup: int) -> list[str]:
@@ -110,7 +130,7 @@ def explore(audit: "Audit") -> "Explorer":
         f"Explorer of {audit.meta['model']}'s learning rates",
         view,
         layer_decay=widgets.FloatSlider(
-            round(slope, 6), min=0.01, max=1, step=0.01, description="Layer decay"
+            round(decay, 6), min=0.01, max=1, step=0.01, description="Layer decay"
         ),
         warmup=widgets.IntSlider(int(curve.warmup), max=int(curve.total), description="Warm-up steps"),
     )
