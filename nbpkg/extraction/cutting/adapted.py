@@ -13,17 +13,21 @@ from nbpkg.extraction.blocks import OTHER, Blocks, Part, all_parameters, claim
 from nbpkg.extraction.cutting.binding import CutBlock
 from nbpkg.extraction.cutting.cuts import blaming, plan_cuts
 from nbpkg.extraction.cutting.observe import Variables, Watch, first_line, line_after, watching
-from nbpkg.extraction.cutting.source import Method, find_methods, read_source
-from nbpkg.extraction.cutting.statements import Range
+from nbpkg.extraction.cutting.source import Method, find_methods, source_of
+from nbpkg.extraction.cutting.statements import KeywordRange
 from nbpkg.extraction.proof import differs
 from nbpkg.stepping.batch import Batch, argument_names
 from nbpkg.stepping.step import Mark, Step
 
+# Is told that a block "takes" or "gives" these variables.
 Spy = Callable[[CutBlock, str, Variables], None]
 
 
 class AdaptedBlocks(Blocks):
-    """The chain takes the place of the `forward` of `core`, so the wrappers and hooks around that still run."""
+    """The blocks of a table of adapters.
+
+    Their chain takes the place of the `forward` of `core`, so the wrappers and hooks around that still run.
+    """
 
     _blocks: dict[str, CutBlock]
 
@@ -32,12 +36,12 @@ class AdaptedBlocks(Blocks):
     ) -> None:
         super().__init__(model, batch)
         self._core, self._names = core, argument_names(core)
-        by_method: dict[Method, list[tuple[BlockAdapter, Range]]] = {}
+        by_method: dict[Method, list[tuple[BlockAdapter, KeywordRange]]] = {}
         for adapter in adapters:
             with blaming(adapter):
                 method, found = _locate(adapter, model)
             by_method.setdefault(method, []).append((adapter, found))
-        watches = [Watch(method, plan_cuts(*zip(*pairs, strict=True))) for method, pairs in by_method.items()]
+        watches = [Watch(method, plan_cuts(located)) for method, located in by_method.items()]
         self._watches = {cut.name: watch for watch in watches for cut in watch.cuts}
         blocks = {cut.name: CutBlock(cut, watch, model) for watch in watches for cut in watch.cuts}
         self._blocks = {adapter.block_name: blocks[adapter.block_name] for adapter in adapters}
@@ -50,8 +54,10 @@ class AdaptedBlocks(Blocks):
             owned = [below[path] for path in block.cut.adapter.weight_param_module if path in below]
             count = len(owned[0]) if owned and isinstance(owned[0], nn.ModuleList) else 1
             parts.append(Part(name, name, count, claim(owned, unowned)))
-        rest = OTHER if OTHER not in self else f"({OTHER})"
-        return parts + [Part(rest, rest, 0, dict(unowned.values()))] * bool(unowned)
+        if unowned:
+            rest = f"({OTHER})" if OTHER in self else OTHER
+            parts.append(Part(rest, rest, 0, dict(unowned.values())))
+        return parts
 
     def observe(self, batch: Batch, mark: Mark) -> Any:
         inputs: Variables = {}
@@ -92,8 +98,11 @@ class AdaptedBlocks(Blocks):
                 result = returned[block.method]
             else:
                 mark(name)
-                wires = block.wires.items()
-                arguments = {key: held[w.block][w.name] for key, w in wires if w.name in held[w.block]}
+                arguments = {
+                    key: held[wire.block][wire.name]
+                    for key, wire in block.wires.items()
+                    if wire.name in held[wire.block]
+                }
                 spy(block, "takes", arguments)
                 result, variables = block.run(arguments)
             if variables is None:
@@ -135,10 +144,11 @@ class AdaptedBlocks(Blocks):
 
 def _named(result: Any, names: list[str]) -> Variables:
     several = len(names) > 1 and isinstance(result, tuple | list)
-    return dict(zip(names, result if several else [result], strict=False))
+    values = result if several else [result]
+    return dict(zip(names, values, strict=False))
 
 
-def _locate(adapter: BlockAdapter, model: nn.Module) -> tuple[Method, Range]:
+def _locate(adapter: BlockAdapter, model: nn.Module) -> tuple[Method, KeywordRange]:
     modules = dict(model.named_modules(remove_duplicate=False))
     if adapter.module_path not in modules:
         shallow = [path for path in modules if path and path.count(".") < 2 and not path[-1].isdigit()]
@@ -148,7 +158,7 @@ def _locate(adapter: BlockAdapter, model: nn.Module) -> tuple[Method, Range]:
     failures = []
     for method in find_methods(adapter.source_method_path, modules[adapter.module_path]):
         try:
-            return method, Range(read_source(method.function), adapter.method_location)
+            return method, KeywordRange(source_of(method.function), adapter.method_location)
         except Error as error:
             failures.append(error)
     raise failures[0]

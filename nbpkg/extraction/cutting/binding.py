@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CellType, FunctionType
+from itertools import pairwise
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def detached(value: Any) -> Any:
 
 
 class CutBlock(Block):
-    """Call it with the method's own arguments, and those that its adapter appends.
+    """A block that was cut from a method. Call it with the method's arguments, and those that its adapter appends.
 
     An argument that the adapter does not list, and that you leave out, has the value of the proven run.
     """
@@ -42,7 +43,8 @@ class CutBlock(Block):
         self.name, self.cut, self.method, self._model = cut.name, cut, watch.method, model
         self.source = write_function(cut)
         self._make = compile_function(self.source, self.method.function)
-        self.__signature__ = inspect.signature(self._make(print).__get__(self.method.module))
+        bound_method = MethodType(self._make(lambda variables: None), self.method.module)
+        self.__signature__ = inspect.signature(bound_method)
         self.wires: dict[str, Wire] = {}
         self.recorded: Variables = {}
         self._outer_call: Any = None
@@ -57,18 +59,20 @@ class CutBlock(Block):
         listed = set(self.wires)
         for name, block in cut.flow.carried.items():
             self.wires[name] = Wire(block, name)
-            held = watch.variables.get(line_after(next(c for c in watch.cuts if c.name == block)), {})
-            self.recorded |= {name: detached(held[name])} if name in held.keys() - listed else {}
+            giver = next(other for other in watch.cuts if other.name == block)
+            held = watch.variables.get(line_after(giver), {})
+            if name in held and name not in listed:
+                self.recorded[name] = detached(held[name])
         entry, defaults = watch.variables.get(0), defaults_of(self.method.function)
         for name in sorted(cut.needs & set(cut.parameters) - self.wires.keys()):
             if entry is None:  # the model never called this function, so only names can guide us
                 self.wires[name] = Wire(None, name)
             elif name not in defaults or entry[name] is not defaults[name]:
-                self._trace(name, entry[name], batch, earlier)
+                self._find_origin(name, entry[name], batch, earlier)
         if self.method.wrappers and watch.outer_call:
             self._outer_call, self._real_result = detached(watch.outer_call), watch.result
 
-    def _trace(self, name: str, value: Any, batch: Variables, earlier: dict["CutBlock", Watch]) -> None:
+    def _find_origin(self, name: str, value: Any, batch: Variables, earlier: dict["CutBlock", Watch]) -> None:
         """Finds where the real call got an argument that the adapter does not list."""
         self.recorded[name] = detached(value)
         places = [(Wire(None, key), held) for key, held in batch.items()]
@@ -91,14 +95,16 @@ class CutBlock(Block):
             return self.run(bound.arguments)[0]
 
     def run(self, arguments: Variables) -> tuple[Any, Variables | None]:
-        """The block's result, and its variables unless it left by one of the method's own `return`s."""
+        """Returns the block's result, and its variables unless it left by one of the method's own `return`s."""
         ends: list[Variables] = []
         function = self._make(lambda variables: ends.append(dict(variables)))
         if self._outer_call:
             result = self._inside_wrappers(function, arguments, ends)
         else:
             result = self._invoke(function, self.recorded | arguments)
-        return result, {k: v for k, v in ends.pop().items() if k != CARRY} if ends else None
+        if not ends:
+            return result, None
+        return result, {name: value for name, value in ends.pop().items() if name != CARRY}
 
     def _invoke(self, function: FunctionType, arguments: Variables) -> Any:
         bound = inspect.BoundArguments(self.__signature__, arguments)  # type: ignore[arg-type]
@@ -113,13 +119,14 @@ class CutBlock(Block):
         cut, results = self.cut, []
         real = inspect.signature(self.method.function, follow_wrapped=False)
         by_name = [name for name, each in real.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
-        named = {
-            *by_name,
-            *(name for name, each in real.parameters.items() if each.kind is each.KEYWORD_ONLY),
-        }
-        late = set(cut.flow.carried) | (set() if cut.opens_method else cut.flow.given)
+        keyword_only = [name for name, each in real.parameters.items() if each.kind is each.KEYWORD_ONLY]
+        named = {*by_name, *keyword_only}
+        late = set(cut.flow.carried)  # values from the middle of the method, which no wrapper may see
+        if not cut.opens_method:
+            late |= cut.flow.given
         inner = {name: value for name, value in arguments.items() if name in late or name not in named}
-        args, kwargs = [self.method.module, *self._outer_call[0]], dict(self._outer_call[1])
+        outer_args, outer_kwargs = self._outer_call
+        args, kwargs = [self.method.module, *outer_args], dict(outer_kwargs)
         for name in arguments.keys() - inner.keys():
             if name in by_name[: len(args)]:
                 args[by_name.index(name)] = arguments[name]
@@ -147,8 +154,8 @@ def _producer(name: str, earlier: dict[CutBlock, Watch]) -> str:
 
 
 def _rewrap(chain: list[FunctionType], body: Callable[..., Any]) -> Callable[..., Any]:
-    """Copies of the wrappers in `chain`, with `body` in place of its last function."""
-    for wrapper, wrapped in zip(chain[-2::-1], chain[:0:-1], strict=True):
+    """Returns copies of the wrappers in `chain`, with `body` in place of its last function."""
+    for wrapped, wrapper in pairwise(reversed(chain)):
         slots = [name for name, value in enclosed_values(wrapper).items() if value is wrapped]
         if slots:  # one that reaches the method some other way is left out, and the proof decides
             cells = zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)

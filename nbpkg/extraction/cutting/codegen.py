@@ -6,7 +6,7 @@ import keyword
 import linecache
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -19,20 +19,26 @@ _INDENT = "    "
 
 
 def write_function(cut: Cut) -> str:
-    """The cut's source text. Kept statements read as they do in the model's file."""
+    """Returns the cut's source text. Kept statements read as they do in the model's file."""
     overwritten = _overwritten_too_early(cut)
     body = [f"given_{name} = {name}" for name in overwritten]
     body += _statements(cut, cut.source.node.body, overwritten)
     if not cut.always_returns:
         known = [name for name in cut.adapter.return_values if name in cut.flow.variables]
         body += [f"{CARRY}(locals())", f"return {', '.join(known)}".rstrip()]
-    name = re.sub(r"\W|^(?=\d)", "_", cut.name) + "_" * keyword.iskeyword(cut.name)
-    signature = textwrap.indent("\n".join(_signature(cut)), _INDENT)
-    return f"def {name}(\n{signature}\n):\n{textwrap.indent(chr(10).join(body), _INDENT)}\n"
+    name = re.sub(r"\W|^(?=\d)", "_", cut.name)
+    if keyword.iskeyword(cut.name):
+        name += "_"
+    lines = [f"def {name}(", *_indented(_signature(cut)), "):", *_indented(body)]
+    return "\n".join(lines) + "\n"
+
+
+def _indented(texts: Iterable[str]) -> list[str]:
+    return [textwrap.indent(text, _INDENT) for text in texts]
 
 
 def _overwritten_too_early(cut: Cut) -> dict[str, ast.stmt]:
-    """Values that arrive as arguments, but belong after a kept statement which sets the same name."""
+    """Returns the values that arrive as arguments, but belong after a kept statement which sets the same name."""
     running = [*cut.kept, *cut.flow.recomputed]
     return {
         name: place
@@ -55,13 +61,19 @@ def _signature(cut: Cut) -> Iterator[str]:
 
     def line(name: str) -> str:
         note = f"  # carried from {cut.flow.carried[name]!r}" if name in cut.flow.carried else ""
-        return f"{name}={ast.unparse(defaults[name]) if name in defaults else None},{note}"
+        default = ast.unparse(defaults[name]) if name in defaults else "None"
+        return f"{name}={default},{note}"
 
     yield f"{positional[0]},"
-    yield from map(line, positional[1:] + ([] if spec.vararg else appended))
-    if spec.vararg or named:
-        yield f"*{spec.vararg.arg if spec.vararg else ''},"
-    yield from map(line, named + (appended if spec.vararg else []))
+    yield from map(line, positional[1:])
+    if spec.vararg:
+        yield f"*{spec.vararg.arg},"
+        yield from map(line, named + appended)
+    else:
+        yield from map(line, appended)
+        if named:
+            yield "*,"
+            yield from map(line, named)
     if spec.kwarg:
         yield f"**{spec.kwarg.arg},"
 
@@ -81,17 +93,22 @@ def _statements(cut: Cut, body: list[ast.stmt], overwritten: dict[str, ast.stmt]
 
 
 def _part_of_branch(cut: Cut, node: Branch) -> list[str]:
-    then, otherwise = (_statements(cut, body, {}) for body in (node.body, getattr(node, "orelse", [])))
+    then = _statements(cut, node.body, {})
+    otherwise = _statements(cut, node.orelse, {}) if isinstance(node, ast.If) else []
     if not (then or otherwise or node in cut.flow.opened):
         return []
-    opening = f"if {ast.unparse(node.test)}" if isinstance(node, ast.If) else None
-    lines = [f"{opening or 'with ' + ', '.join(map(ast.unparse, node.items))}:"]  # type: ignore[union-attr]
-    lines += [textwrap.indent(text, _INDENT) for text in then or ["pass"]]
-    return lines + ["else:"] * bool(otherwise) + [textwrap.indent(text, _INDENT) for text in otherwise]
+    if isinstance(node, ast.If):
+        opening = f"if {ast.unparse(node.test)}:"
+    else:
+        opening = f"with {', '.join(map(ast.unparse, node.items))}:"
+    lines = [opening, *_indented(then or ["pass"])]
+    if otherwise:
+        lines += ["else:", *_indented(otherwise)]
+    return lines
 
 
 def _text(cut: Cut, node: ast.stmt) -> str:
-    """A statement as it was typed, unless moving it to another indentation could change its meaning."""
+    """Returns a statement as it was typed, unless moving it to another indentation could change its meaning."""
     typed = textwrap.dedent("\n".join(cut.source.lines[node.lineno - 1 : node.end_lineno]))
     typed = re.sub(r"^elif\b", "if", typed)
     try:
@@ -109,12 +126,13 @@ def compile_function(text: str, live: FunctionType) -> Callable[[Callable[..., N
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)  # for tracebacks
 
     # The class mangles private names as the original's did; the outer function offers its free variables.
-    owner = [part for part in live.__qualname__.split(".")[:-1] if part.isidentifier()][-1:] or ["_"]
+    scopes = [part for part in live.__qualname__.split(".")[:-1] if part.isidentifier()]
+    owner = scopes[-1] if scopes else "_"
     free = ", ".join([*live.__code__.co_freevars, CARRY])
-    nest = ast.parse(f"class {owner[0]}:\n def outer({free}): pass")
+    nest = ast.parse(f"class {owner}:\n def outer({free}): pass")
     nest.body[0].body[0].body = tree.body  # type: ignore[attr-defined]
     code = compile(nest, file, "exec", dont_inherit=True)
-    for level in (owner[0], "outer", name):
+    for level in (owner, "outer", name):
         code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == level)
 
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from nbpkg.adapters.records import BlockAdapter
 from nbpkg.errors import Error, suggest
 from nbpkg.extraction.cutting.dataflow import Flow, changes, writes
-from nbpkg.extraction.cutting.source import Source
-from nbpkg.extraction.cutting.statements import Branch, Range, leaves
+from nbpkg.extraction.cutting.source import FunctionSource
+from nbpkg.extraction.cutting.statements import Branch, KeywordRange, leaves
 
 
 @contextmanager
 def blaming(adapter: BlockAdapter) -> Iterator[None]:
+    """Names the adapter in any error that is raised inside."""
     try:
         yield
     except Error as error:
@@ -25,7 +26,7 @@ class Cut:
     """The statements of one block, and what they need."""
 
     adapter: BlockAdapter
-    source: Source
+    source: FunctionSource
     kept: list[ast.stmt]
     flow: Flow = field(init=False)
     needs: set[str] = field(init=False)  # the variables that must hold a value on entry
@@ -36,7 +37,7 @@ class Cut:
 
     @property
     def parameters(self) -> list[str]:
-        """The method's own, without `self`."""
+        """The names of the method's own parameters, without `self`."""
         spec = self.source.node.args
         every = [*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg]
         return [arg.arg for arg in every if arg][1:]
@@ -63,11 +64,11 @@ class Cut:
         return False
 
 
-def plan_cuts(adapters: Sequence[BlockAdapter], ranges: Sequence[Range]) -> list[Cut]:
-    """The cuts of adapters that share one method, given each one's range in it."""
+def plan_cuts(located: Sequence[tuple[BlockAdapter, KeywordRange]]) -> list[Cut]:
+    """Returns the cuts of adapters that share one method, given each one with its range in it."""
     cuts = []
-    for adapter, own in zip(adapters, ranges, strict=True):
-        others = {leaf for other in ranges if other is not own for leaf in other.claimed()}
+    for adapter, own in located:
+        others = {leaf for _, other in located if other is not own for leaf in other.claimed()}
         cuts.append(Cut(adapter, own.source, own.kept(others)))
     for index, cut in reversed(list(enumerate(cuts))):
         with blaming(cut.adapter):
@@ -86,7 +87,8 @@ def _follow_data(cut: Cut, earlier: list[Cut], later: list[Cut]) -> None:
     variables = {*arguments, *(name for node in body for name in writes(node))}
     results = set() if cut.always_returns else set(adapter.return_values)
     may_return = any(isinstance(node, ast.Return) for leaf in cut.kept for node in ast.walk(leaf))
-    if (unknown := sorted(results - variables)) and not may_return:
+    unknown = sorted(results - variables)
+    if unknown and not may_return:
         raise Error(
             f"it returns {unknown[0]!r}, which is never set. {suggest(unknown[0], sorted(variables))}"
         )
@@ -94,4 +96,6 @@ def _follow_data(cut: Cut, earlier: list[Cut], later: list[Cut]) -> None:
     given = {wire.name for wire in adapter.input_source if wire.from_forward}
     run_by = {leaf: other.name for other in earlier for leaf in other.kept}
     cut.flow = Flow(set(cut.kept), variables, given, run_by)
-    cut.needs = cut.flow.needs(body, results | (cut.assigned & set(cut.parameters) if later else set()))
+    if later:
+        results |= cut.assigned & set(cut.parameters)
+    cut.needs = cut.flow.needs(body, results)

@@ -10,13 +10,17 @@ _SCOPES = ast.Lambda | ast.FunctionDef | ast.ListComp | ast.SetComp | ast.DictCo
 
 
 def reads(node: ast.AST) -> set[str]:
-    """The names whose earlier value `node` may use."""
+    """Returns the names whose earlier value `node` may use."""
     if isinstance(node, ast.Name):
         return set() if isinstance(node.ctx, ast.Store) else {node.id}
     if isinstance(node, ast.For):
-        return reads(node.iter) | (_exposed(node.body) - writes(node.target)) | _exposed(node.orelse)
+        return (
+            reads(node.iter)
+            | (_read_before_written(node.body) - writes(node.target))
+            | _read_before_written(node.orelse)
+        )
     if isinstance(node, ast.If):
-        return reads(node.test) | _exposed(node.body) | _exposed(node.orelse)
+        return reads(node.test) | _read_before_written(node.body) | _read_before_written(node.orelse)
     names = _union(map(reads, ast.iter_child_nodes(node)))
     if isinstance(node, ast.AugAssign):
         return names | writes(node.target)
@@ -29,7 +33,7 @@ def reads(node: ast.AST) -> set[str]:
 
 
 def writes(node: ast.AST) -> set[str]:
-    """The names that `node` may bind."""
+    """Returns the names that `node` may bind."""
     if isinstance(node, ast.Name):
         return {node.id} if isinstance(node.ctx, ast.Store) else set()
     if isinstance(node, ast.alias):
@@ -40,7 +44,7 @@ def writes(node: ast.AST) -> set[str]:
 
 
 def changes(leaf: ast.stmt) -> set[str]:
-    """The names that `leaf` may bind, or whose value it may alter: `x[0] = …`, `x.y = …`, `x.append(…)`."""
+    """Returns the names that `leaf` may bind, or whose value it may alter: `x[0] = …`, `x.y = …`, `x.append(…)`."""
     names = writes(leaf)
     for node in ast.walk(leaf):
         called = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
@@ -48,7 +52,8 @@ def changes(leaf: ast.stmt) -> set[str]:
         if isinstance(root, ast.Attribute | ast.Subscript) and (called or isinstance(root.ctx, ast.Store)):
             while isinstance(root, ast.Attribute | ast.Subscript):
                 root = root.value
-            names |= {root.id} if isinstance(root, ast.Name) else set()
+            if isinstance(root, ast.Name):
+                names.add(root.id)
     return names
 
 
@@ -57,7 +62,7 @@ def _overwrites(leaf: ast.stmt) -> set[str]:
     return writes(leaf) if certain or (isinstance(leaf, ast.AnnAssign) and leaf.value) else set()
 
 
-def _exposed(body: list[ast.stmt]) -> set[str]:
+def _read_before_written(body: list[ast.stmt]) -> set[str]:
     live: set[str] = set()
     for node in reversed(body):
         live = (live - _overwrites(node)) | reads(node)
@@ -84,29 +89,31 @@ class Flow:
     recomputed: set[ast.stmt] = field(default_factory=set)
     opened: set[ast.stmt] = field(default_factory=set)  # the branches whose header runs
     handed_at: dict[str, ast.stmt] = field(default_factory=dict)  # where a given or carried value was set
-    _taken: int = 0
+    _running: int = 0  # how many of the statements passed so far will run
 
     def needs(self, body: list[ast.stmt], live: set[str]) -> set[str]:
-        """The variables that must hold a value before `body`, if `live` must after it."""
+        """Returns the variables that must hold a value before `body`, if `live` must after it."""
         for node in reversed(body):
             live = self._branch(node, live) if isinstance(node, Branch) else self._leaf(node, live)
         return live & self.variables
 
     def _branch(self, node: Branch, live: set[str]) -> set[str]:
-        taken = self._taken
+        running_after = self._running
         before = self.needs(node.body, live)
         if isinstance(node, ast.If):
             before |= self.needs(node.orelse, live)
         bound = _union(map(writes, header(node)))
-        if self._taken == taken and not (taken and bound & live):
+        body_runs = self._running > running_after
+        header_is_needed = running_after > 0 and bound & live
+        if not body_runs and not header_is_needed:
             return before
-        self._taken += 1
+        self._running += 1
         self.opened.add(node)
         return (before - bound) | _union(map(reads, header(node)))
 
     def _leaf(self, node: ast.stmt, live: set[str]) -> set[str]:
         if node not in self.kept:
-            if not self._taken:  # past the cut's last statement
+            if not self._running:  # past the cut's last statement
                 return live
             wanted = changes(node) & live & self.variables
             missing = wanted - self.given - self.carried.keys()
@@ -116,5 +123,7 @@ class Flow:
                 self.carried.update((name, self.run_by[node]) for name in sorted(missing))
                 self.handed_at = dict.fromkeys(sorted(wanted), node) | self.handed_at
                 return live
-        self._taken += 1
-        return reads(node) | (set() if isinstance(node, ast.Return) else live - _overwrites(node))
+        self._running += 1
+        if isinstance(node, ast.Return):
+            return reads(node)
+        return reads(node) | (live - _overwrites(node))

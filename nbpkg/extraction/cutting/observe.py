@@ -18,7 +18,7 @@ Variables = dict[str, Any]
 
 
 def first_line(cut: Cut, name: str) -> int:
-    """The line before which the real method holds, in `name`, what the block is given for it."""
+    """Returns the line before which the real method holds, in `name`, what the block is given for it."""
     if name in cut.parameters and cut.opens_method:
         return 0
     every = leaves(cut.source.node.body)
@@ -55,8 +55,9 @@ class Watch:
 
         def reach(line: float) -> None:
             while pending and pending[0] <= line:
-                self.variables[pending[0]] = held = dict(frame.f_locals)
-                self.copies[pending.pop(0)] = frozen({name: held[name] for name in passed & held.keys()})
+                reached, held = pending.pop(0), dict(frame.f_locals)
+                self.variables[reached] = held
+                self.copies[reached] = frozen({name: held[name] for name in passed & held.keys()})
 
         def trace(frame: FrameType, event: str, value: Any) -> Callable[..., Any]:
             reach(frame.f_lineno or 0)
@@ -80,7 +81,8 @@ def watching(watches: list[Watch], mark: Mark) -> Iterator[None]:
     def mark_changes(block: str) -> None:
         nonlocal current
         if block != current:
-            mark(current := block)
+            current = block
+            mark(block)
 
     def on_call(frame: FrameType, event: str, value: Any) -> Callable[..., Any] | None:
         if id(frame.f_code) in codes:

@@ -17,7 +17,7 @@ from nbpkg.errors import Error, describe
 
 
 @dataclass(frozen=True)
-class Source:
+class FunctionSource:
     """A function's syntax tree, and the lines of its whole file."""
 
     node: ast.FunctionDef
@@ -36,7 +36,7 @@ class Method:
 
 
 def find_methods(paths: list[str], module: nn.Module) -> list[Method]:
-    """The functions that an adapter's paths may stand for, the likeliest first.
+    """Returns the functions that an adapter's paths may stand for, the likeliest first.
 
     A path that names what the module runs wins without being imported: importing MindSpeed patches Megatron.
     """
@@ -45,7 +45,8 @@ def find_methods(paths: list[str], module: nn.Module) -> list[Method]:
     known |= {f"{f.__globals__.get('__name__')}.{f.__code__.co_name}": f for f in live}
     target = next((known[path] for path in paths if path in known), None) or _first_import(paths)
     if isinstance(target, type):
-        chains = [live] * isinstance(module, target) + [_unwrap(getattr(target, "forward", None))]
+        named = _unwrap(getattr(target, "forward", None))
+        chains = [live, named] if isinstance(module, target) else [named]
     else:
         named = _unwrap(target)
         chains = [live if named[-1:] == live[-1:] else named]
@@ -66,7 +67,7 @@ def _first_import(paths: list[str]) -> Any:
 
 
 def _unwrap(function: Any) -> list[FunctionType]:
-    """The Python functions that a call passes through, outermost first."""
+    """Returns the Python functions that a call passes through, outermost first."""
     chain: list[FunctionType] = []
     while function is not None and function not in chain:
         function = getattr(function, "__func__", function)
@@ -99,13 +100,13 @@ def enclosed_values(function: FunctionType) -> dict[str, Any]:
     return values
 
 
-def read_source(function: FunctionType) -> Source:
+def source_of(function: FunctionType) -> FunctionSource:
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not text:
         raise Error(f"the source of {code.co_name} cannot be read from {code.co_filename}.")
     try:
-        return parse_source(text, code.co_filename, code.co_name, code.co_firstlineno)
+        return parse_function(text, code.co_filename, code.co_name, code.co_firstlineno)
     except (SyntaxError, LookupError):
         raise Error(
             f"{code.co_filename} does not define {code.co_name} at line {code.co_firstlineno}. "
@@ -114,8 +115,8 @@ def read_source(function: FunctionType) -> Source:
 
 
 @cache
-def parse_source(text: str, file: str, name: str, line: int) -> Source:
-    """The function `name`, whose first decorator or `def` stands at `line` of `text`."""
+def parse_function(text: str, file: str, name: str, line: int) -> FunctionSource:
+    """Returns the function `name`, whose first decorator or `def` stands at `line` of `text`."""
     functions = {
         (node.name, min([node.lineno, *(each.lineno for each in node.decorator_list)])): node
         for node in ast.walk(ast.parse(text))
@@ -127,4 +128,4 @@ def parse_source(text: str, file: str, name: str, line: int) -> Source:
         if token.type == tokenize.COMMENT:
             row, column = token.start
             code_lines[row - 1] = lines[row - 1][:column]
-    return Source(functions[name, line], file, lines, code_lines)
+    return FunctionSource(functions[name, line], file, lines, code_lines)

@@ -10,7 +10,7 @@ from difflib import SequenceMatcher
 
 from nbpkg.adapters.records import MethodLocation
 from nbpkg.errors import Error
-from nbpkg.extraction.cutting.source import Source
+from nbpkg.extraction.cutting.source import FunctionSource
 
 Branch = ast.If | ast.With
 
@@ -26,7 +26,7 @@ def header(node: Branch) -> list[ast.expr]:
 
 
 def walk(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Branches and leaves in reading order, without docstrings."""
+    """Yields branches and leaves in reading order, without docstrings."""
     for node in body:
         if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
             yield node
@@ -37,10 +37,10 @@ def leaves(body: list[ast.stmt]) -> list[ast.stmt]:
     return [node for node in walk(body) if not isinstance(node, Branch)]
 
 
-class Range:
+class KeywordRange:
     """The leaves from a start keyword to an end keyword, as positions among the method's leaves."""
 
-    def __init__(self, source: Source, location: MethodLocation) -> None:
+    def __init__(self, source: FunctionSource, location: MethodLocation) -> None:
         self.source, self.inverted = source, location.cut_mode
         self.leaves = leaves(source.node.body)
         self._branches = [n for n in walk(source.node.body) if isinstance(n, Branch) and leaves([n])]
@@ -57,18 +57,20 @@ class Range:
             self.stop = max([self.stop, *(span.stop for span in dropped if span.start < self.stop)])
 
     def claimed(self) -> set[ast.stmt]:
-        """What the keywords ask for, to the letter."""
+        """Returns the leaves that the keywords ask for, to the letter."""
         inside = set(self.leaves[self.first : self.stop])
         return set(self.leaves) - inside if self.inverted else inside
 
     def kept(self, others: set[ast.stmt]) -> list[ast.stmt]:
-        """The claim, widened to whole branches wherever that takes nothing which `others` claim."""
+        """Returns the claim, widened to whole branches wherever that takes nothing which `others` claim."""
         kept = self.claimed()
         if not self.inverted:
             for span in map(self._extent, self._branches):
                 before = self.leaves[span.start : self.first] if self.first in span else []
                 after = self.leaves[self.stop : span.stop] if self.stop - 1 in span else []
-                kept.update(*(rest for rest in (before, after) if others.isdisjoint(rest)))
+                for rest in (before, after):
+                    if others.isdisjoint(rest):
+                        kept.update(rest)
         return [leaf for leaf in self.leaves if leaf in kept]
 
     def _extent(self, node: ast.stmt) -> range:
@@ -81,12 +83,12 @@ class Range:
         nodes = [node for node in walk(self.source.node.body) if leaves([node])]
         hits = [node for node in nodes if any(wanted in text for text in _spellings(node, self.source))]
         if not hits or not wanted:
-            raise Error(_missing(keyword, self.source))
+            raise Error(_missing_keyword_message(keyword, self.source))
         return hits
 
 
-def _code(node: ast.stmt, source: Source) -> dict[int, str]:
-    """A statement's lines by number, without comments and docstrings; of a branch, only its header."""
+def _code(node: ast.stmt, source: FunctionSource) -> dict[int, str]:
+    """Returns a statement's lines by number, without comments and docstrings; of a branch, only its header."""
     last = (header(node)[-1] if isinstance(node, Branch) else node).end_lineno or node.lineno
     lines = {number: source.code_lines[number - 1] for number in range(node.lineno, last + 1)}
     for inner in ast.walk(node):
@@ -96,13 +98,13 @@ def _code(node: ast.stmt, source: Source) -> dict[int, str]:
     return lines
 
 
-def _spellings(node: ast.stmt, source: Source) -> list[str]:
-    """The statement on one line, with and without a space where its lines were broken."""
+def _spellings(node: ast.stmt, source: FunctionSource) -> list[str]:
+    """Returns the statement on one line, with and without a space where its lines were broken."""
     lines = [" ".join(line.rstrip().removesuffix("\\").split()) for line in _code(node, source).values()]
     return [" ".join(lines), "".join(lines)]
 
 
-def _missing(keyword: str, source: Source) -> str:
+def _missing_keyword_message(keyword: str, source: FunctionSource) -> str:
     lines = {n: line.strip() for node in walk(source.node.body) for n, line in _code(node, source).items()}
 
     def likeness(number: int) -> tuple[int, float]:

@@ -17,7 +17,7 @@ from nbpkg.stepping.tensors import tensors_in
 
 @dataclass(eq=False)
 class Call:
-    """Time is counted in ticks: one at each entry to a module, and one at each exit."""
+    """One call of a module. Time is counted in ticks: one at each entry to a module, and one at each exit."""
 
     path: str
     module: nn.Module
@@ -35,14 +35,17 @@ class Call:
 
 
 @dataclass
-class Trace:
+class CallTree:
+    """The calls of a model's modules, and what torch did between them."""
+
     root: Call
-    work: list[
-        set[int] | None
-    ]  # after each tick: the parameters that torch was given, or None if it was idle
+    # After each tick: the ids of the parameters that torch was given, or None if it was idle.
+    work: list[set[int] | None]
 
 
 class _Work(TorchFunctionMode):
+    """Notes which parameters torch is given after each tick, and which calls join two tensors."""
+
     def __init__(self, open_calls: list[Call]) -> None:
         super().__init__()
         self._open_calls = open_calls
@@ -54,14 +57,16 @@ class _Work(TorchFunctionMode):
         if isinstance(first, torch.Tensor):
             given = [*args, *(kwargs or {}).values()]
             given += [each for group in given if isinstance(group, tuple | list) for each in group]
-            self._open_calls[-1].merges |= sum(isinstance(x, torch.Tensor) and x.ndim > 1 for x in given) > 1
+            matrices = [each for each in given if isinstance(each, torch.Tensor) and each.ndim > 1]
+            if len(matrices) > 1:
+                self._open_calls[-1].merges = True
             used = {id(each) for each in given if isinstance(each, nn.Parameter)}
             self.by_tick[-1] = used | (self.by_tick[-1] or set())
         return result
 
 
-def record(model: nn.Module, batch: Batch, mark: Mark) -> tuple[Any, Trace]:
-    """Calls the model, marking each tick by its number. Returns the output too."""
+def record_calls(model: nn.Module, batch: Batch, mark: Mark) -> tuple[Any, CallTree]:
+    """Calls the model, marking each tick by its number, and returns its output and its tree of calls."""
     modules, open_calls = dict(model.named_modules()), [Call("", model, 0)]
     work = _Work(open_calls)
     latest: list[weakref.ref[torch.Tensor]] = []
@@ -90,4 +95,4 @@ def record(model: nn.Module, batch: Batch, mark: Mark) -> tuple[Any, Trace]:
     with intercepted({path: module for path, module in modules.items() if path}, around), work:
         output = batch.give_to(model)
     open_calls[0].stop = len(work.by_tick)
-    return output, Trace(open_calls[0], work.by_tick)
+    return output, CallTree(open_calls[0], work.by_tick)

@@ -7,13 +7,13 @@ from itertools import pairwise
 from torch import nn
 
 from nbpkg.extraction.blocks import OTHER
-from nbpkg.extraction.discovery.calls import Call, Trace
+from nbpkg.extraction.discovery.calls import Call, CallTree
 from nbpkg.extraction.discovery.stacks import calls_between, final_norm, find_layers, has_parameters, pattern
 
 
 @dataclass
 class Stretch:
-    """It lasts from the tick `start` to the next stretch's."""
+    """A part of the model's call, which lasts from the tick `start` to the next stretch's."""
 
     start: int
     label: str
@@ -21,13 +21,12 @@ class Stretch:
     layer: Call | None = None
 
 
-def divide(trace: Trace, modules: dict[str, nn.Module]) -> list[Stretch]:
-    root = trace.root
+def divide(tree: CallTree, modules: dict[str, nn.Module]) -> list[Stretch]:
+    root = tree.root
     if layers := find_layers(root, modules):
         gaps = [calls_between(root, a.stop, b.start) for a, b in pairwise(layers) if b.start > a.stop + 1]
-        layers = sorted(
-            [*layers, *(call for gap in gaps for call in gap if has_parameters(call))], key=lambda c: c.start
-        )
+        layers += [call for gap in gaps for call in gap if has_parameters(call)]
+        layers.sort(key=lambda call: call.start)
         opening, norm = "embedding", final_norm(root, layers[-1].stop)
     else:
         layers, opening, norm = calls_between(root, 0, root.stop), OTHER, None
@@ -37,7 +36,7 @@ def divide(trace: Trace, modules: dict[str, nn.Module]) -> list[Stretch]:
     names, calls = _row_names(layers, modules), Counter[str]()
     stretches, reached = [], 0
     for layer in layers:
-        busy = any(work is not None for work in trace.work[reached : layer.start])
+        busy = any(work is not None for work in tree.work[reached : layer.start])
         if busy or (not reached and opening != OTHER):
             name = OTHER if reached else opening
             stretches.append(Stretch(reached, name, name))
@@ -52,7 +51,7 @@ def divide(trace: Trace, modules: dict[str, nn.Module]) -> list[Stretch]:
 
 
 def _row_names(layers: list[Call], modules: dict[str, nn.Module]) -> dict[Call, str]:
-    """Layers share a row if their place, their structure and their shapes agree."""
+    """Returns the name of each layer's row. Layers share a row if their place, structure and shapes agree."""
     rows: dict[tuple[object, ...], list[Call]] = defaultdict(list)
     for layer in layers:
         kinds = tuple((path, type(module)) for path, module in layer.module.named_modules())
@@ -69,7 +68,7 @@ def _row_names(layers: list[Call], modules: dict[str, nn.Module]) -> dict[Call, 
 
 
 def _name(members: list[Call], modules: dict[str, nn.Module]) -> str:
-    """`layers` for a whole list, and `layers.1-3` for a part of one."""
+    """Returns `layers` for a whole list, and `layers.1-3` for a part of one."""
     paths = list(dict.fromkeys(member.path for member in members))
     holder = paths[0].rpartition(".")[0]
     if holder and len(paths) > 1 and paths == [f"{holder}.{name}" for name in modules[holder]._modules]:
@@ -80,4 +79,5 @@ def _name(members: list[Call], modules: dict[str, nn.Module]) -> str:
         run = seen[0].isdecimal() and seen == [str(int(seen[0]) + n) for n in range(len(seen))]
         listed = ",".join(seen if len(seen) < 5 else [*seen[:2], "…", seen[-1]])
         pieces.append(f"{seen[0]}-{seen[-1]}" if run and len(seen) > 1 else listed)
-    return f"{type(members[0].module).__name__} " * pieces[0][0].isdecimal() + ".".join(pieces)
+    name = ".".join(pieces)
+    return f"{type(members[0].module).__name__} {name}" if name[0].isdecimal() else name
