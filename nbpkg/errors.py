@@ -20,7 +20,7 @@ class Unsupported(Error, NotImplementedError):
 
 
 def suggest(typed: object, known: Iterable[object]) -> str:
-    """A sentence for someone who typed a name that does not exist."""
+    """Returns a sentence for someone who typed a name that does not exist."""
     names = {str(name).lower(): str(name) for name in known}
     close = get_close_matches(str(typed).lower(), names, n=1)
     guess = f"Did you mean {names[close[0]]!r}? " if close else ""
@@ -33,7 +33,7 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """An exception as text, with its type unless it is ours."""
+    """Returns an exception as text, with its type unless it is ours."""
     text = str(error).strip()
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}".rstrip(": ")
 

@@ -35,7 +35,8 @@ class ParamSource:
     from_forward: bool = True
 
     def __post_init__(self) -> None:
-        self.source_name = self.name if self.source_name is None else self.source_name
+        if self.source_name is None:
+            self.source_name = self.name
 
 
 @dataclass
@@ -62,8 +63,10 @@ class BlockAdapter:
 
     @property
     def source_method_path(self) -> list[str]:
+        """The dotted names at which the block's method may be found."""
         return self.method_location.source_method_path
 
     @property
     def key_words(self) -> tuple[str | None, str | None]:
+        """The keywords at which the range starts and ends."""
         return self.method_location.start_key_word, self.method_location.end_key_word

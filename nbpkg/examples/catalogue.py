@@ -2,27 +2,49 @@
 
 import inspect
 import pkgutil
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
+from torch import nn
 
 from nbpkg.errors import Error, suggest
 
 _BUILDERS = {
     "megatron-gpt": "megatron_gpt:build",
     "distilgpt2": "pretrained:distilgpt2",
-    **{
-        name: f"families:{name.replace('-', '_')}"
-        for name in ("llama", "qwen3-moe", "gpt2", "bert", "t5", "vit", "hiera")
-    },
+    "llama": "families:llama",
+    "qwen3-moe": "families:qwen3_moe",
+    "gpt2": "families:gpt2",
+    "bert": "families:bert",
+    "t5": "families:t5",
+    "vit": "families:vit",
+    "hiera": "families:hiera",
 }
 NAMES = list(_BUILDERS)
 
 
+@overload
+def example(  # type: ignore[overload-overlap]
+    name: Literal["megatron-gpt"], *, wrapped: Literal[True], **options: Any
+) -> tuple[list[nn.Module], dict[str, torch.Tensor], Any]: ...
+@overload
+def example(name: str, **options: Any) -> tuple[nn.Module, dict[str, torch.Tensor]]: ...
 def example(name: str, **options: Any) -> tuple[Any, ...]:
-    """A small real model on the CPU, and a batch for it. The same call always gives the same weights.
+    """Builds a small real model on the CPU, and a batch for it. The same call always gives the same weights.
 
-    docs/api.md lists the names and their options.
+    Args:
+        name: "megatron-gpt", "llama", "qwen3-moe", "gpt2", "bert", "t5", "vit", "hiera" or "distilgpt2".
+        options: Sizes such as `micro_batch` and `seq_length`, and those of the model's own config.
+            docs/api.md lists them.
+
+    Returns:
+        `(model, inputs)`. With `wrapped=True`, "megatron-gpt" gives `(chunks, inputs, optimizer)` as Megatron
+        trains them, on the default device.
+
+    Example:
+        >>> model, inputs = nbpkg.example("llama", num_hidden_layers=1, seq_length=16)
+        >>> model(**inputs).logits.shape
+        torch.Size([2, 16, 2048])
     """
     if name not in _BUILDERS:
         raise Error(f"There is no example {name!r}. {suggest(name, _BUILDERS)}")

@@ -33,7 +33,7 @@ def llama(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Exam
 
 
 def qwen3_moe(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Example:
-    """Its first layer is dense."""
+    """Returns a mixture of experts whose first layer is dense."""
     experts = {
         "num_experts": 4,
         "num_experts_per_tok": 2,
@@ -65,9 +65,19 @@ def vit(*, micro_batch: int = 4, image_size: int = 64, **config: Any) -> Example
 
 
 def hiera(*, micro_batch: int = 32, image_size: int = 8, **config: Any) -> Example:
-    """Sized for the 8 × 8 grey digits in data/."""
-    stem = {"num_channels": 1, "patch_size": [3, 3], "patch_stride": [1, 1], "patch_padding": [1, 1]}
-    stages = {"embed_dim": 16, "depths": [1, 3, 2], "num_heads": [1, 2, 4], "num_query_pool": 2}
-    units = {"masked_unit_size": [4, 4], "masked_unit_attention": [True, False, False]}
-    sizes = stem | stages | units | {"image_size": [image_size] * 2, "num_labels": 10}
+    """Returns a Hiera that is sized for the 8 × 8 grey digits in data/."""
+    sizes = {
+        "image_size": [image_size, image_size],
+        "num_channels": 1,
+        "patch_size": [3, 3],
+        "patch_stride": [1, 1],
+        "patch_padding": [1, 1],
+        "embed_dim": 16,
+        "depths": [1, 3, 2],
+        "num_heads": [1, 2, 4],
+        "num_query_pool": 2,
+        "masked_unit_size": [4, 4],
+        "masked_unit_attention": [True, False, False],
+        "num_labels": 10,
+    }
     return _images(_built("HieraForImageClassification", sizes, config), micro_batch, image_size)

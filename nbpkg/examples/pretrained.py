@@ -29,7 +29,10 @@ def _quietly() -> Iterator[None]:
 
 
 def open_model(name: str) -> tuple[nn.Module, Batches]:
-    """Only safetensors are read, and no code from the hub is run. A folder with no weights gets random ones."""
+    """Returns the model of a folder or a hub name, and a function that makes batches for it.
+
+    Only safetensors are read, and no code from the hub is run. A folder with no weights gets random ones.
+    """
     folder = Path(name).expanduser()
     try:
         with _quietly():
@@ -41,10 +44,8 @@ def open_model(name: str) -> tuple[nn.Module, Batches]:
                 model.name_or_path = f"random, since {folder.resolve().name} has no safetensors"
             else:
                 model = cls.from_pretrained(source, use_safetensors=True, trust_remote_code=False)
-            if (
-                model.loss_type is None and "LMHead" in cls.__name__
-            ):  # else transformers warns, and assumes so
-                model.loss_type = "ForCausalLM"
+            if model.loss_type is None and "LMHead" in cls.__name__:
+                model.loss_type = "ForCausalLM"  # else transformers warns, and assumes so
             return model, _batches(model, _words(source))
     except Exception as error:
         raise Error(
@@ -53,20 +54,21 @@ def open_model(name: str) -> tuple[nn.Module, Batches]:
 
 
 def _reachable(name: str) -> str:
-    """Asks once. Left to itself, transformers retries for minutes."""
+    """Returns the hub name, or offline its cached folder. It asks once, where transformers retries for minutes."""
     import huggingface_hub as hub
 
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)
     except Exception:
-        if not isinstance(cached := hub.try_to_load_from_cache(name, "model.safetensors"), str):
+        cached = hub.try_to_load_from_cache(name, "model.safetensors")
+        if not isinstance(cached, str):
             raise
         return str(Path(cached).parent)
     return name
 
 
 def _words(source: str | Path) -> torch.Tensor | None:
-    """Real text that every machine has: Python's language reference."""
+    """Returns the tokens of real text that every machine has: Python's language reference."""
     with suppress(Exception):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         tokens = torch.tensor(tokenizer(" ".join(topics["execmodel"].split()))["input_ids"])
@@ -74,36 +76,39 @@ def _words(source: str | Path) -> torch.Tensor | None:
     return None
 
 
+def _tokens(words: torch.Tensor | None, count: int, config: Any) -> torch.Tensor:
+    """Returns `count` tokens: the words over and over, or random ones if there are none."""
+    if words is None:
+        return torch.randint(config.vocab_size, [count])
+    return words[torch.arange(count) % len(words)]
+
+
 def _batches(model: Any, words: torch.Tensor | None) -> Batches:
     config, main = model.config, model.main_input_name
     takes = inspect.signature(model.forward).parameters
 
     def batch(micro_batch: int = 2, seq_length: int = 128) -> dict[str, Any]:
-        count = micro_batch * seq_length
         if main == "pixel_values":
             side = getattr(config, "image_size", 224)
             sides = side if isinstance(side, list | tuple) else (side, side)
             return {main: torch.randn(micro_batch, getattr(config, "num_channels", 3), *sides)}
         if main == "input_values":
             return {main: torch.randn(micro_batch, 320 * seq_length)}
-        tokens = (
-            torch.randint(config.vocab_size, [count])
-            if words is None
-            else words[torch.arange(count) % len(words)]
-        )
-        tokens = tokens.view(micro_batch, seq_length)
+        tokens = _tokens(words, micro_batch * seq_length, config).view(micro_batch, seq_length)
         inputs = {main: tokens}
         if main == "input_features":
             inputs[main] = torch.randn(micro_batch, config.num_mel_bins, 2 * config.max_source_positions)
         if "labels" in takes and model.get_output_embeddings() is not None:
-            return inputs | {"labels": tokens.clone()}
-        return inputs | ({"decoder_input_ids": tokens.clone()} if "decoder_input_ids" in takes else {})
+            inputs["labels"] = tokens.clone()
+        elif "decoder_input_ids" in takes:
+            inputs["decoder_input_ids"] = tokens.clone()
+        return inputs
 
     return batch
 
 
 def distilgpt2(*, micro_batch: int = 2, seq_length: int = 128) -> Example:
-    """With no hub in reach, its architecture with random weights. `name_or_path` says which it is."""
+    """Returns distilgpt2, with random weights if no hub is in reach. `name_or_path` says which it is."""
     try:
         model, batch = open_model("distilbert/distilgpt2")
         inputs, used = batch(micro_batch, seq_length), "distilbert/distilgpt2, pretrained, on real text"

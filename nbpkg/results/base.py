@@ -22,7 +22,7 @@ Kind = TypeVar("Kind", bound="Result")
 
 
 def typed_table(rows: Sequence[Mapping[str, Any]], axes: list[str], columns: dict[str, str]) -> pd.DataFrame:
-    """A table whose columns have the same types whatever is missing from it. Axes keep their own."""
+    """Returns a table whose columns have the same types whatever is missing from it. Axes keep their own."""
     series = {axis: pd.Series([row[axis] for row in rows]) for axis in axes}
     for name, dtype in columns.items():
         series[name] = pd.Series([row.get(name, "" if dtype == "str" else None) for row in rows], dtype=dtype)
@@ -49,12 +49,13 @@ class Result(ABC):
         with store.damage_in(path):  # a missing part is better found now than at first use
             result = cls(saved.tables, saved.meta)
             for name, columns in cls._columns.items():
-                saved.tables[name][list(columns)]
+                saved.tables[name][list(columns)]  # raises if a column is missing
             result._repr_html_()
         return result
 
     @property
     def table(self) -> pd.DataFrame:
+        """The result's main table."""
         return self._tables["table"]
 
     @abstractmethod
@@ -63,22 +64,22 @@ class Result(ABC):
 
     @abstractmethod
     def explore(self) -> "Explorer":
-        """A widget to look through the result with."""
+        """Returns a widget to look through the result with."""
 
     @abstractmethod
     def _keys(self) -> list[str]:
-        """The columns that say what a row is about."""
+        """Returns the columns that say what a row is about."""
 
     @abstractmethod
     def _verdict(self) -> tuple[str, bool]:
-        """A sentence of facts that are the same on every run, and whether it is good news."""
+        """Returns a sentence of facts that are the same on every run, and whether it is good news."""
 
     @abstractmethod
     def _details(self) -> list[str]:
-        """The HTML that follows the verdict."""
+        """Returns the HTML that follows the verdict."""
 
     def _finding(self) -> str:
-        """What a reader should take away, where that is measured and so has no place in the verdict."""
+        """Returns what a reader should take away, where that is measured and so has no place in the verdict."""
         return ""
 
     def save(self, path: PathLike) -> Path:
@@ -93,13 +94,12 @@ class Result(ABC):
             return f"'{value}" if risky else value
 
         table = self.table if "device" in self.table else self.table.assign(device=self.meta["device"])
-        text = (
-            table.astype(object).map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\r\n")
-        )
+        table = table.astype(object).map(inert).rename(columns=inert)
+        text = table.to_csv(index=False, lineterminator="\r\n")
         return write_text(path, "\ufeff" + text)  # without the mark, Excel misreads Chinese
 
     def compare(self, other: "Result") -> pd.DataFrame:
-        """This result beside another, row by row. The other's columns end in `_other`."""
+        """Returns this result beside another, row by row. The other's columns end in `_other`."""
         if type(other) is not type(self):
             raise Error(f"A {type(self).__name__} cannot be compared with a {type(other).__name__}.")
         keys = [key for key in self._keys() if key in other._keys()]
@@ -125,7 +125,7 @@ class Result(ABC):
         return f"{type(self).__name__} [{self.meta['device']}]: {self._verdict()[0]}"
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        """The metadata is what a report lists as its findings."""
+        """Returns what a notebook shows, and as metadata what a report lists among its findings."""
         verdict, good = self._verdict()
         summary = {
             "verdict": f"{verdict} {self._finding()}".strip(),

@@ -3,7 +3,7 @@
 Whatever differs from run to run goes through `measured`, so that notebook tests can mask it, and it alone.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from html import escape
 from typing import Any
 
@@ -48,13 +48,14 @@ def card(verdict_html: str, good: bool, html_parts: Iterable[str]) -> str:
 
 
 def measured_table(frame: pd.DataFrame, **options: Any) -> str:
-    """For a table whose very rows depend on a measurement."""
+    """Returns a table whose very rows depend on a measurement."""
     return _masked(table(frame, **options))
 
 
 def flags(words: Iterable[str]) -> str:
-    """They wrap between flags and never inside one, and a click selects them all."""
-    return f'<p class="flags">{_masked(" ".join(f"<code>{escape(word)}</code>" for word in words))}</p>'
+    """Returns flags as a paragraph that wraps between them and never inside one. A click selects them all."""
+    codes = " ".join(f"<code>{escape(word)}</code>" for word in words)
+    return f'<p class="flags">{_masked(codes)}</p>'
 
 
 def paragraph(html: str) -> str:
@@ -67,7 +68,7 @@ def note(html: str) -> str:
 
 def bullets(lines: Iterable[str]) -> str:
     items = "".join(f"<li>{escape(line)}</li>" for line in lines)
-    return items and f"<ul>{items}</ul>"
+    return f"<ul>{items}</ul>" if items else ""
 
 
 def folded(summary_html: str, html: str) -> str:
@@ -79,16 +80,18 @@ def code(source: str) -> str:
 
 
 def plural(count: int, noun: str, nouns: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
+    nouns = nouns or f"{noun}s"
+    return f"{count:,} {noun if count == 1 else nouns}"
 
 
 def scaled(value: float, base: int, units: list[str]) -> tuple[float, str]:
-    """The largest of `units` that is no more than `value`, with its size."""
-    power = max([0, *(power for power in range(len(units)) if abs(value) >= base**power)])
+    """Returns the size and the name of the largest of `units` that is no more than `value`."""
+    power = max((power for power in range(len(units)) if abs(value) >= base**power), default=0)
     return base**power, units[power]
 
 
-BYTES, COUNTS = (1024, ["B", "KiB", "MiB", "GiB", "TiB"]), (1000, ["", "k", "M", "G", "T", "P"])
+BYTES = (1024, ["B", "KiB", "MiB", "GiB", "TiB"])
+COUNTS = (1000, ["", "k", "M", "G", "T", "P"])
 
 
 def _digits(value: float) -> str:
@@ -106,43 +109,47 @@ def amount(value: float) -> str:
 
 
 def text_of(column: str, value: Any) -> str:
-    """A cell as people read it, its unit known from the column's name."""
+    """Returns a cell as people read it, its unit known from the column's name."""
     if pd.isna(value):
         return "–"
     if isinstance(value, str) or pd.api.types.is_bool(value):
         return str(value)
-    formats: dict[tuple[str, ...], Callable[[float], str]] = {
-        ("bytes",): size,
-        ("flops", "flops_per_s"): amount,
-        ("share", "explained"): "{:.0%}".format,
-        ("mfu",): "{:.1%}".format,
-        ("params",): "{:,.0f}".format,
-    }
-    whole = str if pd.api.types.is_integer(value) else _digits
-    return next((write for endings, write in formats.items() if column.endswith(endings)), whole)(value)
+    if column.endswith("bytes"):
+        return size(value)
+    if column.endswith(("flops", "flops_per_s")):
+        return amount(value)
+    if column.endswith(("share", "explained")):
+        return f"{value:.0%}"
+    if column.endswith("mfu"):
+        return f"{value:.1%}"
+    if column.endswith("params"):
+        return f"{value:,.0f}"
+    return str(value) if pd.api.types.is_integer(value) else _digits(value)
 
 
 def heading_of(column: str) -> str:
     words = column.removesuffix("_bytes").replace("flops_per_s", "FLOP/s").replace("flops", "FLOPs")
-    return (words.removesuffix("_ms") + " (ms)" * column.endswith("_ms")).replace("_", " ")
+    words = words.removesuffix("_ms").replace("_", " ")
+    return f"{words} (ms)" if column.endswith("_ms") else words
 
 
 def table(
     frame: pd.DataFrame, varying: Collection[str] = (), bars: Collection[str] = (), limit: int = 40
 ) -> str:
-    """A table of at most `limit` rows. `varying` columns are measured; `bars` ones are drawn as well."""
+    """Returns a table of at most `limit` rows. `varying` columns are measured; `bars` ones are drawn as well."""
     shown = frame.head(limit)
     heads, columns = [], []
     for name in frame.columns:
         texts = [text_of(name, value) for value in shown[name].tolist()]
         wordy = not pd.api.types.is_numeric_dtype(frame[name])
         long = wordy and (name in ("message", "reason", "findings") or max(map(len, texts), default=0) > 60)
-        style = ' class="text long"' if long else ' class="text"' if wordy or name in bars else ""
+        head_style = ' class="text"' if wordy or name in bars else ""
+        style = ' class="text long"' if long else head_style
         cells = [escape(" ".join(text.split())) for text in texts]
         if name in bars:
             widths = (shown[name].astype(float) / frame[name].astype(float).max()).fillna(0) * 9
             cells = [f'<i style="width:{w:.2f}em"></i>{cell}' for w, cell in zip(widths, cells, strict=True)]
-        heads.append(f"<th{style.replace(' long', '')}>{escape(heading_of(name))}</th>")
+        heads.append(f"<th{head_style}>{escape(heading_of(name))}</th>")
         columns.append([f"<td{style}>{_masked(cell) if name in varying else cell}</td>" for cell in cells])
     body = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*columns, strict=True))
     rest = note(f"… and {plural(len(frame) - limit, 'more row')}.") if len(frame) > limit else ""
@@ -150,18 +157,25 @@ def table(
     return f'<div class="scroll"><table>{head}<tbody>{body}</tbody></table></div>{rest}'
 
 
-def lines(x: Any, rows: Any, across: str, up: str) -> str:
-    """A line for each of `rows`. Unlike matplotlib, it keeps up with a slider and follows the theme."""
-    right, top = max(x[-1], 1), max((max(row) for row in rows), default=0) or 1
-    paths = [
-        " ".join(f"{60 + 460 * a / right:.0f},{150 - 130 * b / top:.1f}" for a, b in zip(x, row, strict=True))
-        for row in rows
-    ]
+def lines(steps: Sequence[int], rows: Collection[Any], x_label: str, y_label: str) -> str:
+    """Draws a line for each of `rows`. Unlike matplotlib, it keeps up with a slider and follows the theme."""
+    right = max(steps[-1], 1)
+    top = max((max(row) for row in rows), default=0) or 1
+
+    def point(step: int, value: float) -> str:
+        return f"{60 + 460 * step / right:.0f},{150 - 130 * value / top:.1f}"
+
+    paths = [" ".join(map(point, steps, row)) for row in rows]
     drawn = "".join(f'<polyline points="{path}" fill="none" stroke="#3a97cf"/>' for path in paths)
-    labels = [(55, 24, "end", f"{top:.2g}"), (55, 154, "end", "0"), (520, 166, "end", f"{right:,}")]
-    labels += [(290, 166, "middle", across), (60, 12, "start", up)]
+    labels = [
+        (55, 24, "end", f"{top:.2g}"),
+        (55, 154, "end", "0"),
+        (520, 166, "end", f"{right:,}"),
+        (290, 166, "middle", x_label),
+        (60, 12, "start", y_label),
+    ]
     texts = "".join(
-        f'<text x="{a}" y="{b}" text-anchor="{end}">{escape(text)}</text>' for a, b, end, text in labels
+        f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(text)}</text>' for x, y, anchor, text in labels
     )
     frame = '<path d="M60 20V150H520" fill="none" stroke="#888"/>'
     return f'<svg width="530" height="172" font-size="12" fill="currentColor">{frame}{drawn}{texts}</svg>'
@@ -172,6 +186,9 @@ def device_of(meta: Origin) -> str:
 
 
 def origin(meta: Origin) -> str:
-    """The device and the versions, in a line."""
-    seed = [] if meta["seed"] is None else [f"seed {meta['seed']}"]
-    return " · ".join([device_of(meta), *(f"{name} {v}" for name, v in meta["versions"].items()), *seed])
+    """Returns the device and the versions, in a line."""
+    parts = [device_of(meta)]
+    parts += [f"{name} {version}" for name, version in meta["versions"].items()]
+    if meta["seed"] is not None:
+        parts.append(f"seed {meta['seed']}")
+    return " · ".join(parts)

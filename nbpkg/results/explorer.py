@@ -1,6 +1,6 @@
 """Controls above a view. It avoids `interact` and `Output`, which can stall a notebook run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from html import escape
 from typing import Any
 
@@ -29,7 +29,7 @@ class Explorer(widgets.VBox):
         self.output.value = _attempt(lambda: self._view(**values))
 
     def add_action(self, label: str, act: Callable[[], list[str]], *fields: Any) -> None:
-        """A button after `fields`, with what `act` returns shown below it."""
+        """Adds a button after `fields`, with what `act` returns shown below it."""
         button, answer = widgets.Button(description=label, button_style="primary"), widgets.HTML()
 
         def click(_: Any) -> None:
@@ -45,13 +45,13 @@ class Explorer(widgets.VBox):
         self.children += (_row([*fields, button]), answer)
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        """Where there is no kernel, as in a report, the view stands in for the widget."""
+        """Adds the view, which stands in for the widget where there is no kernel, as in a report."""
         still = display.panel([display.note("In JupyterLab, this view has controls.")]) + self.output.value
         return super()._repr_mimebundle_(**kwargs) | {"text/plain": self.title, "text/html": still}
 
 
 def table_explorer(title: str, rows: Callable[..., Any], meta: Origin, bar: str, **controls: Any) -> Explorer:
-    """The table that `rows` makes of the controls' values, with bars for one column."""
+    """Returns an explorer of the table that `rows` makes of the controls' values, with bars for one column."""
 
     def view(**values: Any) -> list[str]:
         table = display.measured_table(rows(**values), bars=[bar], limit=15)
@@ -60,20 +60,20 @@ def table_explorer(title: str, rows: Callable[..., Any], meta: Origin, bar: str,
     return Explorer(title, view, **controls)
 
 
-def search(label: str) -> Any:
+def search(label: str) -> widgets.Text:
     return widgets.Text(description=label, placeholder="part of a name")
 
 
-def choice(label: str, options: Any, **more: Any) -> Any:
+def choice(label: str, options: Any, **more: Any) -> widgets.Dropdown:
     return widgets.Dropdown(description=label, options=options, layout={"width": "auto"}, **more)
 
 
-def _row(children: Any) -> Any:
+def _row(children: Iterable[widgets.Widget]) -> widgets.HBox:
     return widgets.HBox(list(children), layout={"flex_flow": "row wrap"})
 
 
 def _attempt(parts: Callable[[], list[str]]) -> str:
-    """An exception in a widget's callback would vanish into a log."""
+    """Returns the parts as a panel, or their error, which in a widget's callback would vanish into a log."""
     try:
         return display.panel(parts())
     except Exception as error:

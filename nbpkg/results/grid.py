@@ -14,7 +14,7 @@ MAX_POINTS = 100_000
 
 
 def expand(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Every combination, the last axis changing fastest. A lone value is an axis of one."""
+    """Returns every combination, the last axis changing fastest. A lone value is an axis of one."""
     if not isinstance(grid, Mapping) or not all(isinstance(name, str) for name in grid):
         raise Error(f"A grid maps axis names to values, as in {{'size': [1, 2]}}. Got {grid!r:.80}.")
     axes = {name: axis_values(name, values) for name, values in grid.items()}
@@ -33,7 +33,7 @@ def axis_values(name: str, given: Any) -> list[Any]:
 
 
 def cell(value: Any) -> Any:
-    """An axis value as a table holds it: a number, a truth value or text."""
+    """Returns an axis value as a table holds it: a number, a truth value or text."""
     return value if isinstance(value, int | float | str) else str(value).removeprefix("torch.")
 
 

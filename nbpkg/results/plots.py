@@ -10,13 +10,19 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # The palette of Okabe and Ito, whose colours stay apart under every common colour blindness.
-BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY = PALETTE = (
-    "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999",
-)  # fmt: skip
+BLUE = "#0072b2"
+ORANGE = "#e69f00"
+GREEN = "#009e73"
+PINK = "#cc79a7"
+SKY = "#56b4e9"
+RED = "#d55e00"
+YELLOW = "#f0e442"
+GREY = "#999999"
+PALETTE = (BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY)
 
 
 def look(index: int) -> dict[str, Any]:
-    """A fill for bars, hatched once the colours run out."""
+    """Returns a fill for bars, hatched once the colours run out."""
     hatches = ["", "//", "..", "xx"]
     hatch = hatches[index // len(PALETTE) % len(hatches)]
     return {"color": PALETTE[index % len(PALETTE)], "hatch": hatch, "edgecolor": "white", "linewidth": 0.5}
@@ -24,7 +30,8 @@ def look(index: int) -> dict[str, Any]:
 
 def plain(text: object) -> str:
     """Keeps matplotlib from reading a name as mathematics, or hiding it from the legend."""
-    return str(text).replace("$", r"\$").replace("_", "\u200b_", str(text).startswith("_"))
+    escaped = str(text).replace("$", r"\$")
+    return f"\u200b{escaped}" if escaped.startswith("_") else escaped
 
 
 def canvas(ax: "Axes | None", height: float = 3.6) -> "Axes":

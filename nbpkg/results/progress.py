@@ -2,7 +2,6 @@
 
 import html
 import sys
-from typing import Any
 
 from tqdm import tqdm
 
@@ -28,8 +27,12 @@ class _NotebookLine:
         pass
 
 
-def progress_bar(total: int, title: str, unit: str, show: bool) -> Any:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    line = _NotebookLine() if show and hasattr(shell, "kernel") else None
-    hidden = not (line or (show and sys.stderr.isatty()))
+def _in_a_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def progress_bar(total: int, title: str, unit: str, show: bool) -> tqdm:
+    line = _NotebookLine() if show and _in_a_notebook() else None
+    hidden = not show or (line is None and not sys.stderr.isatty())
     return tqdm(total=total, desc=title, unit=unit, file=line, disable=hidden, leave=False, ncols=88)

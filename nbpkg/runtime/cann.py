@@ -14,10 +14,8 @@ NO_CANN = (
 
 
 def cann_is_loadable() -> bool:
-    if any(
-        Path(folder, "libhccl.so").exists()
-        for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-    ):
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    if any(Path(folder, "libhccl.so").exists() for folder in folders):
         return True
     try:
         ctypes.CDLL("libhccl.so")
@@ -27,11 +25,14 @@ def cann_is_loadable() -> bool:
 
 
 def hide_unusable_torch_npu() -> None:
-    """Otherwise `import torch` fails for good, as it loads torch_npu, and so do transformers' imports."""
+    """Hides a torch_npu that has no CANN.
+
+    Otherwise `import torch` fails for good, as it loads torch_npu, and so do transformers' imports.
+    """
     if "torch_npu" not in sys.modules and find_spec("torch_npu") and not cann_is_loadable():
         os.environ[AUTOLOAD] = "0"
         sys.modules["torch_npu"] = None  # type: ignore[assignment]
 
 
 def torch_npu_is_hidden() -> bool:
-    return sys.modules.get("torch_npu", True) is None
+    return "torch_npu" in sys.modules and sys.modules["torch_npu"] is None

@@ -30,10 +30,22 @@ CPU = torch.device("cpu")
 
 
 def choose_device(wanted: str | torch.device | None = None) -> torch.device:
-    """The device that was asked for, else `NBPKG_DEVICE`, else the best one present."""
+    """Returns the device that nbpkg would use. One that is named but absent is an error, never a fallback.
+
+    Args:
+        wanted: "npu", "cuda" or "cpu", perhaps with a number, as in "npu:1". By default `NBPKG_DEVICE`, or
+            else the first of those three that is present.
+
+    Returns:
+        The device. A card always has its number.
+
+    Example:
+        >>> nbpkg.choose_device("cpu")
+        device(type='cpu')
+    """
     name = str(wanted or os.environ.get("NBPKG_DEVICE", "")).strip().lower()
     kind, _, index = (name or _best_kind()).partition(":")
-    asked = f"device {name!r}" + ("" if wanted else " (from NBPKG_DEVICE)")
+    asked = f"device {name!r}" if wanted else f"device {name!r} (from NBPKG_DEVICE)"
     if kind not in KINDS or (index and not index.isdecimal()):
         raise Error(f"There is no {asked}. {suggest(kind, KINDS)}")
     if reason := why_absent(kind):
@@ -59,7 +71,7 @@ def _say_once(text: str) -> None:
 
 
 def why_absent(kind: str) -> str | None:
-    """Why no device of this kind can be used, or None if one can."""
+    """Returns why no device of this kind can be used, or None if one can."""
     if kind == "npu":
         if not hasattr(torch, "npu") and (reason := _load_torch_npu()):
             return reason
@@ -87,7 +99,7 @@ def _load_torch_npu() -> str | None:
 
 
 def backend(device: torch.device) -> Any:
-    """`torch.npu`, `torch.cuda` or `torch.cpu`."""
+    """Returns `torch.npu`, `torch.cuda` or `torch.cpu`."""
     return torch.get_device_module(device.type)
 
 
@@ -123,13 +135,13 @@ def device_name(device: torch.device) -> str:
 
 
 def dtype_name(dtype: object) -> str:
-    """'float16' for torch.float16, 'fp16' and 'float16' alike."""
+    """Returns 'float16' for torch.float16, 'fp16' and 'float16' alike."""
     name = str(dtype).lower().removeprefix("torch.")
     return _SHORT_NAMES.get(name, name)
 
 
 def choose_dtype(dtype: str | torch.dtype, device: torch.device = CPU) -> torch.dtype:
-    """A floating type, provided that the device really computes in it."""
+    """Returns a floating type, provided that the device really computes in it."""
     name = dtype_name(dtype)
     if name not in FLOAT_TYPES:
         raise Error(f"{str(dtype)!r} is not a floating type. {suggest(name, FLOAT_TYPES)}")
@@ -147,7 +159,7 @@ def why_unsupported(dtype: torch.dtype, device: torch.device) -> str | None:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Memory that can still be allocated, within a container's limit if there is one."""
+    """Returns the memory that can still be allocated, within a container's limit if there is one."""
     if device.type != "cpu":
         card = backend(device)
         cached = card.memory_reserved(device) - card.memory_allocated(device)
@@ -155,9 +167,8 @@ def free_bytes(device: torch.device) -> int:
     free = psutil.virtual_memory().available
     for file in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
-            free = min(
-                free, int(Path("/sys/fs/cgroup", file).read_text()) - psutil.Process().memory_info().rss
-            )
+            limit = int(Path("/sys/fs/cgroup", file).read_text())
+            free = min(free, limit - psutil.Process().memory_info().rss)
     return int(free)
 
 

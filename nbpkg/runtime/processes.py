@@ -12,14 +12,20 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def end_process(process: subprocess.Popen[bytes]) -> None:
-    """With whatever it started."""
-    with suppress(psutil.Error):
-        for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
-            child.kill()
+    """Kills a process, and whatever it started."""
+    if process.poll() is None:
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
     process.kill()
     process.communicate()
 
 
 def die_with_parent() -> None:
-    """In a child whose standard input is a pipe: that closes when the parent dies, however it dies."""
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    """Ends this process when its standard input closes, as a pipe does however the parent dies."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -25,7 +25,7 @@ def save_random_state(device: torch.device) -> Callable[[], None]:
 
 
 def seed_everything(seed: int, device: torch.device) -> None:
-    """Unlike `torch.manual_seed`, this leaves the other cards alone."""
+    """Seeds every generator. Unlike `torch.manual_seed`, it leaves the other cards alone."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
