@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from nbpkg.errors import Error, suggest
-from nbpkg.planning.inputs.reading import read_source
+from nbpkg.planning.inputs.reading import read_recipe
 from nbpkg.planning.plan import set_dtype
 from nbpkg.planning.search import divisors
 from nbpkg.planning.tracing import model
@@ -37,7 +37,7 @@ def profile_layers(path: PathLike, grid: dict[str, list[Any]], dtype: str | None
     axes = ["tp", "micro_batch", "seq_length"]
     if unknown := [axis for axis in grid if axis not in axes]:
         raise Error(f"There is no axis {unknown[0]!r}. {suggest(unknown[0], axes)}")
-    workload = read_source(path).workload
+    workload = read_recipe(path).workload
     set_dtype(workload, dtype)
     possible = [tp for tp in divisors(ranks.count(), 64) if workload.splits_over(tp)]
     if wrong := [tp for tp in grid.get("tp", []) if tp not in possible]:

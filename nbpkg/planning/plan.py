@@ -12,11 +12,11 @@ import torch
 from nbpkg.errors import Error, check_count, suggest
 from nbpkg.planning.costs.memory import BYTES, stages_of
 from nbpkg.planning.costs.timing import Costs, Hardware
-from nbpkg.planning.inputs.reading import read_source
+from nbpkg.planning.inputs.reading import read_recipe
 from nbpkg.planning.result import Plan
 from nbpkg.planning.search import Search, shards_of
 from nbpkg.planning.tracing.traces import Shard, trace_all
-from nbpkg.planning.workload import Source, Workload
+from nbpkg.planning.workload import Recipe, Workload
 from nbpkg.profiling.result import Profile
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime.devices import CPU, dtype_name
@@ -55,14 +55,14 @@ def plan(
         raise Error(f"`devices` is over the limit of {_MAX_DEVICES:,}.")
     if isinstance(memory_gib, bool) or not isinstance(memory_gib, Real) or not 0 < memory_gib < math.inf:
         raise Error(f"`memory_gib` must be a positive number. Got {memory_gib!r}.")
-    source, card = read_source(path, seq_length, vocab_size), Hardware.of(hardware or {})
+    recipe, card = read_recipe(path, seq_length, vocab_size), Hardware.of(hardware or {})
     measured: Any = Profile._open(profile) if isinstance(profile, str | os.PathLike) else profile
     if measured is not None and not isinstance(measured, Profile):
         raise Error(f"`profile` must be a Profile or its file, not a {type(measured).__name__}.")
-    workload = source.workload
-    set_dtype(workload, dtype or (measured.meta["dtype"] if measured and not source.is_script else None))
-    if global_batch is None and not (global_batch := source.global_batch):
-        source.assumptions.append(f"a global batch of {(global_batch := 8 * devices):,}")
+    workload = recipe.workload
+    set_dtype(workload, dtype or (measured.meta["dtype"] if measured and not recipe.is_script else None))
+    if global_batch is None and not (global_batch := recipe.global_batch):
+        recipe.assumptions.append(f"a global batch of {(global_batch := 8 * devices):,}")
     check_count("global_batch", global_batch)
     devices, global_batch = int(devices), int(global_batch)
 
@@ -86,16 +86,16 @@ def plan(
     meta |= {
         **{
             "model": as_path(path).resolve().name,
-            "params": _params(source, traces),
-            "params_exact": source.params_exact,
+            "params": _params(recipe, traces),
+            "params_exact": recipe.params_exact,
         },
         **{"devices": devices, "memory_gib": float(memory_gib), "global_batch": global_batch},
-        **{"seq_length": workload.seq_length, "dtype": workload.dtype, "mindspeed": source.mindspeed},
-        **{"unmodelled": source.unmodelled, "assumptions": source.assumptions, "hardware": asdict(card)},
+        **{"seq_length": workload.seq_length, "dtype": workload.dtype, "mindspeed": recipe.mindspeed},
+        **{"unmodelled": recipe.unmodelled, "assumptions": recipe.assumptions, "hardware": asdict(card)},
         "profiled": bool(measured),
         "devices_needed": None if fits else search.cards_needed(devices, memory_gib * 2**30),
     }
-    return Plan._from_rows(found, meta, as_path(path).resolve() if source.is_script else None)
+    return Plan._from_rows(found, meta, as_path(path).resolve() if recipe.is_script else None)
 
 
 def set_dtype(workload: Workload, dtype: Any) -> None:
@@ -104,8 +104,8 @@ def set_dtype(workload: Workload, dtype: Any) -> None:
         raise Error(f"Megatron does not train in {workload.dtype}. {suggest(workload.dtype, BYTES)}")
 
 
-def _params(source: Source, traces: dict[Shard, Any]) -> int:
-    workload = source.workload
+def _params(recipe: Recipe, traces: dict[Shard, Any]) -> int:
+    workload = recipe.workload
     (whole,) = stages_of(workload, traces[Shard(1, False, 1, "none")], 1, 1, (workload.layers,))
-    padding = (workload.padded_vocab(source.tp) - workload.padded_vocab(1)) * workload.hidden
+    padding = (workload.padded_vocab(recipe.tp) - workload.padded_vocab(1)) * workload.hidden
     return whole.params + whole.expert_params + padding * (1 if workload.tied else 2)

@@ -19,7 +19,7 @@ from nbpkg.planning.costs.memory import (
 )
 from nbpkg.planning.costs.timing import Cost, Costs
 from nbpkg.planning.schedule import finish_times
-from nbpkg.planning.tracing.traces import Shard, Trace
+from nbpkg.planning.tracing.traces import Shard, ShardTrace
 from nbpkg.planning.workload import Workload
 
 MICRO_BATCHES, MAX_STAGES = (1, 2, 4, 8), 64
@@ -46,7 +46,7 @@ def shards_of(workload: Workload, devices: int, global_batch: int, cards_per_nod
 @dataclass
 class Search:
     workload: Workload
-    traces: dict[Shard, Trace]
+    traces: dict[Shard, ShardTrace]
     costs: Costs
     global_batch: int
 

@@ -74,7 +74,7 @@ class Workload:
 
 
 @dataclass
-class Source:
+class Recipe:
     """A file, once read."""
 
     workload: Workload

@@ -22,7 +22,7 @@ from megatron.core.distributed import (
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import distributed
 
-from nbpkg.planning.inputs.reading import read_source
+from nbpkg.planning.inputs.reading import read_recipe
 from nbpkg.planning.tracing import model
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import CPU
@@ -37,7 +37,7 @@ def trainer(script, row):
     """A function that takes one step with the strategy in a row of a plan's table."""
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(row["tp"], row["pp"], create_gloo_process_groups=False)
-    workload, layers = read_source(script).workload, list(map(int, row["layers"].split(",")))
+    workload, layers = read_recipe(script).workload, list(map(int, row["layers"].split(",")))
     stage = parallel_state.get_pipeline_model_parallel_rank()
     options = {
         "tensor_model_parallel_size": row["tp"],

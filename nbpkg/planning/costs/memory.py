@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from nbpkg.planning.tracing.traces import Pass, Shard, Trace
+from nbpkg.planning.tracing.traces import Pass, Shard, ShardTrace
 from nbpkg.planning.workload import Workload
 from nbpkg.runtime.meters import Span, peak_of
 
@@ -41,7 +41,9 @@ def word_params(workload: Workload, tp: int) -> int:
     return workload.padded_vocab(tp) // tp * workload.hidden
 
 
-def stages_of(workload: Workload, trace: Trace, tp: int, ep: int, layers: tuple[int, ...]) -> list[Stage]:
+def stages_of(
+    workload: Workload, trace: ShardTrace, tp: int, ep: int, layers: tuple[int, ...]
+) -> list[Stage]:
     stages, kinds = [], iter(workload.kinds)
     for index, count in enumerate(layers):
         own = (
@@ -67,7 +69,7 @@ def _repeated(one: Pass, times: int) -> Span:
 
 
 def memory_of(
-    workload: Workload, trace: Trace, strategy: Strategy, stage: Stage, index: int
+    workload: Workload, trace: ShardTrace, strategy: Strategy, stage: Stage, index: int
 ) -> dict[str, int]:
     runs = [(trace.blocks[kind], len(list(group))) for kind, group in groupby(stage.kinds)]
     forward = [_repeated(block.forward, times) for block, times in runs]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbpkg.errors import Error, suggest
-from nbpkg.planning.tracing.traces import Pass, Shard, Trace
+from nbpkg.planning.tracing.traces import Pass, Shard, ShardTrace
 from nbpkg.planning.workload import Workload
 from nbpkg.profiling.result import Profile
 
@@ -53,7 +53,7 @@ class Cost(NamedTuple):
 
 class Costs:
     def __init__(
-        self, workload: Workload, traces: dict[Shard, Trace], hardware: Hardware, profile: Profile | None
+        self, workload: Workload, traces: dict[Shard, ShardTrace], hardware: Hardware, profile: Profile | None
     ) -> None:
         self._workload, self._traces, self.hardware = workload, traces, hardware
         self._points = [] if profile is None else self._read(profile)

@@ -4,14 +4,14 @@ import json
 from typing import Any
 
 from nbpkg.errors import Error, check_count, suggest
-from nbpkg.planning.workload import Source, Workload
+from nbpkg.planning.workload import Recipe, Workload
 
 _FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gpt2")
 _GPT2 = {"n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024, "vocab_size": 50257}
 _SEQ_LENGTH = 4096
 
 
-def read_config(text: str, seq_length: int | None) -> Source:
+def read_config(text: str, seq_length: int | None) -> Recipe:
     try:
         config = {key: value for key, value in json.loads(text).items() if value is not None}
     except (ValueError, AttributeError) as error:
@@ -19,17 +19,17 @@ def read_config(text: str, seq_length: int | None) -> Source:
     if (family := config.get("model_type")) not in _FAMILIES:
         raise Error(f"Its model_type, {family!r}, cannot be planned. {suggest(family, _FAMILIES)}")
     fields = _gpt2(_GPT2 | config) if family == "gpt2" else _llama(config, family)
-    source = Source(Workload(**fields, seq_length=seq_length or min(fields["positions"], _SEQ_LENGTH)))
-    source.assumptions += ["flash attention, with fused norms and activations"]
-    source.assumptions += [f"sequences of {source.workload.seq_length:,}"] * (not seq_length)
+    recipe = Recipe(Workload(**fields, seq_length=seq_length or min(fields["positions"], _SEQ_LENGTH)))
+    recipe.assumptions += ["flash attention, with fused norms and activations"]
+    recipe.assumptions += [f"sequences of {recipe.workload.seq_length:,}"] * (not seq_length)
     windowed = (
         config.get("use_sliding_window", True)
-        and config.get("sliding_window", 2**62) < source.workload.seq_length
+        and config.get("sliding_window", 2**62) < recipe.workload.seq_length
     )
-    source.unmodelled += ["sliding_window"] * bool(windowed)
-    source.unmodelled += [key for key in ("quantization_config", "add_cross_attention") if config.get(key)]
-    source.params_exact = not config.get("add_cross_attention")
-    return source
+    recipe.unmodelled += ["sliding_window"] * bool(windowed)
+    recipe.unmodelled += [key for key in ("quantization_config", "add_cross_attention") if config.get(key)]
+    recipe.params_exact = not config.get("add_cross_attention")
+    return recipe
 
 
 def _size(config: dict[str, Any], key: str, default: int | None = None) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 from nbpkg.errors import Error
 from nbpkg.planning.inputs import known_flags, shell
-from nbpkg.planning.workload import Source, Workload
+from nbpkg.planning.workload import Recipe, Workload
 
 _TOKENIZERS = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000}
 _NEUTRAL = {"context-parallel-size": "1", "mtp-num-layers": "0", "optimizer": "adam"}
@@ -74,7 +74,7 @@ class _Flags:
         raise Error(f"--{name} must be a number, 0 or more, and is {text!r:.60}.{hint}")
 
 
-def read_script(script: str, seq_length: int | None, vocab_size: int | None) -> Source:
+def read_script(script: str, seq_length: int | None, vocab_size: int | None) -> Recipe:
     _, given, assumptions = launch_flags(script)
     flags = _Flags(given)
     hidden, heads = flags.number("hidden-size"), flags.number("num-attention-heads")
@@ -114,11 +114,11 @@ def read_script(script: str, seq_length: int | None, vocab_size: int | None) -> 
         **_vocabulary(flags, vocab_size, assumptions),
         **_experts(flags, real, ffn),
     )
-    source = Source(
+    recipe = Recipe(
         workload, flags.number("global-batch-size", 0) or None, assumptions=assumptions, is_script=True
     )
-    source.tp = flags.number("tensor-model-parallel-size", 1) or 1
-    source.mindspeed = any(map(known_flags.MINDSPEED.fullmatch, given))
+    recipe.tp = flags.number("tensor-model-parallel-size", 1) or 1
+    recipe.mindspeed = any(map(known_flags.MINDSPEED.fullmatch, given))
     for name, value in given.items():
         plain = name.replace(shell.UNKNOWN, "")
         known = (
@@ -129,9 +129,9 @@ def read_script(script: str, seq_length: int | None, vocab_size: int | None) -> 
             or _NEUTRAL.get(name) == value
             or (name == "spec" and known_flags.PLAIN_SPECS.fullmatch(value))
         ):
-            source.unmodelled.append(f"--{plain}" if plain else "flags that a command prints")
-            source.params_exact &= not (name == "spec" or known_flags.STRUCTURAL.fullmatch(plain))
-    return source
+            recipe.unmodelled.append(f"--{plain}" if plain else "flags that a command prints")
+            recipe.params_exact &= not (name == "spec" or known_flags.STRUCTURAL.fullmatch(plain))
+    return recipe
 
 
 def _vocabulary(flags: _Flags, given: int | None, assumptions: list[str]) -> dict[str, Any]:

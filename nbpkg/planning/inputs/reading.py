@@ -3,13 +3,13 @@
 from nbpkg.errors import Error, check_count
 from nbpkg.planning.inputs.from_config import read_config
 from nbpkg.planning.inputs.from_script import read_script
-from nbpkg.planning.workload import Source
+from nbpkg.planning.workload import Recipe
 from nbpkg.runtime.files import PathLike, as_path, read_text
 
 MAX_BYTES = 2**18
 
 
-def read_source(path: PathLike, seq_length: int | None = None, vocab_size: int | None = None) -> Source:
+def read_recipe(path: PathLike, seq_length: int | None = None, vocab_size: int | None = None) -> Recipe:
     for name, value in {"seq_length": seq_length, "vocab_size": vocab_size}.items():
         check_count(name, 1 if value is None else value)
     file = as_path(path) / "config.json" if as_path(path).is_dir() else as_path(path)

@@ -36,7 +36,7 @@ class Pass:
 
 
 @dataclass
-class Block:
+class TracedBlock:
     forward: Pass
     backward: Pass
     params: int  # without the experts'
@@ -44,18 +44,19 @@ class Block:
 
 
 @dataclass
-class Trace:
+class ShardTrace:
     """`blocks` has "embedding", "head", and "dense" or "sparse" or both. The head has a weight of its own."""
 
-    blocks: dict[str, Block]
+    blocks: dict[str, TracedBlock]
     persistent: int  # bytes of scratch buffers, tables and the batch
 
 
-def trace_all(workload: Workload, shards: list[Shard], on_cpu: bool) -> dict[Shard, Trace]:
+def trace_all(workload: Workload, shards: list[Shard], on_cpu: bool) -> dict[Shard, ShardTrace]:
     answers = json.loads(_ask(json.dumps([asdict(workload), shards, on_cpu])))
     return {
-        shard: Trace(
-            {name: Block(Pass(**f), Pass(**b), *rest) for name, (f, b, *rest) in blocks.items()}, persistent
+        shard: ShardTrace(
+            {name: TracedBlock(Pass(**f), Pass(**b), *rest) for name, (f, b, *rest) in blocks.items()},
+            persistent,
         )
         for shard, (blocks, persistent) in zip(shards, answers, strict=True)
     }

@@ -9,7 +9,7 @@ import nbpkg
 from nbpkg.planning.inputs import shell
 from nbpkg.planning.inputs.from_script import launch_flags
 from nbpkg.planning.inputs.launching import changed_script
-from nbpkg.planning.inputs.reading import read_source
+from nbpkg.planning.inputs.reading import read_recipe
 from tests.planning.files import LLAMA_7B
 
 SCRIPT = LLAMA_7B.read_text()
@@ -25,7 +25,7 @@ SNIPPETS = [
 
 def read(tmp_path, text, encoding="utf-8", name="a.sh"):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    return read_source(tmp_path / name)
+    return read_recipe(tmp_path / name)
 
 
 def words_of(script):
@@ -65,9 +65,9 @@ def test_arithmetic_is_that_of_bash(expression):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gbk"])
 def test_as_people_save_it(tmp_path, encoding):
     text = SCRIPT.replace("TP=8", "TP=8  # 张量并行").replace(" \\\n", " \\ \n").replace("\n", "\r\n")
-    source = read(tmp_path, text, encoding)
-    assert source == read_source(LLAMA_7B)
-    assert (source.global_batch, source.workload.ffn, source.unmodelled) == (
+    recipe = read(tmp_path, text, encoding)
+    assert recipe == read_recipe(LLAMA_7B)
+    assert (recipe.global_batch, recipe.workload.ffn, recipe.unmodelled) == (
         128,
         11008,
         ["--reuse-fp32-param"],
@@ -76,14 +76,14 @@ def test_as_people_save_it(tmp_path, encoding):
 
 def test_nothing_is_run_and_nothing_is_ignored(tmp_path):
     more = f"--save $(touch {tmp_path}/ran) --brand-new 3 --context-parallel-size 2 --mtp-num-layers 1 --lr"
-    source = read(tmp_path, SCRIPT.replace("--lr", more))
-    assert source.unmodelled == [
+    recipe = read(tmp_path, SCRIPT.replace("--lr", more))
+    assert recipe.unmodelled == [
         "--reuse-fp32-param",
         "--brand-new",
         "--context-parallel-size",
         "--mtp-num-layers",
     ]
-    assert not source.params_exact and not (tmp_path / "ran").exists()
+    assert not recipe.params_exact and not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(
