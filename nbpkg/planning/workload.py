@@ -1,12 +1,32 @@
 """What is to be trained, however it was described."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 from nbpkg.errors import Error, check_count
 
-_LIMITS = {"layers": 1024, "hidden": 2**17, "ffn": 2**20, "heads": 2**12, "groups": 2**12, "head_size": 2**12}
-_LIMITS |= {"vocab": 2**22, "seq_length": 2**22, "positions": 2**26}
+_LIMITS = {
+    "layers": 1024,
+    "hidden": 2**17,
+    "ffn": 2**20,
+    "heads": 2**12,
+    "groups": 2**12,
+    "head_size": 2**12,
+    "vocab": 2**22,
+    "seq_length": 2**22,
+    "positions": 2**26,
+}
+
+
+class LatentSizes(TypedDict):
+    """The sizes of multi-latent attention, under Megatron's names."""
+
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_head_dim: int
+    qk_pos_emb_head_dim: int
+    v_head_dim: int
 
 
 @dataclass
@@ -29,7 +49,7 @@ class Workload:
     rms_norm: bool = True
     qk_norm: bool = False
     biases: list[str] = field(default_factory=list)  # of "qkv", "proj" and "mlp"
-    latent: dict[str, Any] = field(default_factory=dict)  # the sizes of multi-latent attention
+    latent: LatentSizes | None = None
     sparse_layers: list[int] = field(default_factory=list)
     experts: int = 0
     top_k: int = 2
@@ -50,32 +70,46 @@ class Workload:
             check_count(name, getattr(self, name))
             if getattr(self, name) > limit:
                 raise Error(f"`{name}` is {getattr(self, name):,}, over the limit of {limit:,}.")
-        for name in ("experts", "top_k", "expert_ffn") if self.sparse_layers else ():
-            check_count(name, getattr(self, name))
+        if self.sparse_layers:
+            for name in ("experts", "top_k", "expert_ffn"):
+                check_count(name, getattr(self, name))
         if self.heads % self.groups:
             raise Error(f"{self.heads} attention heads cannot be shared among {self.groups} key-value heads.")
 
     @property
     def kinds(self) -> list[str]:
+        """The kind of each layer: "sparse" if it has experts, and otherwise "dense"."""
         return ["sparse" if index in self.sparse_layers else "dense" for index in range(self.layers)]
 
+    @property
+    def distinct_kinds(self) -> list[str]:
+        return list(dict.fromkeys(self.kinds))
+
     def padded_vocab(self, tp: int) -> int:
-        return self.vocab + -self.vocab % (self.vocab_multiple * tp)
+        multiple = self.vocab_multiple * tp
+        return math.ceil(self.vocab / multiple) * multiple
 
     def splits_over(self, tp: int) -> bool:
         widths = [self.groups, self.ffn, self.expert_ffn, self.shared_ffn]
         if latent := self.latent:  # Megatron shards both projections into the latent space
             widths += [latent["q_lora_rank"] or 0, latent["kv_lora_rank"] + latent["qk_pos_emb_head_dim"]]
-        return not any(width % tp for width in widths)
+        return all(width % tp == 0 for width in widths)
 
     def sequence_choices(self, tp: int) -> list[bool]:
-        """Megatron's experts need sequence parallelism wherever there is tensor parallelism."""
-        return [False] * (tp == 1 or not self.sparse_layers) + [True] * (tp > 1 and not self.seq_length % tp)
+        """Returns the settings of sequence parallelism that Megatron accepts with this `tp`."""
+        if tp == 1:
+            return [False]
+        choices = []
+        if not self.sparse_layers:  # experts need it wherever there is tensor parallelism
+            choices.append(False)
+        if self.seq_length % tp == 0:
+            choices.append(True)
+        return choices
 
 
 @dataclass
 class Recipe:
-    """A file, once read."""
+    """What a launch script or a config asks to train, and what reading it had to assume or leave out."""
 
     workload: Workload
     global_batch: int | None = None

@@ -10,9 +10,13 @@ MAX_BYTES = 2**18
 
 
 def read_recipe(path: PathLike, seq_length: int | None = None, vocab_size: int | None = None) -> Recipe:
+    """Returns what a launch script, a config.json or a folder that has one asks to train."""
     for name, value in {"seq_length": seq_length, "vocab_size": vocab_size}.items():
-        check_count(name, 1 if value is None else value)
-    file = as_path(path) / "config.json" if as_path(path).is_dir() else as_path(path)
+        if value is not None:
+            check_count(name, value)
+    file = as_path(path)
+    if file.is_dir():
+        file /= "config.json"
     text = read_text(file, MAX_BYTES).replace("\xa0", " ")
     try:
         if file.suffix.lower() == ".json" or text.lstrip().startswith("{"):
