@@ -13,6 +13,7 @@ from nbpkg.planning.inputs.reading import read_recipe
 from nbpkg.planning.plan import set_dtype
 from nbpkg.planning.search import divisors
 from nbpkg.planning.tracing import model
+from nbpkg.planning.workload import Workload
 from nbpkg.profiling.profile import profile
 from nbpkg.profiling.result import Profile
 from nbpkg.runtime import ranks
@@ -22,7 +23,7 @@ from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
 
 
 class Layers(nn.Module):
-    """Has the GPT's blocks discovered. An adapter would put both kinds of layer in one row."""
+    """Hides a GPT from its adapter, which would put both kinds of layer in one row, so that blocks are discovered."""
 
     def __init__(self, gpt: nn.Module) -> None:
         super().__init__()
@@ -33,7 +34,10 @@ class Layers(nn.Module):
 
 
 def profile_layers(path: PathLike, grid: dict[str, list[Any]], dtype: str | None, **options: Any) -> Profile:
-    """Every rank measures at once, as in training. `options` are those of `profile`."""
+    """Returns a profile of the model in a script or a config, with one layer of each kind.
+
+    Every rank measures at once, as in training. `options` are those of `profile`.
+    """
     axes = ["tp", "micro_batch", "seq_length"]
     if unknown := [axis for axis in grid if axis not in axes]:
         raise Error(f"There is no axis {unknown[0]!r}. {suggest(unknown[0], axes)}")
@@ -44,28 +48,31 @@ def profile_layers(path: PathLike, grid: dict[str, list[Any]], dtype: str | None
         raise Error(
             f"With this model and {ranks.count()} processes, tp can be {possible}, but not {wrong[0]}."
         )
+    points = {"micro_batch": [1, 2], "seq_length": [workload.seq_length], **grid}
+
+    def batch(micro_batch: int, seq_length: int, **_: Any) -> dict[str, torch.Tensor | None]:
+        return model.batch(replace(workload, seq_length=seq_length), micro_batch)
+
     parts = []
     for tp in grid.get("tp", [tp for tp in possible if tp <= 8]):
         start_megatron(tp)
         for sp in workload.sequence_choices(tp):
-            sharding = {
-                "tensor_model_parallel_size": tp,
-                "sequence_parallel": sp,
-                "use_cpu_initialization": True,
-            }
-            longest = replace(
-                workload, tied=False, seq_length=max(grid.get("seq_length", [workload.seq_length]))
-            )
-            with torch.random.fork_rng([]), standing_in_for_cuda(CPU):
-                torch.default_generator.manual_seed(0)
-                gpt = model.build(longest, list(dict.fromkeys(workload.kinds)), **sharding)
-
-            def batch(micro_batch: int, seq_length: int, **_: Any) -> dict[str, Any]:
-                return model.batch(replace(workload, seq_length=seq_length), micro_batch)
-
-            points = (
-                {"micro_batch": [1, 2], "seq_length": [workload.seq_length]} | grid | {"tp": [tp], "sp": [sp]}
-            )
-            parts.append(profile(Layers(gpt), batch, grid=points, **options))
-            parts[-1]._request = None  # which would keep the model
+            longest = replace(workload, tied=False, seq_length=max(points["seq_length"]))
+            layers = _seeded_layers(longest, tp, sp)
+            part = profile(layers, batch, grid={**points, "tp": [tp], "sp": [sp]}, **options)
+            part._request = None  # which would keep the model
+            parts.append(part)
     return Profile._joining(parts, model=as_path(path).name)
+
+
+def _seeded_layers(workload: Workload, tp: int, sp: bool) -> Layers:
+    with torch.random.fork_rng([]), standing_in_for_cuda(CPU):
+        torch.default_generator.manual_seed(0)
+        gpt = model.build(
+            workload,
+            workload.distinct_kinds,
+            tensor_model_parallel_size=tp,
+            sequence_parallel=sp,
+            use_cpu_initialization=True,
+        )
+    return Layers(gpt)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
-from typing import Any
 
 from nbpkg.planning.costs.memory import (
     BYTES,
@@ -18,12 +17,13 @@ from nbpkg.planning.costs.memory import (
     word_params,
 )
 from nbpkg.planning.costs.timing import Cost, Costs
+from nbpkg.planning.records import Evaluation, StageMemory, StageRow, StrategyRow
 from nbpkg.planning.schedule import finish_times
 from nbpkg.planning.tracing.traces import Shard, ShardTrace
 from nbpkg.planning.workload import Workload
 
-MICRO_BATCHES, MAX_STAGES = (1, 2, 4, 8), 64
-Row = dict[str, Any]
+MICRO_BATCHES = (1, 2, 4, 8)
+MAX_STAGES = 64
 _finish_times = lru_cache(maxsize=64)(finish_times)
 
 
@@ -32,8 +32,13 @@ def divisors(number: int, limit: int) -> list[int]:
 
 
 def shards_of(workload: Workload, devices: int, global_batch: int, cards_per_node: int) -> list[Shard]:
-    """With one micro-batch for each `tp` that only more cards would allow, to tell how many are needed."""
-    recomputes = ["none", "full"] + ["selective"] * (not workload.flash)  # flash attention keeps no scores
+    """Returns the shards to trace.
+
+    A `tp` that only more cards would allow gets one micro-batch, to tell how many cards are needed.
+    """
+    recomputes = ["none", "full"]
+    if not workload.flash:  # flash attention keeps no scores
+        recomputes.append("selective")
     return [
         Shard(tp, sp, size, recompute)
         for tp in divisors(workload.groups, cards_per_node)
@@ -45,151 +50,174 @@ def shards_of(workload: Workload, devices: int, global_batch: int, cards_per_nod
 
 @dataclass
 class Search:
+    """Lists the strategies for one workload and batch, and works out what each costs."""
+
     workload: Workload
     traces: dict[Shard, ShardTrace]
     costs: Costs
     global_batch: int
 
     def strategies(self, devices: int, shards: list[Shard]) -> Iterator[Strategy]:
-        for shard in (shard for shard in shards if devices % shard.tp == 0):
+        """Yields every strategy that uses all the cards and shares the global batch evenly among them."""
+        experts = self.workload.experts
+        for shard in shards:
+            if devices % shard.tp:
+                continue
             for pp in divisors(devices // shard.tp, min(self.workload.layers, MAX_STAGES)):
                 dp = devices // shard.tp // pp
-                count, rest = divmod(self.global_batch, dp * shard.micro_batch)
-                eps = [
-                    ep for ep in divisors(dp, self.workload.experts or 1) if self.workload.experts % ep == 0
-                ]
-                for layers, ep in product([] if rest else self._splits(shard, pp), eps):
-                    for distributed in (True, False)[dp == 1 :]:
-                        yield Strategy(shard, dp, ep, distributed, layers, count)
+                micro_batches, left_over = divmod(self.global_batch, dp * shard.micro_batch)
+                if left_over:
+                    continue
+                eps = [ep for ep in divisors(dp, experts or 1) if experts % ep == 0]
+                optimizers = [False] if dp == 1 else [True, False]
+                for layers, ep, distributed in product(self._splits(shard, pp), eps, optimizers):
+                    yield Strategy(shard, dp, ep, distributed, layers, micro_batches)
 
     def _splits(self, shard: Shard, pp: int) -> list[tuple[int, ...]]:
-        """The even one, the best balanced in time, and one that relieves the first stage, which holds the most.
+        """Returns up to three ways to deal the layers out to `pp` stages.
 
-        As in Megatron, only the first stage and the last may differ from the rest.
+        They are the even one, the best balanced in time, and one that relieves the first stage, which holds the
+        most. As in Megatron, only the first stage and the last may differ from the rest.
         """
         total = self.workload.layers
         if pp == 1:
             return [(total,)]
-        ms = {
-            kind: sum(cost.ms for cost in self.costs.block(shard, kind)) for kind in self.traces[shard].blocks
-        }
-        layer = ms[self.workload.kinds[-1]]
-        splits = [
-            (first, *[middle] * (pp - 2), last)
-            for middle in range(max(1, total // pp - 1), total // pp + 3)
-            for first in range(1, total)
-            if (last := total - first - middle * (pp - 2)) > 0
-        ]
+        even = total // pp
+        splits = []
+        for middle, first in product(range(max(1, even - 1), even + 3), range(1, total)):
+            between = [middle] * (pp - 2)
+            last = total - first - sum(between)
+            if last > 0:
+                splits.append((first, *between, last))
+
+        layer_ms, embedding_ms, head_ms = (
+            sum(cost.ms for cost in self.costs.block(shard, kind))
+            for kind in (self.workload.kinds[-1], "embedding", "head")
+        )
 
         def loads(split: tuple[int, ...]) -> list[float]:
-            own = [
-                split[0] * layer + ms["embedding"],
-                split[-1] * layer + ms["head"],
-                *(n * layer for n in split[1:-1][:1]),
-            ]
-            return sorted(own, reverse=True)
+            times = [split[0] * layer_ms + embedding_ms, split[-1] * layer_ms + head_ms]
+            if pp > 2:
+                times.append(split[1] * layer_ms)
+            return sorted(times, reverse=True)
 
-        best = min(splits, key=loads)
-        lighter = min(
-            (split for split in splits if split[0] < min(best[0], total // pp)), key=loads, default=best
-        )
-        return list(dict.fromkeys([(total // pp,) * pp] * (total % pp == 0) + [best, lighter]))
+        balanced = min(splits, key=loads)
+        lighter_first = [split for split in splits if split[0] < min(balanced[0], even)]
+        chosen = [balanced, min(lighter_first, key=loads, default=balanced)]
+        if total % pp == 0:
+            chosen.insert(0, (even,) * pp)
+        return list(dict.fromkeys(chosen))
 
-    def memory(self, strategy: Strategy) -> tuple[list[Stage], list[Row]]:
+    def _stages(self, strategy: Strategy) -> list[Stage]:
         trace = self.traces[strategy.shard]
-        stages = stages_of(self.workload, trace, strategy.shard.tp, strategy.ep, strategy.layers)
-        return stages, [
-            memory_of(self.workload, trace, strategy, each, index) for index, each in enumerate(stages)
-        ]
+        return stages_of(self.workload, trace, strategy.shard.tp, strategy.ep, strategy.layers)
 
-    def evaluate(self, strategy: Strategy) -> tuple[Row, list[Row]]:
-        """Its row, and those of its stages."""
-        (stages, rows), used = self.memory(strategy), list[Cost]()
-        times = tuple(self._passes(strategy, stage, used) for stage in stages)
+    def _memory(self, strategy: Strategy, stages: list[Stage]) -> list[StageMemory]:
+        trace = self.traces[strategy.shard]
+        return [memory_of(self.workload, trace, strategy, stage, index) for index, stage in enumerate(stages)]
+
+    def evaluate(self, strategy: Strategy) -> Evaluation:
+        """Returns a strategy's row, and those of its stages."""
+        stages = self._stages(strategy)
+        memory = self._memory(strategy, stages)
+        used: list[Cost] = []  # every cost that goes into the step's time, to tell whether all were measured
+        times = tuple(self._forward_and_backward_ms(strategy, stage, used) for stage in stages)
         ends = _finish_times(times, strategy.micro_batches)
-        closings = [
-            self._closing(strategy, stage, time[1], used) for stage, time in zip(stages, times, strict=True)
-        ]
+        synced_at, update_ms, stage_rows = [], [], []
+        for index, stage in enumerate(stages):
+            forward_ms, backward_ms = times[index]
+            synced_at.append(ends[index] + self._grad_sync_ms(strategy, stage, backward_ms, used))
+            update_ms.append(self._update_ms(strategy, stage, used))
+            stage_rows.append(StageRow(index, strategy.layers[index], memory[index], forward_ms, backward_ms))
         # Tied weights are summed, and gradients clipped, only once every stage is done.
-        step = max(end + reduce for end, (reduce, _) in zip(ends, closings, strict=True)) + max(
-            rest for _, rest in closings
+        step_ms = max(synced_at) + max(update_ms)
+        row = StrategyRow(
+            tp=strategy.shard.tp,
+            pp=strategy.pp,
+            dp=strategy.dp,
+            ep=strategy.ep,
+            sp=strategy.shard.sp,
+            micro_batch=strategy.shard.micro_batch,
+            recompute=strategy.shard.recompute,
+            distributed_optimizer=strategy.distributed_optimizer,
+            layers=",".join(map(str, strategy.layers)),
+            micro_batches=strategy.micro_batches,
+            peak_bytes=max(each.peak_bytes for each in memory),
+            step_ms=step_ms,
+            tokens_per_s=self.global_batch * self.workload.seq_length / step_ms * 1e3,
+            time_source=self._time_source(used),
         )
-        for index, (row, time) in enumerate(zip(rows, times, strict=True)):
-            row |= {
-                "stage": index,
-                "layers": strategy.layers[index],
-                "forward_ms": time[0],
-                "backward_ms": time[1],
-            }
-        return strategy.shard._asdict() | {
-            **{
-                "pp": len(stages),
-                "dp": strategy.dp,
-                "ep": strategy.ep,
-                "micro_batches": strategy.micro_batches,
-            },
-            **{
-                "distributed_optimizer": strategy.distributed_optimizer,
-                "layers": ",".join(map(str, strategy.layers)),
-            },
-            **{"peak_bytes": max(row["peak_bytes"] for row in rows), "step_ms": step},
-            "tokens_per_s": self.global_batch * self.workload.seq_length / step * 1e3,
-            "measured": all(cost.measured for cost in used),
-        }, rows
+        return Evaluation(row, stage_rows)
 
-    def _passes(self, strategy: Strategy, stage: Stage, used: list[Cost]) -> tuple[float, float]:
-        shard, workload, transfer = strategy.shard, self.workload, self.costs.transfer
-        hidden, cards = hidden_bytes(workload, shard), shard.tp * strategy.dp * len(strategy.layers)
-        send = transfer("send", hidden * (cards > shard.tp * strategy.dp), 2, cards)
-        routed = transfer("all_to_all", hidden * workload.top_k, strategy.ep, strategy.ep * shard.tp)
-        accumulate = transfer("accumulate", 4 * (stage.params + stage.expert_params))
-        forward, backward = (
-            send.ms * (stage.kinds[-1] != "head"),
-            send.ms * (stage.kinds[0] != "embedding") + accumulate.ms,
-        )
-        for kind, count in Counter(stage.kinds).items():
-            used += (costs := self.costs.block(shard, kind))
-            exchange = 2 * routed.ms * (kind == "sparse")
-            forward += count * (costs[0].ms + exchange)
-            backward += count * (costs[1].ms + exchange * (2 if shard.recompute == "full" else 1))
-        used += [send, routed, accumulate]
-        return forward, backward
+    def _time_source(self, used: list[Cost]) -> str:
+        if all(cost.measured for cost in used):
+            return "measured parts"
+        return "scaled from profile" if self.costs.profiled else "estimated"
 
-    def _closing(
-        self, strategy: Strategy, stage: Stage, backward_ms: float, used: list[Cost]
+    def _forward_and_backward_ms(
+        self, strategy: Strategy, stage: Stage, used: list[Cost]
     ) -> tuple[float, float]:
-        """The reduction of a stage's gradients, and all that follows it."""
-        transfer, (weight, gradient, _), tp = (
-            self.costs.transfer,
-            BYTES[self.workload.dtype],
-            strategy.shard.tp,
-        )
-        groups = [(stage.params, strategy.dp), (stage.expert_params, strategy.dp // strategy.ep)]
-        sharded, spread = strategy.distributed_optimizer, tp * strategy.dp
-        reduce = [
-            transfer("reduce_scatter" if sharded else "all_reduce", gradient * n, ranks, spread)
-            for n, ranks in groups
+        """Returns the times of one micro-batch's two passes through a stage, and adds their costs to `used`."""
+        shard, transfer = strategy.shard, self.costs.transfer
+        hidden = hidden_bytes(self.workload, shard)
+        sent = hidden if strategy.pp > 1 else 0
+        send = transfer("send", sent, 2, shard.tp * strategy.dp * strategy.pp)
+        route = transfer("all_to_all", hidden * self.workload.top_k, strategy.ep, strategy.ep * shard.tp)
+        accumulate = transfer("accumulate", 4 * (stage.params + stage.expert_params))
+        used += [send, route, accumulate]
+
+        forward_ms, backward_ms = 0.0, accumulate.ms
+        if stage.kinds[-1] != "head":
+            forward_ms += send.ms
+        if stage.kinds[0] != "embedding":
+            backward_ms += send.ms
+        for kind, count in Counter(stage.kinds).items():
+            block = self.costs.block(shard, kind)
+            used += [block.forward, block.backward]
+            exchange_ms = 2 * route.ms if kind == "sparse" else 0  # to the experts and back
+            exchanges_in_backward = 2 if shard.recompute == "full" else 1
+            forward_ms += count * (block.forward.ms + exchange_ms)
+            backward_ms += count * (block.backward.ms + exchange_ms * exchanges_in_backward)
+        return forward_ms, backward_ms
+
+    def _among_replicas(
+        self, operation: str, bytes_per_param: int, strategy: Strategy, stage: Stage
+    ) -> list[Cost]:
+        """Returns the costs of a data-parallel collective over a stage's own parameters, and over its experts'."""
+        transfer, spread = self.costs.transfer, strategy.shard.tp * strategy.dp
+        return [
+            transfer(operation, bytes_per_param * stage.params, strategy.dp, spread),
+            transfer(operation, bytes_per_param * stage.expert_params, strategy.dp // strategy.ep, spread),
         ]
-        rest = [transfer("all_gather", weight * n * sharded, ranks, spread) for n, ranks in groups]
-        tied = self.workload.tied and len(strategy.layers) > 1
-        rest.append(
-            transfer(
-                "all_reduce",
-                gradient * word_params(self.workload, tp) * tied,
-                2,
-                spread * len(strategy.layers),
-            )
-        )
-        rest.append(transfer("optimize", 4 * optimized_params(stage, strategy)))
-        used += reduce + rest
-        hidden_ms = backward_ms * self.workload.overlap
-        return max(0, sum(cost.ms for cost in reduce) - hidden_ms), sum(cost.ms for cost in rest)
+
+    def _grad_sync_ms(self, strategy: Strategy, stage: Stage, backward_ms: float, used: list[Cost]) -> float:
+        """Returns how long a stage's gradients take to reduce after backward, and adds the costs to `used`."""
+        operation = "reduce_scatter" if strategy.distributed_optimizer else "all_reduce"
+        costs = self._among_replicas(operation, BYTES[self.workload.dtype].gradient, strategy, stage)
+        used += costs
+        total_ms = sum(cost.ms for cost in costs)
+        return max(0, total_ms - backward_ms) if self.workload.overlap else total_ms
+
+    def _update_ms(self, strategy: Strategy, stage: Stage, used: list[Cost]) -> float:
+        """Returns the time of all that follows the gradients' reduction, and adds the costs to `used`."""
+        tp, per_param = strategy.shard.tp, BYTES[self.workload.dtype]
+        costs = []
+        if strategy.distributed_optimizer:
+            costs += self._among_replicas("all_gather", per_param.weight, strategy, stage)
+        if self.workload.tied and strategy.pp > 1:
+            size = per_param.gradient * word_params(self.workload, tp)
+            costs.append(self.costs.transfer("all_reduce", size, 2, tp * strategy.dp * strategy.pp))
+        costs.append(self.costs.transfer("optimize", 4 * optimized_params(stage, strategy)))
+        used += costs
+        return sum(cost.ms for cost in costs)
 
     def cards_needed(self, devices: int, limit: float) -> int | None:
-        """The fewest that fit, of the powers of two and one and a half times each."""
+        """Returns the fewest cards above `devices` that fit, of the powers of two and one and a half times each."""
         leanest = [shard for shard in self.traces if shard.micro_batch == 1 and shard.recompute == "full"]
         for count in sorted(base * 2**power for base in (2, 3) for power in range(16)):
-            for strategy in self.strategies(count, leanest) if count > devices else ():
-                if max(row["peak_bytes"] for row in self.memory(strategy)[1]) <= limit:
+            if count <= devices:
+                continue
+            for strategy in self.strategies(count, leanest):
+                if all(each.peak_bytes <= limit for each in self._memory(strategy, self._stages(strategy))):
                     return count
         return None

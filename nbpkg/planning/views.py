@@ -1,6 +1,6 @@
 """A Plan's ranking, plots and explorer."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
@@ -22,30 +22,43 @@ PARTS = {
     "activation_bytes": "activations in flight",
     "transient_bytes": "transient peak",
 }
-_GIB, _MAX_DRAWN = 2**30, 32
+_GIB = 2**30
+_MAX_DRAWN = 32  # micro-batches in a timeline
+_MAX_SHOWN = 6  # rows in a ranking
+
+
+class _Labels(NamedTuple):
+    title: str
+    x: str
+    y: str
 
 
 def name(row: pd.Series) -> str:
-    text = f"tp {row.tp} × pp {row.pp} × dp {row.dp}" + f", ep {row.ep}" * bool(row.ep > 1)
-    return f"{text}, micro-batch {row.micro_batch}" + f", {row.recompute} recompute" * (
-        row.recompute != "none"
-    )
+    """Returns a strategy in a few words."""
+    parts = [f"tp {row.tp} × pp {row.pp} × dp {row.dp}"]
+    if row.ep > 1:
+        parts.append(f"ep {row.ep}")
+    parts.append(f"micro-batch {row.micro_batch}")
+    if row.recompute != "none":
+        parts.append(f"{row.recompute} recompute")
+    return ", ".join(parts)
 
 
 def ranking(plan: "Plan", rows: pd.DataFrame) -> str:
+    """Returns the first of these rows as an HTML table."""
     shown = [key for key in plan._keys() if key != "ep" or plan.table.ep.max() > 1]
-    shown += ["peak_bytes", "step_ms", "time_source"] + ["reason"] * (
-        "reason" in rows and not rows.fits.head(6).all()
-    )
+    shown += ["peak_bytes", "step_ms", "time_source"]
+    if "reason" in rows and not rows.fits.head(_MAX_SHOWN).all():
+        shown.append("reason")
     frame = rows[shown].rename(columns={"peak_bytes": "simulated_peak_bytes"}).reset_index(names="row")
-    return display.measured_table(frame, limit=6)
+    return display.measured_table(frame, limit=_MAX_SHOWN)
 
 
 def flags(plan: "Plan", row: pd.Series) -> str:
     return display.flags(spelled(flags_of(row, plan.meta)))
 
 
-def _strategies(plan: "Plan", ax: "Axes", row: pd.Series) -> tuple[str, str, str]:
+def _draw_strategies(plan: "Plan", ax: "Axes", row: pd.Series) -> _Labels:
     from matplotlib.ticker import LogFormatter
 
     table = plan.table.assign(x=plan.table.peak_bytes / _GIB, y=plan.table.step_ms / 1e3)
@@ -60,49 +73,52 @@ def _strategies(plan: "Plan", ax: "Axes", row: pd.Series) -> tuple[str, str, str
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
-    return (
+    return _Labels(
         f"{len(table):,} strategies on {plan.meta['devices']} cards",
         "peak memory of the fullest card (GiB)",
         "step time (s)",
     )
 
 
-def _memory(plan: "Plan", ax: "Axes", row: pd.Series) -> tuple[str, str, str]:
-    stages, below = plan.stages[plan.stages.strategy == row.name], 0.0
+def _draw_memory(plan: "Plan", ax: "Axes", row: pd.Series) -> _Labels:
+    stages = plan.stages[plan.stages.strategy == row.name]
+    left = 0.0
     for index, (column, label) in enumerate(PARTS.items()):
-        ax.barh(stages.stage, stages[column] / _GIB, 0.7, below, label=label, **plots.look(index))
-        below += stages[column] / _GIB
+        ax.barh(stages.stage, stages[column] / _GIB, 0.7, left, label=label, **plots.look(index))
+        left += stages[column] / _GIB
     ax.axvline(plan.meta["memory_gib"], color=plots.RED, linestyle="--", label="memory limit")
     ax.set_yticks(stages.stage, [f"{stage.stage} ({stage.layers} layers)" for stage in stages.itertuples()])
     ax.invert_yaxis()
-    return name(row), "memory of one card (GiB)", "pipeline stage"
+    return _Labels(name(row), "memory of one card (GiB)", "pipeline stage")
 
 
-def _timeline(plan: "Plan", ax: "Axes", row: pd.Series) -> tuple[str, str, str]:
-    stages, count = plan.stages[plan.stages.strategy == row.name], min(int(row.micro_batches), _MAX_DRAWN)
-    slots = pd.DataFrame(timeline((stages[["forward_ms", "backward_ms"]] / 1e3).to_numpy().tolist(), count))
-    for backward, drawn in slots.groupby("backward"):
-        label = "backward" if backward else "forward"
-        ax.barh(
-            drawn.stage, drawn.end - drawn.start, 0.7, drawn.start, label=label, **plots.look(int(backward))
-        )
+def _draw_timeline(plan: "Plan", ax: "Axes", row: pd.Series) -> _Labels:
+    stages = plan.stages[plan.stages.strategy == row.name]
+    count = min(int(row.micro_batches), _MAX_DRAWN)
+    seconds = stages[["forward_ms", "backward_ms"]] / 1e3
+    slots = pd.DataFrame(timeline(seconds.to_numpy().tolist(), count))
+    passes = {"forward": slots[~slots.backward], "backward": slots[slots.backward]}
+    for index, (label, drawn) in enumerate(passes.items()):
+        ax.barh(drawn.stage, drawn.end - drawn.start, 0.7, drawn.start, label=label, **plots.look(index))
     ax.set_yticks(stages.stage)
     ax.invert_yaxis()
-    fewer = f", with {count} of its {row.micro_batches} micro-batches" * bool(count < row.micro_batches)
-    return name(row), f"time (s){fewer}", "pipeline stage"
+    x_label = "time (s)"
+    if count < row.micro_batches:
+        x_label += f", with {count} of its {row.micro_batches} micro-batches"
+    return _Labels(name(row), x_label, "pipeline stage")
 
 
 def plot(plan: "Plan", ax: "Axes | None", view: str, row: pd.Series) -> "Axes":
-    views = {"strategies": _strategies, "memory": _memory, "timeline": _timeline}
+    views = {"strategies": _draw_strategies, "memory": _draw_memory, "timeline": _draw_timeline}
     if view not in views:
         raise Error(f"There is no view {view!r}. {suggest(view, views)}")
     ax = plots.canvas(ax, 4 if view == "strategies" else max(2.6, 1.6 + 0.35 * row.pp))
-    how = (
-        "simulated, with block times from"
-        if plan.meta["profiled"]
-        else "simulated and estimated, not measured, for an"
-    )
-    return plots.finish(ax, *views[view](plan, ax, row), plan.meta, how)
+    if plan.meta["profiled"]:
+        how = "simulated, with block times from"
+    else:
+        how = "simulated and estimated, not measured, for an"
+    labels = views[view](plan, ax, row)
+    return plots.finish(ax, labels.title, labels.x, labels.y, plan.meta, how)
 
 
 def explore(plan: "Plan") -> "Explorer":
@@ -113,11 +129,8 @@ def explore(plan: "Plan") -> "Explorer":
     def view(memory_gib: float, rank: int) -> list[str]:
         rows = plan.table[plan.table.peak_bytes <= memory_gib * _GIB].sort_values("step_ms", kind="stable")
         if rows.empty:
-            return [
-                display.paragraph(
-                    f"Nothing fits: the leanest needs {display.size(plan.table.peak_bytes.min())}."
-                )
-            ]
+            leanest = display.size(plan.table.peak_bytes.min())
+            return [display.paragraph(f"Nothing fits: the leanest needs {leanest}.")]
         rows = rows.drop(columns="reason").iloc[min(rank, len(rows)) - 1 :]
         advice = display.note("The first row's flags. Click to select them, and copy:")
         return [

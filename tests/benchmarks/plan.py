@@ -20,7 +20,8 @@ from tests.planning.training import on_two_ranks, real_peaks, trainer
 
 CHOSEN = "micro_batch <= 2 and not distributed_optimizer and layers in ('4', '2,2')"
 CHOSEN += " and (recompute == 'none' or recompute == 'full' and micro_batch == 2 and not sp)"
-STRATEGY, ROUNDS = ["tp", "sp", "pp", "dp", "micro_batch", "recompute", "layers"], 9
+STRATEGY = ["tp", "sp", "pp", "dp", "micro_batch", "recompute", "layers"]
+ROUNDS = 9
 
 
 def cost():
@@ -32,7 +33,7 @@ def cost():
 
 
 def profile_and_train(script, row):
-    """One straight after the other, since a shared machine's speed drifts within seconds."""
+    """Trains and profiles one straight after the other, since a shared machine's speed drifts within seconds."""
     step, grid = trainer(script, row), {"tp": [row["tp"]], "micro_batch": [row["micro_batch"]]}
     real = [seconds(lambda: (step(), distributed.barrier())) for _ in range(3)][1:]
     profile = profile_layers(script, grid, None, device="cpu", repeats=7, progress=False)

@@ -34,7 +34,7 @@ multiprocessing.set_forkserver_preload([__name__])  # importing Megatron takes l
 
 
 def trainer(script, row):
-    """A function that takes one step with the strategy in a row of a plan's table."""
+    """Returns a function that takes one step with the strategy in a row of a plan's table."""
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(row["tp"], row["pp"], create_gloo_process_groups=False)
     workload, layers = read_recipe(script).workload, list(map(int, row["layers"].split(",")))
@@ -43,8 +43,6 @@ def trainer(script, row):
         "tensor_model_parallel_size": row["tp"],
         "pipeline_model_parallel_size": row["pp"],
         "sequence_parallel": row["sp"],
-    }
-    options |= {
         "num_layers": workload.layers,
         "use_cpu_initialization": True,
         "deallocate_pipeline_outputs": True,
@@ -54,16 +52,18 @@ def trainer(script, row):
             "num_layers_in_first_pipeline_stage": layers[0],
             "num_layers_in_last_pipeline_stage": layers[-1],
         }
-    ends = stage == 0, stage == row["pp"] - 1
     gpt = model.build(
-        workload, workload.kinds[: layers[stage]], ends, **options, **model.RECOMPUTE[row["recompute"]]
+        workload,
+        workload.kinds[: layers[stage]],
+        embedding=stage == 0,
+        head=stage == row["pp"] - 1,
+        **options,
+        **model.RECOMPUTE[row["recompute"]],
     )
     wrapped = DistributedDataParallel(gpt.config, DistributedDataParallelConfig(), gpt)
     gpt.config.finalize_model_grads_func = finalize_model_grads
-    optimizer, batch = (
-        torch.optim.AdamW(gpt.parameters(), 1e-3, fused=True),
-        model.batch(workload, row["micro_batch"]),
-    )
+    optimizer = torch.optim.AdamW(gpt.parameters(), 1e-3, fused=True)
+    batch = model.batch(workload, row["micro_batch"])
 
     def step():
         wrapped.zero_grad_buffer()
@@ -88,7 +88,7 @@ def trainer(script, row):
 
 
 def _peak(script, row):
-    """Of everything that building the model and two steps allocate."""
+    """Returns the peak of everything that building the model and two steps allocate."""
     parallel_state.destroy_model_parallel()
     gc.collect()
     with (meter := memory_meter(CPU)).running():
@@ -117,7 +117,7 @@ def _rank(index, folder, work, script, rows):
 
 
 def on_two_ranks(work, script, table):
-    """What `work(script, row)` gives on the first rank, for each row of a plan's table."""
+    """Returns what `work(script, row)` gives on the first rank, for each row of a plan's table."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = (folder, work, script, table.to_dict("records"))
         torch.multiprocessing.start_processes(_rank, arguments, nprocs=2, start_method="forkserver")

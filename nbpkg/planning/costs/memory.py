@@ -1,25 +1,45 @@
 """What one card of a pipeline stage holds at its fullest."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
+from nbpkg.planning.records import StageMemory
 from nbpkg.planning.tracing.traces import Pass, Shard, ShardTrace
 from nbpkg.planning.workload import Workload
 from nbpkg.runtime.meters import Span, peak_of
 
-# For each parameter: its weight, its gradient, and Adam's moments with any float32 copies.
-BYTES = {"float32": (4, 4, 8), "bfloat16": (2, 4, 12), "float16": (2, 2, 16)}
+
+class ParameterBytes(NamedTuple):
+    """The bytes that training holds for each parameter."""
+
+    weight: int
+    gradient: int
+    optimizer: int  # Adam's moments, with any float32 copies
+
+
+BYTES = {
+    "float32": ParameterBytes(4, 4, 8),
+    "bfloat16": ParameterBytes(2, 4, 12),
+    "float16": ParameterBytes(2, 2, 16),
+}
 
 
 class Strategy(NamedTuple):
+    """One way to split a model and its batch over cards."""
+
     shard: Shard
     dp: int
     ep: int
     distributed_optimizer: bool
     layers: tuple[int, ...]  # of each stage
     micro_batches: int
+
+    @property
+    def pp(self) -> int:
+        return len(self.layers)
 
 
 @dataclass
@@ -32,36 +52,45 @@ class Stage:
 
 
 def hidden_bytes(workload: Workload, shard: Shard) -> int:
-    """Of what passes between stages."""
-    tokens = workload.seq_length * shard.micro_batch // (shard.tp if shard.sp else 1)
-    return tokens * workload.hidden * BYTES[workload.dtype][0]
+    """Returns the size of the hidden states that pass between stages."""
+    tokens = workload.seq_length * shard.micro_batch
+    if shard.sp:
+        tokens //= shard.tp
+    return tokens * workload.hidden * BYTES[workload.dtype].weight
 
 
 def word_params(workload: Workload, tp: int) -> int:
+    """Returns the parameters in one card's share of the word embedding."""
     return workload.padded_vocab(tp) // tp * workload.hidden
 
 
 def stages_of(
     workload: Workload, trace: ShardTrace, tp: int, ep: int, layers: tuple[int, ...]
 ) -> list[Stage]:
-    stages, kinds = [], iter(workload.kinds)
+    """Returns the stages of a pipeline, given how many layers each has."""
+    stages = []
+    remaining = iter(workload.kinds)
     for index, count in enumerate(layers):
-        own = (
-            ["embedding"] * (index == 0)
-            + [next(kinds) for _ in range(count)]
-            + ["head"] * (index == len(layers) - 1)
-        )
-        blocks = [(trace.blocks[kind], times) for kind, times in Counter(own).items()]
-        shared = word_params(workload, tp) * (workload.tied and len(layers) == 1)
-        experts = sum(block.expert_params * times for block, times in blocks) * (workload.experts // ep)
-        stages.append(Stage(own, sum(block.params * times for block, times in blocks) - shared, experts))
+        kinds = list(islice(remaining, count))
+        if index == 0:
+            kinds.insert(0, "embedding")
+        if index == len(layers) - 1:
+            kinds.append("head")
+        blocks = [(trace.blocks[kind], times) for kind, times in Counter(kinds).items()]
+        params = sum(block.params * times for block, times in blocks)
+        if workload.tied and len(layers) == 1:
+            params -= word_params(workload, tp)
+        one_expert = sum(block.expert_params * times for block, times in blocks)
+        stages.append(Stage(kinds, params, one_expert * (workload.experts // ep)))
     return stages
 
 
 def optimized_params(stage: Stage, strategy: Strategy) -> int:
-    """Those whose state this card keeps."""
-    ways = (strategy.dp, strategy.dp // strategy.ep) if strategy.distributed_optimizer else (1, 1)
-    return -(-stage.params // ways[0]) - (-stage.expert_params // ways[1])
+    """Returns the number of parameters whose optimizer state one card keeps."""
+    if not strategy.distributed_optimizer:
+        return stage.params + stage.expert_params
+    expert_replicas = strategy.dp // strategy.ep
+    return math.ceil(stage.params / strategy.dp) + math.ceil(stage.expert_params / expert_replicas)
 
 
 def _repeated(one: Pass, times: int) -> Span:
@@ -70,11 +99,13 @@ def _repeated(one: Pass, times: int) -> Span:
 
 def memory_of(
     workload: Workload, trace: ShardTrace, strategy: Strategy, stage: Stage, index: int
-) -> dict[str, int]:
+) -> StageMemory:
+    """Returns what one card holds at its fullest, in the stage at `index` of the pipeline."""
     runs = [(trace.blocks[kind], len(list(group))) for kind, group in groupby(stage.kinds)]
     forward = [_repeated(block.forward, times) for block, times in runs]
     backward = [_repeated(block.backward, times) for block, times in reversed(runs)]
-    hidden, (weight, gradient, state) = hidden_bytes(workload, strategy.shard), BYTES[workload.dtype]
+    hidden = hidden_bytes(workload, strategy.shard)
+    per_param = BYTES[workload.dtype]
     first, last = stage.kinds[0] == "embedding", stage.kinds[-1] == "head"
     if not first:  # it receives its input
         forward.insert(0, Span(None, hidden, hidden))
@@ -82,13 +113,14 @@ def memory_of(
         forward.append(Span(None, -hidden, 0))
         backward.insert(0, Span(None, 2 * hidden, 2 * hidden))
     if first and last and workload.tied:  # the head's gradient waits for the embedding's
-        backward[0].net += word_params(workload, strategy.shard.tp) * weight
+        backward[0].net += word_params(workload, strategy.shard.tp) * per_param.weight
     kept = sum(span.net for span in forward)
-    parts = {
-        "weights_bytes": weight * (stage.params + stage.expert_params),
-        "gradients_bytes": gradient * (stage.params + stage.expert_params),
-        "optimizer_bytes": state * optimized_params(stage, strategy),
-        "activation_bytes": kept * min(len(strategy.layers) - index, strategy.micro_batches),
-        "transient_bytes": peak_of(forward + backward) - kept + trace.persistent,
-    }
-    return parts | {"peak_bytes": sum(parts.values())}
+    in_flight = min(strategy.pp - index, strategy.micro_batches)
+    params = stage.params + stage.expert_params
+    return StageMemory(
+        weights_bytes=per_param.weight * params,
+        gradients_bytes=per_param.gradient * params,
+        optimizer_bytes=per_param.optimizer * optimized_params(stage, strategy),
+        activation_bytes=kept * in_flight,
+        transient_bytes=peak_of(forward + backward) - kept + trace.persistent,
+    )

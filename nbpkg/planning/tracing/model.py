@@ -24,13 +24,15 @@ RECOMPUTE: dict[str, dict[str, Any]] = {
     "selective": {"recompute_granularity": "selective"},
     "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
 }
+_BIAS_OF = {"linear_qkv": "qkv", "linear_proj": "proj", "linear_fc1": "mlp", "linear_fc2": "mlp"}
 
 
 class _Norm:
-    """Megatron's own wrapper of torch's norms refuses sequence parallelism."""
+    """Builds one of torch's norms, since Megatron's own wrapper of them refuses sequence parallelism."""
 
     def __new__(cls, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> Any:
-        return (nn.RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm)(hidden_size, eps)
+        norm = nn.RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm
+        return norm(hidden_size, eps)
 
 
 class _FlashAttention(nn.Module):
@@ -40,12 +42,11 @@ class _FlashAttention(nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
-        options = {"dropout_p": self.dropout, "is_causal": True, "enable_gqa": key.shape[1] < query.shape[1]}
-        return (
-            functional.scaled_dot_product_attention(query, key, value, **options)
-            .permute(2, 0, 1, 3)
-            .flatten(2)
+        grouped = key.shape[1] < query.shape[1]
+        output = functional.scaled_dot_product_attention(
+            query, key, value, dropout_p=self.dropout, is_causal=True, enable_gqa=grouped
         )
+        return output.permute(2, 0, 1, 3).flatten(2)
 
 
 class _EvenExperts(nn.Module):
@@ -59,7 +60,7 @@ class _EvenExperts(nn.Module):
             own.ffn_hidden_size = own.moe_ffn_hidden_size = width
             return MLP(own, submodules, is_expert=is_expert, ffn_hidden_size=width)
 
-        self.top_k, self.gathers = workload.top_k, config.sequence_parallel
+        self.top_k, self.sequence_parallel = workload.top_k, config.sequence_parallel
         self.router = nn.Linear(workload.hidden, workload.experts, bias=False)
         self.expert = mlp(workload.expert_ffn, is_expert=True)
         self.shared = mlp(workload.shared_ffn, is_expert=False) if workload.shared_ffn else None
@@ -68,18 +69,18 @@ class _EvenExperts(nn.Module):
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         weights = self.router(hidden).softmax(-1).topk(self.top_k).values
         tokens = hidden.flatten(0, 1).repeat_interleave(self.top_k, 0)
-        tokens = tensor_parallel.gather_from_sequence_parallel_region(tokens) if self.gathers else tokens
+        if self.sequence_parallel:
+            tokens = tensor_parallel.gather_from_sequence_parallel_region(tokens)
         tokens = self.expert(tokens[:, None])[0]
-        tokens = (
-            tensor_parallel.reduce_scatter_to_sequence_parallel_region(tokens) if self.gathers else tokens
-        )
+        if self.sequence_parallel:
+            tokens = tensor_parallel.reduce_scatter_to_sequence_parallel_region(tokens)
         output = (tokens.view(*weights.shape, -1) * weights[..., None]).sum(2)
         if self.shared:
             output = output + self.shared(hidden)[0] * (self.gate(hidden).sigmoid() if self.gate else 1)
         return output, None
 
 
-def _layer(workload: Workload, kind: str) -> Any:
+def _layer_spec(workload: Workload, kind: str) -> Any:
     spec = get_gpt_layer_local_spec(
         qk_layernorm=workload.qk_norm, multi_latent_attention=bool(workload.latent)
     )
@@ -94,57 +95,64 @@ def _layer(workload: Workload, kind: str) -> Any:
     return spec
 
 
-def build(
-    workload: Workload, kinds: list[str], ends: tuple[bool, bool] = (True, True), **options: Any
-) -> Any:
-    """With layers of these `kinds`, and with the embedding and the head as `ends` say. `options` are Megatron's."""
-    w, dtype = workload, FLOAT_TYPES[workload.dtype]
+def _config(workload: Workload, layers: int, options: dict[str, Any]) -> Any:
+    dtype = FLOAT_TYPES[workload.dtype]
     settings = {
-        **{
-            "num_layers": len(kinds),
-            "hidden_size": w.hidden,
-            "ffn_hidden_size": w.ffn,
-            "kv_channels": w.head_size,
-        },
-        **{"num_attention_heads": w.heads, "num_query_groups": w.groups, "qk_layernorm": w.qk_norm},
-        **{"gated_linear_unit": w.gated, "activation_func": functional.silu if w.gated else functional.gelu},
-        **{"add_bias_linear": bool({"proj", "mlp"} & {*w.biases}), "add_qkv_bias": "qkv" in w.biases},
-        **{"hidden_dropout": w.hidden_dropout, "attention_dropout": w.attention_dropout},
-        **{
-            "params_dtype": dtype,
-            "pipeline_dtype": dtype,
-            "bf16": w.dtype == "bfloat16",
-            "fp16": w.dtype == "float16",
-        },
-        "normalization": "RMSNorm" if w.rms_norm else "LayerNorm",
-        "bias_activation_fusion": w.fused_activation and (w.gated or "mlp" in w.biases),
-        "attention_softmax_in_fp32": w.softmax_in_fp32,
+        "num_layers": layers,
+        "hidden_size": workload.hidden,
+        "ffn_hidden_size": workload.ffn,
+        "kv_channels": workload.head_size,
+        "num_attention_heads": workload.heads,
+        "num_query_groups": workload.groups,
+        "qk_layernorm": workload.qk_norm,
+        "gated_linear_unit": workload.gated,
+        "activation_func": functional.silu if workload.gated else functional.gelu,
+        "add_bias_linear": "proj" in workload.biases or "mlp" in workload.biases,
+        "add_qkv_bias": "qkv" in workload.biases,
+        "hidden_dropout": workload.hidden_dropout,
+        "attention_dropout": workload.attention_dropout,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": workload.dtype == "bfloat16",
+        "fp16": workload.dtype == "float16",
+        "normalization": "RMSNorm" if workload.rms_norm else "LayerNorm",
+        "bias_activation_fusion": workload.fused_activation and (workload.gated or "mlp" in workload.biases),
+        "attention_softmax_in_fp32": workload.softmax_in_fp32,
+        **options,
     }
-    latent = w.latent and w.latent | {"rope_type": "rope"}
+    if workload.latent:
+        return transformer_config.MLATransformerConfig(**settings, **workload.latent, rope_type="rope")
+    return transformer_config.TransformerConfig(**settings)
+
+
+def build(
+    workload: Workload, kinds: list[str], *, embedding: bool = True, head: bool = True, **options: Any
+) -> Any:
+    """Returns a GPT with layers of these `kinds`. `options` are those of Megatron's config."""
     with quietly():
         try:
-            config = getattr(transformer_config, "MLA" * bool(latent) + "TransformerConfig")(
-                **settings | latent | options
-            )
+            config = _config(workload, len(kinds), options)
             model = GPTModel(
                 config,
-                TransformerBlockSubmodules([_layer(w, kind) for kind in kinds], _Norm),
-                w.padded_vocab(config.tensor_model_parallel_size),
-                max(w.positions, w.seq_length),
-                *ends,
-                share_embeddings_and_output_weights=w.tied,
-                position_embedding_type="learned_absolute" if w.learned_positions else "rope",
+                TransformerBlockSubmodules([_layer_spec(workload, kind) for kind in kinds], _Norm),
+                workload.padded_vocab(config.tensor_model_parallel_size),
+                max(workload.positions, workload.seq_length),
+                pre_process=embedding,
+                post_process=head,
+                share_embeddings_and_output_weights=workload.tied,
+                position_embedding_type="learned_absolute" if workload.learned_positions else "rope",
             )
         except (ValueError, AssertionError) as error:
             raise Error(f"Megatron refuses this model: {describe(error)}") from error
     for name, module in model.named_modules():  # Megatron has one switch for several biases
-        part = {"linear_qkv": "qkv", "linear_proj": "proj", "linear_fc1": "mlp", "linear_fc2": "mlp"}
-        if part.get(name.rpartition(".")[2], "") not in ("", *w.biases):
+        bias = _BIAS_OF.get(name.rpartition(".")[2])
+        if bias and bias not in workload.biases:
             module.bias = None
-    return model.to(dtype)
+    return model.to(FLOAT_TYPES[workload.dtype])
 
 
-def batch(workload: Workload, micro_batch: int) -> dict[str, Any]:
+def batch(workload: Workload, micro_batch: int) -> dict[str, Tensor | None]:
+    """Returns the GPT's keyword arguments for one micro-batch of random tokens."""
     length = workload.seq_length
     tokens = torch.randint(workload.vocab, (micro_batch, length))
     mask = None if workload.flash else torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)

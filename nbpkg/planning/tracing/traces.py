@@ -6,7 +6,7 @@ import subprocess
 import sys
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbpkg.errors import Error
 from nbpkg.planning.workload import Workload
@@ -37,6 +37,8 @@ class Pass:
 
 @dataclass
 class TracedBlock:
+    """One card's share of the embedding, of a layer or of the head."""
+
     forward: Pass
     backward: Pass
     params: int  # without the experts'
@@ -45,30 +47,40 @@ class TracedBlock:
 
 @dataclass
 class ShardTrace:
-    """`blocks` has "embedding", "head", and "dense" or "sparse" or both. The head has a weight of its own."""
+    """What a dry run of one shard has shown.
+
+    `blocks` has "embedding", "head", and "dense" or "sparse" or both. The head has a weight of its own.
+    """
 
     blocks: dict[str, TracedBlock]
     persistent: int  # bytes of scratch buffers, tables and the batch
 
 
 def trace_all(workload: Workload, shards: list[Shard], on_cpu: bool) -> dict[Shard, ShardTrace]:
-    answers = json.loads(_ask(json.dumps([asdict(workload), shards, on_cpu])))
-    return {
-        shard: ShardTrace(
-            {name: TracedBlock(Pass(**f), Pass(**b), *rest) for name, (f, b, *rest) in blocks.items()},
-            persistent,
+    """Returns the trace of each shard. With `on_cpu`, dropout and norms are the CPU's, and not a card's."""
+    question = json.dumps({"workload": asdict(workload), "shards": shards, "on_cpu": on_cpu})
+    answers = json.loads(_dry_run(question))
+    return {shard: _from_json(answer) for shard, answer in zip(shards, answers, strict=True)}
+
+
+def _from_json(trace: dict[str, Any]) -> ShardTrace:
+    blocks = {
+        kind: TracedBlock(
+            Pass(**block["forward"]), Pass(**block["backward"]), block["params"], block["expert_params"]
         )
-        for shard, (blocks, persistent) in zip(shards, answers, strict=True)
+        for kind, block in trace["blocks"].items()
     }
+    return ShardTrace(blocks, trace["persistent"])
 
 
 @lru_cache(maxsize=16)
-def _ask(question: str) -> str:
-    """Another process does it, since it needs process groups of its own, and must not touch a card."""
+def _dry_run(question: str) -> str:
+    """Returns the answer of another process, since a dry run needs its own process groups and must touch no card."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), AUTOLOAD: "0"}
     command = [sys.executable, "-m", "nbpkg.planning.tracing.dry_run"]
     done = subprocess.run(command, input=question, capture_output=True, text=True, env=environment)
     if done.returncode:
-        cause = (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]
+        lines = done.stderr.strip().splitlines()
+        cause = lines[-1] if lines else f"exit code {done.returncode}"
         raise Error(f"Megatron's blocks cannot be run: {cause.rpartition('nbpkg.Error: ')[2]}")
     return done.stdout.splitlines()[-1]
