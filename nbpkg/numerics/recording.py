@@ -15,7 +15,7 @@ from nbpkg.numerics.taps import LOSS, Place, Taps
 from nbpkg.numerics.widening import FillingGaps
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.megatron.stand_in import stand_in as megatron
+from nbpkg.runtime.megatron import stand_in as megatron
 from nbpkg.runtime.randomness import seed_everything
 from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.loan import Loan
