@@ -12,7 +12,7 @@ _madvise = ctypes.CDLL(None).madvise if _ADVICE else None
 
 
 def empty_on_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """`torch.empty`, but a page fault maps 2 MiB and not 4 KiB. Faults cost more than filling the pages."""
+    """Returns an empty tensor whose page faults map 2 MiB, not 4 KiB. Faults cost more than filling pages."""
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if _madvise and tensor.nbytes >= 2 * _HUGE_PAGE:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE

@@ -21,6 +21,14 @@ SMALL = [
 ]
 
 
+def rounds_for(elements):
+    if elements > 10**8:
+        return 7
+    if elements > 10**6:
+        return 15
+    return 201
+
+
 def ratios(shape):
     B, C, N, npoints, nsample = shape
     features, gradient = torch.randn(B, C, N), torch.empty(B, C, npoints, nsample).fill_(0.5)
@@ -28,7 +36,7 @@ def ratios(shape):
     expanded = indices.view(B, 1, -1).long().expand(B, C, -1)  # torch is not charged for this
     context = SimpleNamespace(for_backwards=(indices, N))
     output = partial(empty_on_huge_pages, expanded.shape, torch.float32)
-    rounds = 7 if gradient.numel() > 10**8 else 15 if gradient.numel() > 10**6 else 201
+    rounds = rounds_for(gradient.numel())
     forward = {
         "ours": lambda: nbpkg.group_points(features, indices),
         "gather": lambda: features.gather(2, expanded),
@@ -40,22 +48,21 @@ def ratios(shape):
         "scatter": lambda: torch.zeros(B, C, N).scatter_add_(2, expanded, gradient.view(B, C, -1)),
         "plain": lambda: (gradient.sum(), empty_on_huge_pages(features.shape, torch.float32).fill_(1)),
     }
-    f, b = race(forward, rounds), race(backward, rounds)
+    forward_s, backward_s = race(forward, rounds), race(backward, rounds)
     return {
-        "forward ms": f["ours"] * 1e3,
-        "gather/ours": f["gather"] / f["ours"],
-        "gather on huge pages/ours": f["huge"] / f["ours"],
-        "forward/plain": f["ours"] / f["plain"],
-        "backward ms": b["ours"] * 1e3,
-        "scatter_add_/ours": b["scatter"] / b["ours"],
-        "backward/plain": b["ours"] / b["plain"],
+        "forward ms": forward_s["ours"] * 1e3,
+        "gather/ours": forward_s["gather"] / forward_s["ours"],
+        "gather on huge pages/ours": forward_s["huge"] / forward_s["ours"],
+        "forward/plain": forward_s["ours"] / forward_s["plain"],
+        "backward ms": backward_s["ours"] * 1e3,
+        "scatter_add_/ours": backward_s["scatter"] / backward_s["ours"],
+        "backward/plain": backward_s["ours"] / backward_s["plain"],
     }
 
 
 def main():
-    large, small = (
-        pd.DataFrame({str(shape): ratios(shape) for shape in shapes}).T for shapes in (LARGE, SMALL)
-    )
+    large = pd.DataFrame({str(shape): ratios(shape) for shape in LARGE}).T
+    small = pd.DataFrame({str(shape): ratios(shape) for shape in SMALL}).T
     large.loc["geometric mean"] = large.apply(statistics.geometric_mean)
     print(pd.concat([large, small]).to_string(float_format="{:.3g}".format))
 

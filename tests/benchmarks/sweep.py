@@ -13,7 +13,7 @@ from tests.kernels.grids import DRIVING_SDK
 
 
 def by_python_loop():
-    """Only the inputs and the reference: no kernel is run and nothing is compared."""
+    """Makes only the inputs and the reference: no kernel is run and nothing is compared."""
     sizes = (DRIVING_SDK[axis] for axis in ("B", "C", "N", "npoints", "nsample"))
     for B, C, N, npoints, nsample in itertools.product(*sizes):
         gradient = np.random.rand(B, C, npoints, nsample).astype(np.float32).transpose(0, 2, 3, 1)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import Parameter
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,12 +20,20 @@ from nbpkg.kernels.golden.keys import Survey, digest
 from nbpkg.runtime.files import PathLike, as_path, cache_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
-Generator = tuple[Callable[[], Any], Callable[[Any], Any]]  # how to get its state, and how to set it
 _DEFAULT_GIB = 8
+
+
+class _Generator(NamedTuple):
+    """A random generator of any library."""
+
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
 
 
 @dataclass
 class Cache:
+    """Where entries go, and the limits in bytes: `cap` for the folder, and `largest` for one entry."""
+
     name: str
     folder: PathLike | None = None
     refresh: bool = False
@@ -67,6 +75,20 @@ def golden_data_cache(
         save_path: The folder for entries. By default, `golden` under `NBPKG_CACHE`.
         refresh_data: Always compute, and store the result anew.
         max_bytes: The folder's cap. By default `NBPKG_CACHE_GIB` gibibytes, or 8.
+
+    Returns:
+        The decorator.
+
+    Example:
+        >>> @nbpkg.golden_data_cache("test_squares.py", save_path="golden")
+        ... def squares(count):
+        ...     print("computing")
+        ...     return torch.arange(count) ** 2
+        >>> squares(4)
+        computing
+        tensor([0, 1, 4, 9])
+        >>> squares(4)
+        tensor([0, 1, 4, 9])
     """
     if not isinstance(ut_name, str | os.PathLike):
         raise Error("golden_data_cache takes the test's file. Write @golden_data_cache(__file__).")
@@ -101,8 +123,9 @@ def cached_call(
         call.redo(entry)
         return entry["result"]
     result = function(*args, **kwargs)
-    if not (seen := call.changed()) <= changed:
-        cache.write(notes, changed := changed | seen)
+    if newly_changed := call.changed() - changed:
+        changed |= newly_changed
+        cache.write(notes, changed)
     cache.write(call.key(changed), call.effects(changed) | {"result": result})
     return result
 
@@ -126,55 +149,64 @@ class _Call:
         self.code = survey.function(function, owner)
         self._survey, self._values = survey, survey.context_digests()
         self._generators = _global_generators() | dict(enumerate(map(_accessors, survey.generators)))
-        self._states = {name: digest(get()) for name, (get, _) in self._generators.items()}
+        self._states = self._generator_digests()
+
+    def _generator_digests(self) -> dict[str | int, str]:
+        return {name: digest(each.get_state()) for name, each in self._generators.items()}
 
     def key(self, changed: set[Any]) -> Any:
-        """A value that the function itself changes, such as a call counter, is no input. A generator is."""
+        """Returns what identifies the call, given the names of the values and generators that it changes.
+
+        A value that the function itself changes, such as a call counter, is no input. A generator is.
+        """
         read = {name: value for name, value in self._values.items() if name not in changed}
         drawn = {name: state for name, state in self._states.items() if name in changed}
         return [self.code, self._arguments, read, drawn]
 
     def changed(self) -> set[Any]:
+        """Returns the names of the outside values that the call wrote to, and the generators it drew from."""
         now = self._survey.context_digests()
         written = {name for name, value in self._values.items() if now.get(name) != value}
-        return written | {
-            name for name, (get, _) in self._generators.items() if digest(get()) != self._states[name]
-        }
+        drawn = {name for name, state in self._generator_digests().items() if state != self._states[name]}
+        return written | drawn
 
     def effects(self, changed: set[Any]) -> dict[str, Any]:
+        """Returns the states of the generators that the call drew from, and the arrays that it wrote to."""
         survey = Survey()
         survey.digest([array for array, _ in self._arrays])
-        pairs = enumerate(zip(self._arrays, survey.arrays, strict=True))
-        return {
-            "states": {name: get() for name, (get, _) in self._generators.items() if name in changed},
-            "written": {index: array for index, ((array, before), (_, after)) in pairs if before != after},
-        }
+        written = {}
+        for index, ((array, before), (_, after)) in enumerate(zip(self._arrays, survey.arrays, strict=True)):
+            if before != after:
+                written[index] = array
+        states = {name: each.get_state() for name, each in self._generators.items() if name in changed}
+        return {"states": states, "written": written}
 
     def redo(self, entry: dict[str, Any]) -> None:
+        """Repeats the effects that an entry holds."""
         for name, state in entry["states"].items():
-            self._generators[name][1](state)
+            self._generators[name].set_state(state)
         for index, values in entry["written"].items():
             with torch.no_grad():
                 self._arrays[index][0][...] = values
 
 
-def _accessors(generator: Any) -> Generator:
+def _accessors(generator: Any) -> _Generator:
     if isinstance(generator, np.random.Generator):
-        return lambda: generator.bit_generator.state, functools.partial(
-            setattr, generator.bit_generator, "state"
-        )
+        bits = generator.bit_generator
+        return _Generator(lambda: bits.state, functools.partial(setattr, bits, "state"))
     if isinstance(generator, random.Random):
-        return generator.getstate, generator.setstate
-    return generator.get_state, generator.set_state
+        return _Generator(generator.getstate, generator.setstate)
+    return _Generator(generator.get_state, generator.set_state)
 
 
-def _global_generators() -> dict[Any, Generator]:
-    found: dict[Any, Generator] = {
-        "python": (random.getstate, random.setstate),
-        "numpy": (np.random.get_state, np.random.set_state),
-        "torch": (torch.get_rng_state, torch.set_rng_state),
+def _global_generators() -> dict[str | int, _Generator]:
+    found: dict[str | int, _Generator] = {
+        "python": _Generator(random.getstate, random.setstate),
+        "numpy": _Generator(np.random.get_state, np.random.set_state),
+        "torch": _Generator(torch.get_rng_state, torch.set_rng_state),
     }
-    cards = {kind: getattr(torch, kind) for kind in ("npu", "cuda") if hasattr(torch, kind)}
-    return found | {
-        kind: (m.get_rng_state, m.set_rng_state) for kind, m in cards.items() if m.is_initialized()
-    }
+    for kind in ("npu", "cuda"):
+        m = getattr(torch, kind, None)
+        if m is not None and m.is_initialized():
+            found[kind] = _Generator(m.get_rng_state, m.set_rng_state)
+    return found

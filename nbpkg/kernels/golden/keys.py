@@ -47,12 +47,12 @@ class Known:
 
 
 def digest(value: Any) -> str:
-    """Equal for equal values, in any process."""
+    """Returns a digest that is equal for equal values, in any process."""
     return Survey().digest(value)
 
 
 def code_digest(value: Any) -> str:
-    """As `digest`, but whatever cannot be read goes by its type."""
+    """Returns a digest in which whatever cannot be read goes by its type."""
     try:
         return Survey(lenient=True).digest(value)
     except RecursionError:
@@ -61,7 +61,7 @@ def code_digest(value: Any) -> str:
 
 @cache
 def own_code() -> str:
-    """Changes whenever nbpkg's kernels do, released or not."""
+    """Returns a digest that changes whenever nbpkg's kernels do, released or not."""
     return digest([file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
@@ -73,19 +73,18 @@ def raw_bytes(array: torch.Tensor | np.ndarray) -> np.ndarray:
 
 
 def _is_library(owner: Any) -> bool:
-    """Installed code goes by its name, and the user's own by what it says."""
+    """Returns whether code is installed, and so goes by its name. The user's own goes by what it says."""
     name = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", None) or ""
     module = sys.modules.get(name)
     if module is None or name == "__main__":
         return False
-    return name.startswith("nbpkg.") or (getattr(module, "__file__", None) or _LIBRARIES[0]).startswith(
-        _LIBRARIES
-    )
+    file = getattr(module, "__file__", None)
+    return name.startswith("nbpkg.") or not file or file.startswith(_LIBRARIES)
 
 
 @cache
 def _read(code: CodeType) -> tuple[str, tuple[str, ...]]:
-    """A digest that ignores comments and line numbers, and the names that the code mentions."""
+    """Returns a digest that ignores comments and line numbers, and the names that the code mentions."""
     inner = [_read(each) for each in code.co_consts if isinstance(each, CodeType)]
     constants = [None if isinstance(each, CodeType) else each for each in code.co_consts]
     names = sorted({*code.co_names, *(name for _, names in inner for name in names)})
@@ -128,7 +127,7 @@ class Survey:
         return xxhash.xxh3_128_hexdigest(f"{kind}:{content}".encode(errors="backslashreplace"))
 
     def context_digests(self) -> dict[str, str]:
-        """Of the globals, closure variables and attributes that the code mentions, as they are now."""
+        """Digests the globals, closure variables and attributes that the code mentions, as they are now."""
         self._visits = 0
         # The list may grow meanwhile, since a value may hold further functions.
         return {f"value {index}": self.digest(read()) for index, read in enumerate(self._context)}
@@ -158,9 +157,8 @@ class Survey:
             return value.__name__
         if isinstance(value, MethodType):
             if _is_library(value.__func__):  # `self.assertEqual`, `random.random`
-                return value.__qualname__ + self._all(
-                    [value.__self__] * isinstance(value.__self__, GENERATORS)
-                )
+                generators = [value.__self__] if isinstance(value.__self__, GENERATORS) else []
+                return value.__qualname__ + self._all(generators)
             return self.function(value.__func__, value.__self__)
         if isinstance(value, FunctionType | BuiltinFunctionType | type | np.ufunc):
             if _is_library(value) or isinstance(value, BuiltinFunctionType | np.ufunc):
@@ -199,7 +197,7 @@ class Survey:
         return cls.__qualname__ + self._all(members)
 
     def function(self, function: Any, owner: Any = None) -> str:
-        """The digest of a function and of the functions that it mentions. `owner` is its `self`."""
+        """Digests a function and the functions that it mentions. `owner` is its `self`."""
         function = getattr(function, "_uncached", function)
         if not isinstance(function, FunctionType):
             return self._all([function, owner])
@@ -213,8 +211,11 @@ class Survey:
             with suppress(ValueError):  # not assigned yet
                 _ = cell.cell_contents
                 readers.append(partial(getattr, cell, "cell_contents"))
-        modules = [m for read in readers if isinstance(m := read(), ModuleType) and not _is_library(m)]
-        for holder in modules + [owner] * (owner is not None):
+        values = [read() for read in readers]
+        holders = [value for value in values if isinstance(value, ModuleType) and not _is_library(value)]
+        if owner is not None:
+            holders.append(owner)
+        for holder in holders:
             readers += [partial(getattr, holder, name, None) for name in names if hasattr(holder, name)]
         parts = [code, self._all([function.__defaults__, function.__kwdefaults__])]
         for read in readers:

@@ -22,6 +22,7 @@ _sizes: dict[Path, tuple[int, float]] = {}  # of each folder: its bytes, and whe
 
 
 def _pack(value: Any, blobs: list[np.ndarray]) -> Any:
+    """Returns a tree that JSON can hold, and appends the bytes of each array in it to `blobs`."""
     kind = type(value)
 
     def blob(array: Any) -> int:
@@ -79,7 +80,7 @@ def _checksum(name: str, tree: str, blobs: list[np.ndarray]) -> str:
 
 
 def read(path: Path) -> Any:
-    """The stored value, or None if the entry is absent or damaged."""
+    """Returns the stored value, or None if the entry is absent or damaged."""
     try:
         with safe_open(path, "numpy") as file:
             about = file.metadata()
@@ -107,14 +108,18 @@ def write(path: Path, value: Any, largest: int, cap: int) -> None:
 
 
 def _trim(folder: Path, added: int, cap: int) -> None:
-    """Listing the folder is slow, so it is done when our own count says so, and now and then for others'."""
+    """Removes the least recently used entries until the folder is within `cap` bytes.
+
+    Listing the folder is slow, so it is done when our own count says so, and now and then for others' writes.
+    """
     total, counted = _sizes.get(folder, (cap, 0.0))
     total += added
     if total > cap or time.time() > counted + 2:
         entries = []
         for path in folder.glob(f"*{SUFFIX}"):
             with suppress(OSError):  # another process got there first
-                entries.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
         total, counted = sum(size for _, size, _ in entries), time.time()
         for _, size, path in sorted(entries):
             if total > cap:

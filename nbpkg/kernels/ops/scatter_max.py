@@ -12,7 +12,7 @@ from nbpkg.kernels.record import Kernel
 
 
 def inputs(N: int, C: int, groups: int, pattern: str, sign: str) -> tuple[Tensor, Tensor]:
-    """No two values in a column are equal, since any of several equal maxima would be right."""
+    """Draws columns with no two values equal, since any of several equal maxima would be right."""
     ranks = torch.rand(N, C).argsort(0) + torch.rand(N, C) / 4 + 0.25
     shift = {"mixed": N // 2, "negative": N + 1}[sign]
     return (ranks - shift) / 8, draw_indices((N,), groups, pattern)
@@ -35,10 +35,10 @@ def portable(updates: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     check_range(indices, groups)
     values, target = updates.detach(), indices.long()[:, None].expand_as(updates)
     largest = values.new_full((groups, values.shape[1]), -torch.inf).scatter_reduce(0, target, values, "amax")
-    numbers = torch.arange(count, device=values.device)[:, None].where(
-        values == largest.gather(0, target), count
-    )
-    return _picked(updates, numbers.new_full(largest.shape, count).scatter_reduce(0, target, numbers, "amin"))
+    is_largest = values == largest.gather(0, target)
+    candidates = torch.arange(count, device=values.device)[:, None].where(is_largest, count)
+    rows = candidates.new_full(largest.shape, count).scatter_reduce(0, target, candidates, "amin")
+    return _picked(updates, rows)
 
 
 def mx_driving(updates: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:

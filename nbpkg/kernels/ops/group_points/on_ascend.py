@@ -17,7 +17,7 @@ def forward(features: Tensor, indices: Tensor) -> Tensor:
 
 
 def backward(gradient: Tensor, indices: Tensor, size: int) -> Tensor:
-    """The kernel adds in the dtype that it is given, so it is given float32."""
+    """Sums the gradient in float32, since the vendor's kernel adds in the dtype that it is given."""
     sizes = (*gradient.shape[:2], size, *indices.shape[1:])
     sums = _kernels(gradient, indices).group_points_backward(gradient.float(), indices.contiguous(), *sizes)
     return sums.to(gradient.dtype).contiguous()

@@ -6,6 +6,7 @@ that one vector load or addition serves them all. Tiles are transposed in regist
 Each sum is made by one thread, in the order of the indices, so results do not depend on the thread count.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -22,7 +23,7 @@ _GRAIN = 2**15  # elements that are worth a thread
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    """(B, C, ·) with its last dimension dense. What is only repeated along B or C is not copied."""
+    """Returns the tensor as (B, C, ·), dense in its last dimension. Repeats along B or C are not copied."""
     if tensor.device.type != "cpu":
         raise Unsupported(f"The cpu back end cannot run on {tensor.device}.")
     if tensor.is_contiguous() and not tensor.is_neg():
@@ -36,7 +37,8 @@ def _launch(kernel: Any, rows: Tensor, indices: Tensor, out: Tensor, size: int) 
     if size >= 2**31:
         raise Unsupported("The cpu back end needs N below 2³¹.")
     points, width = indices.to(torch.int32).contiguous(), rows.element_size()
-    (batch, channels, _), (batch_step, step, _) = rows.shape, rows.stride()
+    batch, channels, _ = rows.shape
+    batch_step, step, _ = rows.stride()
     count = points.numel() // batch
     arguments = (
         rows.data_ptr(),
@@ -49,9 +51,9 @@ def _launch(kernel: Any, rows: Tensor, indices: Tensor, out: Tensor, size: int) 
         count,
     )
     worthwhile = batch * channels * max(size, count) // _GRAIN
-    threads.run(
-        kernel, arguments, batch * -(-channels // HEIGHT), worthwhile, size * HEIGHT * out.element_size()
-    )
+    items = batch * math.ceil(channels / HEIGHT)
+    table_bytes = size * HEIGHT * out.element_size()
+    threads.run(kernel, arguments, items, worthwhile, table_bytes)
 
 
 def forward(features: Tensor, indices: Tensor) -> Tensor:
@@ -63,9 +65,8 @@ def forward(features: Tensor, indices: Tensor) -> Tensor:
 
 
 def backward(gradient: Tensor, indices: Tensor, size: int) -> Tensor:
-    rows = _rows(
-        gradient.float() if gradient.dtype == torch.float16 and not simd.converts_float16() else gradient
-    )
+    must_widen = gradient.dtype == torch.float16 and not simd.converts_float16()
+    rows = _rows(gradient.float() if must_widen else gradient)
     out = empty_on_huge_pages((*gradient.shape[:2], size), torch.promote_types(gradient.dtype, torch.float32))
     _launch(_scatter(rows.dtype), rows, indices, out, size)
     return out.to(gradient.dtype)
@@ -76,9 +77,8 @@ def _gather(bits: int) -> Any:
     width, point_bytes = bits // 8, HEIGHT * bits // 8
 
     def kernel(task: Any) -> None:
-        first, stop, table, (source, indices, out, batch_step, step, channels, size, count) = threads.claim(
-            task
-        )
+        first, stop, table, arguments = threads.claim(task)
+        source, indices, out, batch_step, step, channels, size, count = arguments
         groups = (channels + HEIGHT - 1) // HEIGHT
         tiled = count - count % LANES if 4 * count > size else 0  # a few reads do not repay making the table
         for item in range(first, stop):
@@ -106,9 +106,8 @@ def _scatter(kind: torch.dtype) -> Any:
     bits, point_bytes = 8 * sum_width, HEIGHT * sum_width
 
     def kernel(task: Any) -> None:
-        first, stop, table, (source, indices, out, batch_step, step, channels, size, count) = threads.claim(
-            task
-        )
+        first, stop, table, arguments = threads.claim(task)
+        source, indices, out, batch_step, step, channels, size, count = arguments
         groups = (channels + HEIGHT - 1) // HEIGHT
         for item in range(first, stop):
             b, c = item // groups, item % groups * HEIGHT

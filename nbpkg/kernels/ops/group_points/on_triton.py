@@ -4,6 +4,9 @@ Both kernels see channels as the innermost dimension and move whole rows of them
 element would compile to a scalar loop.
 """
 
+# Triton reads a kernel's annotations, so only its constants have one.
+# ruff: noqa: ANN001
+
 import os
 from typing import Any
 
@@ -22,9 +25,18 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @triton.jit
 def move_rows(  # type: ignore[no-untyped-def]
-    table, indices, rows, C, N, K, total, tiles,  # noqa: ANN001
-    ROWS: tl.constexpr, CHANNELS: tl.constexpr, ADD: tl.constexpr,
-) -> None:  # fmt: skip
+    table,
+    indices,
+    rows,
+    C,
+    N,
+    K,
+    total,
+    tiles,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
     """Reads `rows` (B·K, C) from `table` (B·N, C), or with ADD adds them to it."""
     across = tl.cdiv(C, CHANNELS)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
@@ -41,7 +53,10 @@ def move_rows(  # type: ignore[no-untyped-def]
 
 
 def tile_shape(channels: int) -> tuple[int, int]:
-    """At least 16 channels wide: Ascend moves a row of under 32 bytes one element at a time."""
+    """Returns a tile's height and width.
+
+    It is at least 16 channels wide, since Ascend moves a row of under 32 bytes one element at a time.
+    """
     width = min(max(triton.next_power_of_2(channels), 16), 256)
     return _TILE // width, width
 
@@ -56,10 +71,9 @@ def _launch(table: Tensor, indices: Tensor, rows: Tensor, add: bool) -> None:
         height, width = tile_shape(channels)
         tiles = triton.cdiv(indices.numel(), height) * triton.cdiv(channels, width)
         sizes = (channels, size, indices[0].numel(), indices.numel(), tiles)
+        grid = (min(tiles, _MAX_PROGRAMS),)
         with selected(table.device):
-            move_rows[min(tiles, _MAX_PROGRAMS),](
-                table, indices.contiguous(), rows, *sizes, height, width, add
-            )
+            move_rows[grid](table, indices.contiguous(), rows, *sizes, height, width, add)
 
 
 def forward(features: Tensor, indices: Tensor) -> Tensor:

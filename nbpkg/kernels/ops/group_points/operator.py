@@ -17,11 +17,9 @@ from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
 # Each module has `forward(features, indices)` and `backward(gradient, indices, N)`, for checked inputs.
 BACKENDS = {"torch": "portable", "cpu": "on_cpu", "triton": "on_triton", "mx_driving": "on_ascend"}
 EMPTY_GRADIENT = "Error! Input Tensor can not be a empty Tensor.\n"  # mx_driving's words, which tests compare
-_FEATURES, _INDICES, _GRADIENT = (
-    ("B", "C", "N"),
-    ("B", "npoints", "nsample"),
-    ("B", "C", "npoints", "nsample"),
-)
+_FEATURES = ("B", "C", "N")
+_INDICES = ("B", "npoints", "nsample")
+_GRADIENT = ("B", "C", "npoints", "nsample")
 _TINY = 2**13  # elements: up to here torch is done before our CPU kernel has been set up
 _FLOATS, _INTEGERS = set(FLOAT_TYPES.values()), (torch.int32, torch.int64)
 
@@ -35,7 +33,13 @@ def group_points(features: Tensor, indices: Tensor, *, backend: str | None = Non
         backend: "torch", "cpu", "triton" or "mx_driving". By default, the one made for the tensors' device.
 
     Returns:
-        (B, C, npoints, nsample), contiguous.
+        A contiguous tensor of shape (B, C, npoints, nsample).
+
+    Example:
+        >>> features = torch.tensor([[[10.0, 20.0, 30.0]]])
+        >>> nbpkg.group_points(features, torch.tensor([[[2, 0], [1, 1]]]))
+        tensor([[[[30., 10.],
+                  [20., 20.]]]])
     """
     if backend is not None and backend not in BACKENDS:
         raise Error(f"group_points has no back end {backend!r}. {suggest(backend, BACKENDS)}")
@@ -46,6 +50,7 @@ def group_points(features: Tensor, indices: Tensor, *, backend: str | None = Non
 
 
 def _is_watched(tensor: Tensor) -> bool:
+    """Returns whether autograd, a subclass or a tracer needs the call to go through the dispatcher."""
     return (
         (tensor.requires_grad and torch.is_grad_enabled())
         or type(tensor) is not Tensor
@@ -126,18 +131,19 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _through_forward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-    return _gradient(gradient, *ctx.saved_tensors, ctx.size, ctx.backend), None, None
+    (indices,) = ctx.saved_tensors
+    return _gradient(gradient, indices, ctx.size, ctx.backend), None, None
 
 
 def _through_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-    """The two are each other's transpose."""
+    """Differentiates the backward operator with the forward one, since each is the other's transpose."""
     return _forward_op(gradient, *ctx.saved_tensors, ctx.backend), None, None, None
 
 
-def _gradient(gradient: Tensor, *more: Any) -> Tensor:
-    return (_backward_op if torch.compiler.is_compiling() or _is_watched(gradient) else _backward)(
-        gradient, *more
-    )
+def _gradient(gradient: Tensor, indices: Tensor, size: int, backend: str | None = None) -> Tensor:
+    if torch.compiler.is_compiling() or _is_watched(gradient):
+        return _backward_op(gradient, indices, size, backend)
+    return _backward(gradient, indices, size, backend)
 
 
 _forward_op.register_autograd(_through_forward, setup_context=_remember)
@@ -149,12 +155,14 @@ class AdsGroupPoints(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, indices: Tensor) -> Tensor:
+        """Returns `group_points(features, indices)`, and keeps what backward needs."""
         output = group_points(features, indices)
         ctx.for_backwards = (indices, features.shape[2])
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        """Returns the gradient of the features, and None for the indices."""
         if not grad_out.numel():
             raise Error(EMPTY_GRADIENT)
         return _gradient(grad_out, *ctx.for_backwards), None

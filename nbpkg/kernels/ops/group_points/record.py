@@ -32,7 +32,7 @@ def reference(features: Tensor, indices: Tensor) -> Tensor:
 
 
 def backward_sums(gradient: Tensor, features: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """What autograd finds for `reference`, without a float64 copy of the whole gradient."""
+    """Returns what autograd finds for `reference`, without a float64 copy of the whole gradient."""
     sums, magnitudes = torch.zeros(2, *features.shape, dtype=torch.float64)
     points = indices.flatten(1).long()[:, None]
     step = max(1, _CHUNK // max(1, points.shape[2]))

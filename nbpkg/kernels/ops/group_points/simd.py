@@ -28,7 +28,10 @@ _CONSTANTS = ("dtype", "bits")
 
 
 def converts_float16() -> bool:
-    """Every aarch64 does. An x86 without F16C would need a library routine that numba does not link."""
+    """Returns whether this processor converts float16 by itself.
+
+    Every aarch64 does. An x86 without F16C would need a library routine that numba does not link.
+    """
     triple, _, features = registry.cpu_target.target_context.codegen().magic_tuple()
     return not triple.startswith("x86") or "+f16c" in features
 
@@ -44,7 +47,8 @@ def _operation(emit: Callable[..., Any]) -> Any:
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             constants = {name: kind.literal_value for name, kind in fixed.items()}
-            return emit(builder, **dict(zip(names, values, strict=True)) | constants) or _I64(0)
+            arguments = dict(zip(names, values, strict=True)) | constants
+            return emit(builder, **arguments) or _I64(0)
 
         return types.int64(*(fixed.get(name, types.int64) for name in names)), generate
 
@@ -71,7 +75,7 @@ def _pick(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
 
 
 def _widened(builder: Any, dtype: str, vector: Any) -> Any:
-    """Half types, which are loaded as integers, become float32."""
+    """Converts half types, which are loaded as integers, to float32."""
     lanes = vector.type.count
     if _BYTES[dtype] > 2:
         return vector
@@ -86,7 +90,7 @@ def _add_to(builder: Any, vector: Any, address: Any) -> None:
 
 
 def _transposed(builder: Any, vectors: list[Any], rows: int) -> list[Any]:
-    """A matrix of `rows` rows, spread over the vectors, in column order: one perfect shuffle for each bit."""
+    """Puts a matrix of `rows` rows, spread over the vectors, in column order: a perfect shuffle for each bit."""
     half = len(vectors) // 2
     zips = [[lane // 2 + start + lane % 2 * LANES for lane in range(LANES)] for start in (0, LANES // 2)]
     for _ in range(rows.bit_length() - 1):
@@ -99,7 +103,10 @@ def _transposed(builder: Any, vectors: list[Any], rows: int) -> list[Any]:
 
 
 def _row_addresses(builder: Any, address: Any, step: Any, rows: Any) -> list[Any]:
-    """Rows past the last real one stand for it, so that a short tile needs no code of its own."""
+    """Returns the address of each row of a tile.
+
+    Rows past the last real one stand for it, so that a short tile needs no code of its own.
+    """
     last = builder.sub(rows, _I64(1))
     numbers = [builder.select(builder.icmp_signed("<", _I64(n), rows), _I64(n), last) for n in range(HEIGHT)]
     return [builder.add(address, builder.mul(number, step)) for number in numbers]
@@ -167,7 +174,7 @@ def rows_to_table(builder: Any, bits: int, source: Any, step: Any, rows: Any, ta
 
 @_operation
 def table_to_rows(builder: Any, bits: int, table: Any, target: Any, step: Any, rows: Any) -> None:
-    """The reverse of `rows_to_table`."""
+    """Reads columns that lie one after another, and writes them as a HEIGHT × LANES tile."""
     kind = ir.VectorType(ir.IntType(bits), LANES)
     vectors = [_load(builder, kind, builder.add(table, _I64(n * LANES * bits // 8))) for n in range(HEIGHT)]
     _store_rows(builder, _transposed(builder, vectors, LANES), target, step, rows)

@@ -24,18 +24,17 @@ _Task = ctypes.c_int64 * (5 + _ARGUMENTS)
 
 
 def _find_openmp() -> Any:
-    """GNU's entry point, which LLVM's and Intel's runtimes offer too. Without it, one thread works."""
+    """Returns GNU's entry point, which LLVM's and Intel's runtimes offer too. Without it, one thread works."""
     for library in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"):
         if entry := getattr(ctypes.CDLL(str(library)), "GOMP_parallel", None):
-            entry.argtypes, entry.restype = (
-                [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint],
-                None,
-            )
+            entry.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+            entry.restype = None
             return entry
     return None
 
 
-_parallel, _home = _find_openmp(), os.getpid()
+_parallel = _find_openmp()
+_importing_process = os.getpid()  # a forked child has lost the threads
 
 
 def run(kernel: Any, arguments: Sequence[int], items: int, worthwhile: int, scratch: int) -> None:
@@ -44,7 +43,8 @@ def run(kernel: Any, arguments: Sequence[int], items: int, worthwhile: int, scra
     Each thread gets `scratch` bytes of its own.
     """
     team = torch.get_num_threads()
-    shares = max(1, min(team, items, worthwhile)) if _parallel and os.getpid() == _home else 1
+    has_threads = _parallel and os.getpid() == _importing_process
+    shares = max(1, min(team, items, worthwhile)) if has_threads else 1
     scratch += -scratch % 64  # whole cache lines
     memory = empty_on_huge_pages([shares * scratch], torch.uint8) if scratch else None
     task = _Task(0, shares, items, 0 if memory is None else memory.data_ptr(), scratch, *arguments)
@@ -56,7 +56,7 @@ def run(kernel: Any, arguments: Sequence[int], items: int, worthwhile: int, scra
 
 @intrinsic
 def claim(typing_context: Any, task: Any) -> Any:
-    """In a kernel: where this thread's items start and stop, its scratch memory, and the arguments."""
+    """Gives a kernel the start and stop of this thread's items, its scratch memory, and the arguments."""
     arguments = types.UniTuple(types.int64, _ARGUMENTS)
     signature = types.Tuple([types.int64, types.int64, types.int64, arguments])(task)
 
