@@ -6,12 +6,12 @@ from typing import Any
 
 from nbpkg.errors import Error, suggest
 from nbpkg.kernels.checking.samples import LAYOUTS
+from nbpkg.kernels.columns import COLUMNS
 from nbpkg.kernels.record import Kernel
-from nbpkg.kernels.result import COLUMNS
 from nbpkg.results.grid import axis_values, cell, expand
 from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
 
-Case = dict[str, Any]
+Case = dict[str, Any]  # a value for each axis; the axes differ from kernel to kernel
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 _COMMON = {
     "dtype": ["float32", "float16", "bfloat16", "float64"],
@@ -23,6 +23,7 @@ _MIXED_CASES = 160
 
 
 def axes_of(kernel: Kernel) -> dict[str, list[Any]]:
+    """Returns the values of each axis: the kernel's own, and then those that every kernel has."""
     if taken := [axis for axis in kernel.axes if axis in COLUMNS]:
         raise Error(f"Kernel {kernel.name!r}: the axis {taken[0]!r} has the name of a result column.")
     common = {axis: values for axis, values in _COMMON.items() if axis not in kernel.axes}
@@ -37,18 +38,24 @@ def _spelled(axis: str, value: Any) -> Any:
 
 
 def cases_of(kernel: Kernel, grid: Grid | None) -> list[Case]:
-    """Each case once, with a value for every axis."""
+    """Returns each case of a grid once, with a value for every axis."""
     axes = axes_of(kernel)
     # A value that only a corner uses is kept out of the mixtures, but may be asked for.
     rare = [point for corner in kernel.corners for point in expand(corner)]
-    known = {axis: values + [p[axis] for p in rare if axis in p] for axis, values in axes.items()}
-    grids = _acceptance(kernel, axes) if grid is None else grid if isinstance(grid, list | tuple) else [grid]
-    cases = [_completed(point, known) for each in grids for point in expand(each)]  # type: ignore[arg-type]
+    known = {axis: values + [point[axis] for point in rare if axis in point] for axis, values in axes.items()}
+    grids: Sequence[Any]  # `expand` refuses what is no grid
+    if grid is None:
+        grids = _acceptance(kernel, axes)
+    elif isinstance(grid, list | tuple):
+        grids = grid
+    else:
+        grids = [grid]
+    cases = [_completed(point, known) for each in grids for point in expand(each)]
     return list({identity(case): case for case in cases}.values())
 
 
 def identity(case: Mapping[str, Any]) -> str:
-    """The same for a case and for its row in a table, where 1 may have become 1.0."""
+    """Returns a key that is the same for a case and for its row in a table, where 1 may have become 1.0."""
     cells = {axis: cell(value) for axis, value in case.items()}
     return repr(sorted((axis, float(v) if isinstance(v, int) else v) for axis, v in cells.items()))
 
@@ -74,9 +81,10 @@ def is_size(values: list[Any]) -> bool:
 
 
 def _acceptance(kernel: Kernel, axes: dict[str, list[Any]]) -> list[Mapping[str, Any]]:
-    """Each value of each axis alone, in every dtype and direction; then mixtures; then the corners."""
+    """Returns grids for each value alone, in every dtype and direction, then for mixtures and corners."""
     always = {axis: axes[axis] for axis in ("dtype", "direction")}
     alone = [{axis: values} | always for axis, values in axes.items()]
     draw = random.Random(0)
     mixed = [{axis: [draw.choice(values)] for axis, values in axes.items()} for _ in range(_MIXED_CASES)]
-    return [*alone, *mixed, *({"direction": axes["direction"], **corner} for corner in kernel.corners)]
+    corners = [{"direction": axes["direction"], **corner} for corner in kernel.corners]
+    return [*alone, *mixed, *corners]

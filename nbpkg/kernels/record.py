@@ -30,6 +30,13 @@ class Kernel:
         corners: Grids that the acceptance grid should include too.
         backward_sums: A shortcut for an operator whose backward only adds up incoming gradients. From
             `(gradient, *arguments)` to float64 `(sums, sums of magnitudes, counts)`.
+
+    Example:
+        >>> double = nbpkg.Kernel(
+        ...     "double", inputs=lambda n: torch.randn(n), reference=lambda x: 2 * x, axes={"n": [8, 1]}
+        ... )
+        >>> nbpkg.sweep(double, implementation=lambda x: x + x, grid={"n": [1, 33]}).ok
+        True
     """
 
     name: str
@@ -56,9 +63,11 @@ class Kernel:
 
 
 def default_backend(names: Mapping[str, Any], device: torch.device) -> str:
-    """The back end made for this kind of device if it is installed, else the first."""
+    """Returns the back end made for this kind of device if it is installed, else the first."""
     best = {"cpu": "cpu", "cuda": "triton", "npu": "mx_driving"}.get(device.type, "")
-    return best if best in names and (best == "cpu" or installed(best)) else next(iter(names))
+    if best in names and (best == "cpu" or installed(best)):
+        return best
+    return next(iter(names))
 
 
 def installed(package: str) -> bool:

@@ -3,29 +3,45 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 import torch
 
 from nbpkg.errors import Error
 from nbpkg.kernels.cases import Case, axes_of, cases_of, identity, is_size
-from nbpkg.kernels.checking.check import Row
+from nbpkg.kernels.checking.row import Row, WrongElement
+from nbpkg.kernels.columns import Status
 from nbpkg.kernels.record import Function, Kernel
-from nbpkg.kernels.sweep import BUILT_IN, Job
+from nbpkg.kernels.request import BUILT_IN, SweepRequest
 from nbpkg.results import display
 from nbpkg.results.grid import cell
+
+if TYPE_CHECKING:
+    from nbpkg.kernels.result import SweepMeta
 
 _MAX_TRIES, _MAX_SECONDS = 300, 20
 
 
 @dataclass
 class Replay:
-    """`inputs` and `gradients` lie on the device, laid out as in the sweep. `smallest` is None for a pass."""
+    """One case of a sweep, run again.
+
+    Attributes:
+        case: Its value on each axis.
+        status: "pass", "fail", "error" or "unsupported".
+        message: What was wrong, if anything.
+        inputs: The operator's arguments, on the device and laid out as in the sweep.
+        gradients: The gradients that flow in, also on the device and laid out as in the sweep.
+        worst: The wrong elements with the largest errors.
+        smallest: The smallest case found that fails in the same way. None for a pass, or without `shrink`.
+        device: Where it ran.
+    """
 
     case: Case
-    status: str
+    status: Status
     message: str
     inputs: tuple[Any, ...]
     gradients: tuple[torch.Tensor, ...]
@@ -42,12 +58,10 @@ class Replay:
             worst = self.worst.head(5).astype({"position": str})
             parts += [display.paragraph("The worst elements:"), display.table(worst, varying=list(worst))]
         if self.smallest:
-            parts += [
-                display.paragraph(f"The smallest failing case found: {escape(_spelled(self.smallest))}.")
-            ]
-        verdict = escape(self.status.capitalize()) + (
-            f": {display.measured(self.message)}" if self.message else "."
-        )
+            smallest = escape(_spelled(self.smallest))
+            parts.append(display.paragraph(f"The smallest failing case found: {smallest}."))
+        status = escape(self.status.capitalize())
+        verdict = f"{status}: {display.measured(self.message)}" if self.message else f"{status}."
         return display.card(verdict, self.status == "pass", parts)
 
 
@@ -55,64 +69,95 @@ def _spelled(case: Case) -> str:
     return ", ".join(f"{axis}={cell(value)}" for axis, value in case.items())
 
 
-def job_from(
-    meta: Mapping[str, Any], kernel: Kernel | None, implementation: str | Function | None, device: Any
-) -> Job:
-    """A saved sweep holds no code, so what is not built in must be given again."""
+def request_from(
+    meta: "SweepMeta",
+    kernel: Kernel | None,
+    implementation: str | Function | None,
+    device: str | torch.device,
+) -> SweepRequest:
+    """Returns what a sweep was asked. `meta` holds no code, so what is not built in must be given again."""
     if kernel is None and meta["kernel"] not in BUILT_IN:
         raise Error(f"Pass `kernel=`: {meta['kernel']!r} is not built in, and a saved sweep holds no code.")
     if not (implementation or meta["backend"]):
         raise Error(f"Pass `implementation=`: a saved sweep does not hold {meta['implementation']!r}.")
-    options = [meta[name] for name in ("seed", "accumulate", "rules", "deterministic")]
-    isolation = (bool(meta["timeout"]), meta["timeout"] or 1)
-    return Job.of(kernel or meta["kernel"], implementation or meta["backend"], device, *options, *isolation)  # type: ignore[call-arg]
+    return SweepRequest.of(
+        kernel or meta["kernel"],
+        implementation or meta["backend"],
+        device,
+        seed=cast(int, meta["seed"]),  # a sweep always has one
+        accumulate=meta["accumulate"],
+        rules=meta["rules"],
+        deterministic=meta["deterministic"],
+        isolate=bool(meta["timeout"]),
+        timeout=meta["timeout"] or 1,
+    )
 
 
-def replay(job: Job, point: Mapping[str, Any], shrink: bool) -> Replay:
-    kernel, axes = job.checker.kernel, axes_of(job.checker.kernel)
-    # A table holds each value as a number or as text. Go back to what the kernel was given.
-    originals = {axis: {cell(value): value for value in values} for axis, values in axes.items()}
-    (case,) = cases_of(kernel, {axis: [originals.get(axis, {}).get(cell(v), v)] for axis, v in point.items()})
-    with job.checking() as check:
+def replay(request: SweepRequest, point: Mapping[str, Any], shrink: bool) -> Replay:
+    checker = request.checker
+    case = _case_at(checker.kernel, point)
+    with request.checking() as check:
         row = check(case)
         try:
-            inputs, gradients = job.checker.on_device(case, job.checker.sample(case))
+            inputs, gradients = checker.on_device(case, checker.sample(case))
         except Exception:  # the row says why
             inputs, gradients = [], []
-        failed = row["status"] in ("fail", "error")
-        smallest = _shrink(case, axes, check, row["status"]) if failed and shrink else None
-    worst = pd.DataFrame(
-        row.get("worst", []), columns=["tensor", "position", "got", "expected", "error", "allowed"]
-    )
-    device = str(job.checker.device)
+        smallest = None
+        if shrink and row.status in ("fail", "error"):
+            smallest = _shrink(case, axes_of(checker.kernel), check, row.status)
     return Replay(
-        case, row["status"], row["message"], tuple(inputs), tuple(gradients), worst, smallest, device
+        case=case,
+        status=row.status,
+        message=row.message,
+        inputs=tuple(inputs),
+        gradients=tuple(gradients),
+        worst=pd.DataFrame(row.worst, columns=list(WrongElement._fields)),
+        smallest=smallest,
+        device=str(checker.device),
     )
 
 
-def _shrink(case: Case, axes: dict[str, list[Any]], check: Callable[[Case], Row], status: str) -> Case:
+def _case_at(kernel: Kernel, point: Mapping[str, Any]) -> Case:
+    """Returns the case with the values that the kernel was given, which a table holds as numbers or text."""
+    axes, grid = axes_of(kernel), {}
+    for axis, value in point.items():
+        originals = {cell(original): original for original in axes.get(axis, [])}
+        grid[axis] = [originals.get(cell(value), value)]
+    (case,) = cases_of(kernel, grid)
+    return case
+
+
+def _shrink(case: Case, axes: dict[str, list[Any]], check: Callable[[Case], Row], status: Status) -> Case:
     """Lowers one axis at a time, for as long as the case goes on failing in the same way."""
     tried, deadline = {identity(case): True}, time.monotonic() + _MAX_SECONDS
 
     def fails(axis: str, value: Any) -> bool:
         other = case | {axis: value}
         if identity(other) not in tried and len(tried) < _MAX_TRIES and time.monotonic() < deadline:
-            tried[identity(other)] = check(other)["status"] == status
+            tried[identity(other)] = check(other).status == status
         return tried.get(identity(other), False)
 
     previous = None
     while case != previous:
         previous = case
         for axis, values in axes.items():
-            if not is_size(values):
-                case = case | {axis: values[0]} if fails(axis, values[0]) else case
-                continue
-            edges = {2**power + step for power in range(case[axis].bit_length()) for step in (0, 1)}
-            smaller = sorted(value for value in {*edges, *values} if 0 < value < case[axis])
-            high = next((value for value in smaller if fails(axis, value)), case[axis])
-            low = max([0, *(value for value in smaller if value < high)])
-            while high - low > 1:
-                middle = (low + high) // 2
-                low, high = (low, middle) if fails(axis, middle) else (middle, high)
-            case = case | {axis: high}
+            if is_size(values):
+                case = case | {axis: _least_failing(case[axis], values, partial(fails, axis))}
+            elif fails(axis, values[0]):
+                case = case | {axis: values[0]}
     return case
+
+
+def _least_failing(size: int, usual: list[int], fails: Callable[[int], bool]) -> int:
+    """Tries the usual sizes and the edges of tiles from below, and bisects under the first that fails."""
+    edges = {2**power + step for power in range(size.bit_length()) for step in (0, 1)}
+    smaller = sorted(value for value in {*edges, *usual} if 0 < value < size)
+    high = next(filter(fails, smaller), size)
+    low = max((value for value in smaller if value < high), default=0)
+    while high - low > 1:
+        middle = (low + high) // 2
+        if fails(middle):
+            high = middle
+        else:
+            low = middle
+    return high

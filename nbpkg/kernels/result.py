@@ -3,31 +3,42 @@
 from collections.abc import Mapping
 from html import escape
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.kernels import views
+from nbpkg.kernels.columns import COLUMNS, STATUSES
 from nbpkg.kernels.explain import common_ground
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
+from nbpkg.results.origin import Provenance
 
 if TYPE_CHECKING:
+    import torch
     from matplotlib.axes import Axes
 
     from nbpkg.kernels.record import Function, Kernel
     from nbpkg.kernels.replay import Replay
-    from nbpkg.kernels.sweep import Job
+    from nbpkg.kernels.request import SweepRequest
     from nbpkg.results.explorer import Explorer
 
-COLUMNS = {
-    "status": "str",
-    "max_abs_err": "float64",
-    "time_ms": "float64",
-    "deterministic": "boolean",
-    "message": "str",
-}
+
+class SweepMeta(Provenance):
+    """What a sweep checked, and how."""
+
+    kernel: str
+    implementation: str  # the name of the back end or of the function
+    backend: str | None  # None for a function
+    code: str  # a digest of the implementation, the reference and the maker of inputs
+    accumulate: str
+    rules: list[str]
+    deterministic: bool
+    axes: list[str]
+    cases: int  # as asked for, whether or not they were reached
+    interrupted: bool
+    timeout: float | None  # None unless isolated
 
 
 class NotOk(Error, AssertionError):
@@ -37,15 +48,17 @@ class NotOk(Error, AssertionError):
 class Sweep(Result):
     """An operator's verdicts. `table` has a row for each case."""
 
-    _kind, _columns = "sweep", {"table": COLUMNS}
+    _kind = "sweep"
+    _columns: ClassVar = {"table": COLUMNS}
     _compared = ("status", "max_abs_err", "time_ms")
-    _job: "Job | None" = None
+    _request: "SweepRequest | None" = None  # None once it has been saved and loaded
+    meta: SweepMeta
 
     @classmethod
-    def _from_rows(cls, rows: list[dict[str, Any]], meta: dict[str, Any], job: "Job") -> "Sweep":
+    def _from_rows(cls, rows: list[dict[str, Any]], meta: SweepMeta, request: "SweepRequest") -> "Sweep":
         columns = COLUMNS | dict.fromkeys(meta["rules"], "str")
         result = cls({"table": typed_table(rows, meta["axes"], columns)}, meta)
-        result._job = job
+        result._request = request
         return result
 
     @property
@@ -55,12 +68,13 @@ class Sweep(Result):
 
     @property
     def ok(self) -> bool:
-        """The sweep finished, something passed, and nothing failed."""
+        """Whether the sweep finished, something passed, and nothing failed."""
         return bool(
             (self.table.status == "pass").any() and self.failures.empty and not self.meta["interrupted"]
         )
 
     def assert_ok(self) -> None:
+        """Raises an AssertionError with the first cases that did not pass, unless the sweep is `ok`."""
         if not self.ok:
             shown = self.failures if len(self.failures) else self.table[self.table.status != "pass"]
             rows = shown[[*views.varied(self), "status", "message"]].head(5)
@@ -73,7 +87,7 @@ class Sweep(Result):
         shrink: bool = True,
         implementation: "str | Function | None" = None,
         kernel: "Kernel | None" = None,
-        device: Any = None,
+        device: "str | torch.device | None" = None,
     ) -> "Replay":
         """Runs one case again, on the same inputs.
 
@@ -83,25 +97,30 @@ class Sweep(Result):
             implementation: Another one to try. A loaded sweep needs it again, unless it was a back end.
             kernel: A loaded sweep needs it again, unless it is built in.
             device: Another one to try.
-        """
-        from nbpkg.kernels.replay import job_from, replay
 
-        job = self._job
-        if job is None or implementation or kernel or device:
-            if job:
-                kernel = kernel or job.checker.kernel
-                implementation = implementation or job.backend or job.checker.implementation
-            job = job_from(self.meta, kernel, implementation, device or self.meta["device"])
-        return replay(job, self._point(case), shrink)
+        Returns:
+            The case's inputs, its worst elements, and the smallest case found that fails like it.
+        """
+        from nbpkg.kernels.replay import replay, request_from
+
+        request = self._request
+        if request is None or implementation or kernel or device:
+            if request:
+                kernel = kernel or request.checker.kernel
+                implementation = implementation or request.backend or request.checker.implementation
+            request = request_from(self.meta, kernel, implementation, device or self.meta["device"])
+        return replay(request, self._point(case), shrink)
 
     def _point(self, case: Any) -> dict[str, Any]:
+        """Returns the axis values that the argument of `replay` stands for."""
         if case is None:
             if self.failures.empty:
                 raise Error("No case failed. Say which one to replay, by its index in the table.")
             case = self.failures.index[0]
         if isinstance(case, Integral) and case in self.table.index:
             case = self.table.loc[[case]].to_dict("records")[0]
-        case = case._asdict() if hasattr(case, "_asdict") else case  # from `itertuples`
+        if hasattr(case, "_asdict"):  # from `itertuples`
+            case = case._asdict()
         if not isinstance(case, Mapping | pd.Series):
             raise Error(
                 f"{case!r} is neither axis values nor an index of the table's {len(self.table)} rows."
@@ -112,10 +131,21 @@ class Sweep(Result):
     def plot(
         self, ax: "Axes | None" = None, *, x: str | None = None, y: str | None = None, metric: str = "status"
     ) -> "Axes":
-        """A heat map of "status", "max_abs_err" or "time_ms" over two axes, by default the most telling."""
+        """Draws a heat map over two axes.
+
+        Args:
+            ax: Where to draw. By default, a new figure.
+            x: The axis that runs across. By default, the one that tells most about the failures.
+            y: The axis that runs down. By default, the most telling of the others.
+            metric: "status", "max_abs_err" or "time_ms".
+
+        Returns:
+            The Axes that it drew on.
+        """
         return views.plot(self, ax, x, y, metric)
 
     def explore(self) -> "Explorer":
+        """Returns a widget that maps the failures over any two axes, and replays a case."""
         return views.explore(self)
 
     def _keys(self) -> list[str]:
@@ -123,19 +153,19 @@ class Sweep(Result):
 
     def _verdict(self) -> tuple[str, bool]:
         counts = self.table.status.value_counts()
-        told = ", ".join(f"{counts[status]:,} {status}" for status in views.STATUSES if status in counts)
-        own = "" if self.meta["backend"] else f" ({self.meta['implementation']})"
-        text = f"{self.meta['kernel']}{own} is {'right' if self.ok else 'not accepted'}"
-        text += (
-            f" in {display.plural(len(self.table), 'case')}"
-            if counts.get("pass") == len(self.table)
-            else f": {told or 'no cases'}"
-        )
-        text = text.replace("is right:", "is right wherever it ran:") + "."
+        subject = self.meta["kernel"]
+        if not self.meta["backend"]:
+            subject += f" ({self.meta['implementation']})"
+        if counts.get("pass") == len(self.table):
+            outcome = "right" if self.ok else "not accepted"
+            text = f"{subject} is {outcome} in {display.plural(len(self.table), 'case')}."
+        else:
+            outcome = "right wherever it ran" if self.ok else "not accepted"
+            tally = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if status in counts)
+            text = f"{subject} is {outcome}: {tally or 'no cases'}."
         if self.meta["interrupted"]:
-            text += (
-                f" Interrupted, with {self.meta['cases'] - len(self.table):,} to go: pass it as `resume=`."
-            )
+            remaining = self.meta["cases"] - len(self.table)
+            text += f" Interrupted, with {remaining:,} to go: pass it as `resume=`."
         elif not counts.get("pass") and self.failures.empty:
             text += " Nothing ran."
         return f"{text} {common_ground(self.table, self.meta['axes'])}".strip(), self.ok
@@ -144,11 +174,14 @@ class Sweep(Result):
         return " ".join([super().__repr__(), *self._remarks()])
 
     def _remarks(self) -> list[str]:
-        """What depends on the device even when all is well."""
-        shaky = int((~self.table.deterministic).sum())
+        """Returns sentences about what depends on the device even when all is well."""
+        remarks = []
+        if varying := int((~self.table.deterministic).sum()):
+            remarks.append(f"Not deterministic in {display.plural(varying, 'case')}.")
         reasons = self.table.message[self.table.status == "unsupported"].value_counts().head(3)
-        remarks = [f"Not deterministic in {display.plural(shaky, 'case')}."] * bool(shaky)
-        return remarks + [f"Unsupported in {display.plural(n, 'case')}: {why}" for why, n in reasons.items()]
+        for reason, count in reasons.items():
+            remarks.append(f"Unsupported in {display.plural(count, 'case')}: {reason}")
+        return remarks
 
     def _details(self) -> list[str]:
         parts, failures, rules = [], self.failures, self.meta["rules"]
@@ -159,7 +192,6 @@ class Sweep(Result):
             alarms = ((self.table.status == "pass") & (self.table[rule] == "fail")).sum()
             told = f"{rule} lets {missed} of the failures through, and rejects {alarms} of the passes."
             parts += [display.paragraph(escape(told))]
-        about = "Implementation: {implementation}. Sums are held to {accumulate} accuracy.".format(
-            **self.meta
-        )
+        implementation, accumulate = self.meta["implementation"], self.meta["accumulate"]
+        about = f"Implementation: {implementation}. Sums are held to {accumulate} accuracy."
         return [*parts, display.note(display.measured(" ".join([about, *self._remarks()])))]

@@ -1,11 +1,12 @@
 """A Sweep's heat map and explorer."""
 
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
+from nbpkg.kernels.columns import STATUSES
 from nbpkg.results import display, plots
 
 if TYPE_CHECKING:
@@ -14,38 +15,47 @@ if TYPE_CHECKING:
     from nbpkg.kernels.result import Sweep
     from nbpkg.results.explorer import Explorer
 
-STATUSES = ("pass", "fail", "error", "unsupported")
+
+class _Metric(NamedTuple):
+    label: str
+    aggregate: str  # how the cases of one cell are combined
+
+
 _METRICS = {
-    "status": "share failing",
-    "max_abs_err": "largest error",
-    "time_ms": "median time (ms)",
+    "status": _Metric("share failing", "mean"),
+    "max_abs_err": _Metric("largest error", "max"),
+    "time_ms": _Metric("median time (ms)", "median"),
 }
 _MAX_ROWS = 5
 _MAX_SIDE = 40  # values of an axis that a heat map shows
 
 
 def varied(sweep: "Sweep", rows: pd.DataFrame | None = None) -> list[str]:
+    """Returns the axes that have more than one value in `rows`, by default in the whole table."""
     table = sweep.table if rows is None else rows
     return [axis for axis in sweep.meta["axes"] if table[axis].nunique() > 1]
 
 
 def case_table(sweep: "Sweep", rows: pd.DataFrame, results: list[str]) -> str:
-    """The first few rows. Axes on which they agree are told once, which leaves room for the message."""
+    """Returns the first rows as HTML. Axes on which they agree are told once, to leave the message room."""
     shown = rows.head(_MAX_ROWS)
     apart = varied(sweep, shown)
     same = [f"{axis}={shown[axis].iloc[0]}" for axis in varied(sweep) if axis not in apart and len(shown)]
     frame = rows[apart + results].reset_index(names="case")
     table = display.table(frame, ["max_abs_err", "time_ms", "message"], limit=_MAX_ROWS)
-    return display.note(escape(f"With {', '.join(same)}:")) * bool(same) + table
+    if not same:
+        return table
+    return display.note(escape(f"With {', '.join(same)}:")) + table
 
 
 def _ran(sweep: "Sweep") -> pd.DataFrame:
+    """Returns the cases that ran, with `status` as whether each failed."""
     ran = sweep.table[sweep.table.status != "unsupported"]
     return ran.assign(status=ran.status != "pass")
 
 
 def _most_telling(sweep: "Sweep") -> list[str]:
-    """Axes by how much of the failures they explain, and then by how many values they have."""
+    """Returns the axes by how much of the failures they explain, and then by how many values they have."""
     ran = _ran(sweep)
 
     def merit(axis: str) -> tuple[float, int]:
@@ -55,12 +65,18 @@ def _most_telling(sweep: "Sweep") -> list[str]:
     return sorted(sweep.meta["axes"], key=merit, reverse=True)
 
 
-def _cells(sweep: "Sweep", x: str, y: str, column: str, how: str) -> pd.DataFrame:
+def _cells(sweep: "Sweep", x: str, y: str, column: str, aggregate: str) -> pd.DataFrame:
     ran = _ran(sweep)
-    cells = ran[column].groupby([ran[y].rename("y"), ran[x].rename("x")]).agg(how).unstack()
-    across, down = (sweep.table[axis].drop_duplicates() for axis in (x, y))
-    order = [side.sort_values() if pd.api.types.is_numeric_dtype(side) else side for side in (down, across)]
-    return cells.reindex(index=order[0].head(_MAX_SIDE), columns=order[1].head(_MAX_SIDE)).astype(float)
+    cells = ran[column].groupby([ran[y].rename("y"), ran[x].rename("x")]).agg(aggregate).unstack()
+    return cells.reindex(index=_side(sweep, y), columns=_side(sweep, x)).astype(float)
+
+
+def _side(sweep: "Sweep", axis: str) -> pd.Series:
+    """Returns the values of an axis that a heat map shows, in order."""
+    values = sweep.table[axis].drop_duplicates()
+    if pd.api.types.is_numeric_dtype(values):
+        values = values.sort_values()
+    return values.head(_MAX_SIDE)
 
 
 def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric: str) -> "Axes":
@@ -73,7 +89,7 @@ def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric
         raise Error("This sweep has no cases to plot.")
     spare = (axis for axis in _most_telling(sweep) if axis not in (x, y))
     x, y = x or next(spare), y or next(spare)
-    cells = _cells(sweep, x, y, metric, {"status": "mean", "max_abs_err": "max", "time_ms": "median"}[metric])
+    cells = _cells(sweep, x, y, metric, _METRICS[metric].aggregate)
     if metric == "status":
         # The least failure must stand out from none, so the scale jumps just above zero.
         palette = colors.LinearSegmentedColormap.from_list(
@@ -91,39 +107,43 @@ def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric
     crowded = cells.shape[1] > 12  # the labels then stand upright
     ax = plots.canvas(ax, 1.6 + (0.6 if crowded else 0.42) * len(cells))
     mesh = ax.pcolormesh(cells, cmap=palette, norm=norm, edgecolors="white", linewidth=1.5)
+    style = {
+        "ha": "center",
+        "va": "center",
+        "fontsize": 8 if crowded else 9,
+        "rotation": 90 if crowded else 0,
+    }
     for row, column in zip(*cells.notna().to_numpy().nonzero(), strict=True):
-        style = {"ha": "center", "va": "center", "fontsize": 8 if crowded else 9, "rotation": 90 * crowded}
         ax.text(column + 0.5, row + 0.5, labels.iloc[row, column], style)
-    turned = sum(len(str(value)) + 2 for value in cells.columns) > 80
-    ax.set_xticks(
-        [n + 0.5 for n in range(cells.shape[1])], map(plots.plain, cells.columns), rotation=90 * turned
-    )
+    too_wide = sum(len(str(value)) + 2 for value in cells.columns) > 80
+    centres = [n + 0.5 for n in range(cells.shape[1])]
+    ax.set_xticks(centres, map(plots.plain, cells.columns), rotation=90 if too_wide else 0)
     ax.set_yticks([n + 0.5 for n in range(len(cells))], map(plots.plain, cells.index))
     ax.invert_yaxis()
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
-    bar = ax.figure.colorbar(mesh, ax=ax, label=_METRICS[metric], format="%.2g")
+    bar = ax.figure.colorbar(mesh, ax=ax, label=_METRICS[metric].label, format="%.2g")
     bar.minorticks_off()
-    what = "failing cases, of those run" if metric == "status" else _METRICS[metric]
+    what = "failing cases, of those run" if metric == "status" else _METRICS[metric].label
     return plots.finish(ax, f"{sweep.meta['kernel']}: {what}", x, y, sweep.meta)
 
 
 def _heat_table(sweep: "Sweep", x: str, y: str) -> str:
-    failed, counts = (_cells(sweep, x, y, "status", how) for how in ("sum", "size"))
-    lines = [
-        f"<th>{escape(y)} ╲ {escape(x)}</th>" + "".join(f"<th>{escape(str(value))}</th>" for value in failed)
-    ]
-    for value, bad, ran in zip(failed.index, failed.to_numpy(), counts.to_numpy(), strict=True):
-        line = f"<th>{escape(str(value))}</th>"
-        for wrong, total in zip(bad, ran, strict=True):
-            shade = (
-                f"rgba(213,94,0,{0.25 + 0.6 * wrong / total:.2f})" if wrong > 0 else "rgba(86,180,233,.25)"
-            )
-            line += (
-                f'<td style="background:{shade}">{wrong:.0f}/{total:.0f}</td>' if total > 0 else "<td></td>"
-            )
-        lines.append(line)
-    return f'<div class="scroll"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+    failed = _cells(sweep, x, y, "status", "sum")
+    counts = _cells(sweep, x, y, "status", "size")
+    headings = "".join(f"<th>{escape(str(value))}</th>" for value in failed.columns)
+    html = f"<tr><th>{escape(y)} ╲ {escape(x)}</th>{headings}</tr>"
+    for value, failures, totals in zip(failed.index, failed.to_numpy(), counts.to_numpy(), strict=True):
+        cells = "".join(map(_heat_cell, failures, totals))
+        html += f"<tr><th>{escape(str(value))}</th>{cells}</tr>"
+    return f'<div class="scroll"><table>{html}</table></div>'
+
+
+def _heat_cell(failed: float, total: float) -> str:
+    if pd.isna(total):  # no such case ran
+        return "<td></td>"
+    shade = f"rgba(213,94,0,{0.25 + 0.6 * failed / total:.2f})" if failed > 0 else "rgba(86,180,233,.25)"
+    return f'<td style="background:{shade}">{failed:.0f}/{total:.0f}</td>'
 
 
 def explore(sweep: "Sweep") -> "Explorer":

@@ -112,6 +112,11 @@ def test_an_exception_is_a_row():
     assert "can not be a empty Tensor" in rows.message[0]
 
 
+def test_a_backward_with_no_gradient_to_check_does_not_pass():
+    negate = nbpkg.Kernel("neg", inputs=lambda: torch.arange(3), reference=torch.neg, axes={})
+    assert nbpkg.sweep(negate, implementation=torch.neg, grid=BOTH).table.status.tolist() == ["pass", "error"]
+
+
 def test_a_crash_or_a_hang_is_a_row():
     def fragile(features, indices):  # local, so it travels by value as a notebook's function does
         if features.shape[1] == 2:

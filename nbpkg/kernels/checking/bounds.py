@@ -59,7 +59,7 @@ class Arithmetic:
         return 2 if self.dtype == torch.float64 else 1  # the reference then rounds as much as the kernel
 
     def of_sum(self, magnitude: Tensor, additions: Tensor) -> Tensor:
-        """The bound for any order of summation (Jeannerod and Rump, 2013), unless a partial sum overflows."""
+        """Returns the bound for any order of summation (Jeannerod and Rump, 2013), or inf on overflow."""
         error = magnitude * (additions.clamp(min=0) * self.summed)
         return error.masked_fill_(magnitude + error > torch.finfo(self.accumulator).max, torch.inf)
 
@@ -85,20 +85,23 @@ class ErrorTracker(TorchDispatchMode):
         self._lift = max(1.0, 2**-30 / arithmetic.summed)
 
     def error_of(self, tensor: Tensor) -> Tensor | None:
-        """None for a tensor that is exact."""
+        """Returns the bound on each element's error, or None for a tensor that is exact."""
         shadow = self._shadows.get(tensor.untyped_storage())
-        return (
-            None
-            if shadow is None
-            else shadow.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        )
+        if shadow is None:
+            return None
+        return shadow.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _record(self, tensor: Tensor, error: Tensor | None) -> None:
         storage = tensor.untyped_storage()
         if error is not None and storage not in self._shadows:
             self._shadows[storage] = tensor.new_zeros(storage.nbytes() // tensor.element_size())
-        if (shadow := self.error_of(tensor)) is not None:
-            shadow.zero_() if error is None else shadow.copy_(error.nan_to_num(0, torch.inf))
+        shadow = self.error_of(tensor)
+        if shadow is None:
+            return
+        if error is None:
+            shadow.zero_()
+        else:
+            shadow.copy_(error.nan_to_num(0, torch.inf))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -106,6 +109,7 @@ class ErrorTracker(TorchDispatchMode):
             kwargs["dtype"] = torch.float64
         full_name = func._overloadpacket.__name__
         name, operands = full_name.rstrip("_"), [x for x in tree_leaves((args, kwargs)) if _is_float(x)]
+        in_place = full_name != name
         aliases = func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags
         if func.namespace == "prims":
             return self._decomposed(_variance if name == "var" else func.impl_aten, func, args, kwargs)
@@ -117,12 +121,12 @@ class ErrorTracker(TorchDispatchMode):
             return self._decomposed(decomposition_table[func], func, args, kwargs)
 
         def run(change: Callable[[Tensor], Tensor]) -> list[Tensor]:
-            """The operation's floating results on changed operands, with the real ones left alone."""
+            """Returns the operation's floating results on changed operands, and leaves the real ones alone."""
             changed, more = tree_map(lambda x: change(x) if _is_float(x) else x, (args, kwargs))
-            first = [changed[0].clone()] if full_name != name else changed[:1]
+            first = [changed[0].clone()] if in_place else changed[:1]
             return list(filter(_is_float, tree_leaves(func(*first, *changed[1:], **more))))
 
-        result = None if full_name != name else func(*args, **kwargs)
+        result = None if in_place else func(*args, **kwargs)
         values = run(lambda x: x) if result is None else list(filter(_is_float, tree_leaves(result)))
         if values and not (known or torch.Tag.pointwise in func.tags):
             raise Error(f"No error bound is known for {func}. Write the reference with simpler operations.")
@@ -153,7 +157,8 @@ class ErrorTracker(TorchDispatchMode):
             for value, size, larger, count in zip(values, plain, worst, counts, strict=True):
                 if name == "mean":
                     count = count * (operands[0].numel() / max(value.numel(), 1)) + 2
-                additions = count - int(name in _SUMS)  # a product rounds once more than a plain addend
+                # A product rounds once more than a plain addend.
+                additions = count - 1 if name in _SUMS else count
                 own = rounding.of_sum(size, additions) + rounding.of_storing(value).where(additions > 0, 0)
                 errors.append((larger - size) / lift + own)
             return errors
@@ -171,13 +176,13 @@ class ErrorTracker(TorchDispatchMode):
         # Device libraries promise their elementary functions to two units in the last place of float32.
         inner = (1 if name in _BASIC else 4) * min(rounding.summed, 2**-24)
         # These two are often computed as 1 minus something, and so err by a share of 1 on top.
-        near_one = 2 * inner * (name in ("erf", "tanh"))
+        near_one = 2 * inner if name in ("erf", "tanh") else 0.0
         own_errors = [rounding.of_storing(value) + inner * value.abs() + near_one for value in values]
         return [own if error is None else own + error for own, error in zip(own_errors, errors, strict=True)]
 
 
 def _kind(name: str, args: Any, kwargs: dict[str, Any]) -> str:
-    """Some operations sum or merely move, depending on an argument."""
+    """Returns the name whose rule applies: some operations sum or merely move, depending on an argument."""
     if name == "scatter_reduce":
         if args[4] not in ("sum", "amax", "amin"):
             raise Error(f"No error bound is known for scatter_reduce with {args[4]!r}. Sum, and then divide.")

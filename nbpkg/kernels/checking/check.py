@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,7 @@ from nbpkg.kernels.cases import Case, identity
 from nbpkg.kernels.checking import other_rules
 from nbpkg.kernels.checking.bounds import Arithmetic
 from nbpkg.kernels.checking.reference import Expected, expected_of, gradients_of, is_float, outputs_of
+from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.checking.rule import judge
 from nbpkg.kernels.checking.samples import VALUES, draw, laid_out
 from nbpkg.kernels.golden.keys import Known, digest
@@ -25,8 +26,12 @@ from nbpkg.runtime.devices import CPU, FLOAT_TYPES
 from nbpkg.runtime.meters import Stopwatch
 from nbpkg.runtime.randomness import seed_everything
 
-Row = dict[str, Any]
-Sample = tuple[list[Any], list[torch.Tensor]]  # the arguments, and the gradients that flow in
+
+class Sample(NamedTuple):
+    """The inputs of one case."""
+
+    arguments: list[Any]
+    gradients: list[torch.Tensor]  # those that flow in, in a backward case
 
 
 @dataclass
@@ -42,41 +47,39 @@ class Checker:
     deterministic: bool
 
     def check(self, case: Case) -> Row:
-        """The case's row. No exception gets out."""
+        """Returns the case's row. No exception gets out."""
         try:
             if reason := devices.why_unsupported(FLOAT_TYPES[case["dtype"]], self.device):
                 raise Unsupported(reason)
             with devices.selected(self.device), torch.enable_grad():
                 return self._check(case)
         except (Exception, SystemExit) as error:
-            status = "unsupported" if isinstance(error, NotImplementedError) else "error"
-            return {"status": status, "message": without_paths(describe(error))[:500]}
+            message = without_paths(describe(error))[:500]
+            return Row("unsupported" if isinstance(error, NotImplementedError) else "error", message)
 
     def sample(self, case: Case) -> Sample:
-        """The case's inputs on the CPU, which depend on the seed and the case alone."""
+        """Returns the case's inputs on the CPU, which depend on the seed and the case alone."""
         outputs = self._sized_up(case)
         seed_everything(int(digest([self.seed, identity(case)])[:15], 16), CPU)
         arguments = self._arguments(case)
         if case["direction"] == "forward":
-            return arguments, []
+            return Sample(arguments, [])
         outputs = outputs or outputs_of(self.kernel.reference(*arguments))
-        dtype, values = (
-            FLOAT_TYPES[case["dtype"]],
-            case["values"] if case.get("values") in VALUES else "normal",
-        )
+        dtype = FLOAT_TYPES[case["dtype"]]
+        values = case["values"] if case.get("values") in VALUES else "normal"
         gradients = [draw(output.shape, dtype, values) for output in outputs if is_float(output)]
-        expanded = case["grad_layout"] == "expanded"
-        return arguments, [laid_out(each, "expanded", CPU) if expanded else each for each in gradients]
+        if case["grad_layout"] == "expanded":
+            gradients = [laid_out(each, "expanded", CPU) for each in gradients]
+        return Sample(arguments, gradients)
 
     def on_device(self, case: Case, sample: Sample) -> Sample:
-        arguments, gradients = sample
-        return (
-            [
-                laid_out(x, case["layout"], self.device) if isinstance(x, torch.Tensor) else x
-                for x in arguments
-            ],
-            [laid_out(gradient, case["grad_layout"], self.device) for gradient in gradients],
-        )
+        """Returns the sample on the device, in the case's layouts."""
+        arguments = [
+            laid_out(each, case["layout"], self.device) if isinstance(each, torch.Tensor) else each
+            for each in sample.arguments
+        ]
+        gradients = [laid_out(each, case["grad_layout"], self.device) for each in sample.gradients]
+        return Sample(arguments, gradients)
 
     def _arguments(self, case: Case) -> list[Any]:
         dtype, names = FLOAT_TYPES[case["dtype"]], inspect.signature(self.kernel.inputs).parameters
@@ -89,7 +92,7 @@ class Checker:
         return [value.detach().to(dtype) if is_float(value) else value for value in made]
 
     def _sized_up(self, case: Case) -> list[torch.Tensor]:
-        """Tries the case on tensors with no data, and refuses it if it cannot fit. Returns such outputs."""
+        """Returns the case's outputs as tensors with no data, and refuses a case that cannot fit."""
         tensors, outputs = [], []
         with suppress(Exception), torch.device("meta"):  # shapes that depend on values stay unknown
             tensors += self._arguments(case)
@@ -111,7 +114,7 @@ class Checker:
         sample = self.sample(case)
         wanted = None
         if case["direction"] == "backward":
-            floats = [position for position, value in enumerate(sample[0]) if is_float(value)]
+            floats = [position for position, value in enumerate(sample.arguments) if is_float(value)]
             wanted = list(floats if self.kernel.differentiable is None else self.kernel.differentiable)
         before = [digest(value) for part in sample for value in part]
         accumulator = dtype if self.accumulate == "input" else torch.promote_types(dtype, torch.float32)
@@ -136,9 +139,13 @@ class Checker:
         after = (
             digest(v.detach().cpu() if isinstance(v, torch.Tensor) else v) for v in arguments + gradients
         )
-        problems += [f"{name} was changed" for name, a, b in zip(names, before, after, strict=True) if a != b]
+        for name, old, new in zip(names, before, after, strict=True):
+            if old != new:
+                problems.append(f"{name} was changed")
         runs = [first, [each if each is None else each.detach().cpu() for each in second]]
-        return self._row(runs, expected, dtype, wanted, problems) | {"time_ms": clock.ms["run"]}
+        row = self._row(runs, expected, dtype, wanted, problems)
+        row.time_ms = clock.ms["run"]
+        return row
 
     def _call(
         self, arguments: list[Any], gradients: list[torch.Tensor], wanted: list[int] | None
@@ -159,28 +166,29 @@ class Checker:
         problems: list[str],
     ) -> Row:
         if len(runs[0]) != len(expected):
-            return {"status": "fail", "message": f"it returns {len(runs[0])} tensors, not {len(expected)}"}
-        names = (
-            [f"output {n}" for n in range(len(expected))]
-            if wanted is None
-            else [f"gradient {n}" for n in wanted]
-        )
-        names = names if len(names) > 1 else [f"the {names[0].split()[0]}"]
+            return Row("fail", f"it returns {len(runs[0])} tensors, not {len(expected)}")
+        if not expected:
+            raise Error("No argument gets a gradient, so backward has nothing to check.")
+        kind = "output" if wanted is None else "gradient"
+        numbers = range(len(expected)) if wanted is None else wanted
+        names = [f"the {kind}"] if len(numbers) == 1 else [f"{kind} {number}" for number in numbers]
         repeatable = digest(runs[0]) == digest(runs[1])
+        distinct_runs = runs[:1] if repeatable else runs
         judged = [
             judge(name, got, wanted_value, dtype)
-            for run in runs[: 1 if repeatable else 2]
+            for run in distinct_runs
             for name, got, wanted_value in zip(names, run, expected, strict=True)
         ]
         problems = [each.problem for each in judged if each.problem][: len(names)] + problems
         failed = problems or (self.deterministic and not repeatable)
+        remarks = [] if repeatable else ["not deterministic: two runs differ"]
+        errors = [each.max_abs_err for each in judged if each.max_abs_err is not None]
         pairs = [(got, value) for got, (value, _) in zip(runs[0], expected, strict=True)]
-        return {
-            "status": "fail" if failed else "pass",
-            "max_abs_err": max(
-                (each.max_abs_err for each in judged if each.max_abs_err is not None), default=None
-            ),
-            "deterministic": repeatable,
-            "message": "; ".join(problems + ["not deterministic: two runs differ"] * (not repeatable)),
-            "worst": [row for each in judged for row in each.worst],
-        } | {rule: other_rules.verdict(rule, pairs) for rule in self.rules}
+        return Row(
+            status="fail" if failed else "pass",
+            message="; ".join(problems + remarks),
+            max_abs_err=max(errors, default=None),
+            deterministic=repeatable,
+            worst=[element for each in judged for element in each.worst],
+            verdicts={rule: other_rules.verdict(rule, pairs) for rule in self.rules},
+        )

@@ -7,14 +7,14 @@ import sys
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any
 
 import cloudpickle
 import torch
 
 from nbpkg.errors import Error, describe
 from nbpkg.kernels.cases import Case
-from nbpkg.kernels.checking.check import Checker, Row
+from nbpkg.kernels.checking.check import Checker
+from nbpkg.kernels.checking.row import Row
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import choose_device
 from nbpkg.runtime.processes import die_with_parent, end_process
@@ -23,7 +23,7 @@ _STARTUP_S = 600  # importing torch_npu and opening a card is slow, and is not t
 
 
 class Worker:
-    """A fresh interpreter, since a card does not survive a fork. It is restarted when a case kills it."""
+    """Checks cases in a fresh interpreter, since a card does not survive a fork. It restarts after a crash."""
 
     def __init__(self, checker: Checker, timeout: float) -> None:
         self._timeout, self._device = timeout, str(checker.device)
@@ -40,14 +40,14 @@ class Worker:
             self._pipe.send(case)
             if self._pipe.poll(self._timeout):
                 row: Row = self._pipe.recv()
-                if row["status"] == "error" and self._device != "cpu":
+                if row.status == "error" and self._device != "cpu":
                     self.close()  # after a fault on a card, every later call in that process fails
                 return row
             cause = f"Hung: timed out after {self._timeout:g} s."
         except (EOFError, OSError):
             cause = f"Crashed: {self._cause_of_death()}."
         self.close()
-        return {"status": "error", "message": cause}
+        return Row("error", cause)
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()
@@ -81,7 +81,7 @@ class Worker:
             self._process = None
 
 
-def _serve(pipe: Any) -> None:
+def _serve(pipe: Connection) -> None:
     die_with_parent()
     device, threads, pickled = pipe.recv()
     try:

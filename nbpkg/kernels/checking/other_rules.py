@@ -8,7 +8,7 @@ Tensor = torch.Tensor
 
 
 def assert_rtol_equal(got: Tensor, exact: Tensor) -> str:
-    """torch_npu's `TestCase.assertRtolEqual`, against the reference rounded to the result's dtype."""
+    """Returns the verdict of torch_npu's `assertRtolEqual`, with the reference rounded to `got`'s dtype."""
     golden = exact.to(got.dtype)
     if got.dtype == torch.bfloat16:
         return "pass" if torch.allclose(golden, got, rtol=1e-3, atol=1e-3) else "fail"
@@ -24,35 +24,40 @@ def assert_rtol_equal(got: Tensor, exact: Tensor) -> str:
 
 
 def msprobe(got: Tensor, exact: Tensor) -> str:
-    """The general rule of msprobe's accuracy checker: a cosine, then absolute, then relative errors."""
+    """Returns the verdict of msprobe's general rule: a cosine, then absolute, then relative errors."""
     if not got.is_floating_point() or not got.numel():
         return "pass" if torch.equal(got, exact.to(got.dtype)) else "fail"
     half = got.element_size() == 2
-    floor = (
-        2**-8 if got.dtype == torch.bfloat16 else torch.finfo(torch.float32 if half else torch.float64).eps
-    )
+    wider = torch.float32 if half else torch.float64
+    floor = 2**-8 if got.dtype == torch.bfloat16 else torch.finfo(wider).eps
     mine, exact = got.double().flatten(), exact.flatten()
-    if len(mine) > 1:
-        sizes = [side.abs().max() for side in (mine, exact)]
-        zeros = sum(bool(size <= 2**-52) for size in sizes)
-        if zeros == 1 or (
-            not zeros and torch.cosine_similarity(mine / sizes[0], exact / sizes[1], 0) <= 0.99
-        ):
-            return "fail"
+    if len(mine) > 1 and _point_apart(mine, exact):
+        return "fail"
     absolute = (mine - exact).abs()
     if absolute.max() < 1e-3:
         return "pass"
-    for limit, verdict in zip((1e-2, 1e-3) if half else (1e-3, 1e-4), ("fail", "warning"), strict=True):
-        if (absolute / (exact.abs() + floor) < limit).double().mean() <= 1 - limit:
+    relative = absolute / (exact.abs() + floor)
+    limits = {"fail": 1e-2, "warning": 1e-3} if half else {"fail": 1e-3, "warning": 1e-4}
+    for verdict, limit in limits.items():
+        if (relative < limit).double().mean() <= 1 - limit:
             return verdict
     return "pass"
+
+
+def _point_apart(mine: Tensor, exact: Tensor) -> bool:
+    """Returns whether only one of two vectors is zero, or their cosine is too low for msprobe."""
+    sizes = [side.abs().max() for side in (mine, exact)]
+    zeros = [size for size in sizes if size <= 2**-52]
+    if zeros:
+        return len(zeros) == 1
+    return bool(torch.cosine_similarity(mine / sizes[0], exact / sizes[1], 0) <= 0.99)
 
 
 RULES: dict[str, Callable[[Tensor, Tensor], str]] = {"assertRtolEqual": assert_rtol_equal, "msprobe": msprobe}
 
 
 def verdict(rule: str, pairs: list[tuple[Tensor | None, Tensor]]) -> str:
-    """The worst over an operator's results."""
+    """Returns a rule's worst verdict over an operator's results, each paired with its exact value."""
     found = [
         RULES[rule](got, exact) if got is not None and got.shape == exact.shape else "fail"
         for got, exact in pairs

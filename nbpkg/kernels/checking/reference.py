@@ -31,7 +31,7 @@ def outputs_of(result: Any) -> list[torch.Tensor]:
 def gradients_of(
     outputs: list[torch.Tensor], leaves: list[torch.Tensor], incoming: list[torch.Tensor]
 ) -> list[Any]:
-    """None for a leaf that gets none."""
+    """Returns the gradient of each leaf, or None for a leaf that gets none."""
     pairs = [
         (out, grad)
         for out, grad in zip(filter(is_float, outputs), incoming, strict=True)
@@ -50,7 +50,7 @@ def expected_of(
     wanted: Sequence[int] | None,
     arithmetic: Arithmetic,
 ) -> list[Expected]:
-    """The outputs, or with `wanted` the gradients of those arguments. `data` is (arguments, gradients)."""
+    """Returns the outputs, or with `wanted` the gradients of those arguments. `data` holds a Sample."""
     cache = Cache(f"sweep {own_code()}", largest=_LARGEST_CACHED, quiet=True)
     return cached_call(cache, _compute, (reference, sums, data, wanted, arithmetic), {})
 

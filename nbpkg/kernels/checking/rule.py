@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from nbpkg.kernels.checking.reference import Expected
+from nbpkg.kernels.checking.row import WrongElement
 from nbpkg.runtime.devices import dtype_name
 
 _CHUNK = 2**17  # elements judged at a time, so that the temporaries stay in cache
@@ -16,24 +17,27 @@ _WORST = 10
 
 @dataclass
 class Judgement:
+    """What the rule finds in one tensor. `problem` is empty if it passes."""
+
     problem: str = ""
     max_abs_err: float | None = 0.0
-    worst: list[dict[str, Any]] = field(default_factory=list)
+    worst: list[WrongElement] = field(default_factory=list)
 
 
 def judge(name: str, got: torch.Tensor | None, expected: Expected, dtype: torch.dtype) -> Judgement:
-    """`got` lies on the CPU."""
+    """Compares a result, which must lie on the CPU, with what is expected of it."""
     value, bound = expected
     dtype = dtype if value.is_floating_point() else value.dtype
     if got is None:
-        return Judgement(f"{name} is missing: is the function differentiable?" * bool(value.any()), None)
+        problem = f"{name} is missing: is the function differentiable?" if value.any() else ""
+        return Judgement(problem, None)
     if got.shape != value.shape:
         return Judgement(f"{name} has shape {tuple(got.shape)}, not {tuple(value.shape)}", None)
     if got.dtype != dtype:
         return Judgement(f"{name} is {dtype_name(got.dtype)}, not {dtype_name(dtype)}", None)
 
     wrong, nonfinite, largest = 0, 0, 0.0
-    worst: list[dict[str, Any]] = []
+    worst: list[WrongElement] = []
     for start, (mine, exact, slack) in _chunks(got, value, bound):
         if slack is None and torch.equal(mine, exact.to(dtype)):
             continue
@@ -50,15 +54,21 @@ def judge(name: str, got: torch.Tensor | None, expected: Expected, dtype: torch.
             nonfinite += int((~good & ~(mine.isfinite() & exact.isfinite())).sum())
             for at in distance.masked_fill(good, -1).topk(min(_WORST, int((~good).sum()))).indices.tolist():
                 position = tuple(map(int, np.unravel_index(start + at, got.shape)))
-                numbers = {"got": mine[at], "expected": exact[at], "error": distance[at]}
-                numbers["allowed"] = torch.zeros(()) if slack is None else slack[at]
                 worst.append(
-                    {"tensor": name, "position": position} | {k: float(v) for k, v in numbers.items()}
+                    WrongElement(
+                        tensor=name,
+                        position=position,
+                        got=float(mine[at]),
+                        expected=float(exact[at]),
+                        error=float(distance[at]),
+                        allowed=0.0 if slack is None else float(slack[at]),
+                    )
                 )
         largest = max(largest, float(distance.max()))
-    problem = f"{name} is wrong in {wrong:,} of {got.numel():,} elements"
-    problem += f", {nonfinite:,} of them over NaN or inf" * bool(nonfinite)
-    return Judgement(problem * bool(wrong), largest, sorted(worst, key=lambda row: -row["error"])[:_WORST])
+    problem = f"{name} is wrong in {wrong:,} of {got.numel():,} elements" if wrong else ""
+    if nonfinite:
+        problem += f", {nonfinite:,} of them over NaN or inf"
+    return Judgement(problem, largest, sorted(worst, key=lambda element: -element.error)[:_WORST])
 
 
 def _chunks(*tensors: Any) -> Iterator[tuple[int, list[Any]]]:

@@ -13,7 +13,7 @@ _PERIOD = 131_071
 
 
 def _extreme(count: int, dtype: torch.dtype) -> torch.Tensor:
-    """Both signs and nearly every exponent. Only float16's sums can overflow, and none is subnormal."""
+    """Draws both signs and nearly every exponent. Only float16's sums can overflow, and none is subnormal."""
     low, high = {torch.float16: (-14, 15.9), torch.float64: (-900, 900)}.get(dtype, (-100, 100))
     return torch.empty(count, dtype=torch.float64).uniform_(low, high).exp2() * torch.randn(count).sign()
 
@@ -53,7 +53,7 @@ PATTERNS = ["uniform", "same", "ball_query", "ends"]
 
 
 def draw_indices(shape: Sequence[int], size: int, pattern: str, dtype: str = "int32") -> torch.Tensor:
-    """Indices into `size` things. The last dimension is one group of neighbours."""
+    """Draws indices into `size` things. The last dimension is one group of neighbours."""
     kind = getattr(torch, dtype)
     if _sizing_up():
         return torch.empty(shape, dtype=kind)
@@ -61,7 +61,7 @@ def draw_indices(shape: Sequence[int], size: int, pattern: str, dtype: str = "in
     if pattern == "same" and indices.numel():
         indices.fill_(indices.flatten()[0].item())
     elif pattern == "ends":  # the first two and the last two
-        indices = (torch.randint(-2, 2, tuple(shape), dtype=kind)) % max(size, 1)
+        indices = torch.randint(-2, 2, tuple(shape), dtype=kind) % max(size, 1)
     elif pattern == "ball_query" and indices.numel():  # a ball with too few points is padded with its first
         found = torch.randint(1, shape[-1] + 1, (*shape[:-1], 1))
         indices = indices.sort().values
@@ -70,13 +70,14 @@ def draw_indices(shape: Sequence[int], size: int, pattern: str, dtype: str = "in
 
 
 def _stored_in_order(tensor: torch.Tensor, moved: int) -> torch.Tensor:
-    """The same tensor, with dimension `moved` innermost in memory."""
+    """Returns the same tensor, with dimension `moved` innermost in memory."""
     return tensor.movedim(moved, -1).contiguous().movedim(-1, moved) if tensor.ndim > 1 else tensor
 
 
 def _within(tensor: torch.Tensor, shape: Sequence[int], cut: Callable[..., torch.Tensor]) -> torch.Tensor:
-    """A view into a larger buffer. A kernel that reads the rest gets NaN, or an index that is safe to use."""
-    return cut(tensor.new_full(tuple(shape), math.nan if tensor.is_floating_point() else 0)).copy_(tensor)
+    """Returns a copy inside a larger buffer. A kernel that reads the rest gets NaN, or a safe index."""
+    filler = math.nan if tensor.is_floating_point() else 0
+    return cut(tensor.new_full(tuple(shape), filler)).copy_(tensor)
 
 
 LAYOUTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -90,9 +91,10 @@ LAYOUTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def laid_out(tensor: torch.Tensor, layout: str, device: torch.device) -> torch.Tensor:
-    """The layout is made on the device, since a transfer would undo it."""
+    """Moves a tensor to the device and lays it out there, since a transfer would undo the layout."""
     if not tensor.ndim or not tensor.numel():
         return tensor.to(device)
     if layout == "expanded":  # what `.sum().backward()` sends: one number, with strides of 0
-        return tensor[(slice(1),) * tensor.ndim].clone().to(device).expand(tensor.shape)
+        first = tensor[(slice(1),) * tensor.ndim]
+        return first.clone().to(device).expand(tensor.shape)
     return LAYOUTS[layout](tensor.to(device))

@@ -6,16 +6,26 @@ from torch.nn import functional
 
 import nbpkg
 from nbpkg.kernels.cases import cases_of
-from nbpkg.kernels.sweep import BUILT_IN, Job
+from nbpkg.kernels.request import BUILT_IN, SweepRequest
 from tests.kernels.suspects import BROKEN, CORRECT
 
 
 @pytest.mark.parametrize("fault", BROKEN)
 def test_a_broken_kernel_is_caught(fault):
-    checker = Job.of("group_points", BROKEN[fault], "cpu", 0, "float32", (), False, False, 1).checker
+    checker = SweepRequest.of(
+        "group_points",
+        BROKEN[fault],
+        "cpu",
+        seed=0,
+        accumulate="float32",
+        rules=(),
+        deterministic=False,
+        isolate=False,
+        timeout=1,
+    ).checker
     statuses = set()
     for case in cases_of(checker.kernel, None):
-        statuses.add(checker.check(case)["status"])
+        statuses.add(checker.check(case).status)
         if statuses >= {"pass", "fail"}:  # it is plausible, and wrong in its values and not by raising
             return
     pytest.fail(f"only {statuses}")
