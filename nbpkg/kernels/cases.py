@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbpkg.errors import Error, suggest
-from nbpkg.kernels.checking.samples import LAYOUTS
+from nbpkg.kernels.checking.drawing import LAYOUTS
 from nbpkg.kernels.columns import COLUMNS
 from nbpkg.kernels.record import Kernel
 from nbpkg.results.grid import axis_values, cell, expand
@@ -28,6 +28,8 @@ def axes_of(kernel: Kernel) -> dict[str, list[Any]]:
         raise Error(f"Kernel {kernel.name!r}: the axis {taken[0]!r} has the name of a result column.")
     common = {axis: values for axis, values in _COMMON.items() if axis not in kernel.axes}
     axes = {**kernel.axes, **common}
+    if "direction" not in kernel.axes:
+        axes["direction"] = list(kernel.directions)
     return {
         axis: [_spelled(axis, value) for value in axis_values(axis, values)] for axis, values in axes.items()
     }

@@ -2,8 +2,9 @@
 
 from typing import Literal, get_args
 
-Status = Literal["pass", "fail", "error", "unsupported"]
+Status = Literal["pass", "fail", "error", "unsupported", "inconclusive"]
 STATUSES: tuple[Status, ...] = get_args(Status)
+UNJUDGED = ("unsupported", "inconclusive")  # neither right nor wrong
 COLUMNS = {
     "status": "str",
     "max_abs_err": "float64",
@@ -11,3 +12,9 @@ COLUMNS = {
     "deterministic": "boolean",
     "message": "str",
 }
+MEASURES = ("error", "allowed", "ratio")
+
+
+def measure_columns(axes: list[str]) -> dict[str, str]:
+    """Returns the column of each of `MEASURES`: its own name, or with a `_` after it if an axis has that."""
+    return {name: f"{name}_" if name in axes else name for name in MEASURES}

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from nbpkg.kernels.columns import UNJUDGED
+
 _TILES = (8, 16, 4, 32, 2, 64, 128, 256)  # when several fit, the likeliest comes first
 _MIN_GAIN = 0.1  # a further condition must rule out this share of the passes that remain
 _MAX_CHANCE = 0.01  # and, unless it rules out all of them, must be unlikely to fit by luck
@@ -20,12 +22,12 @@ class _Condition(NamedTuple):
 
 def common_ground(table: pd.DataFrame, axes: list[str]) -> str:
     """Returns a sentence that is true of every failure, and of as few passes as three conditions allow."""
-    ran = table[table.status != "unsupported"]
+    ran = table[~table.status.isin(UNJUDGED)]
     failed = (ran.status != "pass").to_numpy()
     if not failed.any():
         return ""
     if failed.all():
-        return "Every case that ran fails."
+        return "Every case that was judged fails."
     conditions = [each for each in _conditions(ran, axes, failed) if each.holds[failed].all()]
     chosen: list[str] = []
     inside = np.ones(len(ran), bool)

@@ -99,7 +99,10 @@ def replay(request: SweepRequest, point: Mapping[str, Any], shrink: bool) -> Rep
     with request.checking() as check:
         row = check(case)
         try:
-            inputs, gradients = checker.on_device(case, checker.sample(case))
+            sample = checker.sample(case)
+            placed = checker.on_device(case, sample)
+            inputs = list(sample.arguments.holding(placed.tensors).values.values())
+            gradients = placed.gradients
         except Exception:  # the row says why
             inputs, gradients = [], []
         smallest = None

@@ -63,6 +63,7 @@ class SweepRequest:
         isolate: bool,
         timeout: float,
     ) -> "SweepRequest":
+        built_in = isinstance(kernel, str)
         kernel, device = find_kernel(kernel), choose_device(device)
         check_count("seed", seed, least=0)
         if accumulate not in ("float32", "input"):
@@ -76,7 +77,9 @@ class SweepRequest:
         if not callable(implementation):
             backend = _choose_backend(kernel, implementation, device)
             implementation = kernel.backends[backend]
-        checker = Checker(kernel, implementation, device, int(seed), accumulate, rules, bool(deterministic))
+        checker = Checker(
+            kernel, implementation, device, int(seed), accumulate, rules, bool(deterministic), built_in
+        )
         return cls(checker, backend, timeout if isolate else None)
 
     @contextmanager

@@ -9,7 +9,7 @@ import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.kernels import views
-from nbpkg.kernels.columns import COLUMNS, STATUSES
+from nbpkg.kernels.columns import COLUMNS, MEASURES, STATUSES, measure_columns
 from nbpkg.kernels.explain import common_ground
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
@@ -49,14 +49,15 @@ class Sweep(Result):
     """An operator's verdicts. `table` has a row for each case."""
 
     _kind = "sweep"
-    _columns: ClassVar = {"table": COLUMNS}
+    _columns: ClassVar = {"table": COLUMNS | dict.fromkeys(MEASURES, "float64")}
     _compared = ("status", "max_abs_err", "time_ms")
     _request: "SweepRequest | None" = None  # None once it has been saved and loaded
     meta: SweepMeta
 
     @classmethod
     def _from_rows(cls, rows: list[dict[str, Any]], meta: SweepMeta, request: "SweepRequest") -> "Sweep":
-        columns = COLUMNS | dict.fromkeys(meta["rules"], "str")
+        measures = dict.fromkeys(measure_columns(meta["axes"]).values(), "float64")
+        columns = COLUMNS | measures | dict.fromkeys(meta["rules"], "str")
         result = cls({"table": typed_table(rows, meta["axes"], columns)}, meta)
         result._request = request
         return result
@@ -68,10 +69,21 @@ class Sweep(Result):
 
     @property
     def ok(self) -> bool:
-        """Whether the sweep finished, something passed, and nothing failed."""
-        return bool(
-            (self.table.status == "pass").any() and self.failures.empty and not self.meta["interrupted"]
-        )
+        """Whether the sweep finished, nothing failed, and each direction and dtype that ran has a real pass."""
+        passed = (self.table.status == "pass").any()
+        return bool(passed and self.failures.empty and not self._unproven() and not self.meta["interrupted"])
+
+    def _unproven(self) -> list[str]:
+        """Returns each direction with no pass at all, and each dtype in which one ran and never passed."""
+        found = []
+        for direction, rows in self.table.groupby("direction", sort=False):
+            if not (rows.status == "pass").any():
+                found.append(direction)
+                continue
+            ran = rows[rows.status != "unsupported"]
+            passes = (ran.status == "pass").groupby(ran["dtype"], sort=False).any()
+            found += [f"{direction} in {dtype}" for dtype in passes.index[~passes]]
+        return found
 
     def assert_ok(self) -> None:
         """Raises an AssertionError with the first cases that did not pass, unless the sweep is `ok`."""
@@ -160,14 +172,17 @@ class Sweep(Result):
             outcome = "right" if self.ok else "not accepted"
             text = f"{subject} is {outcome} in {display.plural(len(self.table), 'case')}."
         else:
-            outcome = "right wherever it ran" if self.ok else "not accepted"
+            where = "could be told" if "inconclusive" in counts else "ran"
+            outcome = f"right wherever it {where}" if self.ok else "not accepted"
             tally = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if status in counts)
             text = f"{subject} is {outcome}: {tally or 'no cases'}."
         if self.meta["interrupted"]:
             remaining = self.meta["cases"] - len(self.table)
             text += f" Interrupted, with {remaining:,} to go: pass it as `resume=`."
-        elif not counts.get("pass") and self.failures.empty:
+        elif (self.table.status == "unsupported").all():
             text += " Nothing ran."
+        elif self.failures.empty and (unproven := self._unproven()):
+            text += f" Cannot tell for {', '.join(unproven)}: no case there really passed."
         return f"{text} {common_ground(self.table, self.meta['axes'])}".strip(), self.ok
 
     def __repr__(self) -> str:
@@ -178,15 +193,20 @@ class Sweep(Result):
         remarks = []
         if varying := int((~self.table.deterministic).sum()):
             remarks.append(f"Not deterministic in {display.plural(varying, 'case')}.")
-        reasons = self.table.message[self.table.status == "unsupported"].value_counts().head(3)
-        for reason, count in reasons.items():
-            remarks.append(f"Unsupported in {display.plural(count, 'case')}: {reason}")
+        for status in ("inconclusive", "unsupported"):
+            for reason, count in (
+                self.table.message[self.table.status == status].value_counts().head(3).items()
+            ):
+                remarks.append(
+                    f"{status.capitalize()} in {display.plural(count, 'case')}: {reason.rstrip('.')}."
+                )
         return remarks
 
     def _details(self) -> list[str]:
         parts, failures, rules = [], self.failures, self.meta["rules"]
         if len(failures):
-            parts += [views.case_table(self, failures, ["status", *rules, "max_abs_err", "message"])]
+            measures = measure_columns(self.meta["axes"]).values()
+            parts += [views.case_table(self, failures, ["status", *rules, *measures, "message"])]
         for rule in rules:
             missed = ((self.table.status == "fail") & self.table[rule].isin(["pass", "warning"])).sum()
             alarms = ((self.table.status == "pass") & (self.table[rule] == "fail")).sum()

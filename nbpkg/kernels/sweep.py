@@ -101,7 +101,7 @@ def _run(request: SweepRequest, cases: list[Case], earlier: Sweep | None, progre
     ):
         for case in mine:
             if identity(case) not in done:
-                done[identity(case)] = check(case).cells()
+                done[identity(case)] = check(case).cells(meta["axes"])
             bar.update()
     done = {key: row for part in ranks.gather(done) for key, row in part.items()}
     rows = []

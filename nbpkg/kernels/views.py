@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
-from nbpkg.kernels.columns import STATUSES
+from nbpkg.kernels.columns import STATUSES, UNJUDGED, measure_columns
 from nbpkg.results import display, plots
 
 if TYPE_CHECKING:
@@ -42,15 +42,19 @@ def case_table(sweep: "Sweep", rows: pd.DataFrame, results: list[str]) -> str:
     apart = varied(sweep, shown)
     same = [f"{axis}={shown[axis].iloc[0]}" for axis in varied(sweep) if axis not in apart and len(shown)]
     frame = rows[apart + results].reset_index(names="case")
-    table = display.table(frame, ["max_abs_err", "time_ms", "message"], limit=_MAX_ROWS)
+    table = display.table(
+        frame,
+        ["max_abs_err", "time_ms", "message", *measure_columns(sweep.meta["axes"]).values()],
+        limit=_MAX_ROWS,
+    )
     if not same:
         return table
     return display.note(escape(f"With {', '.join(same)}:")) + table
 
 
 def _ran(sweep: "Sweep") -> pd.DataFrame:
-    """Returns the cases that ran, with `status` as whether each failed."""
-    ran = sweep.table[sweep.table.status != "unsupported"]
+    """Returns the cases that were judged, with `status` as whether each failed."""
+    ran = sweep.table[~sweep.table.status.isin(UNJUDGED)]
     return ran.assign(status=ran.status != "pass")
 
 
@@ -124,7 +128,7 @@ def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric
     ax.spines[:].set_visible(False)
     bar = ax.figure.colorbar(mesh, ax=ax, label=_METRICS[metric].label, format="%.2g")
     bar.minorticks_off()
-    what = "failing cases, of those run" if metric == "status" else _METRICS[metric].label
+    what = "failing cases, of those judged" if metric == "status" else _METRICS[metric].label
     return plots.finish(ax, f"{sweep.meta['kernel']}: {what}", x, y, sweep.meta)
 
 
@@ -158,7 +162,7 @@ def explore(sweep: "Sweep") -> "Explorer":
         heat = _heat_table(sweep, x, y) if len(sweep.table) else ""
         cases = case_table(sweep, rows, ["status", "max_abs_err", "time_ms", "message"])
         origin = display.note(display.measured(display.origin(sweep.meta)))
-        return [display.note("Failing cases, of those run:"), heat, cases, origin]
+        return [display.note("Failing cases, of those judged:"), heat, cases, origin]
 
     explorer = Explorer(
         f"Explorer of {sweep.meta['kernel']}'s sweep",

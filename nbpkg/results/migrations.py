@@ -8,6 +8,7 @@ _BLOCK_COLUMNS = {"recompute_flops": "Int64", "uncounted": "str", "computed_in":
 ADDED: dict[int, dict[str, dict[str, dict[str, str]]]] = {
     2: {
         "precision": {"table": {"dtype": "str", "reason": "str"}},
+        "sweep": {"table": {"error": "float64", "allowed": "float64", "ratio": "float64"}},
         "profile": {
             "table": _BLOCK_COLUMNS,
             "layers": _BLOCK_COLUMNS,

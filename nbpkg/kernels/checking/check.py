@@ -1,37 +1,34 @@
 """Checking one case."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from nbpkg.errors import Error, Unsupported, describe
-from nbpkg.kernels.cases import Case, identity
-from nbpkg.kernels.checking import other_rules
-from nbpkg.kernels.checking.bounds import Arithmetic
-from nbpkg.kernels.checking.reference import Expected, expected_of, gradients_of, is_float, outputs_of
+from nbpkg.errors import Unsupported, describe
+from nbpkg.kernels.cases import Case
+from nbpkg.kernels.checking import other_rules, stated
+from nbpkg.kernels.checking.arguments import outputs_of
+from nbpkg.kernels.checking.reference import Expected, Question, exactly, expected_of
 from nbpkg.kernels.checking.row import Row
-from nbpkg.kernels.checking.rule import judge
-from nbpkg.kernels.checking.samples import VALUES, draw, laid_out
-from nbpkg.kernels.golden.keys import Known, digest
+from nbpkg.kernels.checking.rule import Judgement, judge
+from nbpkg.kernels.checking.running import Misshapen, Placed, Run
+from nbpkg.kernels.checking.sample import ReferenceFault, Sample, make_sample
+from nbpkg.kernels.golden.keys import digest
 from nbpkg.kernels.record import Function, Kernel
-from nbpkg.results.display import size
 from nbpkg.results.sharing import without_paths
 from nbpkg.runtime import devices
-from nbpkg.runtime.devices import CPU, FLOAT_TYPES
-from nbpkg.runtime.meters import Stopwatch
-from nbpkg.runtime.randomness import seed_everything
+from nbpkg.runtime.devices import CPU, FLOAT_TYPES, dtype_name
 
 
-class Sample(NamedTuple):
-    """The inputs of one case."""
+@dataclass(frozen=True)
+class _Slot:
+    """One of the tensors that a case compares."""
 
-    arguments: list[Any]
-    gradients: list[torch.Tensor]  # those that flow in, in a backward case
+    name: str
+    dtype: torch.dtype
+    output: int | None = None  # its number, if it is an output
 
 
 @dataclass
@@ -45,150 +42,175 @@ class Checker:
     accumulate: str
     rules: Sequence[str]
     deterministic: bool
+    caches: bool = False  # only a built-in's reference is known to depend on nothing but its arguments
 
     def check(self, case: Case) -> Row:
         """Returns the case's row. No exception gets out."""
         try:
             if reason := devices.why_unsupported(FLOAT_TYPES[case["dtype"]], self.device):
                 raise Unsupported(reason)
-            with devices.selected(self.device), torch.enable_grad():
+            with devices.selected(self.device), torch.inference_mode(False), torch.enable_grad():
                 return self._check(case)
+        except Misshapen as error:
+            return Row("fail", str(error))
         except (Exception, SystemExit) as error:
             message = without_paths(describe(error))[:500]
+            if isinstance(error, ReferenceFault):
+                return Row("inconclusive", message)
             return Row("unsupported" if isinstance(error, NotImplementedError) else "error", message)
 
     def sample(self, case: Case) -> Sample:
-        """Returns the case's inputs on the CPU, which depend on the seed and the case alone."""
-        outputs = self._sized_up(case)
-        seed_everything(int(digest([self.seed, identity(case)])[:15], 16), CPU)
-        arguments = self._arguments(case)
-        if case["direction"] == "forward":
-            return Sample(arguments, [])
-        outputs = outputs or outputs_of(self.kernel.reference(*arguments))
-        dtype = FLOAT_TYPES[case["dtype"]]
-        values = case["values"] if case.get("values") in VALUES else "normal"
-        gradients = [draw(output.shape, dtype, values) for output in outputs if is_float(output)]
-        if case["grad_layout"] == "expanded":
-            gradients = [laid_out(each, "expanded", CPU) for each in gradients]
-        return Sample(arguments, gradients)
+        return make_sample(self.kernel, case, self.seed, self.device)
 
-    def on_device(self, case: Case, sample: Sample) -> Sample:
-        """Returns the sample on the device, in the case's layouts."""
-        arguments = [
-            laid_out(each, case["layout"], self.device) if isinstance(each, torch.Tensor) else each
-            for each in sample.arguments
-        ]
-        gradients = [laid_out(each, case["grad_layout"], self.device) for each in sample.gradients]
-        return Sample(arguments, gradients)
+    def on_device(self, case: Case, sample: Sample) -> Placed:
+        return Placed(self.kernel, case, sample, self.device)
 
-    def _arguments(self, case: Case) -> list[Any]:
-        dtype, names = FLOAT_TYPES[case["dtype"]], inspect.signature(self.kernel.inputs).parameters
-        takes_all = any(name.kind is name.VAR_KEYWORD for name in names.values())
-        axes = {
-            axis: value for axis, value in (case | {"dtype": dtype}).items() if takes_all or axis in names
-        }
-        made = self.kernel.inputs(**axes)
-        made = made if isinstance(made, tuple | list) else [made]
-        return [value.detach().to(dtype) if is_float(value) else value for value in made]
+    def expected(self, case: Case, sample: Sample) -> list[Expected]:
+        """Returns what the reference gives for each tensor that the case compares."""
+        dtype, arguments, sums = FLOAT_TYPES[case["dtype"]], sample.arguments, self.kernel.backward_sums
+        question = Question(
+            function=self._flat_reference(sample),
+            tensors=arguments.tensors,
+            wanted=sample.wanted,
+            incoming=sample.gradients,
+            dtype=dtype,
+            accumulator=dtype if self.accumulate == "input" else torch.promote_types(dtype, torch.float32),
+            result_dtypes=[slot.dtype for slot in _slots(sample)],
+            sums=(lambda: arguments.give_to(sums, *sample.gradients)) if sums else None,
+        )
+        key = digest([self.kernel.name, arguments.values, sample.gradients]) if self.caches else None
+        try:
+            return expected_of(question, key)
+        except Exception as error:
+            raise ReferenceFault(error) from error
 
-    def _sized_up(self, case: Case) -> list[torch.Tensor]:
-        """Returns the case's outputs as tensors with no data, and refuses a case that cannot fit."""
-        tensors, outputs = [], []
-        with suppress(Exception), torch.device("meta"):  # shapes that depend on values stay unknown
-            tensors += self._arguments(case)
-            outputs += outputs_of(self.kernel.reference(*tensors))
-        count = sum(each.numel() for each in tensors + outputs if isinstance(each, torch.Tensor))
-        plain = 4 * FLOAT_TYPES[case["dtype"]].itemsize  # two runs, a gradient and its layout
-        results = sum(each.numel() for each in tensors if is_float(each))
-        shortcut = case["direction"] == "backward" and self.kernel.backward_sums
-        reference = 32 * (results if shortcut else count)  # a value, its bound and temporaries, in float64
-        for device, needed in {self.device: plain * count, CPU: plain * count + reference}.items():
-            if needed > 2**28 and needed > (free := devices.free_bytes(device)):
-                raise Error(
-                    f"Refused: it needs about {size(needed)} of memory on {device}, and {size(free)} is free."
-                )
-        return outputs
+    def _flat_reference(self, sample: Sample) -> Function:
+        scratch = sample.arguments.places(self.kernel.overwrites)
+
+        def reference(*tensors: Tensor) -> list[Tensor]:
+            given = [each.clone() if place in scratch else each for place, each in enumerate(tensors)]
+            outputs = outputs_of(sample.arguments.holding(given).give_to(self.kernel.reference))
+            return [each for each in outputs if each is not None] + [given[place] for place in sample.written]
+
+        return reference
 
     def _check(self, case: Case) -> Row:
-        dtype = FLOAT_TYPES[case["dtype"]]
         sample = self.sample(case)
-        wanted = None
-        if case["direction"] == "backward":
-            floats = [position for position, value in enumerate(sample.arguments) if is_float(value)]
-            wanted = list(floats if self.kernel.differentiable is None else self.kernel.differentiable)
-        before = [digest(value) for part in sample for value in part]
-        accumulator = dtype if self.accumulate == "input" else torch.promote_types(dtype, torch.float32)
-        try:
-            data, arithmetic = Known(before, sample), Arithmetic(dtype, accumulator)
-            expected = expected_of(self.kernel.reference, self.kernel.backward_sums, data, wanted, arithmetic)
-        except Exception as error:
-            raise Error(f"The reference fails: {describe(error)}") from error
+        if sample.wanted is not None and not (sample.wanted and sample.gradients):
+            return Row(
+                "inconclusive", "nothing to compare: no floating output depends on a floating argument"
+            )
+        if not _slots(sample):
+            return Row(
+                "inconclusive", "nothing to compare: the reference neither returns nor writes a tensor"
+            )
+        expected = self.expected(case, sample)
 
-        arguments, gradients = self.on_device(case, sample)
-        call = self._call(arguments, gradients, wanted)
-        # The first run's results are copied, since a kernel may reuse its output buffer.
-        first = [each if each is None else each.detach().to(CPU, copy=True) for each in call()]
-        clock = Stopwatch(self.device)
-        clock.mark("run")
-        second = call()
-        clock.mark(None)
-        problems = [
-            f"the result lies on {t.device}" for t in second if t is not None and t.device != self.device
-        ]
-        names = [f"argument {n}" for n in range(len(arguments))] + ["the incoming gradient"] * len(gradients)
-        after = (
-            digest(v.detach().cpu() if isinstance(v, torch.Tensor) else v) for v in arguments + gradients
-        )
-        for name, old, new in zip(names, before, after, strict=True):
-            if old != new:
-                problems.append(f"{name} was changed")
-        runs = [first, [each if each is None else each.detach().cpu() for each in second]]
-        row = self._row(runs, expected, dtype, wanted, problems)
-        row.time_ms = clock.ms["run"]
+        runs: list[list[Tensor | None]] = []
+        problems: list[str] = []
+        # Arguments that a call overwrites are placed anew for the second.
+        for calls in [1, 1] if self.kernel.overwrites else [2]:
+            placed = self.on_device(case, sample)
+            before = placed.fingerprints()
+            for _ in range(calls):
+                run = placed.run(self.implementation)
+                # The first run's results are copied, since a kernel may reuse its output buffer.
+                runs.append(
+                    [each if each is None else each.detach().to(CPU, copy=not runs) for each in run.results]
+                )
+            problems += [what for what, after in placed.fingerprints().items() if after != before[what]]
+        elsewhere = [each.device for each in run.results if each is not None and each.device != self.device]
+        problems = [f"the result lies on {device}" for device in elsewhere] + problems
+
+        row = self._row(sample, runs, expected, list(dict.fromkeys(problems)))
+        if row.status == "fail" and not problems and self._broke_a_tie_otherwise(sample, run):
+            row.status, row.message = (
+                "inconclusive",
+                "it broke a tie otherwise than the reference, so gradients differ",
+            )
+        row.time_ms = run.time_ms
         return row
 
-    def _call(
-        self, arguments: list[Any], gradients: list[torch.Tensor], wanted: list[int] | None
-    ) -> Callable[[], Any]:
-        if wanted is None:
-            return lambda: outputs_of(self.implementation(*arguments))
-        given = [x.detach().requires_grad_() if n in wanted else x for n, x in enumerate(arguments)]
-        return partial(
-            gradients_of, outputs_of(self.implementation(*given)), [given[n] for n in wanted], gradients
+    def _broke_a_tie_otherwise(self, sample: Sample, run: Run) -> bool:
+        """Returns whether a backward case's forward chose other, equally right, indices."""
+        if sample.wanted is None or not self.kernel.ties:
+            return False
+        arguments, differs = sample.arguments, False
+        exact = exactly(
+            lambda *wide: outputs_of(arguments.holding([*wide]).give_to(self.kernel.reference)),
+            arguments.tensors,
         )
+        for number, chosen in self.kernel.ties.items():
+            got = run.outputs[number]
+            if got is None or stated.as_a_tie("", got.cpu(), exact[number], chosen, arguments).problem:
+                return False
+            differs = differs or not torch.equal(got.cpu().long(), exact[number].long())
+        return differs
+
+    def _judge(self, sample: Sample, slot: _Slot, got: Tensor | None, expected: Expected) -> Judgement:
+        name, exact = slot.name, expected.value
+        if got is None:
+            if exact.any():
+                return Judgement(f"{name} is missing: is the function differentiable?", max_abs_err=None)
+            got = torch.zeros(exact.shape, dtype=slot.dtype)
+        if got.shape != exact.shape:
+            return Judgement(
+                f"{name} has shape {tuple(got.shape)}, not {tuple(exact.shape)}", max_abs_err=None
+            )
+        if got.dtype != slot.dtype:
+            problem = f"{name} is {dtype_name(got.dtype)}, not {dtype_name(slot.dtype)}"
+            hint = (
+                "" if slot.output is None else ". If that is meant, state it in the Kernel's `output_dtypes`"
+            )
+            return Judgement(problem + hint, max_abs_err=None)
+        if slot.output is not None and (chosen := self.kernel.ties.get(slot.output)):
+            return stated.as_a_tie(name, got, exact, chosen, sample.arguments)
+        if self.kernel.compare:
+            return stated.by_comparison(name, got, exact, self.kernel.compare)
+        if tolerance := stated.tolerance_for(self.kernel, slot.dtype):
+            return stated.within_tolerance(name, got, exact, *tolerance)
+        return judge(name, got, expected)
 
     def _row(
-        self,
-        runs: list[list[Any]],
-        expected: list[Expected],
-        dtype: torch.dtype,
-        wanted: list[int] | None,
-        problems: list[str],
+        self, sample: Sample, runs: list[list[Tensor | None]], expected: list[Expected], problems: list[str]
     ) -> Row:
-        if len(runs[0]) != len(expected):
-            return Row("fail", f"it returns {len(runs[0])} tensors, not {len(expected)}")
-        if not expected:
-            raise Error("No argument gets a gradient, so backward has nothing to check.")
-        kind = "output" if wanted is None else "gradient"
-        numbers = range(len(expected)) if wanted is None else wanted
-        names = [f"the {kind}"] if len(numbers) == 1 else [f"{kind} {number}" for number in numbers]
-        repeatable = digest(runs[0]) == digest(runs[1])
-        distinct_runs = runs[:1] if repeatable else runs
+        slots, repeatable = _slots(sample), digest(runs[0]) == digest(runs[1])
         judged = [
-            judge(name, got, wanted_value, dtype)
-            for run in distinct_runs
-            for name, got, wanted_value in zip(names, run, expected, strict=True)
+            self._judge(sample, slot, got, wanted)
+            for run in (runs[:1] if repeatable else runs)
+            for slot, got, wanted in zip(slots, run, expected, strict=True)
         ]
-        problems = [each.problem for each in judged if each.problem][: len(names)] + problems
-        failed = problems or (self.deterministic and not repeatable)
-        remarks = [] if repeatable else ["not deterministic: two runs differ"]
-        errors = [each.max_abs_err for each in judged if each.max_abs_err is not None]
-        pairs = [(got, value) for got, (value, _) in zip(runs[0], expected, strict=True)]
-        return Row(
-            status="fail" if failed else "pass",
-            message="; ".join(problems + remarks),
-            max_abs_err=max(errors, default=None),
-            deterministic=repeatable,
-            worst=[element for each in judged for element in each.worst],
-            verdicts={rule: other_rules.verdict(rule, pairs) for rule in self.rules},
+        problems = [each.problem for each in judged if each.problem][: len(slots)] + problems
+        doubts = list(dict.fromkeys(each.doubt for each in judged if each.doubt))
+        if not any(each.value.numel() for each in expected):
+            doubts = []  # an empty result is right by its shape and its dtype
+        row = Row("pass", "", deterministic=repeatable)
+        if problems or (self.deterministic and not repeatable):
+            row.status = "fail"
+        elif doubts:
+            row.status, problems = "inconclusive", doubts
+        row.message = "; ".join(problems if repeatable else [*problems, "not deterministic: two runs differ"])
+        row.max_abs_err = max(
+            (each.max_abs_err for each in judged if each.max_abs_err is not None), default=None
         )
+        if measured := [each for each in judged if each.ratio is not None]:
+            worst = max(measured, key=lambda each: each.ratio or 0)
+            row.error, row.allowed, row.ratio = worst.error, worst.allowed, worst.ratio
+        row.worst = [element for each in judged for element in each.worst]
+        pairs = [(got, each.value) for got, each in zip(runs[0], expected, strict=True)]
+        row.verdicts = {rule: other_rules.verdict(rule, pairs) for rule in self.rules}
+        return row
+
+
+def _slots(sample: Sample) -> list[_Slot]:
+    names, tensors = sample.arguments.names, sample.arguments.tensors
+    if sample.wanted is not None:
+        if len(sample.wanted) == 1:
+            return [_Slot("the gradient", tensors[sample.wanted[0]].dtype)]
+        return [_Slot(f"gradient {names[place]}", tensors[place].dtype) for place in sample.wanted]
+    slots = [
+        _Slot("the output" if len(sample.outputs) == 1 else f"output {number}", output.dtype, number)
+        for number, output in enumerate(sample.outputs)
+        if output is not None
+    ]
+    return slots + [_Slot(f"argument {names[place]}", tensors[place].dtype) for place in sample.written]

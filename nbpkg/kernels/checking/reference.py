@@ -1,77 +1,78 @@
 """What a case should give: float64 values from the CPU, each with the error that it may have."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from nbpkg.errors import Error
+from nbpkg.kernels.checking.arguments import is_inexact
 from nbpkg.kernels.checking.bounds import Arithmetic, ErrorTracker
 from nbpkg.kernels.golden.cache import Cache, cached_call
 from nbpkg.kernels.golden.keys import Known, own_code
-from nbpkg.kernels.record import Function
 from nbpkg.runtime.devices import float64_by_default
-from nbpkg.runtime.private import tree_leaves
 
-Expected = tuple[torch.Tensor, torch.Tensor | None]  # the value, and its bound unless it is exact
+T = TypeVar("T")
 _LARGEST_CACHED = 64 * 2**20  # reading a larger reference back takes about as long as computing it
 
 
-def is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+@dataclass(frozen=True)
+class Question:
+    """What the reference is asked in one case. All its tensors lie on the CPU."""
+
+    function: Callable[..., list[Tensor]]  # the reference, from flat tensors to flat tensors
+    tensors: list[Tensor]  # in the dtypes that the kernel gets them in
+    wanted: list[int] | None  # in a backward case, the tensors whose gradients are the results
+    incoming: list[Tensor]  # in a backward case, a gradient for each inexact output
+    dtype: torch.dtype
+    accumulator: torch.dtype  # the least precision that a sum may be made in
+    result_dtypes: list[torch.dtype]
+    sums: Callable[[], tuple[Tensor, Tensor, Tensor]] | None  # the Kernel's `backward_sums`, on this case
 
 
-def outputs_of(result: Any) -> list[torch.Tensor]:
-    outputs = tree_leaves(result)
-    if not outputs or not all(isinstance(output, torch.Tensor) for output in outputs):
-        raise Error(f"An operator must return a tensor or a tuple of them, not a {type(result).__name__}.")
-    return outputs
+class Expected(NamedTuple):
+    value: Tensor
+    bound: Tensor | None  # None if the value is exact
 
 
-def gradients_of(
-    outputs: list[torch.Tensor], leaves: list[torch.Tensor], incoming: list[torch.Tensor]
-) -> list[Any]:
+def exactly(function: Callable[..., T], tensors: list[Tensor]) -> T:
+    """Returns what a function gives on float64 copies of the tensors."""
+    with float64_by_default():
+        return function(*map(_widened, tensors))
+
+
+def gradients_of(outputs: list[Tensor], leaves: list[Tensor], incoming: list[Tensor]) -> list[Any]:
     """Returns the gradient of each leaf, or None for a leaf that gets none."""
-    pairs = [
-        (out, grad)
-        for out, grad in zip(filter(is_float, outputs), incoming, strict=True)
-        if out.requires_grad
-    ]
-    if not pairs:
+    pairs = zip(filter(is_inexact, outputs), incoming, strict=True)
+    used = [(output, gradient) for output, gradient in pairs if output.requires_grad]
+    if not used:
         return [None] * len(leaves)
-    results, grads = zip(*pairs, strict=True)
-    return list(torch.autograd.grad(results, leaves, grads, retain_graph=True, allow_unused=True))
+    results, gradients = zip(*used, strict=True)
+    return list(torch.autograd.grad(results, leaves, gradients, allow_unused=True))
 
 
-def expected_of(
-    reference: Function,
-    sums: Function | None,
-    data: Known,
-    wanted: Sequence[int] | None,
-    arithmetic: Arithmetic,
-) -> list[Expected]:
-    """Returns the outputs, or with `wanted` the gradients of those arguments. `data` holds a Sample."""
+def expected_of(question: Question, key: str | None) -> list[Expected]:
+    """Returns what is expected of each result. With a `key` for its function and data, that is cached."""
+    if key is None:
+        return [Expected(*each) for each in _compute(Known(None, question))]
+    settings = [key, question.wanted, question.dtype, question.accumulator, question.result_dtypes]
     cache = Cache(f"sweep {own_code()}", largest=_LARGEST_CACHED, quiet=True)
-    return cached_call(cache, _compute, (reference, sums, data, wanted, arithmetic), {})
+    return [Expected(*each) for each in cached_call(cache, _compute, (Known(settings, question),), {})]
 
 
-def _compute(
-    reference: Function,
-    sums: Function | None,
-    data: Known,
-    wanted: Sequence[int] | None,
-    arithmetic: Arithmetic,
-) -> list[Expected]:
-    arguments, incoming = data.value
-    if wanted is not None and sums:
-        total, magnitude, count = sums(*incoming, *arguments)
+def _compute(known: Known) -> list[tuple[Tensor, Tensor | None]]:
+    question: Question = known.value
+    arithmetic = Arithmetic(question.dtype, question.accumulator)
+    if question.wanted is not None and question.sums:
+        total, magnitude, count = question.sums()
         return [(total, arithmetic.of_sum(magnitude, count - 1))]
-    wide = [_widened(value) if isinstance(value, torch.Tensor) else value for value in arguments]
-    leaves = [wide[position].requires_grad_() for position in wanted or ()]
-    incoming = list(map(_widened, incoming))
+    wide = list(map(_widened, question.tensors))
+    leaves = [wide[place].requires_grad_() for place in question.wanted or ()]
+    incoming = list(map(_widened, question.incoming))
     with float64_by_default(), ErrorTracker(arithmetic) as tracker:
-        results = outputs_of(reference(*wide))
-        if wanted is not None:
+        results = question.function(*wide)
+        if question.wanted is not None:
             found = gradients_of(results, leaves, incoming)
             results = [
                 torch.zeros_like(leaf) if g is None else g for leaf, g in zip(leaves, found, strict=True)
@@ -79,6 +80,6 @@ def _compute(
     return [(result.detach(), tracker.error_of(result)) for result in results]
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    kind = torch.float64 if tensor.is_floating_point() else tensor.dtype
+def _widened(tensor: Tensor) -> Tensor:
+    kind = torch.promote_types(tensor.dtype, torch.float64) if is_inexact(tensor) else tensor.dtype
     return tensor.detach().to(kind, copy=True, memory_format=torch.contiguous_format)

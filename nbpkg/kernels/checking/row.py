@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbpkg.kernels.columns import COLUMNS, Status
+from nbpkg.kernels.columns import COLUMNS, Status, measure_columns
 
 
 class WrongElement(NamedTuple):
@@ -26,9 +26,15 @@ class Row:
     max_abs_err: float | None = None
     time_ms: float | None = None
     deterministic: bool | None = None
+    error: float | None = (
+        None  # of the result that comes nearest to what it is allowed, or goes furthest past it
+    )
+    allowed: float | None = None
+    ratio: float | None = None
     worst: list[WrongElement] = field(default_factory=list)
     verdicts: dict[str, str] = field(default_factory=dict)  # of the other rules, by name
 
-    def cells(self) -> dict[str, Any]:
+    def cells(self, axes: list[str]) -> dict[str, Any]:
         """Returns what goes into a sweep's table, by column."""
-        return {column: getattr(self, column) for column in COLUMNS} | self.verdicts
+        measures = {column: getattr(self, name) for name, column in measure_columns(axes).items()}
+        return {column: getattr(self, column) for column in COLUMNS} | measures | self.verdicts

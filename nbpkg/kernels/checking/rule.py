@@ -1,5 +1,6 @@
 """The pass rule: every element lies where rounding its exact value, give or take its bound, can put it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,33 +10,37 @@ import torch
 
 from nbpkg.kernels.checking.reference import Expected
 from nbpkg.kernels.checking.row import WrongElement
-from nbpkg.runtime.devices import dtype_name
 
 _CHUNK = 2**17  # elements judged at a time, so that the temporaries stay in cache
 _WORST = 10
 
 
+A_FEW_PERCENT = 0.03  # a check that would accept a result this far off could not have failed
+
+
 @dataclass
 class Judgement:
-    """What the rule finds in one tensor. `problem` is empty if it passes."""
+    """What is found in one tensor. It passes if it has neither a `problem` nor a `doubt`."""
 
     problem: str = ""
+    doubt: str = ""  # why the check could not have failed
     max_abs_err: float | None = 0.0
+    error: float | None = None
+    allowed: float | None = None
     worst: list[WrongElement] = field(default_factory=list)
 
+    @property
+    def ratio(self) -> float | None:
+        if self.error is None or self.allowed is None:
+            return None
+        if not self.allowed:
+            return math.inf if self.error else 0.0
+        return self.error / self.allowed
 
-def judge(name: str, got: torch.Tensor | None, expected: Expected, dtype: torch.dtype) -> Judgement:
-    """Compares a result, which must lie on the CPU, with what is expected of it."""
-    value, bound = expected
-    dtype = dtype if value.is_floating_point() else value.dtype
-    if got is None:
-        problem = f"{name} is missing: is the function differentiable?" if value.any() else ""
-        return Judgement(problem, None)
-    if got.shape != value.shape:
-        return Judgement(f"{name} has shape {tuple(got.shape)}, not {tuple(value.shape)}", None)
-    if got.dtype != dtype:
-        return Judgement(f"{name} is {dtype_name(got.dtype)}, not {dtype_name(dtype)}", None)
 
+def judge(name: str, got: torch.Tensor, expected: Expected) -> Judgement:
+    """Compares a result with what is expected. It lies on the CPU, and has the right shape and dtype."""
+    (value, bound), dtype = expected, got.dtype
     wrong, nonfinite, largest = 0, 0, 0.0
     worst: list[WrongElement] = []
     for start, (mine, exact, slack) in _chunks(got, value, bound):
@@ -68,7 +73,8 @@ def judge(name: str, got: torch.Tensor | None, expected: Expected, dtype: torch.
     problem = f"{name} is wrong in {wrong:,} of {got.numel():,} elements" if wrong else ""
     if nonfinite:
         problem += f", {nonfinite:,} of them over NaN or inf"
-    return Judgement(problem, largest, sorted(worst, key=lambda element: -element.error)[:_WORST])
+    worst = sorted(worst, key=lambda element: -element.error)[:_WORST]
+    return Judgement(problem, max_abs_err=largest, worst=worst)
 
 
 def _chunks(*tensors: Any) -> Iterator[tuple[int, list[Any]]]:

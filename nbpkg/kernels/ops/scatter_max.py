@@ -6,7 +6,7 @@ There are `indices.max() + 1` groups. An empty one gives 0, in the row numbered 
 import torch
 from torch import Tensor
 
-from nbpkg.kernels.checking.samples import PATTERNS, draw_indices
+from nbpkg.kernels.checking.drawing import PATTERNS, draw_indices
 from nbpkg.kernels.ops.contract import check_range, vendor
 from nbpkg.kernels.record import Kernel
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nbpkg.kernels.checking.samples import PATTERNS, draw, draw_indices
+from nbpkg.kernels.checking.drawing import PATTERNS, draw, draw_indices
 from nbpkg.kernels.ops.contract import HALF_OR_SINGLE, check_range, vendor
 from nbpkg.kernels.record import Kernel
 

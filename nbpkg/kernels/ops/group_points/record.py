@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nbpkg.kernels.checking.samples import PATTERNS, draw, draw_indices
+from nbpkg.kernels.checking.drawing import PATTERNS, draw, draw_indices
 from nbpkg.kernels.ops.group_points.operator import BACKENDS, group_points
 from nbpkg.kernels.record import Kernel
 

@@ -10,6 +10,7 @@ from nbpkg.kernels.pages import empty_on_huge_pages
 # Drawing numbers costs more than most kernels do, so a large tensor repeats this many. It is a prime, so that
 # no stride of a tensor falls in step with it.
 _PERIOD = 131_071
+_GUARD = 64  # elements after an offset tensor, for a kernel that runs over its end to spoil
 
 
 def _extreme(count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -86,7 +87,7 @@ LAYOUTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "channels_last": lambda t: _stored_in_order(t, 1),
     "strided": lambda t: _within(t, (*t.shape, 2), lambda whole: whole[..., 0]),
     "padded": lambda t: _within(t, (*t.shape[:-1], t.shape[-1] + 3), lambda whole: whole[..., :-3]),
-    "offset": lambda t: _within(t, (t.numel() + 1,), lambda whole: whole[1:].view(t.shape)),
+    "offset": lambda t: _within(t, (t.numel() + 1 + _GUARD,), lambda whole: whole[1:-_GUARD].view(t.shape)),
 }
 
 
