@@ -5,6 +5,7 @@ from typing import Literal, get_args
 Status = Literal["pass", "fail", "error", "unsupported", "inconclusive"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 UNJUDGED = ("unsupported", "inconclusive")  # neither right nor wrong
+EMPTY = "the result has no elements"  # the message of a pass that says nothing of any value
 COLUMNS = {
     "status": "str",
     "max_abs_err": "float64",

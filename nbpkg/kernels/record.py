@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from nbpkg.errors import Error
+from nbpkg.runtime.devices import dtype_name
 
 Function = Callable[..., Any]
 GRADIENT = "gradient"  # among the arguments that are overwritten, the incoming gradient
@@ -86,12 +87,23 @@ class Kernel:
         for part in ("argument_dtypes", "output_dtypes", "ties"):
             if not isinstance(getattr(self, part), Mapping):
                 raise Error(f"Kernel {self.name!r}: `{part}` must be a dict whose keys are positions.")
+        for dtype in [*self.argument_dtypes.values(), *self.output_dtypes.values()]:
+            stated_dtype(dtype)
+        if self.compare is not None and not callable(self.compare):
+            raise Error(f"Kernel {self.name!r}: `compare` must be a function of `(got, expected)`.")
         pairs = self.tolerance.values() if isinstance(self.tolerance, Mapping) else [self.tolerance]
         if self.tolerance is not None and not all(map(_is_tolerance, pairs)):
             raise Error(f"Kernel {self.name!r}: a `tolerance` is (rtol, atol), two numbers of 0 or more.")
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r}, axes={list(self.axes)})"
+
+
+def stated_dtype(stated: str | torch.dtype) -> torch.dtype:
+    dtype = getattr(torch, dtype_name(stated), None)
+    if not isinstance(dtype, torch.dtype):
+        raise Error(f"{stated!r} is not a dtype.")
+    return dtype
 
 
 def _is_tolerance(pair: Any) -> bool:

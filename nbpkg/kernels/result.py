@@ -9,7 +9,7 @@ import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.kernels import views
-from nbpkg.kernels.columns import COLUMNS, MEASURES, STATUSES, measure_columns
+from nbpkg.kernels.columns import COLUMNS, EMPTY, MEASURES, STATUSES, measure_columns
 from nbpkg.kernels.explain import common_ground
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
@@ -77,11 +77,12 @@ class Sweep(Result):
         """Returns each direction with no pass at all, and each dtype in which one ran and never passed."""
         found = []
         for direction, rows in self.table.groupby("direction", sort=False):
-            if not (rows.status == "pass").any():
+            real = (rows.status == "pass") & (rows.message != EMPTY)
+            if not real.any():
                 found.append(direction)
                 continue
-            ran = rows[rows.status != "unsupported"]
-            passes = (ran.status == "pass").groupby(ran["dtype"], sort=False).any()
+            ran = rows.status != "unsupported"
+            passes = real[ran].groupby(rows["dtype"][ran], sort=False).any()
             found += [f"{direction} in {dtype}" for dtype in passes.index[~passes]]
         return found
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nbpkg.errors import Error
 from nbpkg.kernels.cases import Case
-from nbpkg.kernels.record import Function, Kernel
-from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
+from nbpkg.kernels.record import GRADIENT, Function, Kernel, stated_dtype
+from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.private import tree_leaves, tree_map_only
 
 Key = int | str  # an argument's position, or its keyword
@@ -49,10 +49,11 @@ class Arguments:
 
     def places(self, keys: Collection[Key]) -> list[int]:
         """Returns where the tensors of these arguments are among `tensors`."""
-        numbered = {key: number for number, key in enumerate(self.values)}
-        return [
-            index for index, (key, _) in enumerate(self._leaves()) if key in keys or numbered[key] in keys
+        count = len(self.values)
+        chosen = [
+            key for at, key in enumerate(self.values) if key in keys or at in keys or at - count in keys
         ]
+        return [index for index, (key, _) in enumerate(self._leaves()) if key in chosen]
 
     def holding(self, tensors: list[Tensor]) -> "Arguments":
         """Returns the same arguments with other tensors in the place of `tensors`."""
@@ -76,6 +77,12 @@ def make_arguments(kernel: Kernel, case: Case) -> Arguments:
             )
         keys: list[Key] = [*range(len(values) - len(kernel.keywords)), *kernel.keywords]
         arguments = Arguments(dict(zip(keys, values, strict=True)))
+    known = {*arguments.values, *range(-len(arguments.values), len(arguments.values)), GRADIENT}
+    for part in ("differentiable", "overwrites", "argument_dtypes"):
+        if unknown := [key for key in getattr(kernel, part) or () if key not in known]:
+            raise Error(
+                f"`{part}` names the argument {unknown[0]!r}, and there are only {list(arguments.values)}."
+            )
     tensors = arguments.tensors
     dtypes = [dtype_for(tensor, dtype) for tensor in tensors]
     for key, stated in kernel.argument_dtypes.items():
@@ -89,13 +96,6 @@ def dtype_for(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
     if tensor.is_complex():
         return torch.promote_types(dtype, torch.complex64)
     return dtype if tensor.is_floating_point() else tensor.dtype
-
-
-def stated_dtype(stated: str | torch.dtype) -> torch.dtype:
-    dtype = getattr(torch, dtype_name(stated), None)
-    if not isinstance(dtype, torch.dtype):
-        raise Error(f"{stated!r} is not a dtype.")
-    return dtype
 
 
 def is_inexact(tensor: Tensor) -> bool:

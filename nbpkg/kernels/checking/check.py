@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nbpkg.errors import Unsupported, describe
+from nbpkg.errors import Error, Unsupported, describe
 from nbpkg.kernels.cases import Case
 from nbpkg.kernels.checking import other_rules, stated
 from nbpkg.kernels.checking.arguments import outputs_of
@@ -15,6 +15,7 @@ from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.checking.rule import Judgement, judge
 from nbpkg.kernels.checking.running import Misshapen, Placed, Run
 from nbpkg.kernels.checking.sample import ReferenceFault, Sample, make_sample
+from nbpkg.kernels.columns import EMPTY
 from nbpkg.kernels.golden.keys import digest
 from nbpkg.kernels.record import Function, Kernel
 from nbpkg.results.sharing import without_paths
@@ -90,7 +91,13 @@ class Checker:
         def reference(*tensors: Tensor) -> list[Tensor]:
             given = [each.clone() if place in scratch else each for place, each in enumerate(tensors)]
             outputs = outputs_of(sample.arguments.holding(given).give_to(self.kernel.reference))
-            return [each for each in outputs if each is not None] + [given[place] for place in sample.written]
+            results = [each for each in outputs if each is not None]
+            takes_gradients = any(each.requires_grad for each in tensors)
+            if takes_gradients and not any(each.requires_grad for each in results):
+                raise Error(
+                    "it is not differentiable. If the operator has no backward, state its `directions`."
+                )
+            return results + [given[place] for place in sample.written]
 
         return reference
 
@@ -182,13 +189,16 @@ class Checker:
         ]
         problems = [each.problem for each in judged if each.problem][: len(slots)] + problems
         doubts = list(dict.fromkeys(each.doubt for each in judged if each.doubt))
-        if not any(each.value.numel() for each in expected):
-            doubts = []  # an empty result is right by its shape and its dtype
+        is_empty = not any(each.value.numel() for each in expected)
+        if is_empty:  # then it is right by its shape and its dtype
+            doubts = []
         row = Row("pass", "", deterministic=repeatable)
         if problems or (self.deterministic and not repeatable):
             row.status = "fail"
         elif doubts:
             row.status, problems = "inconclusive", doubts
+        elif is_empty:
+            problems = [EMPTY]
         row.message = "; ".join(problems if repeatable else [*problems, "not deterministic: two runs differ"])
         row.max_abs_err = max(
             (each.max_abs_err for each in judged if each.max_abs_err is not None), default=None
