@@ -36,8 +36,9 @@ def test_a_function_describes_its_arguments_and_result(name):
 def test_a_class_and_its_public_members_have_docstrings(name):
     cls = getattr(nbpkg, name)
     members = [member for key, member in inspect.getmembers(cls) if not key.startswith("_")]
-    own = [each for each in members if isinstance(each, property) or inspect.isfunction(each)]
-    assert [each for each in [cls, *own] if not inspect.getdoc(each)] == []
+    functions = [each.fget if isinstance(each, property) else each for each in members]
+    own = [each for each in functions if inspect.isfunction(each) and each.__module__.startswith("nbpkg")]
+    assert [each.__name__ for each in [cls, *own] if not inspect.getdoc(each)] == []
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ print(nbpkg.sweep("group_points", grid=grid, device=device))
 """
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     """One line of the doctor's report."""
 
     topic: str
@@ -114,52 +114,52 @@ def mismatches(
         yield "megatron-core 0.17 and later need Python 3.12. Run: pip install megatron-core==0.16.1"
 
 
-def check_private_names(packages: list[str], environment: dict[str, str]) -> list[Finding]:
+def check_private_names(packages: list[str], environment: dict[str, str]) -> list[Diagnosis]:
     """Tries out the private names that nbpkg rests on, in "torch" and perhaps "megatron-core"."""
     printed, failure = _run(_PRIVATE_NAMES, *packages, **environment)
     checked = dict(json.loads(line) for line in re.findall(r"(?m)^checked (.+)", printed))
-    findings = [Finding("problem", problem) for problems in checked.values() for problem in problems]
+    findings = [Diagnosis("problem", problem) for problems in checked.values() for problem in problems]
     if unchecked := [package for package in packages if package not in checked]:
         text = f"The private names of {' and '.join(unchecked)} cannot be checked: {failure}"
-        findings.append(Finding("problem", text))
+        findings.append(Diagnosis("problem", text))
     if sound := [package for package, problems in checked.items() if not problems]:
-        findings.append(Finding("private names", f"Those of {' and '.join(sound)} hold."))
+        findings.append(Diagnosis("private names", f"Those of {' and '.join(sound)} hold."))
     return findings
 
 
 def _check_devices(
     versions: dict[str, str], bare_failure: str, environment: dict[str, str]
-) -> Iterator[Finding]:
+) -> Iterator[Diagnosis]:
     printed, failure = _run(_DEVICES, **environment)
     devices = {} if failure else json.loads(printed.splitlines()[-1])
     cuda_build = devices.pop("cuda_build", False)
     for kind, about in devices.items():
-        yield Finding(kind, about)
+        yield Diagnosis(kind, about)
     for problem in mismatches(versions, sys.version_info[:2], cann_is_loadable(), cuda_build):
-        yield Finding("problem", problem)
+        yield Diagnosis("problem", problem)
     if failure:
-        yield Finding("problem", f"torch does not load: {failure}. Reinstall it.")
+        yield Diagnosis("problem", f"torch does not load: {failure}. Reinstall it.")
     elif bare_failure:
         advice = f"Until that is mended, set {AUTOLOAD}=0."
-        yield Finding("problem", f"A bare `import torch` fails: {bare_failure}\n{advice}")
+        yield Diagnosis("problem", f"A bare `import torch` fails: {bare_failure}\n{advice}")
 
 
-def _try_out(device: str, environment: dict[str, str]) -> Iterator[Finding]:
+def _try_out(device: str, environment: dict[str, str]) -> Iterator[Diagnosis]:
     printed, failure = _run(_TRIAL, device, **environment)
     for line in printed.splitlines():
-        yield Finding("trial", line)
+        yield Diagnosis("trial", line)
     if failure:
         unusable = device and "Profile" not in printed
-        yield Finding("unusable" if unusable else "problem", failure)
+        yield Diagnosis("unusable" if unusable else "problem", failure)
 
 
-def examine(device: str | None) -> Iterator[Finding]:
+def examine(device: str | None) -> Iterator[Diagnosis]:
     """Yields the report. The topic "unusable" comes only if the device that was asked for cannot be used."""
     versions = installed_versions()
-    yield Finding("python", f"{platform.python_version()} on {platform.machine()}")
-    yield Finding("CANN", _cann())
+    yield Diagnosis("python", f"{platform.python_version()} on {platform.machine()}")
+    yield Diagnosis("CANN", _cann())
     for name in _PACKAGES:
-        yield Finding(name, versions.get(name, "not installed"))
+        yield Diagnosis(name, versions.get(name, "not installed"))
     bare_failure = _run("import torch", **{AUTOLOAD: "1"}).failure
     environment = {AUTOLOAD: "0"} if bare_failure else {}
     packages = ["torch", "megatron-core"] if "megatron-core" in versions else ["torch"]

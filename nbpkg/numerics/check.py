@@ -103,7 +103,9 @@ def _compare(trial: Trial, trusted: nn.Module, recording: Recording) -> list[Fin
     """Returns the findings on a recording, with `trusted` as its reference."""
     with ExitStack() as stack:
         if trusted is not trial.loan.model:
-            loan = stack.enter_context(borrowed(trusted, whole=True, keep_weights=False))
+            loan = stack.enter_context(
+                borrowed(trusted, beside=[trial.objective.loss], whole=True, keep_weights=False)
+            )
             trial = Trial(loan, trial.batch, trial.objective)
         reference = refer(trial, recording)
         if recording.values and not any(

@@ -3,13 +3,13 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from nbpkg.numerics.dtypes import MARGIN, coarsest, is_inexact, unit
 from nbpkg.numerics.recording import Recording
 from nbpkg.numerics.reference import Reference, Rounded
+from nbpkg.numerics.result import PrecisionRow
 from nbpkg.numerics.sketch import real
 from nbpkg.numerics.taps import OUTSIDE, Place, unobserved
 from nbpkg.runtime.devices import dtype_name
@@ -30,10 +30,18 @@ class Finding:
     allowed: float = math.nan
     scale: float = 1.0
 
-    def row(self) -> dict[str, Any]:
-        names = ("status", "reason", "error", "allowed")
-        found = {name: getattr(self, name) for name in names}
-        return self.place._asdict() | found | {"dtype": dtype_name(self.dtype)}
+    def row(self) -> PrecisionRow:
+        return PrecisionRow(
+            module=self.place.module,
+            direction=self.place.direction,
+            status=self.status,
+            error=self.error,
+            allowed=self.allowed,
+            ratio=self.error / self.allowed if self.allowed > 0 else self.error,
+            tensor=self.place.tensor,
+            dtype=dtype_name(self.dtype),
+            reason=self.reason,
+        )
 
 
 @unobserved()

@@ -14,7 +14,7 @@ from nbpkg.numerics.following import MASKED, Follower, Give, Measures
 from nbpkg.numerics.recording import Recording, Trial
 from nbpkg.numerics.sketch import real
 from nbpkg.numerics.taps import OUTSIDE, Place, Taps, unobserved
-from nbpkg.numerics.widening import InFloat64, Source, Widened, on_the_host, shaken, wide
+from nbpkg.numerics.widening import InFloat64, Underlying, Widened, on_the_host, shaken, wide
 from nbpkg.runtime.devices import float64_by_default
 from nbpkg.stepping.reach import reach
 from nbpkg.stepping.stand_ins import install, stand_in_for
@@ -147,13 +147,21 @@ def _widen_model(trial: Trial, recording: Recording, sign: int, for_buffers: boo
             by = sign * unit(recording.dtype(name.rpartition(".")[0]))
         widen = partial(_widened, kept, by, zlib.crc32(name.encode()))
         if source.ndim > 1 and source.is_floating_point() and source.layout == torch.strided:
-            data: Tensor = Widened(Source(source.detach(), widen))
+            data: Tensor = Widened(Underlying(source.detach(), widen))
         else:
             data = widen(source.detach()).clone()
         stand_in = stand_ins[id(tensor)] = _stand_in(tensor, data)
         if name in recording.stored and is_inexact(stand_in):
             stand_in.requires_grad_(name in recording.trained)
-    install(stand_ins, reach([trial.loan.model]).objects)
+    holders = reach(trial.loan.roots).objects
+    called = nn.ModuleList(each for each in holders if isinstance(each, nn.Module))
+    for tensor in tensors_of(called).values():
+        if id(tensor) not in stand_ins:  # it belongs to a criterion, or to a network that the loss calls
+            stand_ins[id(tensor)] = _stand_in(tensor, wide(tensor.detach()).clone())
+    for leaf in trial.loan.leaves:
+        if id(leaf) not in stand_ins:  # a loss closes over it, so it keeps its dtype
+            leaf.requires_grad_(False)
+    install(stand_ins, holders)
 
 
 def _stand_in(tensor: Tensor, data: Tensor) -> Tensor:

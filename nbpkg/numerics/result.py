@@ -1,6 +1,6 @@
 """What `nbpkg.precision` returns."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict
 
 import pandas as pd
 
@@ -28,6 +28,20 @@ _GRAVITY = {"pass": 0, "unchecked": 1, "inconclusive": 2, "fail": 3, "nan": 4}
 _LOWEST, _HIGHEST = 1e-4, 1e6  # the ratios that a plot shows
 
 
+class PrecisionRow(TypedDict):
+    """What was found in one tensor."""
+
+    module: str
+    direction: str
+    status: str
+    error: float
+    allowed: float
+    ratio: float
+    tensor: str
+    dtype: str
+    reason: str
+
+
 class PrecisionMeta(Provenance):
     """A file from an earlier version has only the first three of these keys."""
 
@@ -51,18 +65,19 @@ class Precision(Result):
     _compared = ("status", "error", "allowed")
 
     @classmethod
-    def _from_rows(cls, rows: list[dict[str, Any]], meta: PrecisionMeta) -> "Precision":
+    def _from_rows(cls, rows: list[PrecisionRow], meta: PrecisionMeta) -> "Precision":
         """Keeps the worst of each module's tensors. A row that fails stands where it first did."""
-        worst: dict[tuple[str, str], dict[str, Any]] = {}
-        for order, row in enumerate(rows):
-            ratio = row["error"] / row["allowed"] if row["allowed"] > 0 else row["error"]
-            row = row | {"module": row["module"] or meta["model"], "ratio": ratio, "order": order}
-            kept = worst.setdefault((row["module"], row["direction"]), row)
-            if _GRAVITY[kept["status"]] < _GRAVITY["fail"]:
-                kept["order"] = order
-            if (_GRAVITY[row["status"]], ratio) > (_GRAVITY[kept["status"]], kept["ratio"]):
-                kept.update(row, order=kept["order"])
-        ordered = sorted(worst.values(), key=lambda row: row["order"])
+        worst: dict[tuple[str, str], PrecisionRow] = {}
+        places: dict[tuple[str, str], int] = {}
+        for place, row in enumerate(rows):
+            row["module"] = row["module"] or meta["model"]
+            key = (row["module"], row["direction"])
+            kept = worst.setdefault(key, row)
+            if kept is row or _GRAVITY[kept["status"]] < _GRAVITY["fail"]:
+                places[key] = place
+            if (_GRAVITY[row["status"]], row["ratio"]) > (_GRAVITY[kept["status"]], kept["ratio"]):
+                worst[key] = row
+        ordered = [worst[key] for key in sorted(worst, key=places.__getitem__)]
         return cls({"table": typed_table(ordered, [], COLUMNS)}, meta)
 
     @property

@@ -52,7 +52,7 @@ def shaken(tensor: Tensor, by: float, seed: int = 0) -> Tensor:
 
 
 @dataclass
-class Source:
+class Underlying:
     """The tensor that a `Widened` one and its views are made from."""
 
     tensor: Tensor
@@ -62,11 +62,11 @@ class Source:
 class Widened(Tensor):
     """A float64 tensor on the CPU that takes no memory: it is made anew whenever an operator reads it."""
 
-    source: Source
+    source: Underlying
     part: Convert  # from the source's tensor to this view of it
     __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 
-    def __new__(cls, source: Source, part: Convert = lambda tensor: tensor) -> "Widened":
+    def __new__(cls, source: Underlying, part: Convert = lambda tensor: tensor) -> "Widened":
         like = part(source.tensor)
         self = cls._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=torch.float64, device=CPU)
         self.source, self.part = source, part
@@ -78,7 +78,7 @@ class Widened(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self.source, self.part = Source(value.detach().clone(), wide), lambda tensor: tensor
+        self.source, self.part = Underlying(value.detach().clone(), wide), lambda tensor: tensor
 
     def tolist(self) -> Any:
         return self.clone().tolist()

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from nbpkg.errors import Error, check_count
 from nbpkg.optimizer.depth import Depths, find_depths
-from nbpkg.optimizer.groups import RECIPES, Recipe
+from nbpkg.optimizer.groups import RECIPES, OptimizerRecipe
 from nbpkg.optimizer.layers import Stated
 from nbpkg.optimizer.result import FINDINGS, Audit, AuditMeta, CurveFields, LayerRate
 from nbpkg.optimizer.schedule import curve_of, look_ahead
@@ -73,7 +73,7 @@ def audit(
         raise Error("The scheduler does not drive this optimizer.")
     if steps is not None:
         check_count("steps", steps)
-    recipe, curve = RECIPES.get(optimizer, Recipe()), curve_of(scheduler)
+    recipe, curve = RECIPES.get(optimizer, OptimizerRecipe()), curve_of(scheduler)
     depths = find_depths(model, recipe.layers if layers is None else layers)
     if min_lr is None:
         min_lr = _lowest_rate(optimizer, scheduler) if recipe.min_lr is None else recipe.min_lr

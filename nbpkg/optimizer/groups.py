@@ -18,7 +18,7 @@ _LAYER_DECAY = 0.8
 _MOMENTUM = 0.9
 
 
-class Recipe(NamedTuple):
+class OptimizerRecipe(NamedTuple):
     """What an optimizer was made from, as far as its audit needs to know."""
 
     layers: Stated | None = None
@@ -26,7 +26,7 @@ class Recipe(NamedTuple):
 
 
 # They are kept here, so that the optimizer itself stays a plain one.
-RECIPES: WeakKeyDictionary[Optimizer, Recipe] = WeakKeyDictionary()
+RECIPES: WeakKeyDictionary[Optimizer, OptimizerRecipe] = WeakKeyDictionary()
 
 
 def create_optimizer(model: nn.Module, config: Config, *, layers: Stated | None = None) -> Optimizer:
@@ -64,7 +64,7 @@ def create_optimizer(model: nn.Module, config: Config, *, layers: Stated | None 
         optimizer: Optimizer = torch.optim.AdamW(groups, betas=(beta1, beta2), **options)
     else:
         optimizer = torch.optim.SGD(groups, momentum=chosen.get("momentum", _MOMENTUM), **options)
-    RECIPES[optimizer] = Recipe(layers, chosen.get("min_lr"))
+    RECIPES[optimizer] = OptimizerRecipe(layers, chosen.get("min_lr"))
     return optimizer
 
 

@@ -22,7 +22,7 @@ from nbpkg.runtime.files import PathLike, as_path
 from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
 
 
-class Layers(nn.Module):
+class SampleLayers(nn.Module):
     """Hides a GPT from its adapter, which would put both kinds of layer in one row, so that blocks are discovered."""
 
     def __init__(self, gpt: nn.Module) -> None:
@@ -75,4 +75,4 @@ def _seeded_layers(workload: Workload, tp: int, sp: bool) -> Layers:
             sequence_parallel=sp,
             use_cpu_initialization=True,
         )
-    return Layers(gpt)
+    return SampleLayers(gpt)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nbpkg.runtime.devices import backend, dtype_name
+from nbpkg.runtime.megatron.stand_in import is_megatron, scratch_space
 from nbpkg.stepping.reach import is_composite, reach
 from nbpkg.stepping.step import WHOLE, Step
 from nbpkg.stepping.tensors import local, memory_of, storage_of, tensors_in
@@ -91,5 +92,7 @@ def _tensors(step: Step) -> Iterator[tuple[Tensor, str, str, str]]:
         yield tensor, "other", "a buffer, or a weight outside the model", ""
     for tensor in tensors_in([leaf.grad for leaf in step.loan.leaves]):
         yield tensor, "gradient", "outside the model", ""
+    for tensor in scratch_space() if is_megatron(step.model) else []:
+        yield tensor, "other", "Megatron's scratch space", ""
     for tensor in optimizer.tensors:
         yield tensor, "optimizer state", "the optimizer's own", ""

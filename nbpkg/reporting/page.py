@@ -26,7 +26,7 @@ _IMAGE = re.compile(r"(!\[[^\]]*\]\(.*?\)|<img\b[^>]*>|^ *\[[^\]]+\]:.*)", re.IG
 
 
 @dataclass
-class Finding:
+class Headline:
     """The verdict of a result that a cell shows."""
 
     cell: str  # its id
@@ -40,7 +40,7 @@ class Summary:
     """What a report opens with."""
 
     title: str
-    findings: list[Finding]
+    findings: list[Headline]
     origins: list[str]  # devices and versions
 
 
@@ -65,7 +65,7 @@ def summarise(notebook: NotebookNode, name: str) -> Summary:
         for output in cell.get("outputs", []):
             if shown := output.get("metadata", {}).get("nbpkg"):
                 verdict = without_paths(shown["verdict"])
-                findings.append(Finding(cell.get("id", ""), verdict, shown["good"], shown["origin"]))
+                findings.append(Headline(cell.get("id", ""), verdict, shown["good"], shown["origin"]))
     origins = list(dict.fromkeys(finding.origin for finding in findings))
     # Versions are added as packages load, so a later origin often holds all that an earlier one does.
     parts = {origin: set(origin.split(" · ")) for origin in origins}

@@ -166,7 +166,7 @@ def _other_repairs(found: Reach, device: torch.device) -> list[Repair]:
 
 def _give_back(tensor: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
     if tensor.requires_grad != requires_grad:
-        tensor.detach_().requires_grad_(requires_grad)
+        (tensor if tensor.is_leaf else tensor.detach_()).requires_grad_(requires_grad)
     if tensor.grad is not gradient:
         tensor.grad = gradient
 

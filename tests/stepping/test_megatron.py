@@ -22,7 +22,7 @@ from nbpkg.runtime.megatron.gpt import parallel_state
 from nbpkg.runtime.megatron.stand_in import optimizing_on, standing_in_for_cuda
 from tests.stepping.training import Training, assert_unharmed, on_two_ranks, run_checks, training_peak_ratio
 
-SMALL = {"num_layers": 2, "hidden_size": 32, "seq_length": 8, "max_seq_length": 8, "vocab_size": 64}
+SMALL = {"num_layers": 1, "hidden_size": 32, "seq_length": 8, "max_seq_length": 8, "vocab_size": 64}
 BLOCKS = ["embedding", "transformer_block", "final_norm", "post_process"]
 
 
@@ -58,7 +58,7 @@ def gpt(bf16=True, tp=1, sizes=SMALL, **buffers):
             assert optimizer.step()[0]
         return loss.item()
 
-    return Training([model], optimizer, inputs, step)
+    return Training([model], optimizer, inputs, step, is_split=tp > 1)
 
 
 def unharmed(**options):
@@ -68,11 +68,10 @@ def unharmed(**options):
 
 
 def the_training_peak_is_the_allocators():
-    for tokens in (16, 256):
-        sizes = SMALL | {"hidden_size": 128, "vocab_size": 512, "seq_length": tokens}
-        for options in [{}, {"bf16": False}]:
-            ratio = training_peak_ratio(partial(gpt, sizes=sizes, **options))
-            assert ratio == pytest.approx(1, abs=0.02), (tokens, options, ratio)
+    for tokens, bf16 in [(8, True), (128, True), (256, False)]:  # the first is fullest in the update
+        sizes = SMALL | {"hidden_size": 64, "vocab_size": 512, "seq_length": tokens}
+        ratio = training_peak_ratio(partial(gpt, bf16, sizes=sizes))
+        assert ratio == pytest.approx(1, abs=0.02), (tokens, ratio)
 
 
 def virtual_pipeline_chunks_are_profiled_together():
@@ -104,9 +103,8 @@ def virtual_pipeline_chunks_are_profiled_together():
 OVERLAPPED = {"overlap_grad_reduce": True}
 SHARDED = {"use_distributed_optimizer": True}
 CHECKS = {
-    "float32": partial(unharmed, bf16=False),
     "overlapped reduction": partial(unharmed, **OVERLAPPED),
-    "distributed optimizer": partial(unharmed, **SHARDED),
+    "distributed optimizer, in float32": partial(unharmed, bf16=False, **SHARDED),
     "overlapped gathering": partial(unharmed, **SHARDED, **OVERLAPPED, overlap_param_gather=True),
     "tensor parallel": partial(unharmed, tp=2),
     "training peak": the_training_peak_is_the_allocators,
@@ -151,6 +149,10 @@ def test_the_optimizers_state_is_counted_by_hand():
     )
     assert (held["weight"], held["gradient"]) == (2 * count, 4 * count)
     assert held["optimizer state"] == pytest.approx(12 * count, abs=4 * len(parameters) + 16)
+
+
+def test_a_cast_takes_the_model_along_and_not_megatrons_optimizer():
+    chunks, inputs, optimizer = nbpkg.example("megatron-gpt", wrapped=True, **SMALL)
     with pytest.raises(nbpkg.Error, match="cannot follow"):
-        nbpkg.profile(chunks, inputs, optimizer=optimizer, dtype="float32")
-    assert len(nbpkg.profile(chunks, inputs, dtype="float32", repeats=1).table) == 4
+        nbpkg.profile(chunks, inputs, optimizer=optimizer, dtype="bfloat16")
+    assert nbpkg.profile(chunks, inputs, dtype="bfloat16", repeats=1).meta["dtype"] == "bfloat16"

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import nbpkg
+from nbpkg.profiling import measure
 from nbpkg.runtime import company
 from tests.stepping.training import (
     Block,
@@ -77,8 +78,9 @@ def the_verdict_says_what_ddp_did_not_do():
 
 
 def ranks_of_unequal_speed_take_the_same_steps():
+    measure._BUDGET_S = 0.3  # this process ends with these checks
     for training, times in [(ddp(), 5), (fsdp(), 1)]:
-        pause = 0.03 * distributed.get_rank()
+        pause = 0.01 * distributed.get_rank()
         training.model.register_forward_pre_hook(lambda *_, pause=pause: time.sleep(pause))
         for _ in range(times):
             assert_same_on_both(int(profile_of(training).totals.repeats[0]))

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -30,6 +30,7 @@ class Training:
     inputs: Any
     step: Any
     options: dict = field(default_factory=dict)
+    is_split: bool = False  # its layers are split over ranks, which `precision` refuses
 
 
 def plain_loop(model, optimizer, inputs, loss_of, backward=torch.Tensor.backward, **options):
@@ -97,13 +98,14 @@ def interfere(training):
     loss = options.get("loss")
     profile = nbpkg.profile(model, inputs, optimizer=training.optimizer, repeats=1, **options)
     assert profile.totals.status.tolist() == ["ok"] and profile.table.backward_ms.sum() > 0
-    assert nbpkg.precision(model, inputs, **options).failures.empty
+    with pytest.raises(nbpkg.Error, match="split over ranks") if training.is_split else nullcontext():
+        assert nbpkg.precision(model, inputs, **options).failures.empty
     assert len(nbpkg.extract(model, inputs, loss=loss)) > 1
     with breaking(model, "forward", KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         nbpkg.profile(model, inputs, optimizer=training.optimizer, **options)
     with breaking(model, "backward", ValueError("broken")), pytest.raises(nbpkg.Error, match="broken"):
         nbpkg.extract(model, inputs, loss=loss)
-    with pytest.raises(nbpkg.Error, match="division"):
+    with pytest.raises(nbpkg.Error, match=r"division|split over ranks"):
         nbpkg.precision(model, inputs, loss=(lambda out, y: 1 / 0) if loss else (lambda out: 1 / 0))
     return profile
 

@@ -111,6 +111,12 @@ def save_tracker_state() -> Callable[[], None]:
     return lambda: tracker.set_states(dict(states)) if states else None
 
 
+def scratch_space() -> list[torch.Tensor]:
+    """Returns the buffers that Megatron keeps from step to step, outside any model."""
+    scratch = in_megatron("_GLOBAL_MEMORY_BUFFER")
+    return list(scratch.buffer.values()) if scratch else []
+
+
 @contextmanager
 def own_scratch_space(model: torch.nn.Module) -> Iterator[None]:
     """Keeps our runs out of Megatron's global buffers, caches and loss logs, which ignore the device."""
