@@ -65,7 +65,7 @@ def profile_layers(path: PathLike, grid: dict[str, list[Any]], dtype: str | None
     return Profile._joining(parts, model=as_path(path).name)
 
 
-def _seeded_layers(workload: Workload, tp: int, sp: bool) -> Layers:
+def _seeded_layers(workload: Workload, tp: int, sp: bool) -> SampleLayers:
     with torch.random.fork_rng([]), standing_in_for_cuda(CPU):
         torch.default_generator.manual_seed(0)
         gpt = model.build(
