@@ -9,6 +9,7 @@ from torch import nn
 
 from nbpkg.errors import Error, describe
 from nbpkg.numerics.dtypes import coarsest, dtypes_of
+from nbpkg.numerics.following import rounds_whole_numbers
 from nbpkg.numerics.judging import Finding, judge
 from nbpkg.numerics.recording import Recording, Trial, record
 from nbpkg.numerics.reference import refer, shake
@@ -81,6 +82,11 @@ def precision(
         with _blaming("The model"):
             unsteady = repeats.review(findings)
 
+    for name, tensor in batch.tensors().items():
+        if cast and rounds_whole_numbers(tensor, cast):
+            recording.left_out.append(
+                f"The cast rounds the whole numbers in {name}, and that was not judged."
+            )
     if not findings:
         raise Error(f"Nothing was checked: this step never calls {', '.join(part)}.")
     meta: PrecisionMeta = {
@@ -111,7 +117,10 @@ def _compare(trial: Trial, trusted: nn.Module, recording: Recording) -> list[Fin
         if recording.values and not any(
             at.direction == "forward" and at.module != LOSS for at in reference.exact
         ):
-            raise Error("The reference and the model have no module with the same name and output shape.")
+            raise Error(
+                "No output could be compared. The modules to check must return tensors, and a reference must "
+                "have modules of the same names and output shapes."
+            )
         findings = judge(recording, reference)
         if blames_anywhere(findings):  # a kink, such as a maximum's, may lie on the other side
             shake(trial, recording, reference, sign=-1)

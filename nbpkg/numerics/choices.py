@@ -19,6 +19,12 @@ Tie = Callable[[str], float]  # for a module, the relative difference that round
 _LAYERS = ("attention", "rnn", "lstm", "gru")  # torch calls these random for their dropout, which is off
 _COPIES = ("_to_copy", "clone", "copy_")  # a run in another dtype, or on another device, has other ones
 _PICKS = ("topk", "sort", "max", "min", "argmax", "argmin")
+_POOLS = {  # with how many dimensions each pools over
+    "max_pool2d_with_indices": 2,
+    "max_pool3d_with_indices": 3,
+    "adaptive_max_pool2d": 2,
+    "adaptive_max_pool3d": 3,
+}
 
 
 class Draws(TorchDispatchMode):
@@ -69,7 +75,7 @@ class Picks(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func._opname not in _PICKS or not args[0].is_floating_point() or not args[0].ndim:
+        if func._opname not in (*_PICKS, *_POOLS) or not args[0].is_floating_point() or not args[0].ndim:
             return result
         *values, indices = tensors_in(result)
         if indices.is_floating_point() or not indices.numel():
@@ -80,7 +86,10 @@ class Picks(TorchDispatchMode):
                 self.tape.setdefault(serial, [indices.to(CPU, copy=True)])
             elif serial in self.tape:
                 earlier, options = self.tape[serial][0].to(indices.device), _options(func, args, kwargs or {})
-                own, theirs = (_picked(args[0], each, options["dim"]) for each in (indices, earlier))
+                if pooled := _POOLS.get(func._opname):
+                    own, theirs = (_pooled(args[0], each, pooled) for each in (indices, earlier))
+                else:
+                    own, theirs = (_picked(args[0], each, options["dim"]) for each in (indices, earlier))
                 if options.get("sorted", True):
                     near = _near(own, theirs, self.tie(self.taps.running))
                 else:
@@ -127,6 +136,10 @@ def _picked(scores: Tensor, indices: Tensor, dim: int | None) -> Tensor:
         return scores.flatten()[indices]
     kept = indices if indices.ndim == scores.ndim else indices.unsqueeze(dim)
     return scores.gather(dim, kept).view(indices.shape)
+
+
+def _pooled(scores: Tensor, indices: Tensor, dims: int) -> Tensor:
+    return scores.flatten(-dims).gather(-1, indices.flatten(-dims)).reshape(indices.shape)
 
 
 def _near(own: Tensor, theirs: Tensor, tie: float) -> bool:

@@ -69,7 +69,7 @@ class Dtypes(TorchFunctionMode):
         self.autocasts: set[torch.dtype] = set()
         self.takers: dict[str, set[str]] = defaultdict(set)  # who uses a module's tensors, past its edges
         self.indexing: set[str] = set()  # modules whose backward adds into a table, row by row
-        self._givers: dict[str, set[str]] = defaultdict(set)
+        self.givers: dict[str, set[str]] = defaultdict(set)  # whose tensors a module uses, past its edges
         self.used: dict[Row, set[torch.dtype]] = defaultdict(set)
         self._rights: dict[str, set[torch.dtype]] = defaultdict(set)
         self._makers = WeakIdKeyDictionary()
@@ -99,7 +99,7 @@ class Dtypes(TorchFunctionMode):
                 if isinstance(tensor, nn.Parameter):
                     self._rights[module] |= dtypes_of([tensor])
                 else:
-                    self._givers[module].add(maker)
+                    self.givers[module].add(maker)
         for tensor in made:
             self._makers.setdefault(tensor, module)
 
@@ -112,11 +112,16 @@ class Dtypes(TorchFunctionMode):
 
     def of(self, module: str, direction: str) -> torch.dtype:
         """Returns the dtype to judge a row by. It counts the modules whose work reaches it past the edges."""
-        found = set().union(*(self._own(each, "forward") for each in {module, *self._givers[module]}))
+        found = set().union(*(self._own(each, "forward") for each in {module, *self.givers[module]}))
         if direction == "backward":
             found = found.union(self._own(module, "backward"))
             found = found.union(*(self._own(each, "forward") for each in self.takers[module]))
         return coarsest(found or self._weights(module))
+
+    def hidden(self, module: str) -> torch.dtype | None:
+        """Returns a dtype that a module's forward used with no right to, if it is coarser than its own."""
+        used = coarsest(self.used[module, "forward"] & set(HALVES))
+        return used if unit(used) > unit(self.of(module, "forward")) else None
 
     def _own(self, module: str, direction: str) -> set[torch.dtype]:
         used = self.used[module, direction]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nbpkg.numerics.dtypes import is_inexact, unit
+from nbpkg.numerics.dtypes import HALVES, is_inexact, unit
 from nbpkg.numerics.recording import Recording
 from nbpkg.numerics.sketch import real, sketch
 from nbpkg.numerics.taps import OUTSIDE, Place
@@ -27,6 +27,7 @@ class Measure:
     sketch: Tensor
     finite: bool
     counted: bool = False  # whole numbers are: the gap is how many differ
+    rounds_whole_numbers: bool = False  # such as positions, which the recorded dtype is too coarse for
 
     def distance(self, other: "Measure") -> float:
         """Returns the gap between this follower's value and another's."""
@@ -76,6 +77,7 @@ def _measure(own: Tensor, recorded: Tensor, masks: bool = True) -> Measure:
     if not is_inexact(recorded):
         differs = (own != recorded).double()
         return Measure(float(differs.sum()), differs.numel(), sketch(differs), finite=True, counted=True)
+    spoiled = recorded.dtype in HALVES and rounds_whole_numbers(own, recorded.dtype)
     own, recorded, finite = real(own).double(), real(recorded).double(), True
     gap, size = float(torch.dist(own, recorded)), float(own.norm())
     if not gap + size < -MASKED:
@@ -84,7 +86,20 @@ def _measure(own: Tensor, recorded: Tensor, masks: bool = True) -> Measure:
             skipped |= _are_masked(own, recorded)
         own, recorded = own.masked_fill(skipped, 0), recorded.masked_fill(skipped, 0)
         gap, size = float(torch.dist(own, recorded)), float(own.norm())
-    return Measure(math.inf if math.isnan(gap) else gap, size, sketch(own), finite)
+    return Measure(
+        math.inf if math.isnan(gap) else gap, size, sketch(own), finite, rounds_whole_numbers=spoiled
+    )
+
+
+def rounds_whole_numbers(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Returns whether a tensor holds only counts, such as positions or timesteps, and `dtype` changes some."""
+    if not tensor.is_floating_point() or tensor.layout != torch.strided:
+        return False
+    values = tensor.detach().flatten()
+    for piece in (values[:16], values):  # the first few settle nearly every case
+        if not ((piece >= 0) & (piece < 2**24) & (piece == piece.round())).all():
+            return False
+    return not torch.equal(values.to(dtype).to(values.dtype), values)
 
 
 def _are_masked(own: Tensor, recorded: Tensor) -> Tensor:

@@ -129,9 +129,21 @@ class _Rule:
         underflow = info.smallest_normal * info.eps * math.sqrt(self._count(place))
         widest = math.sqrt(rounding) * scale  # half of the dtype's digits
 
+        hidden = self.recording.hidden.get(place.module)
         status, reason, limit = "pass", "", min(allowed + underflow, widest)
         if not exact.gap <= allowed + underflow or exact.gap == math.inf:
             status, reason, limit = "fail", _WRONG, allowed + underflow
+            if place.direction == "forward" and (givers := self.recording.givers.get(place.module)):
+                others = ", ".join(giver or "the model" for giver in givers[:3])
+                reason += f", or else that of {others} does, whose tensors reach it inside an object"
+        elif hidden and place.direction == "forward" and exact.gap > 2 * rounding * size + underflow:
+            status, limit = "fail", 2 * rounding * size + underflow
+            reason = f"it computes in {dtype_name(hidden)}, which nothing asked for"
+        elif exact.rounds_whole_numbers and place.direction == "forward":
+            status = "inconclusive"
+            reason = (
+                "it rounds whole numbers, such as positions or timesteps, which later modules may magnify"
+            )
         elif exact.gap > widest:
             status, limit = "inconclusive", allowed + underflow
             reason = "its error is large, yet rounding alone could cause it; a finer dtype would tell"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nbpkg.numerics.choices import Draws, Exports, Picks, Tape, Tie
 from nbpkg.numerics.dropout import WithoutDropout
 from nbpkg.numerics.dtypes import MARGIN, Dtypes, Row, coarsest, unit
-from nbpkg.numerics.taps import LOSS, Place, Taps
+from nbpkg.numerics.taps import LOSS, OUTSIDE, Place, Taps
 from nbpkg.numerics.widening import FillingGaps
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU
@@ -34,6 +34,10 @@ class Recording:
     draws: Tape = field(default_factory=dict)
     picks: Tape = field(default_factory=dict)
     dtypes: dict[Row, torch.dtype] = field(default_factory=dict)  # what each row is computed in
+    hidden: dict[str, torch.dtype] = field(default_factory=dict)  # by module, a cast that nothing asked for
+    givers: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # by module, whose work reaches it past the edges
     stored: dict[str, torch.dtype] = field(default_factory=dict)  # what each weight and buffer is kept in
     trained: set[str] = field(default_factory=set)
     row_sums: set[tuple[str, str]] = field(default_factory=set)  # parameters whose gradient adds up rows
@@ -93,6 +97,9 @@ def record(trial: Trial, paths: list[str]) -> Recording:
     for path in [*paths, LOSS]:
         for direction in ("forward", "backward"):
             recording.dtypes[path, direction] = dtypes.of(path, direction)
+        recording.givers[path] = sorted(dtypes.givers[path] - {OUTSIDE})
+        if hidden := dtypes.hidden(path):
+            recording.hidden[path] = hidden
     for path, module in taps.modules.items():
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.ndim == 1 or path in dtypes.indexing:

@@ -14,7 +14,7 @@ from nbpkg.numerics.following import MASKED, Follower, Give, Measures
 from nbpkg.numerics.recording import Recording, Trial
 from nbpkg.numerics.sketch import real
 from nbpkg.numerics.taps import OUTSIDE, Place, Taps, unobserved
-from nbpkg.numerics.widening import InFloat64, Underlying, Widened, on_the_host, shaken, wide
+from nbpkg.numerics.widening import ExactConstants, InFloat64, Underlying, Widened, on_the_host, shaken, wide
 from nbpkg.runtime.devices import float64_by_default
 from nbpkg.stepping.reach import reach
 from nbpkg.stepping.stand_ins import install, stand_in_for
@@ -117,7 +117,8 @@ def _follow(
     with trial.rewound():
         with unobserved():
             _widen_model(trial, recording, sign, for_buffers)
-        with float64_by_default(), InFloat64(rounding if sign else None), Draws(taps, recording.draws):
+        widening = InFloat64(rounding if sign else None)
+        with float64_by_default(), ExactConstants(), widening, Draws(taps, recording.draws):
             trial.step(taps, batch, recording.picks, recording.tie)
     return follower.finish()
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nbpkg.numerics.sketch import real, sketch
 from nbpkg.numerics.twins import Convert, call_with_twins
-from nbpkg.runtime.private import without_function_modes, without_modes
+from nbpkg.runtime.private import is_transformed, without_function_modes, without_modes
 from nbpkg.stepping.autocast import autocasting
 from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.calls import intercepted
@@ -66,15 +66,17 @@ def unobserved() -> Iterator[None]:
 
 class _Tap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, watcher: Watcher, ahead: Place, back: Place) -> Tensor:
-        ctx.watcher, ctx.place = watcher, back
+    def forward(ctx: Any, tensor: Tensor, taps: "Taps", ahead: Place, back: Place) -> Tensor:
+        ctx.taps, ctx.place = taps, back
         with unobserved():
-            return watcher.cross(ahead, tensor).clone()
+            return taps.watcher.cross(ahead, tensor).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        with unobserved():
-            return ctx.watcher.cross(ctx.place, gradient), None, None, None
+        if ctx.taps.in_backward:  # a gradient that forward itself takes is its caller's own work
+            with unobserved():
+                gradient = ctx.taps.watcher.cross(ctx.place, gradient)
+        return gradient, None, None, None
 
 
 class Taps:
@@ -133,6 +135,10 @@ class Taps:
     def _around(
         self, path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if (
+            is_transformed()
+        ):  # under vmap a module's tensors cannot be read, so it counts as its caller's code
+            return run(*args, **kwargs)
         number = self._number(path, _fingerprint((args, kwargs)))
         caller = self.past[path][number].caller
         self._calls.append(_Call(path, number))
@@ -161,7 +167,7 @@ class Taps:
             edge = self.serial(side, tuple(tensor.shape), tensor.is_floating_point())
             ahead = Place(giver[0], "forward", giver[1], taker[0], edge)
             back = Place(taker[0], "backward", taker[1], giver[0], edge)
-            return _Tap.apply(tensor, self.watcher, ahead, back)
+            return _Tap.apply(tensor, self, ahead, back)
 
         return tap
 

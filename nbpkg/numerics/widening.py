@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from nbpkg.numerics.dtypes import HALVES, dtypes_of, is_inexact, unit
 from nbpkg.numerics.taps import unobserved
@@ -89,7 +90,7 @@ class Widened(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
-        if func.is_view:
+        if func.is_view and func._opname != "view_as_complex":  # a view keeps this tensor's dtype
             return first._views(lambda tensor: func(tensor, *args[1:], **kwargs))
         written = isinstance(first, cls) and _writes_first(func)
         if written:  # from now on it has memory of its own
@@ -153,6 +154,17 @@ class InFloat64(TorchDispatchMode):
             return _in_float32(func, args, kwargs, torch.float64)
 
 
+class ExactConstants(TorchFunctionMode):
+    """Widens what is made from Python's or NumPy's numbers, which are rounded before any operator sees them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        makers = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+        if func in makers and kwargs.get("dtype") in HALVES:
+            kwargs["dtype"] = torch.float64
+        return func(*args, **kwargs)
+
+
 def _as_a_sound_kernel(func: Any, rounding: float, /, *args: Any, **kwargs: Any) -> Any:
     """Runs an operator, and shakes those values inside it whose rounding can cost more than one rounding."""
     name = func._opname
@@ -167,6 +179,8 @@ def _as_a_sound_kernel(func: Any, rounding: float, /, *args: Any, **kwargs: Any)
             if name == "_log_softmax"
             else shaken((result * total).clamp(max=1), rounding)
         )
+    if name == "_ctc_loss":  # backward exponentiates differences of these large logarithms
+        return tuple(shaken(each, unit(torch.float32)) for each in result)
     if name == "sigmoid":  # near a half, its rounding outweighs that of its argument
         return shaken(result, rounding)
     if name.endswith("attention_for_cpu"):  # backward subtracts the rounded output from its near equals

@@ -39,6 +39,7 @@ try:
     higher_order_operators = torch._ops._higher_order_ops
     is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
     is_profiling = torch.autograd._profiler_enabled
+    is_transformed = torch._C._are_functorch_transforms_active
     next_node_number = torch.autograd._get_sequence_nr
     no_torch_function = torch._C._disabled_torch_function_impl
     subclass_of = torch.Tensor._make_subclass
@@ -46,7 +47,7 @@ try:
     without_modes = torch.utils._python_dispatch._disable_current_modes
     _TRACERS = (
         torch._C._len_torch_dispatch_stack,
-        torch._C._are_functorch_transforms_active,
+        is_transformed,
         torch._C._is_tracing,
     )
 except (ImportError, AttributeError) as error:

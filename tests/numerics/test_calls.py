@@ -54,7 +54,7 @@ def test_modules_picks_a_part():
         ({"modules": nn.Tanh()}, "must be a module's path"),
         ({"modules": "spare"}, "never calls spare"),
         ({"modules": "used", "reference": nn.Tanh()}, "reference has no module 'used'"),
-        ({"reference": nn.Linear(16, 3)}, "no module with the same name and output shape"),
+        ({"reference": nn.Linear(16, 3)}, "modules of the same names and output shapes"),
         ({"autocast": "float32"}, "must be 'bfloat16' or 'float16'"),
         ({"loss": lambda y: y}, "one element"),
     ],

@@ -85,6 +85,9 @@ def test_a_rank_counts_its_own_share_beside_another_mode(counter_is_inner):
     from torch.distributed.tensor import init_device_mesh, parallel
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    if distributed.is_initialized():  # by a Megatron example, which starts anew when it is next needed
+        sys.modules["megatron.core.parallel_state"].destroy_model_parallel()
+        distributed.destroy_process_group()
     distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
     try:
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
