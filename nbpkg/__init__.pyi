@@ -12,6 +12,9 @@ from nbpkg.extraction.extract import extract as extract
 from nbpkg.kernels.golden.cache import golden_data_cache as golden_data_cache
 from nbpkg.kernels.ops.group_points.operator import AdsGroupPoints as AdsGroupPoints
 from nbpkg.kernels.ops.group_points.operator import group_points as group_points
+from nbpkg.kernels.ops.scatter_max import scatter_max as scatter_max
+from nbpkg.kernels.ops.three_interpolate import ThreeInterpolateFunction as ThreeInterpolateFunction
+from nbpkg.kernels.ops.three_interpolate import three_interpolate as three_interpolate
 from nbpkg.kernels.record import Kernel as Kernel
 from nbpkg.kernels.result import Sweep as Sweep
 from nbpkg.kernels.sweep import sweep as sweep

@@ -1,13 +1,11 @@
 """`nbpkg.golden_data_cache`."""
 
 import functools
-import inspect
 import os
 import random
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from inspect import Parameter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -16,7 +14,9 @@ import torch
 
 from nbpkg.errors import Error, check_count, describe
 from nbpkg.kernels.golden import store
-from nbpkg.kernels.golden.keys import Survey, digest
+from nbpkg.kernels.golden.call import Call
+from nbpkg.kernels.golden.keys import digest, own_code
+from nbpkg.kernels.golden.libraries import versions
 from nbpkg.runtime.files import PathLike, as_path, cache_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,7 +43,7 @@ class Cache:
 
     def path(self, key: Any) -> Path:
         folder = cache_folder("golden") if self.folder is None else as_path(self.folder)
-        return folder / (digest([self.name, np.__version__, str(torch.__version__), key]) + store.SUFFIX)
+        return folder / (digest([self.name, versions(), own_code(), key]) + store.SUFFIX)
 
     def write(self, key: Any, value: Any) -> None:
         try:
@@ -54,7 +54,7 @@ class Cache:
 
     def warn(self, error: Exception) -> None:
         if not self.quiet:
-            warnings.warn(f"golden_data_cache leaves this call uncached: {describe(error)}", stacklevel=5)
+            warnings.warn(f"golden_data_cache leaves this call uncached: {describe(error)}", stacklevel=4)
 
 
 def golden_data_cache(
@@ -66,9 +66,10 @@ def golden_data_cache(
 ) -> Callable[[F], F]:
     """Keeps a function's or a method's results on disk. Use it as `@golden_data_cache(__file__)`.
 
-    A call is looked up by its code, its arguments, the globals and attributes that it reads, and the state of
-    the generators that it draws from. A hit leaves those generators, and any array that the call writes to,
-    as the call would have.
+    A call is looked up by its code, its arguments, all that the code can reach, and the state of the generators
+    that it draws from. A hit leaves those generators, and any array that the call writes to, as the call would
+    have. A call that reads what no key can hold, such as a file or a clock, or that changes anything else, runs
+    uncached, with a warning that names the cause.
 
     Args:
         ut_name: The test's file, which keeps its entries apart from those of others.
@@ -101,7 +102,6 @@ def golden_data_cache(
         def cached(*args: Any, **kwargs: Any) -> Any:
             return cached_call(cache, function, args, kwargs)
 
-        cached._uncached = function  # type: ignore[attr-defined]
         return cast(F, cached)
 
     return decorate
@@ -111,83 +111,41 @@ def cached_call(
     cache: Cache, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     try:
-        call = _Call(function, args, kwargs)
-    except (TypeError, RecursionError) as error:
+        call = Call(function, args, kwargs)
+        generators = _global_generators() | dict(enumerate(map(_accessors, call.generators)))
+        before = _states(generators)
+    except Exception as error:  # whatever is wrong with the call itself, the function says best
         result = function(*args, **kwargs)
         cache.warn(error)
         return result
-    # Which generators a function draws from, and which outside values it writes to, shows only by running it.
-    notes = ["changed by", call.code]
-    changed = store.read(cache.path(notes)) or set()
-    if not cache.refresh and (entry := store.read(cache.path(call.key(changed)))):
-        call.redo(entry)
+
+    def key(drawn: set[Any]) -> Any:
+        return [call.key, {name: state for name, state in before.items() if name in drawn}]
+
+    # Which global generators a function draws from shows only by running it. The others always count.
+    notes = ["drawn by", call.name]
+    drawn = (store.read(cache.path(notes)) or set()) | call.handled | set(range(len(call.generators)))
+    if not cache.refresh and (entry := store.read(cache.path(key(drawn)))):
+        for name, state in entry["states"].items():
+            generators[name].set_state(state)
+        call.write(entry["written"])
         return entry["result"]
-    result = function(*args, **kwargs)
-    if newly_changed := call.changed() - changed:
-        changed |= newly_changed
-        cache.write(notes, changed)
-    cache.write(call.key(changed), call.effects(changed) | {"result": result})
+    result = call.run()
+    try:
+        written = call.written()
+    except Exception as error:
+        cache.warn(error)
+        return result
+    if moved := {name for name, state in _states(generators).items() if state != before[name]} - drawn:
+        drawn |= moved
+        cache.write(notes, {name for name in drawn if isinstance(name, str)})
+    states = {name: each.get_state() for name, each in generators.items() if name in drawn}
+    cache.write(key(drawn), {"states": states, "written": written, "result": result})
     return result
 
 
-class _Call:
-    """A call, as things stand just before it."""
-
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        signature = inspect.signature(function)
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        given = {
-            name: sorted(value.items()) if signature.parameters[name].kind is Parameter.VAR_KEYWORD else value
-            for name, value in bound.arguments.items()
-        }
-        owner = given.pop("self", None)  # it counts by the attributes that the code mentions
-        survey = Survey()
-        self._arguments = survey.digest([given, type(owner).__qualname__])
-        self._arrays = list(survey.arrays)
-        survey.lenient = True
-        self.code = survey.function(function, owner)
-        self._survey, self._values = survey, survey.context_digests()
-        self._generators = _global_generators() | dict(enumerate(map(_accessors, survey.generators)))
-        self._states = self._generator_digests()
-
-    def _generator_digests(self) -> dict[str | int, str]:
-        return {name: digest(each.get_state()) for name, each in self._generators.items()}
-
-    def key(self, changed: set[Any]) -> Any:
-        """Returns what identifies the call, given the names of the values and generators that it changes.
-
-        A value that the function itself changes, such as a call counter, is no input. A generator is.
-        """
-        read = {name: value for name, value in self._values.items() if name not in changed}
-        drawn = {name: state for name, state in self._states.items() if name in changed}
-        return [self.code, self._arguments, read, drawn]
-
-    def changed(self) -> set[Any]:
-        """Returns the names of the outside values that the call wrote to, and the generators it drew from."""
-        now = self._survey.context_digests()
-        written = {name for name, value in self._values.items() if now.get(name) != value}
-        drawn = {name for name, state in self._generator_digests().items() if state != self._states[name]}
-        return written | drawn
-
-    def effects(self, changed: set[Any]) -> dict[str, Any]:
-        """Returns the states of the generators that the call drew from, and the arrays that it wrote to."""
-        survey = Survey()
-        survey.digest([array for array, _ in self._arrays])
-        written = {}
-        for index, ((array, before), (_, after)) in enumerate(zip(self._arrays, survey.arrays, strict=True)):
-            if before != after:
-                written[index] = array
-        states = {name: each.get_state() for name, each in self._generators.items() if name in changed}
-        return {"states": states, "written": written}
-
-    def redo(self, entry: dict[str, Any]) -> None:
-        """Repeats the effects that an entry holds."""
-        for name, state in entry["states"].items():
-            self._generators[name].set_state(state)
-        for index, values in entry["written"].items():
-            with torch.no_grad():
-                self._arrays[index][0][...] = values
+def _states(generators: dict[str | int, _Generator]) -> dict[str | int, str]:
+    return {name: digest(each.get_state()) for name, each in generators.items()}
 
 
 def _accessors(generator: Any) -> _Generator:

@@ -1,41 +1,41 @@
-"""What identifies a call: its code, its arguments, and the values and generators that the code can reach."""
+"""Digests of values, which follow a function to all that it can reach."""
 
 import copyreg
-import enum
 import os
 import random
-import site
 import sys
-import sysconfig
-from collections.abc import Callable
+import uuid
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property
+from importlib import import_module
+from importlib.util import resolve_name
+from inspect import isroutine
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    ModuleType,
+    NoneType,
+)
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_PLAIN = (
-    type(None),
-    type(...),
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-    torch.dtype,
-    torch.device,
-    np.dtype,
-)
+from nbpkg.kernels.golden import libraries, namespaces
+from nbpkg.kernels.golden.libraries import Unkeyable
+from nbpkg.kernels.golden.mentions import mentions
+
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_SCALARS = {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range}
+_PLAIN = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, np.dtype)
 _MAX_VISITS = 200_000
-_LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 
 @dataclass
@@ -48,15 +48,15 @@ class Known:
 
 def digest(value: Any) -> str:
     """Returns a digest that is equal for equal values, in any process."""
-    return Survey().digest(value)
+    return Survey().whole(value)
 
 
 def code_digest(value: Any) -> str:
-    """Returns a digest in which whatever cannot be read goes by its type."""
+    """Returns a digest in which installed code goes by its name, and whatever cannot be read by its type."""
     try:
-        return Survey(lenient=True).digest(value)
-    except RecursionError:
-        return ""
+        return Survey(lenient=True).whole(value)
+    except Exception:
+        return uuid.uuid4().hex  # too much or too odd to read, so it is never taken for unchanged
 
 
 @cache
@@ -72,155 +72,264 @@ def raw_bytes(array: torch.Tensor | np.ndarray) -> np.ndarray:
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def _is_library(owner: Any) -> bool:
-    """Returns whether code is installed, and so goes by its name. The user's own goes by what it says."""
-    name = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", None) or ""
-    module = sys.modules.get(name)
-    if module is None or name == "__main__":
-        return False
-    file = getattr(module, "__file__", None)
-    return name.startswith("nbpkg.") or not file or file.startswith(_LIBRARIES)
-
-
-@cache
-def _read(code: CodeType) -> tuple[str, tuple[str, ...]]:
-    """Returns a digest that ignores comments and line numbers, and the names that the code mentions."""
-    inner = [_read(each) for each in code.co_consts if isinstance(each, CodeType)]
-    constants = [None if isinstance(each, CodeType) else each for each in code.co_consts]
-    names = sorted({*code.co_names, *(name for _, names in inner for name in names)})
-    return digest([code.co_code, constants, code.co_names, code.co_varnames, inner]), tuple(names)
+def contents(array: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(raw_bytes(np.asarray(array) if np.isscalar(array) else array).data)
 
 
 class Survey:
-    """Digests values, and collects on the way what else a call may depend on or change.
+    """Digests values, and raises `Unkeyable` at one that it cannot read, unless it is lenient.
+
+    Objects and classes count whole. Namespaces, which are modules, tests and libraries' classes, hold much that
+    is beside the point, so they count by the attributes that any of the code mentions.
 
     Attributes:
-        generators: The random generators met.
-        arrays: Each array met, with its digest.
+        attributes: The attributes that the code mentions.
+        used: The dotted names of the libraries' functions and classes met.
+        variables: A digest for each variable or attribute, by name, the innermost first.
     """
 
     def __init__(self, lenient: bool = False) -> None:
-        self._context: list[Callable[[], Any]] = []
-        self.generators: list[Any] = []
-        self.arrays: list[tuple[Any, str]] = []
-        self.lenient = lenient
-        self._open: list[int] = []
-        self._visits = 0
-        self._functions: dict[tuple[int, int], Any] = {}
+        self.attributes: set[str] = set()
+        self.used: set[str] = set()
+        self.variables: dict[str, str] = {}
+        self._lenient = lenient
+        self._depth = 0
+        self._strings: set[str] = set()
+        self._namespaces: list[Any] = []
+        self._seen: dict[int, tuple[Any, str]] = {}  # each value is held, so that no id is used again
+
+    def whole(self, value: Any) -> str:
+        """Digests a value, and then the namespaces, until they lead to no more code."""
+        first = self.digest(value)
+        found: dict[tuple[int, str], str] = {}
+        while pending := [
+            (place, name)
+            for place, namespace in enumerate(self._namespaces)
+            for name in namespaces.names_in(namespace, self.attributes, self._strings, self._reflects())
+            if (place, name) not in found
+        ]:
+            for place, name in pending:
+                namespace = self._namespaces[place]
+                member = getattr(namespace, name) if name not in vars(namespace) else vars(namespace)[name]
+                found[place, name] = self._named({name: member})
+        return self.digest([first, found]) if found else first
+
+    def _reflects(self) -> bool:
+        """Returns whether the code may read an attribute by a name that it computes."""
+        return bool((self.attributes | self.used) & namespaces.REFLECTIVE)
 
     def digest(self, value: Any) -> str:
-        kind = f"{type(value).__module__}.{type(value).__qualname__}"
-        if id(value) in self._open:
-            return f"cycle {self._open.index(id(value))}"
-        self._visits += 1
-        if self._visits > _MAX_VISITS:
-            raise RecursionError(f"it depends on more than {_MAX_VISITS:,} objects")
-        self._open.append(id(value))
-        try:
-            content = self._content(value)
-        except TypeError:
-            if not self.lenient:
-                raise
-            content = ""
-        finally:
-            self._open.pop()
-        return xxhash.xxh3_128_hexdigest(f"{kind}:{content}".encode(errors="backslashreplace"))
+        kind = type(value)
+        if kind in _SCALARS:
+            if kind is str:
+                self._strings.add(value)
+            return self._hashed(kind, repr(value))
+        if id(value) not in self._seen:
+            if len(self._seen) > _MAX_VISITS:
+                raise RecursionError(f"it depends on more than {_MAX_VISITS:,} objects")
+            self._seen[id(value)] = value, f"cycle {self._depth}"
+            self._depth += 1
+            try:
+                content = self._content(value)
+            except Unkeyable:
+                if not self._lenient:
+                    raise
+                content = ""
+            self._depth -= 1
+            self._seen[id(value)] = value, self._hashed(kind, content)
+        return self._seen[id(value)][1]
 
-    def context_digests(self) -> dict[str, str]:
-        """Digests the globals, closure variables and attributes that the code mentions, as they are now."""
-        self._visits = 0
-        # The list may grow meanwhile, since a value may hold further functions.
-        return {f"value {index}": self.digest(read()) for index, read in enumerate(self._context)}
+    @staticmethod
+    def _hashed(kind: type, content: str) -> str:
+        text = f"{kind.__module__}.{kind.__qualname__}:{content}"
+        return xxhash.xxh3_128_hexdigest(text.encode(errors="backslashreplace"))
 
-    def _all(self, values: Any) -> str:
+    def _all(self, values: Iterable[Any]) -> str:
         return ",".join(map(self.digest, values))
 
+    def _named(self, values: Mapping[str, Any]) -> str:
+        """Digests variables or attributes, and names the one through which something unkeyable is reached."""
+        parts = []
+        for name, value in list(values.items()):
+            try:
+                parts.append(f"{name}={self.digest(value)}")
+                self.variables.setdefault(name, parts[-1])
+            except Unkeyable as error:
+                raise Unkeyable(f"{error}, through `{name}`") from None
+        return ",".join(parts)
+
     def _content(self, value: Any) -> str:
+        kind = type(value)
+        if kind in (tuple, list):
+            return repr(value) if set(map(type, value)) <= {int, float} else self._all(value)
+        if kind in (set, frozenset):
+            return ",".join(sorted(map(self.digest, sorted(value, key=repr))))
+        if kind in (dict, MappingProxyType):
+            return self._all(list(value.items()))
         if isinstance(value, torch.Tensor | np.ndarray | np.generic):
             return self._array(value)
-        if isinstance(value, (*_PLAIN, enum.Enum, os.PathLike)):
+        if isinstance(value, _PLAIN) or (self._lenient and isinstance(value, os.PathLike)):
             return repr(value)
-        if isinstance(value, tuple | list):
-            if set(map(type, value)) <= {int, float}:
-                return repr(value)
-            return self._all(value)
-        if isinstance(value, set | frozenset):
-            return ",".join(sorted(map(self.digest, value)))
-        if isinstance(value, dict):
-            return self._all(value.items())
         if isinstance(value, Known):
             return self.digest(value.key)
-        if isinstance(value, GENERATORS):
-            self.generators.append(value)
-            return ""
+        if isinstance(value, _GENERATORS):
+            return self._generator(value)
         if isinstance(value, ModuleType):
+            return self._module(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, CodeType):  # without comments and line numbers
+            shape = [value.co_argcount, value.co_kwonlyargcount, value.co_flags, value.co_varnames]
+            handlers = getattr(value, "co_exceptiontable", b"")
+            return self._all([value.co_code, value.co_consts, repr([value.co_names, shape]), handlers])
+        if isinstance(value, property):
+            return self._all([value.fget, value.fset, value.fdel])
+        if isinstance(value, cached_property):
+            return self.digest(value.func)
+        if isinstance(value, MemberDescriptorType | GetSetDescriptorType):
             return value.__name__
-        if isinstance(value, MethodType):
-            if _is_library(value.__func__):  # `self.assertEqual`, `random.random`
-                generators = [value.__self__] if isinstance(value.__self__, GENERATORS) else []
-                return value.__qualname__ + self._all(generators)
-            return self.function(value.__func__, value.__self__)
-        if isinstance(value, FunctionType | BuiltinFunctionType | type | np.ufunc):
-            if _is_library(value) or isinstance(value, BuiltinFunctionType | np.ufunc):
-                return f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', value.__name__)}"
-            return self._class(value) if isinstance(value, type) else self.function(value)
-        if isinstance(value, staticmethod | classmethod | property):
-            return self.digest(value.fget if isinstance(value, property) else value.__func__)
-        try:  # the protocol by which `copy` takes any object apart
-            parts = copyreg.dispatch_table.get(type(value), lambda x: x.__reduce_ex__(4))(value)
-        except Exception as error:
-            raise TypeError(f"a {type(value).__name__} cannot be told from another") from error
-        if isinstance(parts, str):
-            return parts + self.digest(getattr(value, "__wrapped__", None))
-        return self._all([type(value), *parts[1:3], *(list(items or ()) for items in parts[3:5])])
+        if hasattr(kind, "__func__"):  # a method: bound, static or of a class
+            return self._all([value.__func__, getattr(value, "__self__", None)])
+        if hasattr(kind, "cache_info"):
+            if self._lenient or self._goes_by_name(value.__module__):
+                return self.digest(value.__wrapped__)
+            raise Unkeyable(f"it uses what `{value.__name__}` remembers")
+        if isinstance(value, np.ufunc) and "(vectorized)" not in value.__name__:
+            return value.__name__
+        is_descriptor = isinstance(getattr(kind, "__get__", None), FunctionType)
+        if isroutine(value) and hasattr(value, "__qualname__") and not is_descriptor:
+            return self._compiled(value)
+        return self._object(value)
 
     def _array(self, array: Any) -> str:
         if isinstance(array, torch.Tensor):
-            if array.layout != torch.strided or array.is_meta:
-                raise TypeError("only dense tensors with values can be told apart")
+            if array.layout != torch.strided or array.is_meta or array.is_quantized or array.is_nested:
+                raise Unkeyable("it uses a tensor that is not dense, or has no values")
             about = f"{array.dtype} {array.device.type} {array.requires_grad}"
         elif array.dtype.hasobject or isinstance(array, np.ma.MaskedArray):
-            return self._all([array.shape, array.tolist()])
+            return self._all([array.shape, str(array.dtype), np.asarray(array).tolist(), array.tolist()])
         else:
             about = str(array.dtype)
-        values = raw_bytes(np.asarray(array) if isinstance(array, np.generic) else array)
-        content = xxhash.xxh3_128_hexdigest(values.data)
-        self.arrays.append((array, content))
-        return f"{about} {tuple(array.shape)} {content}"
+        return f"{about} {tuple(array.shape)} {self._elements(array)}"
+
+    def _elements(self, array: Any) -> str:
+        return contents(array)
+
+    def _generator(self, generator: Any) -> str:
+        return ""
+
+    def _goes_by_name(self, module: str) -> bool:
+        """Returns whether code is left unread. That of other packages than the trusted ones is read."""
+        if self._lenient:
+            return libraries.is_installed(module)
+        return libraries.is_trusted(module) or libraries.is_standard(module)
+
+    def _library_name(self, module: str, name: str) -> str:
+        dotted = f"{module}.{name}"
+        if not self._lenient and (not libraries.is_trusted(module) or libraries.looks_outside(dotted)):
+            raise Unkeyable(f"it uses {dotted}")
+        self.used.add(dotted)
+        return dotted
+
+    def _module(self, module: ModuleType) -> str:
+        if not self._lenient and module.__name__ in ("torch.backends", "torch.ops"):
+            raise Unkeyable(f"it uses {module.__name__}")
+        if not (self._lenient and self._goes_by_name(module.__name__)):
+            self._namespaces.append(module)
+        return module.__name__
 
     def _class(self, cls: type) -> str:
-        own = [item for base in cls.__mro__ if not _is_library(base) for item in vars(base).items()]
-        kinds = (FunctionType, staticmethod, classmethod, property, *_PLAIN)
-        members = [
-            (name, each) for name, each in own if isinstance(each, kinds) and name != "__firstlineno__"
-        ]
-        return cls.__qualname__ + self._all(members)
+        if (
+            self._goes_by_name(cls.__module__)
+            and not namespaces.is_test(cls)
+            and not libraries.is_misfiled(cls)
+        ):
+            if not self._lenient:
+                self._namespaces.append(cls)
+            return self._library_name(cls.__module__, cls.__qualname__)
+        if namespaces.is_test(cls):
+            self._namespaces += cls.__mro__[:-1]
+            return cls.__qualname__
+        members = {name: each for name, each in vars(cls).items() if name not in namespaces.BOOKKEEPING}
+        return cls.__qualname__ + self._named(members) + self._all([type(cls), *cls.__bases__])
 
-    def function(self, function: Any, owner: Any = None) -> str:
-        """Digests a function and the functions that it mentions. `owner` is its `self`."""
-        function = getattr(function, "_uncached", function)
-        if not isinstance(function, FunctionType):
-            return self._all([function, owner])
-        code, names = _read(function.__code__)
-        if (id(function), id(owner)) in self._functions:
-            return code
-        self._functions[id(function), id(owner)] = function, owner  # held, so that no id is used again
-        scope = function.__globals__
-        readers: list[Callable[[], Any]] = [partial(scope.get, name) for name in names if name in scope]
-        for cell in function.__closure__ or ():
+    def _compiled(self, function: Any) -> str:
+        owner = getattr(function, "__self__", None)
+        if isinstance(owner, ModuleType):
+            owner = None
+        cls = getattr(function, "__objclass__", owner if isinstance(owner, type) else type(owner))
+        module = getattr(function, "__module__", None) or (
+            cls.__module__ if cls is not NoneType else "unknown"
+        )
+        wrapped = None if self._goes_by_name(module) else getattr(function, "__wrapped__", None)
+        if type(owner).__name__.startswith(("PyCapsule", "pybind11")):
+            owner = None
+        return self._library_name(module, function.__qualname__) + self._all([owner, wrapped])
+
+    def _function(self, function: FunctionType) -> str:
+        scope, code = function.__globals__, function.__code__
+        home = scope.get("__name__") or ""
+        if home == "nbpkg.kernels.golden.cache" and hasattr(function, "__wrapped__"):
+            return self.digest(function.__wrapped__)
+        variables = {}
+        if self._goes_by_name(home):
+            name = self._library_name(home, function.__qualname__)
+            if self._goes_by_name(function.__module__ or "") and libraries.is_at_home(function):
+                return name
+            if self._lenient and home.startswith("torch._dynamo") and hasattr(function, "__wrapped__"):
+                return self.digest(function.__wrapped__)
+        else:  # a library's wrapper or closure counts by what it holds, and the user's own by its globals too
+            name, found = "", mentions(code)
+            self.attributes |= found.attributes
+            visible = {**function.__builtins__, **scope}  # type: ignore[attr-defined]
+            variables = {each: visible[each] for each in found.globals if each in visible}
+            variables |= {f"import {each}": self._imported(each, scope) for each in found.imports}
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
-                _ = cell.cell_contents
-                readers.append(partial(getattr, cell, "cell_contents"))
-        values = [read() for read in readers]
-        holders = [value for value in values if isinstance(value, ModuleType) and not _is_library(value)]
-        if owner is not None:
-            holders.append(owner)
-        for holder in holders:
-            readers += [partial(getattr, holder, name, None) for name in names if hasattr(holder, name)]
-        parts = [code, self._all([function.__defaults__, function.__kwdefaults__])]
-        for read in readers:
-            if isinstance(value := read(), FunctionType | MethodType | type):
-                parts.append(self.digest(value))
-            else:
-                self._context.append(read)
-        return ",".join(parts)
+                variables[variable] = cell.cell_contents
+        if self._lenient:  # a list that the function adds to is a log, and differs after any run
+            variables = {each: variables[each] for each in variables if each not in mentions(code).appended}
+        held = [code, function.__defaults__, function.__kwdefaults__, vars(function)]
+        return name + self._named(variables) + self._all(held)
+
+    def _imported(self, name: str, scope: dict[str, Any]) -> Any:
+        """Returns the package and the module that an `import` inside a function would give."""
+        with suppress(ImportError):
+            name = resolve_name(name, scope.get("__package__"))
+            if not self._lenient and libraries.is_trusted(name):
+                import_module(name)
+        if self._lenient and (name not in sys.modules or self._goes_by_name(name)):
+            return [name, None if self._goes_by_name(name) else libraries.own_source(name)]
+        if name not in sys.modules:
+            raise Unkeyable(f"it imports {name}, which is not loaded yet")
+        return [sys.modules.get(name.partition(".")[0]), sys.modules[name]]
+
+    def _object(self, value: Any) -> str:
+        kind = type(value)
+        about = self.digest(kind)
+        if namespaces.is_test(kind) and hasattr(value, "__dict__"):
+            self._namespaces.append(value)
+            return about
+        state = dict(getattr(value, "__dict__", {}))
+        if self._lenient and self._goes_by_name(kind.__module__):
+            for name in ("__wrapped__", "fn"):  # a compiler's wrapper, whose state changes as it compiles
+                if name in state and not libraries.is_standard(kind.__module__):
+                    return about + self.digest(state[name])
+            state = {}
+        for base in kind.__mro__:
+            slots = vars(base).items() if "__slots__" in vars(base) else ()
+            for name, slot in slots:
+                if isinstance(slot, MemberDescriptorType) and hasattr(value, name):
+                    state[name] = getattr(value, name)
+        about += self._named(state)  # all of it, whatever `__getstate__` leaves out
+        try:  # the protocol by which `copy` takes any object apart
+            parts = copyreg.dispatch_table.get(kind, lambda x: x.__reduce_ex__(4))(value)
+        except Exception:
+            if self._lenient:
+                return about
+            raise Unkeyable(f"it uses a {kind.__name__}, whose state cannot be read") from None
+        if isinstance(parts, str):
+            return about + self._library_name(getattr(value, "__module__", kind.__module__), parts)
+        return about + self._all([*parts[1:3], *(list(items or ()) for items in parts[3:5])])

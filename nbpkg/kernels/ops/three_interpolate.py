@@ -1,9 +1,13 @@
 """three_interpolate: `out[b, c, n]` sums `weight[b, n, k] * features[b, c, indices[b, n, k]]` over k."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from nbpkg.errors import Error
 from nbpkg.kernels.checking.drawing import PATTERNS, draw, draw_indices
+from nbpkg.kernels.ops.calling import check_tensors, run_backend
 from nbpkg.kernels.ops.contract import HALF_OR_SINGLE, check_range, vendor
 from nbpkg.kernels.record import Kernel
 
@@ -37,6 +41,54 @@ def mx_driving(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
     module = vendor(features, HALF_OR_SINGLE, indices, limits)
     check_range(indices, features.shape[2])
     return module.three_interpolate(features, indices, weight)
+
+
+def three_interpolate(
+    features: Tensor, indices: Tensor, weight: Tensor, *, backend: str | None = None
+) -> Tensor:
+    """Gives each point the weighted sum of its three neighbours' features, as mx_driving does.
+
+    Args:
+        features: (B, C, M), of any floating type. Half types sum in float32.
+        indices: (B, N, 3), int32 or int64, each in [0, M).
+        weight: (B, N, 3), of the features' type. It gets no gradient.
+        backend: "torch" or "mx_driving". By default, the one made for the tensors' device.
+
+    Returns:
+        A tensor of shape (B, C, N).
+
+    Example:
+        >>> features, weight = torch.tensor([[[10.0, 20.0]]]), torch.tensor([[[0.5, 0.25, 0.25]]])
+        >>> nbpkg.three_interpolate(features, torch.tensor([[[0, 1, 1]]]), weight)
+        tensor([[[15.]]])
+    """
+    check_tensors(indices, {"features": features, "weight": weight})
+    fits = features.ndim == indices.ndim == 3 and len(features) == len(indices) and indices.shape[2] == 3
+    if not fits or weight.shape != indices.shape:
+        shapes = ", ".join(str(tuple(each.shape)) for each in (features, indices, weight))
+        raise Error(f"features, indices and weight must be (B, C, M), (B, N, 3), (B, N, 3), not {shapes}.")
+    return run_backend(KERNEL, backend, features, indices, weight.detach())
+
+
+class ThreeInterpolateFunction(torch.autograd.Function):
+    """`three_interpolate` under mx_driving's name and with its contract, so that its tests run as they are."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
+        """Returns `three_interpolate(features, indices, weight)`, and keeps what backward needs."""
+        output = three_interpolate(features, indices, weight)
+        ctx.three_interpolate_for_backward = (indices, weight, features.shape[2])
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        """Returns the gradient of the features, and None for the indices and the weight."""
+        indices, weight, size = ctx.three_interpolate_for_backward
+        with torch.enable_grad():  # the operator is linear, so any features give the same gradient
+            features = grad_out.new_zeros(*grad_out.shape[:2], size, requires_grad=True)
+            output = three_interpolate(features, indices, weight.to(grad_out.dtype))
+        (gradient,) = torch.autograd.grad(output, features, grad_out, create_graph=grad_out.requires_grad)
+        return gradient, None, None
 
 
 KERNEL = Kernel(
