@@ -90,11 +90,10 @@ class Call:
         may_seed = any(re.search("random|scipy|Generator", name) for name in self._reach.used)
         if not may_seed:
             return self._function(*self._args, **self._kwargs)
-        if sys.getprofile() is not None:
-            if not isinstance(getattr(sys.getprofile(), "__self__", None), Call):
-                self._problem = "it may seed a generator, which cannot be watched under a profiler"
-                return self._function(*self._args, **self._kwargs)
         outer: Any = sys.getprofile()
+        if outer is not None and not isinstance(getattr(outer, "__self__", None), Call):
+            self._problem = "it may seed a generator, which cannot be watched under a profiler"
+            return self._function(*self._args, **self._kwargs)
         sys.setprofile(self._watch)
         try:
             return self._function(*self._args, **self._kwargs)

@@ -38,7 +38,7 @@ class Unkeyable(Error):
 
 def is_trusted(module: str) -> bool:
     """Returns whether what a module's functions give follows from their arguments and the keyed settings."""
-    return bool(_TRUSTED.fullmatch(module))
+    return module == "nbpkg" or bool(_TRUSTED.fullmatch(module))
 
 
 def is_installed(module: str) -> bool:

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import nbpkg
 from nbpkg import golden_data_cache
-from nbpkg.kernels.checking import reference
 from nbpkg.kernels.golden import store
+from nbpkg.kernels.golden.call import Call
 
 cached = golden_data_cache(__file__)
 
@@ -150,7 +150,7 @@ def test_processes_share_a_folder(folder):
 
 def test_a_sweep_caches_its_references(monkeypatch):
     first = nbpkg.sweep("three_interpolate", grid={"C": [3, 8]})
-    monkeypatch.setattr(reference.ErrorTracker, "__init__", None)
+    monkeypatch.setattr(Call, "run", None)
     assert nbpkg.sweep("three_interpolate", grid={"C": [3, 8]}).table.max_abs_err.equals(
         first.table.max_abs_err
     )

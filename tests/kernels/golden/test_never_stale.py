@@ -85,6 +85,11 @@ KEYED = {
         "t.g()",
         "T.n = 2",
     ),
+    "one of our operators": (
+        "import nbpkg; x = torch.ones(1)",
+        "nbpkg.scatter_max(x, torch.tensor([0]))[0].item()",
+        "x += 1",
+    ),
     "a layer": ("net = torch.nn.Linear(1, 1)", "net(torch.ones(1)).item()", "net.bias.data += 1"),
     "a gradient": ("x = torch.ones(1); x.grad = x + 1", "x.grad.item()", "x.grad += 1"),
     "strides": ("x = torch.ones(2, 2)", "x.stride()", "x = x.T"),
