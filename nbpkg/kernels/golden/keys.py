@@ -289,6 +289,9 @@ class Survey:
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
                 variables[variable] = cell.cell_contents
+        for tally in mentions(code).tallies & variables.keys():
+            if type(variables[tally]) in (int, list, dict):  # a count of calls is no input
+                del variables[tally]
         if self._lenient:  # a list that the function adds to is a log, and differs after any run
             variables = {each: variables[each] for each in variables if each not in mentions(code).appended}
         held = [code, function.__defaults__, function.__kwdefaults__, vars(function)]

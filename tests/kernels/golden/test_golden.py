@@ -155,3 +155,24 @@ def test_a_sweep_caches_its_references(monkeypatch):
         first.table.max_abs_err
     )
     assert not nbpkg.sweep("three_interpolate", grid={"C": [3, 8]}, seed=1).ok
+
+
+def test_a_tally_is_no_input_unless_it_is_read():
+    log, counts, total = [], {"calls": 0}, 0
+
+    @cached
+    def counted(x):
+        nonlocal total
+        log.append(x)
+        counts["calls"] += 1
+        total += 1
+        return x
+
+    @cached
+    def reading(x):
+        log.append(x)
+        return len(log)
+
+    assert [counted(5), counted(5)] == [5, 5] and (log, counts, total) == ([5], {"calls": 1}, 1)
+    with pytest.warns(UserWarning, match="uncached"):
+        assert [reading(5), reading(5)] == [2, 3]
