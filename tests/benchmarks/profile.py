@@ -3,10 +3,12 @@
 from functools import partial
 
 import pandas as pd
+import torch
 
 import nbpkg
 from nbpkg.stepping.loss import Objective
 from tests.benchmarks.peers import allocator_peak, race, seconds
+from tests.stepping.training import plain_loop, training_peak_ratio
 
 MODELS = {
     "Megatron GPT": lambda: nbpkg.example("megatron-gpt"),
@@ -18,7 +20,19 @@ MODELS = {
 }
 
 
-def row(model, inputs):
+def training_peak(build):
+    """Returns the profile's training peak with AdamW, over the allocator's in a real loop."""
+
+    def training():
+        model, inputs = build()
+        optimizer = torch.optim.AdamW(model.parameters())
+        return plain_loop(model, optimizer, inputs, lambda: Objective(None)(model(**inputs)))
+
+    return training_peak_ratio(training)
+
+
+def row(build):
+    model, inputs = build()
     result = nbpkg.profile(model, inputs, device="cpu", repeats=21, progress=False)
     totals = result.totals.iloc[0]
     peak = allocator_peak(model, lambda: Objective(None)(model(**inputs)).backward())
@@ -26,6 +40,7 @@ def row(model, inputs):
         "step ms": totals.step_ms,
         "blocks/step": totals.explained,
         "peak/allocator": totals.peak_bytes / peak,
+        "training peak/allocator": training_peak(build),
         "params/model": result.table.params.sum() / sum(each.numel() for each in model.parameters()),
     }
 
@@ -38,6 +53,6 @@ def cost(layers):
 
 
 if __name__ == "__main__":
-    print(pd.DataFrame({name: row(*build()) for name, build in MODELS.items()}).T.round(3).to_string())
+    print(pd.DataFrame({name: row(build) for name, build in MODELS.items()}).T.round(3).to_string())
     for layers in (32, 320):
         print(f"Profiling {layers} layers, proof included, costs {cost(layers):.1f} steps")
