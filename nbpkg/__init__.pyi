@@ -15,6 +15,9 @@ from nbpkg.kernels.ops.group_points.operator import group_points as group_points
 from nbpkg.kernels.record import Kernel as Kernel
 from nbpkg.kernels.result import Sweep as Sweep
 from nbpkg.kernels.sweep import sweep as sweep
+from nbpkg.kernels.testing import sweep_tests as sweep_tests
+from nbpkg.kernels.timing import time_kernel as time_kernel
+from nbpkg.kernels.timing_result import Timing as Timing
 from nbpkg.loading import load as load
 from nbpkg.numerics.check import precision as precision
 from nbpkg.numerics.result import Precision as Precision

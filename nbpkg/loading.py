@@ -1,7 +1,9 @@
 """`nbpkg.load`. Nothing here imports torch, so a result opens wherever pandas does."""
 
 from nbpkg.errors import Error
+from nbpkg.kernels.journal import is_journal
 from nbpkg.kernels.result import Sweep
+from nbpkg.kernels.timing_result import Timing
 from nbpkg.numerics.result import Precision
 from nbpkg.optimizer.result import Audit
 from nbpkg.planning.result import Plan
@@ -11,9 +13,9 @@ from nbpkg.profiling.result import Profile
 from nbpkg.results import store
 from nbpkg.runtime.files import PathLike, as_path
 
-AnyResult = Profile | Operators | Precision | Plan | Sweep | Audit
+AnyResult = Profile | Operators | Precision | Plan | Sweep | Timing | Audit
 KINDS: dict[str, type[AnyResult]] = {
-    cls._kind: cls for cls in (Profile, Operators, Precision, Plan, Sweep, Audit)
+    cls._kind: cls for cls in (Profile, Operators, Precision, Plan, Sweep, Timing, Audit)
 }
 
 
@@ -21,11 +23,11 @@ def load(path: PathLike) -> AnyResult:
     """Opens a saved result. It needs no device, and runs nothing that the file holds.
 
     Args:
-        path: A file that `.save` wrote, in this release or an earlier one. A `.csv` file is read as the
-            `kernel_details.csv` of Ascend's profiler.
+        path: A file that `.save` wrote, in this release or an earlier one, or the output of a killed sweep.
+            A `.csv` file is read as the `kernel_details.csv` of Ascend's profiler.
 
     Returns:
-        The result as it was saved: a Profile, Precision, Sweep, Plan or Audit, or a table of operators.
+        The result as it was saved: a Profile, Precision, Sweep, Timing, Plan or Audit, or a table of operators.
 
     Example:
         >>> result = nbpkg.sweep("group_points", implementation="torch", grid={"C": [3]})
@@ -34,6 +36,8 @@ def load(path: PathLike) -> AnyResult:
     """
     if as_path(path).suffix.lower() == ".csv":
         return load_operators(path)
+    if is_journal(path):
+        return Sweep._open(path)
     saved = store.read(path)
     if saved.kind not in KINDS:
         raise Error(f"{path} was saved by a newer nbpkg: it holds a {saved.kind}. Upgrade nbpkg.")

@@ -80,7 +80,9 @@ def _sweep_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     _add_device(parser)
     add("kernel", help="a built-in's name, or MODULE:NAME of a Kernel")
-    add("-o", "--out", default="sweep.json", help="where to save the result (default sweep.json)")
+    add(
+        "-o", "--out", default="sweep.json", help="where to keep the rows as they finish (default sweep.json)"
+    )
     add("--implementation", help="a back end's name, or MODULE:FUNCTION")
     add("--grid", **_MANY, type=_axis, metavar="AXIS=A,B", help="by default, the acceptance grid")
     add("--seed", type=int, default=0)
@@ -89,7 +91,7 @@ def _sweep_arguments(parser: argparse.ArgumentParser) -> None:
     add("--deterministic", action="store_true", help="fail a case whose two runs differ")
     add("--isolate", action="store_true", help="survive crashes and hangs")
     add("--timeout", type=float, default=300, help="seconds for one isolated case (default 300)")
-    add("--resume", metavar="FILE", help="an interrupted sweep's result")
+    add("--resume", metavar="FILE", help="the output of a sweep that was interrupted or killed")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -7,12 +7,13 @@ from typing import Any
 
 import nbpkg
 from nbpkg.errors import Error
-from nbpkg.runtime.files import same_file
+from nbpkg.runtime.files import as_path, check_writable, same_file
 
 _TOPIC_WIDTH = 15
 
 
-def _refuse_overwrite(out: str, *others: str | None) -> None:
+def _check_output(out: str, *others: str | None) -> None:
+    check_writable(out)
     if any(other and same_file(out, other) for other in others):
         raise Error(f"This command already uses {out}. Name another file to write.")
 
@@ -42,10 +43,11 @@ def sweep(args: Namespace) -> int:
             isolate=args.isolate,
             timeout=args.timeout,
             resume=args.resume,
+            out=args.out,
         )
         if ranks.index() != 0:
             return 0
-        print(f"Saved {result.save(args.out)}")
+        print(f"Saved {as_path(args.out)}")
     result.assert_ok()
     print(result)
     return 0
@@ -56,9 +58,10 @@ def profile(args: Namespace) -> int:
     from nbpkg.profiling.collectives import measure_collectives
     from nbpkg.runtime import ranks
 
-    _refuse_overwrite(args.out, args.model)
     for_a_plan = Path(args.model).is_file()
     with ranks.joined(args.device) as device:
+        if ranks.index() == 0:
+            _check_output(args.out, args.model)
         options: dict[str, Any] = {
             "device": device,
             "dtype": args.dtype,
@@ -81,9 +84,9 @@ def profile(args: Namespace) -> int:
 
 
 def plan(args: Namespace) -> int:
-    _refuse_overwrite(args.out, args.file, args.profile, args.write_script)
+    _check_output(args.out, args.file, args.profile)
     if args.write_script:
-        _refuse_overwrite(args.write_script, args.file, args.profile)
+        _check_output(args.write_script, args.file, args.profile, args.out)
     result = nbpkg.plan(
         args.file,
         devices=args.devices,

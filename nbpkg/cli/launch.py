@@ -13,6 +13,7 @@ from typing import Literal, cast, overload
 from torch import distributed
 
 from nbpkg.errors import Error, check_count, suggest
+from nbpkg.kernels.journal import is_journal
 from nbpkg.kernels.result import Sweep
 from nbpkg.loading import load
 from nbpkg.profiling.result import Profile
@@ -43,6 +44,7 @@ def launch(command: str, *arguments: object, processes: int, timeout: float = 36
 
     Returns:
         One result for all the ranks: a Profile for "profile", and a Sweep for "sweep".
+        After an interrupt, a sweep that had begun gives the rows so far.
 
     Example:
         >>> words = ["group_points", "--implementation", "torch", "--grid", "C=3,4", "--device", "cpu"]
@@ -76,7 +78,11 @@ def launch(command: str, *arguments: object, processes: int, timeout: float = 36
             )
             stack.callback(end_process, process)
             started.append(process)
-        _wait(started, folder, timeout)
+        try:
+            _wait(started, folder, timeout)
+        except KeyboardInterrupt:
+            if not (folder / "result.json").exists():
+                raise
         return cast(Profile | Sweep, load(folder / "result.json"))
 
 
@@ -105,7 +111,8 @@ def _wait(started: list[subprocess.Popen[bytes]], folder: Path, timeout: float) 
         if time.monotonic() > deadline:
             raise Error(f"The ranks did not finish in {timeout:g} s, and were ended.")
         time.sleep(0.05)
-    if not (folder / "result.json").exists():  # a sweep that is not ok exits with 1, but has a result
+    result = folder / "result.json"
+    if not result.exists() or is_journal(result):  # a sweep that is not ok exits with 1, but has a result
         code, rank = min((code, rank) for rank, code in enumerate(codes) if code is not None)
         last = (folder / str(rank)).read_text(errors="replace").strip().splitlines()[-1:]
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

@@ -50,22 +50,22 @@ class Replay:
     device: str
 
     def __repr__(self) -> str:
-        return f"Replay of {_spelled(self.case)}: {self.status}"
+        return f"Replay of {spelled(self.case)}: {self.status}"
 
     def _repr_html_(self) -> str:
-        parts = [display.note(f"{escape(_spelled(self.case))}, on {display.measured(self.device)}")]
+        parts = [display.note(f"{escape(spelled(self.case))}, on {display.measured(self.device)}")]
         if len(self.worst):
             worst = self.worst.head(5).astype({"position": str})
             parts += [display.paragraph("The worst elements:"), display.table(worst, varying=list(worst))]
         if self.smallest:
-            smallest = escape(_spelled(self.smallest))
+            smallest = escape(spelled(self.smallest))
             parts.append(display.paragraph(f"The smallest failing case found: {smallest}."))
         status = escape(self.status.capitalize())
         verdict = f"{status}: {display.measured(self.message)}" if self.message else f"{status}."
         return display.card(verdict, self.status == "pass", parts)
 
 
-def _spelled(case: Case) -> str:
+def spelled(case: Case) -> str:
     return ", ".join(f"{axis}={cell(value)}" for axis, value in case.items())
 
 
@@ -95,7 +95,7 @@ def request_from(
 
 def replay(request: SweepRequest, point: Mapping[str, Any], shrink: bool) -> Replay:
     checker = request.checker
-    case = _case_at(checker.kernel, point)
+    case = case_at(checker.kernel, point)
     with request.checking() as check:
         row = check(case)
         try:
@@ -120,7 +120,7 @@ def replay(request: SweepRequest, point: Mapping[str, Any], shrink: bool) -> Rep
     )
 
 
-def _case_at(kernel: Kernel, point: Mapping[str, Any]) -> Case:
+def case_at(kernel: Kernel, point: Mapping[str, Any]) -> Case:
     """Returns the case with the values that the kernel was given, which a table holds as numbers or text."""
     axes, grid = axes_of(kernel), {}
     for axis, value in point.items():

@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from html import escape
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
 from nbpkg.errors import Error
-from nbpkg.kernels import views
+from nbpkg.kernels import changes, journal, views
 from nbpkg.kernels.columns import COLUMNS, MEASURES, STATUSES, measure_columns
 from nbpkg.kernels.explain import common_ground
-from nbpkg.results import display
+from nbpkg.results import display, store
 from nbpkg.results.base import Result, typed_table
 from nbpkg.results.origin import Provenance
+from nbpkg.runtime.files import PathLike
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +34,7 @@ class SweepMeta(Provenance):
     implementation: str  # the name of the back end or of the function
     backend: str | None  # None for a function
     code: str  # a digest of the implementation, the reference and the maker of inputs
+    record: str  # a digest of what the Kernel states about a case; older files have none
     accumulate: str
     rules: list[str]
     deterministic: bool
@@ -55,12 +58,22 @@ class Sweep(Result):
     meta: SweepMeta
 
     @classmethod
-    def _from_rows(cls, rows: list[dict[str, Any]], meta: SweepMeta, request: "SweepRequest") -> "Sweep":
+    def _from_rows(
+        cls, rows: list[dict[str, Any]], meta: SweepMeta, request: "SweepRequest | None"
+    ) -> "Sweep":
         measures = dict.fromkeys(measure_columns(meta["axes"]).values(), "float64")
         columns = COLUMNS | measures | dict.fromkeys(meta["rules"], "str")
         result = cls({"table": typed_table(rows, meta["axes"], columns)}, meta)
         result._request = request
         return result
+
+    @classmethod
+    def _open(cls, path: PathLike, saved: store.Saved | None = None) -> "Sweep":
+        if saved is None and journal.is_journal(path):
+            rows, meta = journal.read(path)
+            with store.damage_in(path):
+                saved = store.Saved(cls._kind, cls._from_rows(rows, meta, None)._tables, meta)
+        return super()._open(path, saved)
 
     @property
     def failures(self) -> pd.DataFrame:
@@ -113,7 +126,57 @@ class Sweep(Result):
         Returns:
             The case's inputs, its worst elements, and the smallest case found that fails like it.
         """
-        from nbpkg.kernels.replay import replay, request_from
+        from nbpkg.kernels.replay import replay
+
+        return replay(self._asked(implementation, kernel, device), self._point(case), shrink)
+
+    def export(
+        self,
+        folder: PathLike,
+        case: "int | Mapping[str, Any] | pd.Series | None" = None,
+        *,
+        implementation: "str | Function | None" = None,
+        kernel: "Kernel | None" = None,
+        device: "str | torch.device | None" = None,
+    ) -> Path:
+        """Writes a failing case for someone who has no nbpkg: its tensors, and a script that reproduces it.
+
+        Args:
+            folder: A new or an empty folder.
+            case: A row of the table, its index, or axis values, such as a replay's `smallest`.
+                By default the first failure.
+            implementation: A loaded sweep needs it again, unless it was a back end.
+            kernel: A loaded sweep needs it again, unless it is built in.
+            device: Another one to run the case on.
+
+        Returns:
+            The folder, which holds `case.safetensors` and `reproduce.py`.
+        """
+        from nbpkg.kernels.export import export
+
+        return export(self._asked(implementation, kernel, device), self._point(case), folder)
+
+    def compare(self, other: Result) -> pd.DataFrame:
+        """Returns this sweep beside a later one, whose columns end in `_other`.
+
+        `change` says what became of each case: "regressed", "fixed", "still passing", "still failing",
+        "no longer judged", "newly passing", "newly failing", "still unjudged" or "unpaired". Sweeps of two kernels
+        are refused. With other seeds or standards it warns, and a case that differs is "not comparable".
+        """
+        comparable = isinstance(other, Sweep) and changes.same_question(self.meta, other.meta)
+        both = super().compare(other)
+        pairs = zip(both.status, both.status_other, strict=True)
+        column = "change_" if "change" in both else "change"  # an axis may have the name
+        return both.assign(**{column: [changes.change(*pair, comparable) for pair in pairs]})
+
+    def _asked(
+        self,
+        implementation: "str | Function | None",
+        kernel: "Kernel | None",
+        device: "str | torch.device | None",
+    ) -> "SweepRequest":
+        """Returns what this sweep was asked, with whatever is given in place of its own."""
+        from nbpkg.kernels.replay import request_from
 
         request = self._request
         if request is None or implementation or kernel or device:
@@ -121,13 +184,13 @@ class Sweep(Result):
                 kernel = kernel or request.checker.kernel
                 implementation = implementation or request.backend or request.checker.implementation
             request = request_from(self.meta, kernel, implementation, device or self.meta["device"])
-        return replay(request, self._point(case), shrink)
+        return request
 
     def _point(self, case: Any) -> dict[str, Any]:
         """Returns the axis values that the argument of `replay` stands for."""
         if case is None:
             if self.failures.empty:
-                raise Error("No case failed. Say which one to replay, by its index in the table.")
+                raise Error("No case failed. Say which one you mean, by its index in the table.")
             case = self.failures.index[0]
         if isinstance(case, Integral) and case in self.table.index:
             case = self.table.loc[[case]].to_dict("records")[0]

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
 
 import torch
 
 from nbpkg.errors import Error
+from nbpkg.kernels import journal
 from nbpkg.kernels.cases import Case, Grid, axes_of, cases_of, identity
 from nbpkg.kernels.golden.keys import code_digest
+from nbpkg.kernels.journal import Cells
 from nbpkg.kernels.record import Function, Kernel
 from nbpkg.kernels.request import SweepRequest
 from nbpkg.kernels.result import Sweep, SweepMeta
@@ -16,7 +18,7 @@ from nbpkg.results.grid import cell
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime import ranks
-from nbpkg.runtime.files import PathLike
+from nbpkg.runtime.files import PathLike, as_path, check_writable
 
 # What must not change between a sweep and its resumption.
 _SETTINGS = (
@@ -24,6 +26,7 @@ _SETTINGS = (
     "implementation",
     "backend",
     "code",
+    "record",
     "device",
     "seed",
     "accumulate",
@@ -31,6 +34,7 @@ _SETTINGS = (
     "deterministic",
     "axes",
 )
+_NO_PART_OF_A_CASE = ("axes", "backends", "corners", "directions")  # of a Kernel's fields
 
 
 def sweep(
@@ -46,12 +50,13 @@ def sweep(
     isolate: bool = False,
     timeout: float = 300,
     resume: Sweep | PathLike | None = None,
+    out: PathLike | None = None,
     progress: bool = True,
 ) -> Sweep:
     """Checks an operator against a float64 reference on the CPU, case by case.
 
     Args:
-        kernel: "group_points", "three_interpolate", "scatter_max", or a Kernel.
+        kernel: A built-in's name, such as "group_points", or a Kernel.
         implementation: A back end's name, or any differentiable function with the operator's signature.
         grid: Axes and their values, or a list of such grids. An axis left out takes its plain default.
             With no grid, the kernel's acceptance grid.
@@ -63,6 +68,7 @@ def sweep(
         isolate: Run in another process, so that a crash or a hang is a row like any other.
         timeout: With `isolate`, the seconds that one case may take.
         resume: An earlier result of this same sweep, or its file. Its rows are kept and not run again.
+        out: A file to save the result in. It gets each row at once, and so keeps them if the process is killed.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -87,41 +93,64 @@ def sweep(
         timeout=timeout,
     )
     earlier = resume if resume is None or isinstance(resume, Sweep) else Sweep._open(resume)
-    return _run(request, cases_of(request.checker.kernel, grid), earlier, progress)
+    return _run(request, cases_of(request.checker.kernel, grid), earlier, out, progress)
 
 
-def _run(request: SweepRequest, cases: list[Case], earlier: Sweep | None, progress: bool) -> Sweep:
+def _run(
+    request: SweepRequest, cases: list[Case], earlier: Sweep | None, out: PathLike | None, progress: bool
+) -> Sweep:
     meta = _describe(request, cases)
-    done = {} if earlier is None else _rows_to_keep(earlier, meta)
-    mine = cases[ranks.index() :: ranks.count()]
+    done = {} if earlier is None else _rows_to_keep(earlier, meta, cases)
+    target = None if out is None else _begin_journal(out, meta, done)
+    mine = range(ranks.index(), len(cases), ranks.count())
     with (
         suppress(KeyboardInterrupt),
         progress_bar(len(mine), f"sweeping {meta['kernel']}", "case", progress) as bar,
         request.checking() as check,
     ):
-        for case in mine:
-            if identity(case) not in done:
-                done[identity(case)] = check(case).cells(meta["axes"])
+        for number in mine:
+            if number not in done:
+                done[number] = check(cases[number]).cells(meta["axes"]) | _cells(cases[number])
+                if target:
+                    journal.append(target, number, done[number])
             bar.update()
-    done = {key: row for part in ranks.gather(done) for key, row in part.items()}
-    rows = []
-    for case in cases:
-        if identity(case) in done:
-            rows.append(done[identity(case)] | {axis: cell(value) for axis, value in case.items()})
+    done = {number: row for part in ranks.gather(done) for number, row in part.items()}
     meta.update(provenance(request.checker.device, request.checker.seed))  # a back end may have loaded more
-    meta["interrupted"] = len(rows) < len(cases)
-    return Sweep._from_rows(rows, meta, request)
+    meta["interrupted"] = len(done) < len(cases)
+    result = Sweep._from_rows([done[number] for number in sorted(done)], meta, request)
+    if target and ranks.index() == 0:
+        result.save(target)
+    return result
+
+
+def _cells(case: Case) -> Cells:
+    return {axis: cell(value) for axis, value in case.items()}
+
+
+def _begin_journal(out: PathLike, meta: SweepMeta, done: dict[int, Cells]) -> Path | None:
+    """Has the first rank begin the journal. Returns its path, or None on a machine that cannot see it."""
+    heading = ""
+    if ranks.index() == 0:
+        check_writable(out)
+        heading = journal.begin(out, meta, done)
+    return as_path(out).resolve() if journal.starts_with(out, ranks.gather(heading)[0]) else None
+
+
+def name_of(function: Function) -> str:
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _describe(request: SweepRequest, cases: list[Case]) -> SweepMeta:
     """Returns the `meta` of a sweep that is about to start."""
     checker, function = request.checker, request.checker.implementation
+    stated = {name: value for name, value in vars(checker.kernel).items() if name not in _NO_PART_OF_A_CASE}
     return {
         **provenance(checker.device, checker.seed),
         "kernel": checker.kernel.name,
-        "implementation": request.backend or getattr(function, "__name__", type(function).__name__),
+        "implementation": request.backend or name_of(function),
         "backend": request.backend,
         "code": code_digest([function, checker.kernel.reference, checker.kernel.inputs]),
+        "record": code_digest(stated),
         "accumulate": checker.accumulate,
         "rules": list(checker.rules),
         "deterministic": checker.deterministic,
@@ -132,13 +161,18 @@ def _describe(request: SweepRequest, cases: list[Case]) -> SweepMeta:
     }
 
 
-def _rows_to_keep(earlier: Sweep, meta: SweepMeta) -> dict[str, dict[str, Any]]:
-    """Returns an earlier sweep's rows by the identity of their cases, and refuses one with other settings."""
+def _rows_to_keep(earlier: Sweep, meta: SweepMeta, cases: list[Case]) -> dict[int, Cells]:
+    """Returns an earlier sweep's rows by the numbers of their cases, and refuses one with other settings."""
     before, now = _settings(earlier.meta), _settings(meta)
-    if changed := [name for name in _SETTINGS if before[name] != now[name]]:
+    if changed := [name for name in _SETTINGS if before.get(name) != now[name]]:
         raise Error(f"That sweep cannot be resumed, as its {changed[0]} was not this one's. Start afresh.")
-    rows = earlier.table.to_dict("records")
-    return {identity({axis: row[axis] for axis in meta["axes"]}): row for row in rows}
+    table = earlier.table.astype(object).where(earlier.table.notna(), None)
+    rows = {identity({axis: row[axis] for axis in meta["axes"]}): row for row in table.to_dict("records")}
+    return {
+        number: rows[key] | _cells(case)
+        for number, case in enumerate(cases)
+        if (key := identity(case)) in rows
+    }
 
 
 def _settings(meta: SweepMeta) -> Mapping[str, object]:

@@ -1,6 +1,8 @@
 """Reading files up to a limit, and writing them so that a failure leaves the old one whole."""
 
 import os
+import stat
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -46,6 +48,21 @@ def replacing(path: PathLike) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def check_writable(path: PathLike) -> None:
+    """Refuses a path that a result could not be saved at, before the work that would be lost. It leaves no file."""
+    try:
+        with suppress(FileNotFoundError):
+            if not stat.S_ISREG(as_path(path).stat().st_mode):
+                raise Error(f"Cannot write {path}: it is a folder or a device, not a file.")
+            if not os.access(as_path(path), os.W_OK):
+                raise Error(f"Cannot write {path}: it is read-only.")
+        folder = next(parent for parent in as_path(path).resolve().parents if parent.exists())
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
+            trial.write(b"\n")
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def write_text(path: PathLike, text: str) -> Path:

@@ -1,0 +1,212 @@
+"""One failing case as a folder, for someone who has no nbpkg. `reproduce.py` is the script that goes into it."""
+
+import json
+import math
+import pkgutil
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from nbpkg.errors import Error, describe
+from nbpkg.kernels import reproduce
+from nbpkg.kernels.cases import Case
+from nbpkg.kernels.checking import stated
+from nbpkg.kernels.checking.check import Checker, _slots
+from nbpkg.kernels.checking.reference import Expected
+from nbpkg.kernels.checking.sample import Sample
+from nbpkg.kernels.record import GRADIENT, Function
+from nbpkg.kernels.replay import case_at, spelled
+from nbpkg.kernels.request import SweepRequest
+from nbpkg.results.provenance import provenance
+from nbpkg.results.sharing import without_paths
+from nbpkg.runtime import devices
+from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.files import PathLike, as_path, check_writable, replacing
+
+_SCRIPT, _CASE, _TENSORS = "reproduce.py", "case.json", "case.safetensors"
+
+
+def export(request: SweepRequest, point: Mapping[str, Any], folder: PathLike) -> Path:
+    checker, target = request.checker, as_path(folder)
+    case = case_at(checker.kernel, point)
+    subject = without_paths(f"{checker.kernel.name}, seed {checker.seed}, with {spelled(case)}")
+    script = Path(reproduce.__file__).read_bytes()
+    check_writable(target / _CASE)
+    _refuse_other_content(target, subject, script)
+    saved: dict[str, Tensor] = {}
+    with request.checking() as check, devices.selected(checker.device), torch.inference_mode(False):
+        row = check(case)
+        if row.status not in ("fail", "error"):
+            raise Error(f"That case's status is now {row.status!r}, so there is no failure to export.")
+        try:
+            sample = checker.sample(case)
+            call = _call(checker, case, sample, saved)
+            runs = _runs(checker, case, sample) if row.status == "fail" else []  # an error may be a crash
+            results = list(_results(checker, case, sample, runs, saved))
+        except Exception as error:
+            raise Error(f"That case cannot be exported: {describe(error)}") from error
+    description = {
+        "case": subject,
+        "found": f"{row.status}: {without_paths(row.message)}",
+        "found_with": provenance(checker.device, checker.seed),
+        "implementation": _importable_name(checker.implementation),
+        "device": checker.device.type,
+        "deterministic": checker.deterministic,
+        **call,
+        "results": results,
+        "complex": [name for name, tensor in saved.items() if tensor.is_complex()],  # saved as pairs of reals
+    }
+    lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in description.items())
+    with (
+        replacing(target / _SCRIPT) as script_draft,
+        replacing(target / _TENSORS) as tensors_draft,
+        replacing(target / _CASE) as case_draft,
+    ):
+        script_draft.write_bytes(script)
+        tensors_draft.write_bytes(save({name: _storable(tensor) for name, tensor in saved.items()}))
+        case_draft.write_text(f"{{\n{lines}\n}}\n")
+    return target
+
+
+def _refuse_other_content(folder: Path, subject: str, script: bytes) -> None:
+    """Lets through only a new folder, an empty one, or one with just an unedited export of this same case."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        names = {each.name for each in folder.iterdir()} if folder.exists() else set()
+        if not names:
+            return
+        ours = names == {_SCRIPT, _CASE, _TENSORS} and (folder / _SCRIPT).read_bytes() == script
+        if ours and json.loads((folder / _CASE).read_text())["case"] == subject:
+            return
+    raise Error(f"{folder} has other content. Name a new or an empty folder.")
+
+
+def _call(checker: Checker, case: Case, sample: Sample, saved: dict[str, Tensor]) -> dict[str, Any]:
+    """Describes the call, and adds to `saved` the whole buffer of each tensor that goes into it."""
+    placed, overwrites = checker.on_device(case, sample), checker.kernel.overwrites
+    inputs = [f"argument {name}" for name in sample.arguments.names]
+    incoming = [f"incoming gradient {number}" for number in range(len(placed.gradients))]
+    writable = [inputs[place] for place in sample.arguments.places(overwrites)]
+    if GRADIENT in overwrites:
+        writable += incoming
+    tensors = {}
+    for name, tensor in zip(inputs + incoming, placed.tensors + placed.gradients, strict=True):
+        count = tensor.untyped_storage().nbytes() // tensor.element_size()
+        is_all_of_it = tensor.is_contiguous() and count == tensor.numel()
+        buffer = tensor if is_all_of_it else tensor.as_strided([count], [1], 0)
+        saved[name] = buffer.detach().to(CPU, copy=True)
+        view = [tensor.shape, tensor.stride(), tensor.storage_offset()]
+        tensors[name] = {"view": view, "writable": name in writable}
+    names = iter(inputs)
+    values = {key: _encoded(value, names) for key, value in sample.arguments.values.items()}
+    return {
+        "arguments": [value for key, value in values.items() if isinstance(key, int)],
+        "keywords": {"dict": [[key, value] for key, value in values.items() if isinstance(key, str)]},
+        "tensors": tensors,
+        "outputs": [each is not None for each in sample.outputs],
+        "written": [inputs[place] for place in sample.written],
+        "gradients_of": [inputs[place] for place in sample.wanted or ()],
+        "incoming": incoming,
+    }
+
+
+def _encoded(value: Any, names: Iterator[str]) -> Any:
+    """Returns an argument as `reproduce.decoded` reads it. Each tensor takes the next name."""
+    if isinstance(value, Tensor):
+        return {"tensor": next(names)}
+    if isinstance(value, np.generic):
+        value = value.item()
+    kind = type(value)  # a subclass, such as an enum or a named tuple, would not arrive as what it is
+    if kind is complex or (kind is float and not math.isfinite(value)):
+        return {kind.__name__: repr(value)}
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is list:
+        return [_encoded(each, names) for each in value]
+    if kind in (tuple, torch.Size):
+        return {"tuple": _encoded(list(value), names)}
+    if kind is dict:
+        return {"dict": _encoded([list(pair) for pair in value.items()], names)}
+    if kind is slice:
+        return {"slice": _encoded([value.start, value.stop, value.step], names)}
+    if value is ...:
+        return {"ellipsis": None}
+    if kind in (torch.dtype, torch.memory_format, torch.layout):
+        return {"torch": str(value).removeprefix("torch.")}
+    if kind is torch.device:
+        return {"device": str(value)}
+    raise Error(f"an argument is a {kind.__name__}, which cannot be saved as plain data.")
+
+
+def _runs(checker: Checker, case: Case, sample: Sample) -> list[list[Tensor | None]]:
+    """Returns the results of two calls, or of as many as give any. What a call spoils is a sample of its own."""
+    runs = []
+    with suppress(Exception), torch.enable_grad():
+        for _ in range(2):
+            results = checker.on_device(case, checker.sample(case)).run(checker.implementation).results
+            runs.append([each if each is None else each.detach().to(CPU, copy=True) for each in results])
+    return runs
+
+
+def _results(
+    checker: Checker, case: Case, sample: Sample, runs: list[list[Tensor | None]], saved: dict[str, Tensor]
+) -> Iterator[dict[str, Any]]:
+    """Describes each tensor to compare, and adds to `saved` what was expected, what was allowed and what came."""
+    kernel = checker.kernel
+    for number, (slot, expected) in enumerate(
+        zip(_slots(sample), checker.expected(case, sample), strict=True)
+    ):
+        name, exact = slot.name, expected.value
+        spec = {"name": name, "shape": list(exact.shape), "dtype": str(slot.dtype), "problem": ""}
+        for got in [run[number] for run in runs]:
+            if got is not None and not spec["problem"]:
+                saved[f"got: {name}"] = got
+                spec["problem"] = without_paths(checker._judge(sample, slot, got, expected).problem)
+        is_tied = slot.output in kernel.ties or bool(kernel.ties and sample.wanted)
+        spec["decisive"] = not (is_tied or kernel.compare)  # or a result beyond the limits may yet be right
+        saved[f"expected: {name}"] = exact
+        tolerance = stated.tolerance_for(kernel, slot.dtype)
+        spec["limits"], saved[f"allowed: {name}"] = _limits(expected, slot.dtype, tolerance)
+        got = saved.get(f"got: {name}")
+        fits = got is not None and got.shape == exact.shape and got.dtype == slot.dtype
+        if spec["problem"] and fits and not reproduce.fault_in(saved[f"got: {name}"], spec, saved):
+            # These limits would let the fault through, so only the exact value can be called right.
+            spec["limits"], saved[f"allowed: {name}"] = _limits(expected, slot.dtype, (0, 0))
+            spec["decisive"] = False
+        yield spec
+
+
+def _limits(expected: Expected, dtype: torch.dtype, tolerance: tuple[float, float] | None) -> Any:
+    exact = expected.value
+    if tolerance:
+        return {}, tolerance[1] + tolerance[0] * exact.double().abs().nan_to_num(0, 0)
+    if expected.bound is None:
+        return {}, torch.zeros(())
+    low, high = ((exact + sign * expected.bound).to(dtype) for sign in (-1, 1))
+    return {}, torch.maximum(high - exact, exact - low)
+
+
+def _importable_name(function: Function) -> str | None:
+    """Returns `module:name` for a function that can be imported by name, unless it is nbpkg's or a notebook's."""
+    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    if isinstance(owner, type):  # such as the `apply` of an autograd function
+        module, name = owner.__module__, f"{owner.__qualname__}.{name}"
+    else:
+        module = getattr(function, "__module__", None) or "__main__"
+    if module.partition(".")[0] in ("__main__", "nbpkg"):
+        return None
+    for path in (name, getattr(function, "__qualname__", name)):
+        with suppress(ImportError, AttributeError, ValueError):
+            if pkgutil.resolve_name(f"{module}:{path}") == function:
+                return f"{module}:{path}"
+    return None
+
+
+def _storable(tensor: Tensor) -> Tensor:
+    plain = tensor.resolve_conj().clone(memory_format=torch.contiguous_format)
+    return torch.view_as_real(plain) if plain.is_complex() else plain

@@ -1,0 +1,172 @@
+"""Runs a kernel on one case that it got wrong. It needs torch and safetensors, and nothing else.
+
+    python reproduce.py my_module:my_function [--device npu]
+
+Plug in your kernel by naming it as above. Its module may lie in this folder, in the current one or on PYTHONPATH.
+Without a name, the "implementation" in case.json is used. That file also says what was wrong, and gives the arguments.
+For a backward case the function must be differentiable, as the `apply` of a torch.autograd.Function is.
+
+The exit code is 1 while the kernel is wrong, 0 once it is right on this case, and 2 if this script cannot tell.
+"""
+
+import argparse
+import json
+import pkgutil
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+RIGHT, WRONG, CANNOT_TELL = 0, 1, 2
+Tensors = dict[str, torch.Tensor]
+
+
+def decoded(value: Any, tensors: Tensors) -> Any:
+    """Returns an argument of case.json, in which whatever JSON lacks is written as {kind: content}."""
+    if isinstance(value, list):
+        return [decoded(each, tensors) for each in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    makers: dict[str, Any] = {
+        "tensor": tensors.get,
+        "tuple": tuple,
+        "dict": dict,
+        "float": float,
+        "complex": complex,
+        "slice": lambda parts: slice(*parts),
+        "ellipsis": lambda _: ...,
+        "torch": lambda name: getattr(torch, name),
+        "device": torch.device,
+    }
+    return makers[kind](decoded(content, tensors))
+
+
+def flat(value: Any) -> list[Any]:
+    if isinstance(value, dict | list | tuple):
+        return [
+            leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in flat(each)
+        ]
+    return [value if value is None else torch.as_tensor(value)]
+
+
+def same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
+def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple[list[Any], list[str]]:
+    """Calls the kernel. Returns the tensors to compare, and what it wrote to that it should have left alone."""
+    buffers, leaves, given = {}, {}, {}
+    for name, spec in case["tensors"].items():  # each is a view of a buffer, which may have padding
+        buffers[name] = saved[name].to(device, copy=True).flatten()
+        whole = buffers[name].detach().requires_grad_(name in case["gradients_of"] and spec["writable"])
+        if whole.requires_grad:  # nothing may write to a leaf
+            buffers[name] = whole.clone()
+        given[name] = buffers[name].as_strided(*spec["view"])
+        leaves[name] = (
+            whole if whole.requires_grad else given[name].requires_grad_(name in case["gradients_of"])
+        )
+    outputs = flat(kernel(*decoded(case["arguments"], given), **decoded(case["keywords"], given)))
+    present = [each is not None for each in outputs]
+    if present != case["outputs"] and any(present + case["outputs"]):
+        raise ValueError(
+            f"Which outputs are tensors, and not None, is {present}. It should be {case['outputs']}."
+        )
+    results = [each for each in outputs if each is not None] + [given[name] for name in case["written"]]
+    if case["gradients_of"]:
+        inexact = [each for each in results if each.is_floating_point() or each.is_complex()]
+        pairs = [(each, given[name]) for each, name in zip(inexact, case["incoming"], strict=True)]
+        used, incoming = zip(*[pair for pair in pairs if pair[0].requires_grad] or pairs, strict=True)
+        names = case["gradients_of"]
+        found = torch.autograd.grad(used, [leaves[name] for name in names], incoming, materialize_grads=True)
+        results = [
+            each.as_strided(*case["tensors"][name]["view"]) if case["tensors"][name]["writable"] else each
+            for name, each in zip(names, found, strict=True)
+        ]
+    faults = [
+        f"a result lies on {each.device}" for each in results if each.device.type != device.split(":")[0]
+    ]
+    for name, spec in case["tensors"].items():
+        before, after = saved[name].flatten().clone(), buffers[name].detach().cpu()
+        if spec["writable"]:
+            untouched = torch.ones(len(before), dtype=torch.bool)
+            untouched.as_strided(*spec["view"]).fill_(False)
+            before, after = before[untouched], after[untouched]
+        if not same(before, after):
+            faults.append(f"the kernel wrote where it may not, in or around {name}")
+    return [each.detach().to("cpu", copy=True) for each in results], faults
+
+
+def fault_in(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> str:
+    """Returns how a result is beyond its limits, or nothing."""
+    exact, allowed = saved[f"expected: {spec['name']}"], saved.get(f"allowed: {spec['name']}")
+    rounded = exact.to(got.dtype)
+    good = (got == rounded) | (got.isnan() & exact.isnan())
+    if allowed is not None:
+        good |= (got.to(torch.promote_types(exact.dtype, torch.float64)) - exact).abs() <= allowed
+    if not good.all():
+        at = tuple((~good).nonzero()[0].tolist())
+        first = f"at {at} it is {got[at].item()}, not {exact[at].item()}"
+        return f"is wrong in {int((~good).sum())} of {got.numel()} elements: {first}"
+    return ""
+
+
+def judged(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> tuple[int, str]:
+    name = spec["name"]
+    if (list(got.shape), str(got.dtype)) != (spec["shape"], spec["dtype"]):
+        return WRONG, f"{name} is {got.dtype} {list(got.shape)}, not {spec['dtype']} {spec['shape']}"
+    fault, earlier = fault_in(got, spec, saved), saved.get(f"got: {name}")
+    if earlier is not None and earlier.dtype == got.dtype and same(got, earlier):
+        return (WRONG, spec["problem"]) if spec["problem"] else (RIGHT, "")
+    if fault and not spec["decisive"]:
+        return (
+            CANNOT_TELL,
+            f"{name} {fault}, which its sender's own comparison may accept: send it back to check",
+        )
+    return (WRONG, f"{name} {fault}") if fault else (RIGHT, "")
+
+
+def main() -> int:
+    folder = Path(__file__).parent
+    case = json.loads((folder / "case.json").read_text(encoding="utf-8"))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("kernel", nargs="?", default=case["implementation"], help="MODULE:FUNCTION")
+    parser.add_argument("--device", default=case["device"])
+    args = parser.parse_args()
+    if not args.kernel:
+        parser.error("name your kernel, as in: python reproduce.py my_module:my_function")
+    sys.path.append("")
+    try:
+        if args.device.startswith("npu"):
+            import torch_npu  # noqa: F401
+        torch.empty(0, device=args.device)
+        kernel = pkgutil.resolve_name(args.kernel)
+        saved = load_file(folder / "case.safetensors")
+    except Exception as error:
+        parser.error(f"cannot start {args.kernel} on {args.device}: {error!r}")
+    for name in case["complex"]:
+        saved[name] = torch.view_as_complex(saved[name])
+    try:  # twice, since a kernel may go wrong on what its first call left behind
+        (first, faults), (second, more) = (run(kernel, case, saved, args.device) for _ in range(2))
+    except (Exception, SystemExit):
+        traceback.print_exc()
+        return WRONG
+    if case["deterministic"] and not all(map(same, first, second)):
+        faults.append("two runs differ")
+    findings = {(WRONG, fault) for fault in faults + more}
+    findings |= {
+        judged(got, spec, saved) for got, spec in zip(first + second, case["results"] * 2, strict=True)
+    }
+    for code, word in [(WRONG, "Wrong"), (CANNOT_TELL, "Cannot tell")]:
+        if texts := sorted(text for found, text in findings if found == code):
+            print(f"{word}: {'; '.join(texts)}.")
+            return code
+    print("Right on this case.")
+    return RIGHT
+
+
+if __name__ == "__main__":
+    sys.exit(main())

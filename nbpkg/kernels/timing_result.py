@@ -1,0 +1,185 @@
+"""What `nbpkg.time_kernel` returns."""
+
+import textwrap
+from collections import Counter
+from typing import TYPE_CHECKING, ClassVar
+
+import pandas as pd
+
+from nbpkg.errors import Error
+from nbpkg.kernels import changes
+from nbpkg.kernels.columns import STATUSES
+from nbpkg.results import display, plots
+from nbpkg.results.base import Result
+from nbpkg.results.grid import at
+from nbpkg.results.origin import Provenance
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from nbpkg.results.explorer import Explorer
+
+COLUMNS = {
+    "implementation": "str",
+    "status": "str",
+    "time_ms": "float64",  # the median
+    "spread_ms": "float64",  # between the quartiles
+    "relative": "float64",  # to the case's fastest; only for a pass, of an implementation that is nowhere wrong
+    "message": "str",
+}
+SAMPLE_COLUMNS = {"implementation": "str", "turn": "int64", "time_ms": "float64"}
+_LEAST_GAP = 0.05  # medians closer than this share are a tie, however small their spreads
+_MAX_CASES = 24  # that a plot shows
+
+
+class TimingMeta(Provenance):
+    """What was timed, and how."""
+
+    kernel: str
+    implementations: list[str]
+    axes: list[str]
+    accumulate: str
+    repeats: int
+    warmup: int
+    cases: int  # as asked for, whether or not they were reached
+    interrupted: bool
+
+
+class Timing(Result):
+    """Implementations side by side. `table` has a row for each case and implementation."""
+
+    _kind = "timing"
+    _columns: ClassVar = {"table": COLUMNS, "samples": SAMPLE_COLUMNS}
+    _compared = ("status", "time_ms", "spread_ms")
+    meta: TimingMeta
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """Every timed call."""
+        return self._tables["samples"]
+
+    def compare(self, other: Result) -> pd.DataFrame:
+        """Returns this timing beside another of the same kernel, whose columns end in `_other`."""
+        if isinstance(other, Timing):
+            changes.same_question(self.meta, other.meta)
+        return super().compare(other)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws each median, and a line between its quartiles. What did not pass is a cross, with its status."""
+        if self.samples.empty:
+            raise Error("Nothing was timed, so there is nothing to plot.")
+        names, cases = self.meta["implementations"], self._cases()
+        shown = cases[:_MAX_CASES]
+        ax = plots.canvas(ax, 1.5 + len(shown) * (0.15 + 0.15 * len(names)))
+        for number, name in enumerate(names):
+            colour = plots.PALETTE[number % len(plots.PALETTE)]
+            wrong = self._wrong().get(name)
+            label = f"{name} (wrong in {display.plural(wrong, 'case')})" if wrong else name
+            ax.plot([], [], "o", color=colour, label=plots.plain(label))
+            for place, rows in enumerate(shown):
+                self._draw(ax, rows.iloc[number], place + 0.1 + 0.8 * (number + 0.5) / len(names), colour)
+        ax.set(xscale="log", ylim=(len(shown), 0), xmargin=0.12)
+        ax.set_yticks([place + 0.5 for place in range(len(shown))], [self._label(rows) for rows in shown])
+        for place in range(1, len(shown)):
+            ax.axhline(place, color="#dddddd", linewidth=0.8)
+        ax.grid(axis="x", which="both", color="#f0f0f0")
+        ax.tick_params(axis="y", length=0, labelsize=9)
+        which = f"the first {len(shown)} of {len(cases):,} cases" if len(shown) < len(cases) else ""
+        title = f"{self.meta['kernel']}: time of a call"
+        return plots.finish(ax, title, "median and quartiles (ms)", which, self.meta)
+
+    def _draw(self, ax: "Axes", row: pd.Series, y: float, colour: str) -> None:
+        if pd.isna(row.time_ms):
+            ax.text(
+                0.01, y, row.status, transform=ax.get_yaxis_transform(), color=colour, size=8, va="center"
+            )
+            return
+        times = self.samples.time_ms[at(self.samples, row[self._keys()])]
+        low, high = times.quantile([0.25, 0.75])
+        ax.plot([low, high], [y, y], color=colour)
+        ax.plot(row.time_ms, y, "o" if row.status == "pass" else "x", color=colour, markersize=5)
+        if row.status != "pass":
+            ax.annotate(row.status, (high, y), (6, 0), textcoords="offset points", size=8, va="center")
+
+    def explore(self) -> "Explorer":
+        """Returns a widget that lists the times of one implementation, or of all."""
+        from nbpkg.results.explorer import choice, table_explorer
+
+        def rows(name: str | None) -> pd.DataFrame:
+            return self._shown() if name is None else self._shown()[self.table.implementation == name]
+
+        names = [("all", None), *((name, name) for name in self.meta["implementations"])]
+        title = f"Explorer of {self.meta['kernel']}'s timing"
+        return table_explorer(title, rows, self.meta, "relative", name=choice("Implementation", names))
+
+    def _keys(self) -> list[str]:
+        return [*self.meta["axes"], "implementation"]
+
+    def _cases(self) -> list[pd.DataFrame]:
+        """Returns the rows of each case."""
+        step = len(self.meta["implementations"])
+        return [self.table.iloc[start : start + step] for start in range(0, len(self.table), step)]
+
+    def _varied(self) -> list[str]:
+        return [axis for axis in self.meta["axes"] if self.table[axis].nunique() > 1]
+
+    def _label(self, rows: pd.DataFrame) -> str:
+        words = [f"{axis}={rows[axis].iloc[0]}" for axis in self._varied() or self.meta["axes"]]
+        return plots.plain(textwrap.fill(", ".join(words), 36))
+
+    def _shown(self) -> pd.DataFrame:
+        return self.table[[*self._varied(), *COLUMNS]]
+
+    def _wrong(self) -> dict[str, int]:
+        """Returns how many cases each implementation gets wrong, if it gets any."""
+        return self.table.implementation[self.table.status.isin(["fail", "error"])].value_counts().to_dict()
+
+    def _verdict(self) -> tuple[str, bool]:
+        names = self.meta["implementations"]
+        cases = display.plural(len(self.table) // len(names), "case")
+        sentences = [f"{self.meta['kernel']}: {display.plural(len(names), 'implementation')} on {cases}."]
+        for name in names:
+            counts = self.table.status[self.table.implementation == name].value_counts()
+            tally = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if status in counts)
+            sentences.append(f"{name}: {tally or 'no cases'}.")
+        if self.meta["interrupted"]:
+            sentences.append(f"Interrupted, of {display.plural(self.meta['cases'], 'case')}.")
+        timed = self.table.status[self.table.status != "unsupported"]
+        good = len(timed) > 0 and (timed == "pass").all() and not self.meta["interrupted"]
+        return " ".join(sentences), bool(good)
+
+    def _finding(self) -> str:
+        """Counts the wins. An implementation that is wrong in any case competes in none."""
+        wins: Counter[str] = Counter()
+        wrong, ties = list(self._wrong()), 0
+        for rows in self._cases():
+            rivals = rows[rows.relative.notna()].sort_values("time_ms")
+            if len(rivals) < 2:
+                continue
+            best, others = rivals.iloc[0], rivals.iloc[1:]
+            noise = (others.spread_ms + best.spread_ms).clip(lower=_LEAST_GAP * best.time_ms)
+            if (others.time_ms - best.time_ms > noise).all():
+                wins[best.implementation] += 1
+            else:
+                ties += 1
+        found = [
+            f"{name} is fastest in {display.plural(count, 'case')}." for name, count in wins.most_common()
+        ]
+        if ties:
+            found.append(f"Too close to call in {display.plural(ties, 'case')}.")
+        if wrong:
+            found.append(f"Wrong, and so not ranked: {', '.join(wrong)}.")
+        return " ".join(found)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()} {self._finding()}".strip()
+
+    def _details(self) -> list[str]:
+        how = (
+            f"Medians of {self.meta['repeats']} calls, made in turns after {self.meta['warmup']} to warm up. "
+            "The spread is between the quartiles. What is wrong anywhere has no relative time."
+        )
+        return [
+            display.table(self._shown(), ["time_ms", "spread_ms", "relative", "message"]),
+            display.note(how),
+        ]

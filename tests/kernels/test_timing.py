@@ -1,0 +1,114 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import nbpkg
+
+DOUBLE = nbpkg.Kernel(
+    "double", inputs=lambda n: torch.randn(n), reference=lambda x: 2 * x, axes={"n": [32, 33]}
+)
+
+
+@pytest.fixture
+def costing(monkeypatch):
+    """Makes implementations that cost the given milliseconds in turn, on a clock that only they move."""
+    now = [0.0]
+    monkeypatch.setattr("nbpkg.runtime.meters.time.perf_counter", lambda: now[0])
+
+    def make(costs, function=lambda x: x + x):
+        costs = itertools.cycle(costs)
+
+        def implementation(x):
+            now[0] += next(costs) / 1e3
+            return function(x)
+
+        return implementation
+
+    return make
+
+
+def test_medians_and_spreads_leave_out_the_check_and_the_warm_up(costing, tmp_path):
+    both = {"a": costing([500] * 4 + [1, 2, 3, 4, 90]), "b": costing([12])}
+    timing = nbpkg.time_kernel(DOUBLE, both, repeats=5, warmup=2)
+    assert np.allclose(timing.table[["time_ms", "spread_ms", "relative"]], [[3, 2, 1], [12, 0, 4]])
+    assert np.allclose(timing.samples.time_ms, [1, 2, 3, 4, 90] + [12] * 5)
+    assert "a is fastest in 1 case" in repr(timing) and "[cpu]" in repr(timing)
+    loaded = nbpkg.load(timing.save(tmp_path / "timing.json"))
+    assert loaded == timing and len(loaded.compare(timing)) == 2
+    assert "verdict bad" not in loaded.explore().output.value
+
+
+def test_they_take_turns_and_none_is_always_first():
+    calls = []
+    both = {name: lambda x, name=name: calls.append(name) or x + x for name in "ab"}
+    nbpkg.time_kernel(DOUBLE, both, repeats=4, warmup=0)
+    assert "".join(calls[-8:]) == "abbaabba"
+
+
+def test_a_gap_within_the_spread_has_no_winner(costing):
+    timing = nbpkg.time_kernel(DOUBLE, {"a": costing([8, 10, 12]), "b": costing([11])}, repeats=9)
+    assert "Too close" in repr(timing) and "fastest" not in repr(timing)
+
+
+def test_what_is_wrong_anywhere_wins_nowhere(costing):
+    three = {
+        "<b>hasty": costing([1], lambda x: x * (2 if len(x) == 32 else 3)),
+        "good": costing([5]),
+        "slow": costing([10]),
+    }
+    timing = nbpkg.time_kernel(DOUBLE, three, grid={"n": [32, 33]}, repeats=3)
+    hasty = timing.table[timing.table.implementation == "<b>hasty"]
+    assert hasty.status.tolist() == ["pass", "fail"] and hasty.relative.isna().all()
+    assert "good is fastest in 2 cases. Wrong, and so not ranked: <b>hasty." in repr(timing)
+    assert "verdict bad" in timing._repr_html_() and "<b>hasty" not in timing._repr_html_()
+    ax = timing.plot()
+    assert ax.get_legend().get_texts()[0].get_text() == "<b>hasty (wrong in 1 case)"
+    assert "fail" in [text.get_text() for text in ax.texts]
+
+
+def test_one_that_breaks_or_spoils_its_inputs_harms_no_other():
+    calls, seen = itertools.count(), []
+
+    def tires(x):
+        if next(calls) == 7:
+            raise ValueError("worn out")
+        return x + x
+
+    def refuses(x):
+        raise nbpkg.Unsupported("not here")
+
+    def watches(x):
+        seen.append(x.clone())
+        return x + x
+
+    timing = nbpkg.time_kernel(DOUBLE, [tires, refuses, lambda x: x.mul_(2), watches], repeats=5)
+    assert timing.table.status.tolist() == ["error", "unsupported", "fail", "pass"]
+    assert timing.table.time_ms.isna().tolist() == [True, True, False, False]
+    assert all(torch.equal(each, seen[0]) for each in seen) and timing.plot()
+
+
+def test_an_interrupt_gives_the_cases_so_far():
+    def stops(x):
+        if len(x) == 33:
+            raise KeyboardInterrupt
+        return x + x
+
+    timing = nbpkg.time_kernel(DOUBLE, [stops], grid={"n": [32, 33]}, repeats=3)
+    assert timing.table.n.tolist() == [32] and "Interrupted" in repr(timing)
+    assert "verdict bad" in nbpkg.time_kernel(DOUBLE, [stops], grid={"n": 33})._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "nothing to time"),
+        ({"implementations": "torch"}, "a list or a dict"),
+        ({"implementations": [lambda x: x, lambda x: x]}, "same name"),
+        ({"implementations": [abs], "repeats": 1}, "3 or more"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(nbpkg.Error, match=message):
+        nbpkg.time_kernel(DOUBLE, **options)
