@@ -19,7 +19,9 @@ from nbpkg.kernels.cases import Case
 from nbpkg.kernels.checking import stated
 from nbpkg.kernels.checking.check import Checker, _slots
 from nbpkg.kernels.checking.reference import Expected
+from nbpkg.kernels.checking.rule import _MARGIN
 from nbpkg.kernels.checking.sample import Sample
+from nbpkg.kernels.checking.yardstick import SPREADS
 from nbpkg.kernels.record import GRADIENT, Function
 from nbpkg.kernels.replay import case_at, spelled
 from nbpkg.kernels.request import SweepRequest
@@ -40,7 +42,12 @@ def export(request: SweepRequest, point: Mapping[str, Any], folder: PathLike) ->
     check_writable(target / _CASE)
     _refuse_other_content(target, subject, script)
     saved: dict[str, Tensor] = {}
-    with request.checking() as check, devices.selected(checker.device), torch.inference_mode(False):
+    with (
+        request.checking() as check,
+        devices.selected(checker.device),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         row = check(case)
         if row.status not in ("fail", "error"):
             raise Error(f"That case's status is now {row.status!r}, so there is no failure to export.")
@@ -146,7 +153,7 @@ def _encoded(value: Any, names: Iterator[str]) -> Any:
 def _runs(checker: Checker, case: Case, sample: Sample) -> list[list[Tensor | None]]:
     """Returns the results of two calls, or of as many as give any. What a call spoils is a sample of its own."""
     runs = []
-    with suppress(Exception), torch.enable_grad():
+    with suppress(Exception):
         for _ in range(2):
             results = checker.on_device(case, checker.sample(case)).run(checker.implementation).results
             runs.append([each if each is None else each.detach().to(CPU, copy=True) for each in results])
@@ -156,39 +163,47 @@ def _runs(checker: Checker, case: Case, sample: Sample) -> list[list[Tensor | No
 def _results(
     checker: Checker, case: Case, sample: Sample, runs: list[list[Tensor | None]], saved: dict[str, Tensor]
 ) -> Iterator[dict[str, Any]]:
-    """Describes each tensor to compare, and adds to `saved` what was expected, what was allowed and what came."""
-    kernel = checker.kernel
-    for number, (slot, expected) in enumerate(
-        zip(_slots(sample), checker.expected(case, sample), strict=True)
-    ):
-        name, exact = slot.name, expected.value
-        spec = {"name": name, "shape": list(exact.shape), "dtype": str(slot.dtype), "problem": ""}
-        for got in [run[number] for run in runs]:
-            if got is not None and not spec["problem"]:
-                saved[f"got: {name}"] = got
-                spec["problem"] = without_paths(checker._judge(sample, slot, got, expected).problem)
+    """Describes each tensor to compare, and adds to `saved` what was expected and what came."""
+    kernel, slots = checker.kernel, _slots(sample)
+    for number, (slot, expected) in enumerate(zip(slots, checker.expected(case, sample), strict=True)):
+        saved[f"expected: {slot.name}"] = exact = expected.value
+        got, problem = None, ""
+        for run in runs:
+            if not problem and (got := run[number]) is not None:
+                saved[f"got: {slot.name}"] = got
+                problem = checker._judge(sample, slot, got, expected).problem
         is_tied = slot.output in kernel.ties or bool(kernel.ties and sample.wanted)
-        spec["decisive"] = not (is_tied or kernel.compare)  # or a result beyond the limits may yet be right
-        saved[f"expected: {name}"] = exact
-        tolerance = stated.tolerance_for(kernel, slot.dtype)
-        spec["limits"], saved[f"allowed: {name}"] = _limits(expected, slot.dtype, tolerance)
-        got = saved.get(f"got: {name}")
+        spec = {
+            "name": slot.name,
+            "shape": list(exact.shape),
+            "dtype": str(slot.dtype),
+            "problem": without_paths(problem),
+            "doubt": checker._judge(sample, slot, exact.to(slot.dtype), expected).doubt,
+            "limits": _limits(slot.name, expected, stated.tolerance_for(kernel, slot.dtype), saved),
+            "decisive": not (is_tied or kernel.compare),  # or a result beyond the limits may yet be right
+        }
         fits = got is not None and got.shape == exact.shape and got.dtype == slot.dtype
-        if spec["problem"] and fits and not reproduce.fault_in(saved[f"got: {name}"], spec, saved):
-            # These limits would let the fault through, so only the exact value can be called right.
-            spec["limits"], saved[f"allowed: {name}"] = _limits(expected, slot.dtype, (0, 0))
-            spec["decisive"] = False
+        if problem and fits and not reproduce.fault_in(saved[f"got: {slot.name}"], spec, saved):
+            spec |= {"limits": {}, "decisive": False}  # limits that let this fault through prove nothing
         yield spec
 
 
-def _limits(expected: Expected, dtype: torch.dtype, tolerance: tuple[float, float] | None) -> Any:
-    exact = expected.value
+def _limits(
+    name: str, expected: Expected, tolerance: tuple[float, float] | None, saved: dict[str, Tensor]
+) -> dict[str, Any]:
+    """Returns the figures that `reproduce.fault_in` holds a result to. Those that are tensors go into `saved`."""
     if tolerance:
-        return {}, tolerance[1] + tolerance[0] * exact.double().abs().nan_to_num(0, 0)
-    if expected.bound is None:
-        return {}, torch.zeros(())
-    low, high = ((exact + sign * expected.bound).to(dtype) for sign in (-1, 1))
-    return {}, torch.maximum(high - exact, exact - low)
+        return {"rtol": tolerance[0], "atol": tolerance[1]}
+    if expected.second_look:
+        expected = expected.second_look()
+    limits: dict[str, Any] = {}
+    for part, tensor in [("bound", expected.bound), ("spread", expected.spread)]:
+        if tensor is not None:
+            limits[part] = f"{part}: {name}"
+            saved[limits[part]] = tensor
+    if expected.spread is not None:
+        limits |= {"slope": float(expected.slope), "margin": _MARGIN, "clamp": SPREADS}
+    return limits
 
 
 def _importable_name(function: Function) -> str | None:

@@ -101,32 +101,50 @@ def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple
 
 
 def fault_in(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> str:
-    """Returns how a result is beyond its limits, or nothing."""
-    exact, allowed = saved[f"expected: {spec['name']}"], saved.get(f"allowed: {spec['name']}")
-    rounded = exact.to(got.dtype)
-    good = (got == rounded) | (got.isnan() & exact.isnan())
-    if allowed is not None:
-        good |= (got.to(torch.promote_types(exact.dtype, torch.float64)) - exact).abs() <= allowed
+    """Returns how a result is beyond its limits, or nothing. One that has no limits must be exact."""
+    name, limits = spec["name"], spec["limits"]
+    exact = saved[f"expected: {name}"]
+    if got.is_complex() and "rtol" not in limits:
+        got, exact = torch.view_as_real(got.resolve_conj()), torch.view_as_real(exact)
+    good = (got == exact.to(got.dtype)) | (got.isnan() & exact.isnan())
+    if "rtol" in limits:
+        wide = torch.promote_types(exact.dtype, torch.float64)
+        good |= torch.isclose(got.to(wide), exact.to(wide), limits["rtol"], limits["atol"])
+    if (
+        "bound" in limits
+    ):  # an element may lie wherever rounding its exact value, give or take this, can put it
+        bound = saved[limits["bound"]].reshape(exact.shape)
+        within = ((exact - bound).to(got.dtype) <= got) & (got <= (exact + bound).to(got.dtype))
+        good |= (within | bound.isinf()) & exact.isfinite()
     if not good.all():
         at = tuple((~good).nonzero()[0].tolist())
         first = f"at {at} it is {got[at].item()}, not {exact[at].item()}"
         return f"is wrong in {int((~good).sum())} of {got.numel()} elements: {first}"
+    if "spread" in limits:  # the error that a sound implementation typically has in each element
+        counts = (got - exact).isfinite() & bound.isfinite()
+        spread = saved[limits["spread"]].reshape(exact.shape)[counts]
+        errors = ((got - exact)[counts] / spread).clamp(-limits["clamp"], limits["clamp"])
+        signal = exact[counts] / spread
+        slope, noise = errors @ signal / (signal @ signal), errors.square().mean().sqrt()
+        if slope.abs() > limits["slope"]:
+            return f"is biased by {slope:+.3%}, where rounding explains {limits['slope']:.3%}"
+        if noise > limits["margin"] * (1 + counts.sum().rsqrt()):
+            return f"errs {noise:.1f} times as much as a sound result"
     return ""
 
 
 def judged(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> tuple[int, str]:
-    name = spec["name"]
+    name, earlier = spec["name"], saved.get(f"got: {spec['name']}")
     if (list(got.shape), str(got.dtype)) != (spec["shape"], spec["dtype"]):
         return WRONG, f"{name} is {got.dtype} {list(got.shape)}, not {spec['dtype']} {spec['shape']}"
-    fault, earlier = fault_in(got, spec, saved), saved.get(f"got: {name}")
     if earlier is not None and earlier.dtype == got.dtype and same(got, earlier):
-        return (WRONG, spec["problem"]) if spec["problem"] else (RIGHT, "")
-    if fault and not spec["decisive"]:
-        return (
-            CANNOT_TELL,
-            f"{name} {fault}, which its sender's own comparison may accept: send it back to check",
-        )
-    return (WRONG, f"{name} {fault}") if fault else (RIGHT, "")
+        if spec["problem"]:
+            return WRONG, f"{spec['problem']}, just as it was found"
+    elif fault := fault_in(got, spec, saved):
+        if spec["decisive"]:
+            return WRONG, f"{name} {fault}"
+        return CANNOT_TELL, f"{name} is new, and only its sender's own comparison can judge it"
+    return (CANNOT_TELL, spec["doubt"]) if spec["doubt"] else (RIGHT, "")
 
 
 def main() -> int:

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
@@ -65,7 +65,10 @@ class Timing(Result):
         return super().compare(other)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws each median, and a line between its quartiles. What did not pass is a cross, with its status."""
+        """Draws each median, and a line between its quartiles. What did not pass is a cross, with its status.
+
+        An implementation that is wrong in any case is hollow in the others.
+        """
         if self.samples.empty:
             raise Error("Nothing was timed, so there is nothing to plot.")
         names, cases = self.meta["implementations"], self._cases()
@@ -75,10 +78,12 @@ class Timing(Result):
             colour = plots.PALETTE[number % len(plots.PALETTE)]
             wrong = self._wrong().get(name)
             label = f"{name} (wrong in {display.plural(wrong, 'case')})" if wrong else name
-            ax.plot([], [], "o", color=colour, label=plots.plain(label))
+            style: dict[str, Any] = {"color": colour, "markerfacecolor": "white" if wrong else colour}
+            ax.plot([], [], "o", label=plots.plain(label), **style)
             for place, rows in enumerate(shown):
-                self._draw(ax, rows.iloc[number], place + 0.1 + 0.8 * (number + 0.5) / len(names), colour)
+                self._draw(ax, rows.iloc[number], place + 0.1 + 0.8 * (number + 0.5) / len(names), style)
         ax.set(xscale="log", ylim=(len(shown), 0), xmargin=0.12)
+        ax.xaxis.set_major_formatter("{x:g}")
         ax.set_yticks([place + 0.5 for place in range(len(shown))], [self._label(rows) for rows in shown])
         for place in range(1, len(shown)):
             ax.axhline(place, color="#dddddd", linewidth=0.8)
@@ -88,7 +93,8 @@ class Timing(Result):
         title = f"{self.meta['kernel']}: time of a call"
         return plots.finish(ax, title, "median and quartiles (ms)", which, self.meta)
 
-    def _draw(self, ax: "Axes", row: pd.Series, y: float, colour: str) -> None:
+    def _draw(self, ax: "Axes", row: pd.Series, y: float, style: dict[str, Any]) -> None:
+        colour = style["color"]
         if pd.isna(row.time_ms):
             ax.text(
                 0.01, y, row.status, transform=ax.get_yaxis_transform(), color=colour, size=8, va="center"
@@ -97,7 +103,7 @@ class Timing(Result):
         times = self.samples.time_ms[at(self.samples, row[self._keys()])]
         low, high = times.quantile([0.25, 0.75])
         ax.plot([low, high], [y, y], color=colour)
-        ax.plot(row.time_ms, y, "o" if row.status == "pass" else "x", color=colour, markersize=5)
+        ax.plot(row.time_ms, y, "o" if row.status == "pass" else "x", markersize=6, **style)
         if row.status != "pass":
             ax.annotate(row.status, (high, y), (6, 0), textcoords="offset points", size=8, va="center")
 

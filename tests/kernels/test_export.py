@@ -139,6 +139,32 @@ def test_an_argument_that_is_overwritten(direction, tmp_path, script):
     assert script(tmp_path, lambda x: x * 2) == (1 if direction == "forward" else 0)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_script_draws_the_line_where_the_sweep_does(dtype, tmp_path, script):
+    kernel = dataclasses.replace(
+        DOUBLE, inputs=lambda: (torch.randn(32, 64), torch.randn(64, 32)), reference=torch.matmul
+    )
+    noise = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)).sign() * 8
+    step = torch.finfo(getattr(torch, dtype)).eps
+
+    def erring(bias, scatter):
+        return lambda a, b: (a.double() @ b.double() * (1 + bias * step) + noise * scatter * step).to(a.dtype)
+
+    exported(kernel, lambda a, b: -a @ b, tmp_path, {"dtype": dtype})
+    sizes = [2.0**power for power in range(-2, 8)]
+    candidates = [erring(size, 0) for size in sizes] + [erring(0, size) for size in sizes]
+    statuses = [
+        nbpkg.sweep(kernel, implementation=f, grid={"dtype": dtype}).table.status[0] for f in candidates
+    ]
+    assert set(statuses) == {"pass", "fail"}
+    assert [["pass", "fail", "inconclusive"][script(tmp_path, f)] for f in candidates] == statuses
+
+
+def test_a_check_that_could_not_fail_does_not_give_0(tmp_path, script):
+    exported(dataclasses.replace(DOUBLE, tolerance=(0, 100)), raises, tmp_path)
+    assert script(tmp_path, torch.zeros_like) == 2
+
+
 def test_a_stated_tolerance_travels(tmp_path, script):
     exported(dataclasses.replace(DOUBLE, tolerance=(1e-3, 0)), lambda x: 3 * x, tmp_path)
     assert [script(tmp_path, lambda x, by=by: by * x) for by in (2.003, 2.001)] == [1, 0]
