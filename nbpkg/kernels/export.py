@@ -166,7 +166,7 @@ def _results(
     """Describes each tensor to compare, and adds to `saved` what was expected and what came."""
     kernel, slots = checker.kernel, _slots(sample)
     for number, (slot, expected) in enumerate(zip(slots, checker.expected(case, sample), strict=True)):
-        saved[f"expected: {slot.name}"] = exact = expected.value
+        saved[f"expected: {slot.name}"] = exact = expected.value.resolve_conj()
         got, problem = None, ""
         for run in runs:
             if not problem and (got := run[number]) is not None:

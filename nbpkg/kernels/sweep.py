@@ -165,7 +165,8 @@ def _rows_to_keep(earlier: Sweep, meta: SweepMeta, cases: list[Case]) -> dict[in
     """Returns an earlier sweep's rows by the numbers of their cases, and refuses one with other settings."""
     before, now = _settings(earlier.meta), _settings(meta)
     if changed := [name for name in _SETTINGS if before.get(name) != now[name]]:
-        raise Error(f"That sweep cannot be resumed, as its {changed[0]} was not this one's. Start afresh.")
+        what = "Kernel" if changed[0] == "record" else changed[0]
+        raise Error(f"That sweep cannot be resumed, as its {what} was not this one's. Start afresh.")
     table = earlier.table.astype(object).where(earlier.table.notna(), None)
     rows = {identity({axis: row[axis] for axis in meta["axes"]}): row for row in table.to_dict("records")}
     return {

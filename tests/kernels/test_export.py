@@ -165,6 +165,14 @@ def test_a_check_that_could_not_fail_does_not_give_0(tmp_path, script):
     assert script(tmp_path, torch.zeros_like) == 2
 
 
+def test_complex_views(tmp_path, script):
+    kernel = dataclasses.replace(
+        DOUBLE, inputs=lambda: torch.randn(4, 9, dtype=torch.complex64), reference=lambda x: x.conj() * 2
+    )
+    exported(kernel, lambda x: x * 2, tmp_path, {"layout": "padded", "direction": "backward"})
+    assert [script(tmp_path, f) for f in (lambda x: x * 2, lambda x: (x * 2).conj())] == [1, 0]
+
+
 def test_a_stated_tolerance_travels(tmp_path, script):
     exported(dataclasses.replace(DOUBLE, tolerance=(1e-3, 0)), lambda x: 3 * x, tmp_path)
     assert [script(tmp_path, lambda x, by=by: by * x) for by in (2.003, 2.001)] == [1, 0]

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -6,8 +9,6 @@ import torch
 import nbpkg
 from nbpkg.kernels.cases import cases_of
 from nbpkg.kernels.testing import _ids
-
-pytest_plugins = ["pytester"]
 
 MODULE = """
 import torch, nbpkg
@@ -24,17 +25,22 @@ def mine(x):
     return x * (3 if len(x) == 33 else 2)
 
 kernel = nbpkg.Kernel("double", inputs=lambda n: torch.randn(n), reference=reference, axes={"n": [32]})
-test_double = nbpkg.sweep_tests(kernel, implementation=mine, grid={"n": range(32, 37)})
+test_double = nbpkg.sweep_tests(kernel, implementation=mine, grid={"n": range(31, 37)})
 """
-QUICK = ["-p", "no:cacheprovider", "-p", "no:nbval", "-p", "no:hypothesispytest"]
 
 
-def test_each_case_is_a_test(pytester):
-    pytester.makepyfile(MODULE)
-    pytester.runpytest_inprocess(*QUICK, "--junitxml=out.xml")
+def test_each_case_is_a_test_that_runs_only_if_it_is_chosen(tmp_path):
+    (tmp_path / "test_mine.py").write_text(MODULE)
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "--junitxml=out.xml", "-k", "not n:31"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        timeout=200,
+    )
+    assert {path.name for path in tmp_path.glob("ran-*")} == {"ran-32", "ran-33", "ran-34", "ran-35"}
     found = {
         case.get("name"): [(each.tag, each.get("message")) for each in case]
-        for case in ElementTree.parse(pytester.path / "out.xml").iter("testcase")
+        for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")
     }
     assert found.pop("test_double[n:32]") == []
     for n, tag, text in [
@@ -45,12 +51,6 @@ def test_each_case_is_a_test(pytester):
     ]:
         ((outcome, message),) = found[f"test_double[n:{n}]"]
         assert outcome == tag and text in message
-
-
-def test_only_the_chosen_case_runs(pytester):
-    pytester.makepyfile(MODULE)
-    pytester.runpytest_inprocess(*QUICK, "-k", "n:32").assert_outcomes(passed=1, deselected=4)
-    assert [path.name for path in pytester.path.glob("ran-*")] == ["ran-32"]
 
 
 def test_ids_hold_nothing_that_differs_between_the_workers_of_xdist():
