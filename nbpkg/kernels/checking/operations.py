@@ -80,6 +80,14 @@ def tensors_in(values: Any) -> list[Tensor]:
     return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
+def may_be_fed_halves(name: str, operands: list[Tensor]) -> bool:
+    """Returns whether a sound kernel may round what it has computed in float32 before this operation.
+
+    A matrix unit takes half-precision operands, and attention's backward starts from the output as stored.
+    """
+    return name == "_softmax_backward_data" or (name in _MATRIX_PRODUCTS and operands[-2].shape[-1] > 1)
+
+
 def longest_sum(name: str, args: Any, operands: list[Tensor]) -> int:
     """Returns how many numbers an operation may add up for one element. If that is not known, it is generous."""
     if name in _MATRIX_PRODUCTS:

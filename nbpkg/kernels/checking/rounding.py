@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nbpkg.kernels.checking.arguments import is_inexact
 from nbpkg.kernels.checking.bounds import roundoff
@@ -17,11 +18,12 @@ from nbpkg.kernels.checking.operations import (
     MOVES,
     is_view,
     longest_sum,
+    may_be_fed_halves,
     name_of,
     tensors_in,
     written_by,
 )
-from nbpkg.runtime.private import TorchDispatchMode, tree_map_only
+from nbpkg.runtime.private import TorchDispatchMode, has_storage, tree_map_only
 
 
 def unit_of(dtype: torch.dtype) -> float:
@@ -63,9 +65,10 @@ class Rounding(TorchDispatchMode):
     whatever it rounds inside. A result too large for float16 stays in float32, as in a sound kernel.
     """
 
-    def __init__(self, accumulator: torch.dtype, seed: int | None) -> None:
+    def __init__(self, dtype: torch.dtype, accumulator: torch.dtype, seed: int | None) -> None:
         super().__init__()
-        self._accumulator = accumulator
+        self._dtype, self._accumulator = dtype, accumulator
+        self._computed = WeakIdKeyDictionary()  # the storages of results, as against inputs
         self._random = None if seed is None else random.Random(seed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,7 +76,17 @@ class Rounding(TorchDispatchMode):
         if is_view(func):
             return func(*args, **kwargs)
         name, operands = name_of(func, args, kwargs), list(filter(is_inexact, tensors_in((args, kwargs))))
-        rounds = name not in MOVES and name not in CHOICES
+        result = self._run(func, name, args, kwargs, operands)
+        if _rounds(name) or any(map(self._is_computed, operands)):
+            for tensor in filter(has_storage, tensors_in(result)):
+                self._computed[tensor.untyped_storage()] = True
+        return result
+
+    def _is_computed(self, tensor: Tensor) -> bool:
+        return has_storage(tensor) and tensor.untyped_storage() in self._computed
+
+    def _run(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+        rounds = _rounds(name)
         asked = kwargs.get("dtype")
         if not operands or name in FRESH or name in ("copy", "_to_copy") or _is_whole(asked):
             return func(*args, **kwargs)
@@ -95,12 +108,16 @@ class Rounding(TorchDispatchMode):
             if stretch and rounds and name not in ARITHMETIC:
                 # A function of one element is computed in float32 at least.
                 held = torch.promote_types(dtype, torch.float32) if pointwise else asked or tensor.dtype
-                copy = shaken(copy, max(unit_of(held), inner), stretch)
+                unit = max(unit_of(held), inner)
+                if may_be_fed_halves(name, operands) and self._is_computed(tensor):
+                    unit = max(unit, unit_of(self._dtype))
+                copy = shaken(copy, unit, stretch)
             return copies.setdefault(id(tensor), copy)
 
         wide_args, wide_kwargs = tree_map_only(Tensor, prepared, (args, kwargs))
-        if asked:
-            wide_kwargs["dtype"] = _like(asked, wide)
+        wide_args, wide_kwargs = tree_map_only(
+            torch.dtype, lambda each: each if _is_whole(each) else _like(each, wide), (wide_args, wide_kwargs)
+        )
         result = func(*wide_args, **wide_kwargs)
         for tensor in filter(is_inexact, written):
             tensor.copy_(self._stored(copies[id(tensor)], tensor.dtype.to_real(), inner))
@@ -136,6 +153,10 @@ class Rounding(TorchDispatchMode):
             # What needs no rounding gets none. In float64 that cannot be told.
             return other if inner or dtype == torch.float64 else stored.where(stored == exact, other)
         return stored
+
+
+def _rounds(name: str) -> bool:
+    return name not in MOVES and name not in CHOICES
 
 
 def _is_whole(dtype: torch.dtype | None) -> bool:
