@@ -52,9 +52,11 @@ def shaken(tensor: Tensor, unit: float, stretch: float) -> Tensor:
     dropped = digits - max(2, round(-math.log2(unit)))
     if dropped < 1:
         return tensor
-    stretched = tensor * stretch
+    # Negative values get another grid, or the errors of x and −x would cancel in every sum.
+    factors = tensor.sign().mul_(stretch / 13).add_(stretch * 12 / 13)
+    stretched = tensor * factors
     stretched.view(bits).add_(1 << (dropped - 1)).bitwise_and_(-(1 << dropped))
-    return stretched.div_(stretch)
+    return stretched.div_(factors)
 
 
 class Rounding(TorchDispatchMode):

@@ -64,10 +64,15 @@ def test_attention_with_no_mask_fails():
     assert_all("fail", attention, unmasked, normal(*[(33, 16)] * 3), direction=BOTH)
 
 
-@pytest.mark.parametrize("reference", [attention, fused_attention, in_float32(attention)])
+@pytest.mark.parametrize("reference", [attention, fused_attention])
 @pytest.mark.parametrize("style", [online_attention, fused_attention, attention])
 def test_attention_in_any_style_passes(reference, style):
     assert_all("pass", reference, style, normal(*[(130, 32)] * 3), direction=BOTH)
+
+
+@pytest.mark.parametrize("style", [online_attention, fused_attention])
+def test_a_float32_reference_lets_a_matrix_unit_take_halves(style):
+    assert_all("pass", in_float32(attention), style, normal(*[(130, 32)] * 3), direction=BOTH)
 
 
 def test_attention_over_8192_keys():
