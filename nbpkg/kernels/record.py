@@ -113,9 +113,10 @@ def _is_tolerance(pair: Any) -> bool:
 
 def default_backend(names: Mapping[str, Any], device: torch.device) -> str:
     """Returns the back end made for this kind of device if it is installed, else the first."""
-    best = {"cpu": "cpu", "cuda": "triton", "npu": "mx_driving"}.get(device.type, "")
-    if best in names and (best == "cpu" or installed(best)):
-        return best
+    made_for = {"cpu": ["cpu"], "cuda": ["triton"], "npu": ["mx_driving", "torch_npu"]}
+    for name in made_for.get(device.type, []):
+        if name in names and (name == "cpu" or installed(name)):
+            return name
     return next(iter(names))
 
 

@@ -21,6 +21,12 @@ BUILT_IN = {
     "group_points": "group_points.record",
     "three_interpolate": "three_interpolate",
     "scatter_max": "scatter_max",
+    "multi_scale_deformable_attn": "multi_scale_deformable_attn",
+    "rms_norm": "rms_norm",
+    "swiglu": "swiglu",
+    "rotary": "rotary",
+    "attention": "attention",
+    "cross_entropy": "cross_entropy",
 }
 
 

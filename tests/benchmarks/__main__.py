@@ -3,6 +3,14 @@
 import subprocess
 import sys
 
-for name in sys.argv[1:] or ["profile", "precision", "group_points", "sweep", "plan", "response"]:
+for name in sys.argv[1:] or [
+    "profile",
+    "precision",
+    "group_points",
+    "sweep",
+    "operators",
+    "plan",
+    "response",
+]:
     print(f"\n== {name} ==", flush=True)
     subprocess.run([sys.executable, "-m", f"tests.benchmarks.{name}"], check=True)

@@ -8,6 +8,13 @@ from nbpkg.errors import Error, Unsupported, require
 from nbpkg.runtime.devices import dtype_name
 
 HALF_OR_SINGLE = (torch.float16, torch.float32)
+TRAINING_DTYPES = ("float32", "float16", "bfloat16")
+_VENDORS_DEVICE = "npu"
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor in float32, unless it is wider already."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def check_range(indices: torch.Tensor, size: int) -> None:
@@ -26,13 +33,26 @@ def vendor(
     floats: torch.Tensor, dtypes: tuple[torch.dtype, ...], indices: torch.Tensor, limits: dict[str, bool]
 ) -> ModuleType:
     """Returns mx_driving if the inputs are within its contract, much of which it does not check itself."""
-    limits = {
-        "tensors on an NPU": floats.device.type == "npu",
-        " or ".join(map(dtype_name, dtypes)): floats.dtype in dtypes,
+    own = {
         "int32 indices": indices.dtype == torch.int32,
         "tensors that are not empty": bool(floats.numel() and indices.numel()),
+    }
+    return vendors_package("mx_driving", floats, own | limits, dtypes)
+
+
+def vendors_package(
+    name: str,
+    floats: torch.Tensor,
+    limits: dict[str, bool],
+    dtypes: tuple[torch.dtype, ...] = (*HALF_OR_SINGLE, torch.bfloat16),
+) -> ModuleType:
+    """Returns torch_npu or mx_driving, or raises Unsupported with the first limit that does not hold."""
+    limits = {
+        "tensors on an NPU": floats.device.type == _VENDORS_DEVICE,
+        " or ".join(map(dtype_name, dtypes)): floats.dtype in dtypes,
+        "tensors that are not empty": bool(floats.numel()),
         **limits,
     }
     if broken := [limit for limit, holds in limits.items() if not holds]:
-        raise Unsupported(f"mx_driving needs {broken[0]}.")
-    return require("mx_driving", "mx-driving")  # late, since importing it redirects torch.cuda
+        raise Unsupported(f"{name} needs {broken[0]}.")
+    return require(name, name.replace("_", "-"))  # late, since importing mx_driving redirects torch.cuda

@@ -7,6 +7,7 @@ from torch.nn import functional
 import nbpkg
 from nbpkg.kernels.cases import cases_of
 from nbpkg.kernels.request import BUILT_IN, SweepRequest
+from tests.kernels.ops.suspects import OPERATORS
 from tests.kernels.suspects import BROKEN, CORRECT
 
 
@@ -38,7 +39,9 @@ def test_another_order_of_summation_passes(order):
     assert result.table.deterministic.all() == (order != "shuffled")
 
 
-@pytest.mark.parametrize(("kernel", "backend"), [("group_points", "cpu"), *((k, "torch") for k in BUILT_IN)])
+@pytest.mark.parametrize(
+    ("kernel", "backend"), [("group_points", "cpu"), *((k, "torch") for k in BUILT_IN if k not in OPERATORS)]
+)
 def test_the_built_in_kernels_pass(kernel, backend):
     result = nbpkg.sweep(kernel, implementation=backend)
     assert set(result.table.status) == {"pass"}, result

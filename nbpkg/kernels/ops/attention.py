@@ -1,0 +1,134 @@
+"""attention: `softmax(scale * query @ key.T) @ value` over the keys that each query may see.
+
+Tensors are (batch, heads, tokens, head_dim), and neighbouring query heads share a head of keys and values.
+`key_mask` is (batch, keys), and False for padding. If `causal`, the last query lines up with the last key.
+A query that sees no key gives zeros.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
+from nbpkg.kernels.record import Kernel
+
+_RIGHT_DOWN_CAUSAL, _WHOLE_MASK, _NO_MASK = 3, 1, 0  # torch_npu's `sparse_mode`
+_CAUSAL_TILE = 2048  # for a causal mask of any size, torch_npu takes a triangle of this one
+
+
+def inputs(
+    batch: int,
+    kv_heads: int,
+    group: int,
+    tokens: int,
+    cached: int,
+    head_dim: int,
+    mask: str,
+    padding: str,
+    scores: str,
+) -> tuple[Any, ...]:
+    keys = cached + tokens
+    query = draw((batch, kv_heads * group, tokens, head_dim), torch.float32)
+    key, value = (draw((batch, kv_heads, keys, head_dim), torch.float32) for _ in range(2))
+    scale = head_dim**-0.5
+    if scores == "flat":
+        scale /= 8
+    elif scores == "large":
+        # Whole numbers near ±112, which every dtype holds exactly, and whose exponentials float32 does not.
+        query, key, scale = (query * scale**0.5).round(), (key * scale**0.5).round(), 1.0
+        query[..., 0], key[..., 0] = 112 * torch.randn(query.shape[:-1]).sign(), 1
+    return query, key, value, _key_mask(batch, keys, padding), mask == "causal", scale
+
+
+def _key_mask(batch: int, keys: int, padding: str) -> Tensor | None:
+    if padding == "none":
+        return None
+    lengths = (keys * torch.linspace(0.4, 0.9, batch)).ceil()
+    kept = torch.arange(keys) < lengths[:, None]
+    return kept if padding == "right" else kept.flip(1)
+
+
+def _hidden(query: Tensor, key: Tensor, key_mask: Tensor | None, causal: bool) -> Tensor:
+    """Returns which keys each query must not see, as (batch or 1, 1, queries, keys)."""
+    queries, keys = query.shape[2], key.shape[2]
+    everything = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device)
+    hidden = everything.triu(keys - queries + 1) if causal else ~everything
+    return hidden if key_mask is None else hidden | ~key_mask[:, None, None]
+
+
+def _for_each_query_head(shared: Tensor, query: Tensor) -> Tensor:
+    return shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)
+
+
+def reference(
+    query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    """Takes the softmax in float32, and may round the scores and the probabilities, as eager attention does."""
+    hidden = _hidden(query, key, key_mask, causal)
+    blind = hidden.all(-1, keepdim=True)
+    scores = (query * scale) @ _for_each_query_head(key, query).mT
+    weights = scores.masked_fill(hidden & ~blind, -torch.inf).float().softmax(-1).to(query.dtype)
+    return (weights @ _for_each_query_head(value, query)).masked_fill(blind, 0)
+
+
+def portable(
+    query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    hidden = _hidden(query, key, key_mask, causal)
+    blind = hidden.all(-1, keepdim=True)
+    key, value = (_for_each_query_head(widened(each), query) for each in (key, value))
+    output = scaled_dot_product_attention(widened(query), key, value, ~hidden | blind, scale=scale)
+    return output.masked_fill(blind, 0).to(query.dtype)
+
+
+def torch_npu(
+    query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    batch, heads, _, head_dim = query.shape
+    limits = {
+        "at most 2,000,000 samples": batch <= 2_000_000,
+        "at most 256 query heads": heads <= 256,
+        "at most 1,000,000 keys": key.shape[2] <= 1_000_000,
+        "a head_dim of at most 768": head_dim <= 768,
+    }
+    mask, mode = None, _NO_MASK
+    if key_mask is not None:
+        mask, mode = _hidden(query, key, key_mask, causal), _WHOLE_MASK
+        limits["a key for each query to see"] = not mask.all(-1).any()
+    elif causal:
+        tile = torch.ones(_CAUSAL_TILE, _CAUSAL_TILE, dtype=torch.bool, device=query.device)
+        mask, mode = tile.triu(1), _RIGHT_DOWN_CAUSAL
+    module = vendors_package("torch_npu", query, limits)
+    return module.npu_fusion_attention(
+        query, key, value, heads, "BNSD", atten_mask=mask, scale=scale, sparse_mode=mode
+    )[0]
+
+
+_ONE_HEAD = {"batch": 1, "kv_heads": 1, "group": 1, "dtype": TRAINING_DTYPES}
+KERNEL = Kernel(
+    "attention",
+    inputs=inputs,
+    reference=reference,
+    keywords=["key_mask", "causal", "scale"],
+    axes={
+        "batch": [2, 1],
+        "kv_heads": [2, 1],
+        "group": [1, 3],
+        "tokens": [17, 1, 65],
+        "cached": [0, 50],
+        "head_dim": [32, 8, 80],
+        "mask": ["causal", "full"],
+        "padding": ["none", "right", "left"],
+        "scores": ["normal", "flat", "large"],
+        "dtype": TRAINING_DTYPES,
+    },
+    backends={"torch": portable, "torch_npu": torch_npu},
+    corners=[
+        _ONE_HEAD | {"tokens": 1032, "head_dim": 128},
+        _ONE_HEAD | {"tokens": 8, "cached": 8187},
+        _ONE_HEAD | {"kv_heads": 8, "group": 4, "head_dim": 128},
+    ],
+)

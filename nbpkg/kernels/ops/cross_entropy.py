@@ -1,0 +1,104 @@
+"""cross_entropy: torch's, for logits of (tokens, vocabulary) and one class for each token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
+from nbpkg.kernels.record import Kernel
+
+_IGNORED = -100
+
+
+def inputs(
+    tokens: int, vocabulary: int, logits: str, ignored: str, reduction: str, label_smoothing: float
+) -> tuple[Any, ...]:
+    """Draws targets that begin with the last class, so that at least one token counts."""
+    scores = draw((tokens, vocabulary), torch.float32)
+    if logits == "spread":
+        scores = scores * 4
+    elif logits == "large":  # their exponentials overflow float32, or vanish
+        scores = scores + 112 * torch.randn(tokens, 1).sign()
+    target = torch.randint(vocabulary, (tokens,))
+    ignore_index = 0 if ignored == "class_0" else _IGNORED
+    if ignored != "none":
+        target[1::3] = ignore_index
+    target[:1] = vocabulary - 1
+    return scores, target, ignore_index, reduction, label_smoothing
+
+
+def reference(
+    logits: Tensor, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float
+) -> Tensor:
+    """May round the log-probabilities, as torch and torch_npu do, and adds them up in float32."""
+    counted = target != ignore_index
+    surprise = -logits.log_softmax(-1).float()
+    losses = surprise.gather(1, target.where(counted, 0)[:, None])[:, 0]
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses + label_smoothing * surprise.mean(-1)
+    losses = losses.where(counted, 0)
+    if reduction == "sum":
+        losses = losses.sum()
+    elif reduction == "mean":
+        losses = losses.sum() / counted.sum()
+    return losses.to(logits.dtype)
+
+
+def portable(
+    logits: Tensor, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float
+) -> Tensor:
+    loss = functional.cross_entropy(
+        widened(logits),
+        target,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+    return loss.to(logits.dtype)
+
+
+def torch_npu(
+    logits: Tensor, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float
+) -> Tensor:
+
+    limits = {
+        "at most 200,000 tokens": len(logits) <= 200_000,
+        "targets that are all classes, so none of −100": bool((target >= 0).all()),
+        "a label_smoothing below 1": label_smoothing < 1,
+    }
+    if logits.requires_grad:
+        limits["no label smoothing for a gradient"] = not label_smoothing
+        limits["the default ignore_index for a mean's gradient"] = (
+            reduction != "mean" or ignore_index == _IGNORED
+        )
+    module = vendors_package("torch_npu", logits, limits)
+    loss = module.npu_cross_entropy_loss(
+        logits, target, reduction=reduction, ignore_index=ignore_index, label_smoothing=label_smoothing
+    )[0]
+    return loss if reduction == "none" else loss.reshape(())
+
+
+KERNEL = Kernel(
+    "cross_entropy",
+    inputs=inputs,
+    reference=reference,
+    keywords=["ignore_index", "reduction", "label_smoothing"],
+    axes={
+        "tokens": [8, 1, 33],
+        "vocabulary": [64, 7, 129, 1000],
+        "logits": ["normal", "spread", "large"],
+        "ignored": ["none", "minus_100", "class_0"],
+        "reduction": ["mean", "sum", "none"],
+        "label_smoothing": [0.0, 0.1],
+        "dtype": TRAINING_DTYPES,
+    },
+    backends={"torch": portable, "torch_npu": torch_npu},
+    corners=[
+        {"tokens": 2, "vocabulary": [50_257, 151_936], "reduction": "none", "dtype": TRAINING_DTYPES},
+        {"tokens": 2, "vocabulary": 32_000, "label_smoothing": 0.1, "dtype": TRAINING_DTYPES},
+        {"tokens": 8195, "vocabulary": 16, "dtype": TRAINING_DTYPES},
+    ],
+)

@@ -1,0 +1,114 @@
+"""multi_scale_deformable_attn: weighted sums of bilinear samples from feature maps of several sizes.
+
+The arguments are mmcv's and mx_driving's. A location is (x, y), from 0 to 1 across a map; outside it lie zeros.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.ops.contract import HALF_OR_SINGLE, TRAINING_DTYPES, vendors_package, widened
+from nbpkg.kernels.record import Kernel
+
+_RANGES = {"inside": (0.0, 1.0), "beyond": (-0.25, 1.25), "crowded": (0.4, 0.45)}
+
+
+def inputs(
+    batch: int,
+    queries: int,
+    heads: int,
+    head_dim: int,
+    levels: int,
+    points: int,
+    height: int,
+    width: int,
+    locations: str,
+    dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    """Draws maps that are each half as high and as wide as the one before."""
+    sizes = [(math.ceil(height / 2**level), math.ceil(width / 2**level)) for level in range(levels)]
+    shapes = torch.tensor(sizes)
+    areas = shapes.prod(1)
+    value = draw((batch, sum(map(math.prod, sizes)), heads, head_dim), torch.float32)
+    weights = torch.randn(batch, queries, heads, levels * points).softmax(-1).unflatten(-1, (levels, points))
+    places = _draw_locations((*weights.shape, 2), shapes.flip(1)[:, None], locations, dtype)
+    return value, shapes, areas.cumsum(0) - areas, places, weights
+
+
+def _draw_locations(shape: tuple[int, ...], extent: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
+    """Draws the centres of pixels, or else places clear of them, since a centre has no one gradient."""
+    if kind == "centres":
+        return ((torch.rand(shape) * extent).floor() + 0.5) / extent
+    places = torch.empty(shape).uniform_(*_RANGES[kind]).to(dtype)
+    off_centre = (places.double() * extent % 1 - 0.5).abs()
+    return places.where(off_centre > 0.01, 0)
+
+
+def reference(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    """Works in float32 throughout: a half type cannot tell the pixels of a real map apart."""
+    extent = shapes.flip(1)[:, None, None]  # (levels, 1, 1, 2), as width and height
+    place = locations.float()[..., None, :] * extent - 0.5
+    floor, steps = place.detach().floor(), torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
+    corners, fraction = floor.long() + steps, place - floor
+    inside = ((corners >= 0) & (corners < extent)).all(-1)
+    along_x, along_y = fraction.where(steps == 1, 1 - fraction).unbind(-1)
+    shares = (along_x * along_y * weights.float()[..., None]).where(inside, 0)
+    keys = (starts[:, None, None] + corners[..., 1] * extent[..., 0] + corners[..., 0]).where(inside, 0)
+    sample, head = torch.arange(len(value))[:, None, None, None], torch.arange(value.shape[2])[:, None]
+    found = value.float()[sample, keys.flatten(3), head]  # (batch, queries, heads, corners, head_dim)
+    return (shares.flatten(3)[..., None, :] @ found).flatten(2).to(value.dtype)
+
+
+def portable(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    batch, _, heads, _ = value.shape
+    maps = widened(value).permute(0, 2, 3, 1).flatten(0, 1)  # (batch × heads, head_dim, keys)
+    grids = 2 * widened(locations).transpose(1, 2).flatten(0, 1) - 1
+    samples = []
+    for level, ((height, width), start) in enumerate(zip(shapes.tolist(), starts.tolist(), strict=True)):
+        image = maps[..., start : start + height * width].unflatten(2, (height, width))
+        samples.append(grid_sample(image, grids[:, :, level], align_corners=False))
+    shares = widened(weights).transpose(1, 2).flatten(0, 1)[:, None]
+    sums = (torch.stack(samples, 3) * shares).sum((3, 4))  # (batch × heads, head_dim, queries)
+    return sums.unflatten(0, (batch, heads)).flatten(1, 2).transpose(1, 2).to(value.dtype)
+
+
+def mx_driving(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    heads, head_dim = value.shape[2:]
+    limits = {
+        "at least one point to sample": bool(weights.numel()),
+        "at most 8 heads": heads <= 8,
+        "a head_dim that is a multiple of 8, up to 256": head_dim % 8 == 0 and head_dim <= 256,
+        "levels × points of at most 64": math.prod(weights.shape[3:]) <= 64,
+    }
+    module = vendors_package("mx_driving", value, limits, HALF_OR_SINGLE)
+    return module.multi_scale_deformable_attn(value, shapes, starts, locations, weights)
+
+
+_NARROW = {"batch": 1, "heads": 1, "head_dim": 8, "dtype": TRAINING_DTYPES}
+KERNEL = Kernel(
+    "multi_scale_deformable_attn",
+    inputs=inputs,
+    reference=reference,
+    axes={
+        "batch": [2, 1],
+        "queries": [5, 1, 17],
+        "heads": [2, 1, 3],
+        "head_dim": [8, 3, 32],
+        "levels": [2, 1, 4],
+        "points": [4, 1],
+        "height": [6, 1],
+        "width": [9, 16],
+        "locations": list(_RANGES),
+        "dtype": TRAINING_DTYPES,
+    },
+    backends={"torch": portable, "mx_driving": mx_driving},
+    corners=[
+        _NARROW | {"height": 116, "width": 200, "levels": 4, "queries": 100},
+        _NARROW | {"queries": 2500, "levels": 1, "locations": "crowded"},
+        _NARROW | {"heads": 8, "head_dim": 64, "levels": 4, "points": 8},
+        {"height": 8, "width": 16, "locations": "centres", "direction": "forward", "dtype": TRAINING_DTYPES},
+    ],
+)

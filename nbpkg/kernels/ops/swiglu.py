@@ -1,0 +1,49 @@
+"""swiglu: `silu(gate) * up`, where gate is the first half of the last dimension, and up the second."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
+from nbpkg.kernels.record import Kernel
+
+_GATE_SIZES = {"normal": 1.0, "large": 40.0, "small": 0.01}  # a large gate's exponential overflows float32
+
+
+def inputs(batch: int, tokens: int, hidden: int, values: str) -> Tensor:
+    gate, up = (draw((batch, tokens, hidden), torch.float32) for _ in range(2))
+    return torch.cat([gate * _GATE_SIZES[values], up], -1)
+
+
+def reference(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return silu(gate) * up
+
+
+def portable(x: Tensor) -> Tensor:
+    return reference(widened(x)).to(x.dtype)
+
+
+def torch_npu(x: Tensor) -> Tensor:
+    module = vendors_package("torch_npu", x, {})
+    return module.npu_swiglu(x, dim=-1)
+
+
+KERNEL = Kernel(
+    "swiglu",
+    inputs=inputs,
+    reference=reference,
+    axes={
+        "batch": [2, 1],
+        "tokens": [5, 1, 33],
+        "hidden": [64, 1, 7, 129, 344],
+        "values": list(_GATE_SIZES),
+        "dtype": TRAINING_DTYPES,
+    },
+    backends={"torch": portable, "torch_npu": torch_npu},
+    corners=[
+        {"tokens": 2, "hidden": [11_008, 14_336, 29_568], "dtype": TRAINING_DTYPES},
+        {"tokens": 4099, "hidden": 16, "dtype": TRAINING_DTYPES},
+    ],
+)
