@@ -8,6 +8,7 @@ for name in sys.argv[1:] or [
     "precision",
     "group_points",
     "sweep",
+    "opinfo",
     "operators",
     "plan",
     "response",
