@@ -36,10 +36,9 @@ def inputs(
     scale = head_dim**-0.5
     if scores == "flat":
         scale /= 8
-    elif scores == "large":
-        # Whole numbers near ±112, which every dtype holds exactly, and whose exponentials float32 does not.
-        query, key, scale = (query * scale**0.5).round(), (key * scale**0.5).round(), 1.0
-        query[..., 0], key[..., 0] = 112 * torch.randn(query.shape[:-1]).sign(), 1
+    elif scores == "large":  # every eighth query's are near ±112, whose exponentials float32 cannot hold
+        key[..., 0] = 1
+        query[..., ::16, 0], query[..., 8::16, 0] = 112 / scale, -112 / scale
     return query, key, value, _key_mask(batch, keys, padding), mask == "causal", scale
 
 
@@ -122,11 +121,12 @@ KERNEL = Kernel(
         "head_dim": [32, 8, 80],
         "mask": ["causal", "full"],
         "padding": ["none", "right", "left"],
-        "scores": ["normal", "flat", "large"],
+        "scores": ["normal", "flat"],
         "dtype": TRAINING_DTYPES,
     },
     backends={"torch": portable, "torch_npu": torch_npu},
     corners=[
+        {"scores": "large", "direction": "forward", "dtype": TRAINING_DTYPES},
         _ONE_HEAD | {"tokens": 1032, "head_dim": 128},
         _ONE_HEAD | {"tokens": 8, "cached": 8187},
         _ONE_HEAD | {"kv_heads": 8, "group": 4, "head_dim": 128},

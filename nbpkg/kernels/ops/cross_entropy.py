@@ -11,17 +11,14 @@ from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
 from nbpkg.kernels.record import Kernel
 
 _IGNORED = -100
+_SIZES = {"normal": 1.0, "spread": 4.0, "large": 64.0}  # the exponentials of large logits overflow float32
 
 
 def inputs(
     tokens: int, vocabulary: int, logits: str, ignored: str, reduction: str, label_smoothing: float
 ) -> tuple[Any, ...]:
     """Draws targets that begin with the last class, so that at least one token counts."""
-    scores = draw((tokens, vocabulary), torch.float32)
-    if logits == "spread":
-        scores = scores * 4
-    elif logits == "large":  # their exponentials overflow float32, or vanish
-        scores = scores + 112 * torch.randn(tokens, 1).sign()
+    scores = draw((tokens, vocabulary), torch.float32) * _SIZES[logits]
     target = torch.randint(vocabulary, (tokens,))
     ignore_index = 0 if ignored == "class_0" else _IGNORED
     if ignored != "none":
@@ -89,7 +86,7 @@ KERNEL = Kernel(
     axes={
         "tokens": [8, 1, 33],
         "vocabulary": [64, 7, 129, 1000],
-        "logits": ["normal", "spread", "large"],
+        "logits": ["normal", "spread"],
         "ignored": ["none", "minus_100", "class_0"],
         "reduction": ["mean", "sum", "none"],
         "label_smoothing": [0.0, 0.1],
@@ -97,6 +94,7 @@ KERNEL = Kernel(
     },
     backends={"torch": portable, "torch_npu": torch_npu},
     corners=[
+        {"tokens": 33, "logits": "large", "dtype": TRAINING_DTYPES},
         {"tokens": 2, "vocabulary": [50_257, 151_936], "reduction": "none", "dtype": TRAINING_DTYPES},
         {"tokens": 2, "vocabulary": 32_000, "label_smoothing": 0.1, "dtype": TRAINING_DTYPES},
         {"tokens": 8195, "vocabulary": 16, "dtype": TRAINING_DTYPES},

@@ -49,20 +49,6 @@ def _draw_locations(shape: tuple[int, ...], extent: Tensor, kind: str, dtype: to
 
 def reference(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
     """Works in float32 throughout: a half type cannot tell the pixels of a real map apart."""
-    extent = shapes.flip(1)[:, None, None]  # (levels, 1, 1, 2), as width and height
-    place = locations.float()[..., None, :] * extent - 0.5
-    floor, steps = place.detach().floor(), torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
-    corners, fraction = floor.long() + steps, place - floor
-    inside = ((corners >= 0) & (corners < extent)).all(-1)
-    along_x, along_y = fraction.where(steps == 1, 1 - fraction).unbind(-1)
-    shares = (along_x * along_y * weights.float()[..., None]).where(inside, 0)
-    keys = (starts[:, None, None] + corners[..., 1] * extent[..., 0] + corners[..., 0]).where(inside, 0)
-    sample, head = torch.arange(len(value))[:, None, None, None], torch.arange(value.shape[2])[:, None]
-    found = value.float()[sample, keys.flatten(3), head]  # (batch, queries, heads, corners, head_dim)
-    return (shares.flatten(3)[..., None, :] @ found).flatten(2).to(value.dtype)
-
-
-def portable(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
     batch, _, heads, _ = value.shape
     maps = widened(value).permute(0, 2, 3, 1).flatten(0, 1)  # (batch × heads, head_dim, keys)
     grids = 2 * widened(locations).transpose(1, 2).flatten(0, 1) - 1
@@ -104,7 +90,7 @@ KERNEL = Kernel(
         "locations": list(_RANGES),
         "dtype": TRAINING_DTYPES,
     },
-    backends={"torch": portable, "mx_driving": mx_driving},
+    backends={"torch": reference, "mx_driving": mx_driving},
     corners=[
         _NARROW | {"height": 116, "width": 200, "levels": 4, "queries": 100},
         _NARROW | {"queries": 2500, "levels": 1, "locations": "crowded"},

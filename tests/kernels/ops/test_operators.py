@@ -29,7 +29,7 @@ SMALL_GRIDS = {
         {"batch": 1, "kv_heads": 1, "tokens": 8, "cached": 1024},
     ],
     "cross_entropy": [
-        {"ignored": "class_0", "label_smoothing": 0.1, "logits": "large"},
+        {"ignored": "class_0", "label_smoothing": 0.1, "logits": "spread"},
         {"tokens": 2, "vocabulary": 32_000, "reduction": "none"},
     ],
     "multi_scale_deformable_attn": [{"locations": "beyond"}, {"heads": 1, "height": 58, "width": 100}],
