@@ -17,6 +17,7 @@ import nbpkg
 from nbpkg.cli.arguments import _parser
 from nbpkg.extraction.blocks import Blocks
 from nbpkg.kernels.replay import Replay
+from nbpkg.results.store import VERSION
 from tests.results.test_store import SAMPLES
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -42,7 +43,7 @@ def surface():
         yield name + (signature(value) if described else "")
     yield from (line for line in members(Blocks) if line.startswith(("Blocks.names", "Blocks.run")))
     yield from (f"Replay.{name}" for name in Replay.__dataclass_fields__)
-    for path in sorted(SAMPLES.glob("v1/*.json")):
+    for path in sorted(SAMPLES.glob(f"v{VERSION}/*.json")):
         cls = type(nbpkg.load(path))
         yield from members(cls)
         for table, columns in cls._columns.items():

@@ -130,7 +130,9 @@ def _checked(kernel: nbpkg.Kernel, grid: dict[str, str], seed: int) -> tuple[str
     checker = Remembering(kernel, kernel.reference, CPU, seed, "float32", rules=(), deterministic=False)
     row = checker.check(case)
     values = [each.value for each in checker.remembered or [] if is_inexact(each.value)]
-    if sum(each.numel() for each in values) < 16 or not any(each.nan_to_num(0, 0, 0).any() for each in values):
+    if sum(each.numel() for each in values) < 16 or not any(
+        each.nan_to_num(0, 0, 0).any() for each in values
+    ):
         return row.status, row.message, None
     checker.implementation = made_wrong(kernel.reference)
     return row.status, row.message, checker.check(case).status
@@ -146,10 +148,14 @@ def objection(outcomes: list[Outcome]) -> Outcome | None:
 def report(found: dict[str, list[Outcome]]) -> None:
     objections = [each for each in map(objection, found.values()) if each]
     for each in objections:
-        print(f"{each.operator}, {each.dtype} {each.direction} #{each.sample}: {each.status}: {each.message:.110}")
+        print(
+            f"{each.operator}, {each.dtype} {each.direction} #{each.sample}: {each.status}: {each.message:.110}"
+        )
     passing = len(found) - len(objections)
     spotless = sum(all(each.status == "pass" for each in outcomes) for outcomes in found.values())
-    print(f"\ntorch {torch.__version__}: {passing} of {len(found)} operators pass against themselves", end=" ")
+    print(
+        f"\ntorch {torch.__version__}: {passing} of {len(found)} operators pass against themselves", end=" "
+    )
     print(f"({passing / len(found):.1%}); {spotless} with no inconclusive case")
     by_dtype = defaultdict(list)
     for outcomes in found.values():

@@ -70,8 +70,10 @@ def test_inputs_depend_on_the_seed_and_the_case_alone():
 
 
 def test_a_varying_order_of_addition_is_reported():
-    orders = itertools.cycle([[0, 1, 2], [0, 2, 1]])
-    total = nbpkg.Kernel("sum", inputs=lambda: torch.tensor([1e8, 1, -1e8]), reference=torch.sum, axes={})
+    orders = itertools.cycle([[0, 1, 2], [1, 2, 0]])
+    total = nbpkg.Kernel(
+        "sum", inputs=lambda: torch.tensor([1, 2**-24, 2**-24]), reference=torch.sum, axes={}
+    )
     for strict in (False, True):
         result = nbpkg.sweep(
             total, implementation=lambda x: sum(x[next(orders)]), grid={}, deterministic=strict
@@ -114,7 +116,10 @@ def test_an_exception_is_a_row():
 
 def test_a_backward_with_no_gradient_to_check_does_not_pass():
     negate = nbpkg.Kernel("neg", inputs=lambda: torch.arange(3), reference=torch.neg, axes={})
-    assert nbpkg.sweep(negate, implementation=torch.neg, grid=BOTH).table.status.tolist() == ["pass", "error"]
+    assert nbpkg.sweep(negate, implementation=torch.neg, grid=BOTH).table.status.tolist() == [
+        "pass",
+        "inconclusive",
+    ]
 
 
 def test_a_crash_or_a_hang_is_a_row():

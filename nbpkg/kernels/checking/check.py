@@ -148,10 +148,14 @@ class Checker:
             arguments.tensors,
         )
         for number, chosen in self.kernel.ties.items():
-            got = run.outputs[number]
-            if got is None or stated.as_a_tie("", got.cpu(), exact[number], chosen, arguments).problem:
+            got, right = run.outputs[number], exact[number]
+            if (
+                got is None
+                or right is None
+                or stated.as_a_tie("", got.cpu(), right, chosen, arguments).problem
+            ):
                 return False
-            differs = differs or not torch.equal(got.cpu().long(), exact[number].long())
+            differs = differs or not torch.equal(got.cpu().long(), right.long())
         return differs
 
     def _judge(self, sample: Sample, slot: _Slot, got: Tensor | None, expected: Expected) -> Judgement:

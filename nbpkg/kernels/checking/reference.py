@@ -102,7 +102,11 @@ def _compute(known: Known, effort: int) -> list[tuple[Any, ...]]:
         total, magnitude, count = question.sums()
         return [(total, bound_of_sum(total, magnitude, count, question.accumulator))]
     wide, incoming = list(map(_widened, question.tensors)), list(map(_widened, question.incoming))
-    with float64_by_default(), ExitWatch() as watch, ErrorTracker(question.dtype, question.accumulator) as tracker:
+    with (
+        float64_by_default(),
+        ExitWatch() as watch,
+        ErrorTracker(question.dtype, question.accumulator) as tracker,
+    ):
         values = _results(question, wide, incoming)
 
     @cache

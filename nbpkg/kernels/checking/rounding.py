@@ -137,9 +137,7 @@ class Rounding(TorchDispatchMode):
     def _stretch(self) -> float | None:
         return None if self._random is None else 2 ** -self._random.random()
 
-    def _unit_inside(
-        self, name: str, args: Any, operands: list[Tensor], dtype: torch.dtype
-    ) -> float:
+    def _unit_inside(self, name: str, args: Any, operands: list[Tensor], dtype: torch.dtype) -> float:
         """Returns the relative error that the sums inside an operation may have."""
         # Precision that the reference states holds for its sums too.
         accumulator = self._accumulator if torch.finfo(dtype).bits < 32 else dtype

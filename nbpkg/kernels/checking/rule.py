@@ -17,7 +17,9 @@ from nbpkg.kernels.checking.yardstick import SPREADS, real_parts
 A_FEW_PERCENT = 0.02  # a check that would accept a result this far off could not have failed
 _CHUNK = 2**17  # elements judged at a time, so that the temporaries stay in cache
 _WORST = 10
-_MARGIN = 2.5  # how many times a sound result's error a large result may have; one element may have twice that
+_MARGIN = (
+    2.5  # how many times a sound result's error a large result may have; one element may have twice that
+)
 
 
 @dataclass

@@ -219,7 +219,14 @@ def test_a_result_that_is_zero_by_cancellation_can_pass():
 @pytest.mark.parametrize("seed", range(12))
 def test_a_correctly_rounded_result_never_fails_and_the_ratio_tells_the_status(seed):
     draw = np.random.default_rng(seed)
-    steps = [torch.sin, torch.exp, torch.square, lambda x: x.cumsum(-1), lambda x: x.softmax(0), lambda x: x / 3]
+    steps = [
+        torch.sin,
+        torch.exp,
+        torch.square,
+        lambda x: x.cumsum(-1),
+        lambda x: x.softmax(0),
+        lambda x: x / 3,
+    ]
     chosen = [steps[number] for number in draw.integers(len(steps), size=3)]
     inputs = normal(draw.integers(1, 20, size=2).tolist(), times=10.0 ** draw.integers(-6, 1))
 
