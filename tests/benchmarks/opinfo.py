@@ -103,7 +103,9 @@ def samples_of(op, dtype: torch.dtype, seed: int) -> dict[int, Any]:
     """Returns the largest of an operator's first 40 samples, and two of the others drawn at random."""
     seed_everything(seed, CPU)
     differentiable = dtype in op.supported_backward_dtypes("cpu")
-    samples = list(islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), 40))
+    samples = []
+    while len(samples) < 3:  # an operator with fewer draws them again, with other values
+        samples += islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), 40)
 
     def size(number: int) -> int:
         sizes = []
@@ -111,7 +113,7 @@ def samples_of(op, dtype: torch.dtype, seed: int) -> dict[int, Any]:
         return sum(sizes)
 
     *others, largest = sorted(range(len(samples)), key=size)
-    drawn = random.Random(f"{seed} {op.full_name}").sample(others, min(2, len(others)))
+    drawn = random.Random(f"{seed} {op.full_name}").sample(others, 2)
     return {number: samples[number] for number in [largest, *drawn]}
 
 

@@ -16,11 +16,12 @@ from nbpkg.kernels.checking.operations import (
     MOVES,
     SUMS,
     is_view,
+    mapped,
     name_of,
     tensors_in,
     written_by,
 )
-from nbpkg.runtime.private import TorchDispatchMode, has_storage, tree_map_only
+from nbpkg.runtime.private import TorchDispatchMode, has_storage
 
 
 def roundoff(dtype: torch.dtype) -> float:
@@ -133,7 +134,7 @@ class ErrorTracker(InFloat64):
 
         def rerun(change: Callable[[Tensor], Tensor]) -> Tensor:
             """Returns the operation's result on changed operands. That of `sub` is made a sum."""
-            first, *rest = tree_map_only(Tensor, lambda x: change(x) if is_inexact(x) else x, args)
+            first, *rest = mapped(Tensor, lambda x: change(x) if is_inexact(x) else x, args)
             operation = torch.add if name == "sub" else func
             return operation(first.clone() if written else first, *rest, **kwargs)
 
@@ -143,7 +144,7 @@ class ErrorTracker(InFloat64):
         if not is_exact and self._can_bound(name, args, kwargs, shadows):
             errors = self._errors(name, rerun, bool(shadows))
         result = func(*args, **kwargs)
-        for output in written or tensors_in(result):
+        for output in {id(each): each for each in tensors_in([written, result])}.values():
             self.work += output.numel()
             # Whole numbers are exact unless they were chosen by rounded values.
             if not is_exact and (shadows or is_inexact(output)):

@@ -1,12 +1,12 @@
 """What the pass rule knows of torch's operations. One that is named nowhere here is judged all the same."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbpkg.runtime.private import tree_leaves
 
 
 def _names(text: str) -> frozenset[str]:
@@ -25,13 +25,15 @@ MOVES = _names("""
     diagonal_backward diag_embed lift_fresh_copy""")
 # They choose by comparing values, and round nothing.
 CHOICES = _names("""
-    sort topk kthvalue median max min amax amin aminmax cummax cummin max_pool2d_with_indices abs sign relu
+    sort topk kthvalue median mode max min amax amin aminmax cummax cummin max_pool2d_with_indices abs sign relu
     threshold_backward maximum minimum fmax fmin clamp clamp_min clamp_max floor ceil trunc nan_to_num eq ne
     lt le gt ge isnan isinf argmax argmin any all nonzero searchsorted bucketize _unique2 unique_dim
     unique_consecutive _local_scalar_dense equal""")
 SUMS = _names("""
     add sub sum cumsum scatter_add index_add embedding_dense_backward max_pool2d_with_indices_backward""")
 ARITHMETIC = _names("add sub rsub mul div")
+# They take a mean from their operand, and what that cancels shows only in their parts.
+NORMALIZATIONS = _names("native_layer_norm native_group_norm")
 _MATRIX_PRODUCTS = _names("mm bmm mv dot addmm baddbmm addmv")
 # The position of the argument that says which dimensions they add along.
 _ALONG_DIMENSIONS = {
@@ -56,9 +58,16 @@ def name_of(func: Any, args: Any, kwargs: dict[str, Any]) -> str:
         reduction = args[4] if len(args) > 4 else kwargs.get("reduce")
         listed = {None: "scatter", "sum": "scatter_add", "amax": "amax", "amin": "amin"}
         return listed.get(reduction, "scatter_reduce")
+    if name == "div" and kwargs.get("rounding_mode"):
+        return "floor_divide"
     if name == "abs" and args[0].is_complex():
         return "hypot"
     return name
+
+
+def is_pointwise(func: Any, name: str) -> bool:
+    """Returns whether an operation is one step on each element. A quotient cut to a whole number is two."""
+    return name in ARITHMETIC or (torch.Tag.pointwise in func.tags and name != "floor_divide")
 
 
 def is_view(func: Any) -> bool:
@@ -76,8 +85,21 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     )
 
 
-def tensors_in(values: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
+def mapped(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
+    """Changes each thing of a kind among an operation's arguments, several times faster than torch's trees."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: mapped(kind, change, each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([mapped(kind, change, each) for each in value])
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    mapped(Tensor, found.append, value)
+    return found
 
 
 def may_be_fed_halves(name: str, operands: list[Tensor]) -> bool:
@@ -86,6 +108,14 @@ def may_be_fed_halves(name: str, operands: list[Tensor]) -> bool:
     A matrix unit takes half-precision operands, and attention's backward starts from the output as stored.
     """
     return name == "_softmax_backward_data" or (name in _MATRIX_PRODUCTS and operands[-2].shape[-1] > 1)
+
+
+def furthest_position(name: str, args: Any) -> int:
+    """Returns how large the positions get that a resampling computes in float32, or 0 for another operation."""
+    if "upsample" not in name and "grid_sampler" not in name:
+        return 0
+    sizes = [each.shape for each in tensors_in(args)] + [each for each in args if isinstance(each, list)]
+    return max(length for size in sizes for length in size[2 - args[0].ndim :])
 
 
 def longest_sum(name: str, args: Any, operands: list[Tensor]) -> int:

@@ -16,14 +16,18 @@ from nbpkg.kernels.checking.operations import (
     CHOICES,
     FRESH,
     MOVES,
+    NORMALIZATIONS,
+    furthest_position,
+    is_pointwise,
     is_view,
     longest_sum,
+    mapped,
     may_be_fed_halves,
     name_of,
     tensors_in,
     written_by,
 )
-from nbpkg.runtime.private import TorchDispatchMode, has_storage, tree_map_only
+from nbpkg.runtime.private import TorchDispatchMode, decomposition_table, has_storage
 
 
 def unit_of(dtype: torch.dtype) -> float:
@@ -72,12 +76,16 @@ class Rounding(TorchDispatchMode):
         self._dtype, self._accumulator = dtype, accumulator
         self._computed = WeakIdKeyDictionary()  # the storages of results, as against inputs
         self._random = None if seed is None else random.Random(seed)
+        self._takes_apart = seed is not None and seed % 2 == 1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_view(func):
             return func(*args, **kwargs)
         name, operands = name_of(func, args, kwargs), list(filter(is_inexact, tensors_in((args, kwargs))))
+        if name in NORMALIZATIONS and self._takes_apart:
+            with self:
+                return decomposition_table[func](*args, **kwargs)
         result = self._run(func, name, args, kwargs, operands)
         if _rounds(name) or any(map(self._is_computed, operands)):
             for tensor in filter(has_storage, tensors_in(result)):
@@ -95,18 +103,19 @@ class Rounding(TorchDispatchMode):
         if not rounds and len({each.dtype for each in operands}) == 1:
             return func(*args, **kwargs)
 
-        pointwise = not rounds or torch.Tag.pointwise in func.tags or name in ARITHMETIC
+        pointwise = not rounds or is_pointwise(func, name)
         dtype = asked.to_real() if asked else _result_dtype(operands, pointwise)
         is_half = all(torch.finfo(each).bits < 32 for each in [dtype, *(x.dtype for x in operands)])
         wide = torch.float32 if is_half else torch.float64
         inner = 0.0 if pointwise else self._unit_inside(name, args, operands, dtype)
-        written, stretch = written_by(func, args, kwargs), self._stretch()
+        written, shared = written_by(func, args, kwargs), self._stretch()
         copies: dict[int, Tensor] = {}
 
         def prepared(tensor: Tensor) -> Tensor:
             if not is_inexact(tensor):
                 return tensor
             copy = tensor.to(_like(tensor.dtype, wide))
+            stretch = shared if pointwise else self._stretch()
             if stretch and rounds and name not in ARITHMETIC:
                 # A function of one element is computed in float32 at least.
                 held = torch.promote_types(dtype, torch.float32) if pointwise else asked or tensor.dtype
@@ -116,8 +125,8 @@ class Rounding(TorchDispatchMode):
                 copy = shaken(copy, unit, stretch)
             return copies.setdefault(id(tensor), copy)
 
-        wide_args, wide_kwargs = tree_map_only(Tensor, prepared, (args, kwargs))
-        wide_args, wide_kwargs = tree_map_only(
+        wide_args, wide_kwargs = mapped(Tensor, prepared, (args, kwargs))
+        wide_args, wide_kwargs = mapped(
             torch.dtype, lambda each: each if _is_whole(each) else _like(each, wide), (wide_args, wide_kwargs)
         )
         result = func(*wide_args, **wide_kwargs)
@@ -132,7 +141,7 @@ class Rounding(TorchDispatchMode):
             kept = torch.promote_types(dtype, torch.float32) if id(tensor) in statistics else dtype
             return self._stored(tensor, kept, inner)
 
-        return tree_map_only(Tensor, finished, result)
+        return mapped(Tensor, finished, result)
 
     def _stretch(self) -> float | None:
         return None if self._random is None else 2 ** -self._random.random()
@@ -140,11 +149,12 @@ class Rounding(TorchDispatchMode):
     def _unit_inside(
         self, name: str, args: Any, operands: list[Tensor], dtype: torch.dtype
     ) -> float:
-        """Returns the relative error that the sums inside an operation may have."""
+        """Returns the relative error that the steps inside an operation may have."""
         # Precision that the reference states holds for its sums too.
         accumulator = self._accumulator if torch.finfo(dtype).bits < 32 else dtype
         equal = all(map(_is_constant, operands))
-        return unit_of_sum(longest_sum(name, args, operands), accumulator, equal)
+        of_positions = furthest_position(name, args) * roundoff(torch.promote_types(dtype, torch.float32))
+        return unit_of_sum(longest_sum(name, args, operands), accumulator, equal) + of_positions
 
     def _stored(self, exact: Tensor, dtype: torch.dtype, inner: float) -> Tensor:
         stored = exact.to(_like(exact.dtype, dtype))
