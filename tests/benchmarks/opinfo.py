@@ -105,7 +105,7 @@ def samples_of(op, dtype: torch.dtype, seed: int) -> dict[int, Any]:
     differentiable = dtype in op.supported_backward_dtypes("cpu")
     samples = []
     while len(samples) < 3:  # an operator with fewer draws them again, with other values
-        samples += islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), 40)
+        samples += islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable, set_seed=False), 40)
 
     def size(number: int) -> int:
         sizes = []
