@@ -3,6 +3,15 @@
 import subprocess
 import sys
 
-for name in sys.argv[1:] or ["profile", "precision", "group_points", "sweep", "opinfo", "plan", "response"]:
+for name in sys.argv[1:] or [
+    "profile",
+    "precision",
+    "group_points",
+    "sweep",
+    "opinfo",
+    "operators",
+    "plan",
+    "response",
+]:
     print(f"\n== {name} ==", flush=True)
     subprocess.run([sys.executable, "-m", f"tests.benchmarks.{name}"], check=True)

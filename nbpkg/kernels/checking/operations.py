@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 
-
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
