@@ -9,7 +9,7 @@ import json
 import random
 import time
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -42,6 +42,7 @@ class Outcome(NamedTuple):
     status: str  # against itself
     message: str
     off: str | None  # the status when 2% off; None with under 16 elements, or if that changes none
+    widened: str | None  # where a half-precision kernel fails, the status of float32's, rounded once
 
 
 class Remembering(Checker):
@@ -99,6 +100,19 @@ def made_wrong(function):
     return lambda *tensors: [scaled(each) for each in outputs_of(function(*tensors))]
 
 
+def made_in_float32(kernel: nbpkg.Kernel, dtype: torch.dtype):
+    def call(*tensors):
+        outputs = outputs_of(
+            kernel.reference(*(each.float() if each.dtype == dtype else each for each in tensors))
+        )
+        return [
+            each if each is None else each.to(kernel.output_dtypes[place])
+            for place, each in enumerate(outputs)
+        ]
+
+    return call
+
+
 def samples_of(op, dtype: torch.dtype, seed: int) -> dict[int, Any]:
     """Returns the largest of an operator's first 40 samples, and two of the others drawn at random."""
     seed_everything(seed, CPU)
@@ -123,21 +137,25 @@ def outcomes_of(name: str, seed: int = 0) -> Iterator[Outcome]:
         for number, sample in samples_of(op, dtype, seed).items():
             for direction in ("forward", "backward"):
                 if kernel := kernel_of(op, sample, direction):
-                    found = _checked(kernel, {"dtype": dtype_name(dtype), "direction": direction}, seed)
+                    found = _checked(kernel, dtype, direction, seed)
                     yield Outcome(name, dtype_name(dtype), direction, number, *found)
 
 
-def _checked(kernel: nbpkg.Kernel, grid: dict[str, str], seed: int) -> tuple[str, str, str | None]:
-    (case,) = cases_of(kernel, grid)
+def _checked(kernel: nbpkg.Kernel, dtype: torch.dtype, direction: str, seed: int) -> tuple[Any, ...]:
+    (case,) = cases_of(kernel, {"dtype": dtype_name(dtype), "direction": direction})
     checker = Remembering(kernel, kernel.reference, CPU, seed, "float32", rules=(), deterministic=False)
-    row = checker.check(case)
+
+    def status_of(implementation) -> str:
+        checker.implementation = implementation
+        return checker.check(case).status
+
+    row, off, widened = checker.check(case), None, None
     values = [each.value for each in checker.remembered or [] if is_inexact(each.value)]
-    if sum(each.numel() for each in values) < 16 or not any(
-        each.nan_to_num(0, 0, 0).any() for each in values
-    ):
-        return row.status, row.message, None
-    checker.implementation = made_wrong(kernel.reference)
-    return row.status, row.message, checker.check(case).status
+    if sum(each.numel() for each in values) >= 16 and any(each.nan_to_num(0, 0, 0).any() for each in values):
+        off = status_of(made_wrong(kernel.reference))
+    if row.status == "fail" and dtype != torch.float32:
+        widened = status_of(made_in_float32(kernel, dtype))
+    return row.status, row.message, off, widened
 
 
 def objection(outcomes: list[Outcome]) -> Outcome | None:
@@ -148,24 +166,25 @@ def objection(outcomes: list[Outcome]) -> Outcome | None:
 
 
 def report(found: dict[str, list[Outcome]]) -> None:
-    objections = [each for each in map(objection, found.values()) if each]
-    for each in objections:
-        print(
-            f"{each.operator}, {each.dtype} {each.direction} #{each.sample}: {each.status}: {each.message:.110}"
-        )
-    passing = len(found) - len(objections)
-    spotless = sum(all(each.status == "pass" for each in outcomes) for outcomes in found.values())
-    print(
-        f"\ntorch {torch.__version__}: {passing} of {len(found)} operators pass against themselves", end=" "
-    )
-    print(f"({passing / len(found):.1%}); {spotless} with no inconclusive case")
-    by_dtype = defaultdict(list)
-    for outcomes in found.values():
-        for each in outcomes:
-            by_dtype[each.dtype].append(each)
-    for dtype, outcomes in by_dtype.items():
-        print(f"{dtype}: against itself {dict(Counter(each.status for each in outcomes))};", end=" ")
-        print(f"2% off {dict(Counter(each.off for each in outcomes if each.off))}")
+    print(f"torch {torch.__version__}")
+    for dtype in map(dtype_name, DTYPES):
+        by_operator = [[each for each in outcomes if each.dtype == dtype] for outcomes in found.values()]
+        cases = [each for outcomes in by_operator for each in outcomes]
+        print(f"\n{dtype}: {_share(by_operator)}")
+        for title, statuses in {
+            "cases against themselves": [each.status for each in cases],
+            "cases 2% off": [each.off for each in cases if each.off],
+            "failing cases, done in float32 instead": [each.widened for each in cases if each.widened],
+        }.items():
+            print(f"  {title}: {dict(Counter(statuses))}")
+        for each in filter(None, map(objection, by_operator)):
+            print(f"    {each.operator}, {each.direction} #{each.sample}: {each.status}: {each.message:.90}")
+    print(f"\nIn every dtype at once: {_share(list(found.values()))}")
+
+
+def _share(by_operator: list[list[Outcome]]) -> str:
+    passes = [objection(outcomes) is None for outcomes in by_operator if outcomes]
+    return f"{sum(passes)} of {len(passes)} operators pass ({sum(passes) / max(len(passes), 1):.1%})"
 
 
 def main() -> None:

@@ -106,7 +106,7 @@ class ErrorTracker(InFloat64):
         self._shadows = WeakIdKeyDictionary()  # one for each storage, so that views need no rule
         self._holds = torch.promote_types(dtype, torch.float32)
         self._narrows = False  # the operation at hand was asked for a dtype that cannot hold the case's
-        self._lost = False  # a rounded value has become a Python number, which can turn up anywhere
+        self._lost = False  # a floating value has become a Python number, which can turn up anywhere
         self.work = 0  # the elements that all operations have made
 
     def is_bounded(self, tensor: Tensor) -> bool:
@@ -129,7 +129,7 @@ class ErrorTracker(InFloat64):
         name, operands = name_of(func, args, kwargs), tensors_in((args, kwargs))
         written = written_by(func, args, kwargs)
         shadows = [shadow for each in operands if (shadow := self._shadow(each))]
-        if name == "_local_scalar_dense" and shadows and is_inexact(operands[0]):
+        if name == "_local_scalar_dense" and is_inexact(operands[0]):
             self._lost = True
 
         def rerun(change: Callable[[Tensor], Tensor]) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from nbpkg.kernels.checking.arguments import is_inexact
 from nbpkg.kernels.checking.bounds import ErrorTracker, ExitWatch, InFloat64, bound_of_sum, roundoff
 from nbpkg.kernels.checking.rounding import Rounding, shaken, unit_of, unit_of_sum
-from nbpkg.kernels.checking.yardstick import measure, real_parts
+from nbpkg.kernels.checking.yardstick import measure
 from nbpkg.kernels.golden.cache import Cache, cached_call
 from nbpkg.kernels.golden.keys import Known, own_code
 from nbpkg.runtime.devices import float64_by_default
@@ -40,7 +40,7 @@ class Question:
 
 
 class Expected(NamedTuple):
-    """One result's exact value, and what it is allowed. The fields after it are a Yardstick's."""
+    """One result's exact value, and what it is allowed. It begins with a Yardstick's fields."""
 
     value: Tensor
     bound: Tensor | None = None  # None if the value is exact
@@ -126,10 +126,10 @@ def _compute(known: Known, effort: int) -> list[tuple[Any, ...]]:
         if is_bounded and (strict is None or _is_tight(strict, value, dtype)):
             expected.append((value, strict))
             continue
-        bound, spread, slope = measure(value, [run[number] for run in runs()], dtype)
+        value, bound, spread, slope = measure(value, [run[number] for run in runs()], dtype, question.dtype)
         if strict is not None:
             bound = strict.where(strict.isinf(), strict.minimum(bound))
-        expected.append((_without_noise(value, bound, dtype), bound, spread, slope))
+        expected.append((value, bound, spread, slope))
     return expected
 
 
@@ -181,12 +181,6 @@ def _is_tight(bound: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
     """Returns whether a bound is so near one rounding that a yardstick could add nothing."""
     allowed = roundoff(dtype) * (0.5 if dtype.itemsize < 4 else 16)
     return bool(bound.nan_to_num(0, 0).sum() <= allowed * value.abs().nan_to_num(0, 0).sum())
-
-
-def _without_noise(value: Tensor, bound: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns zeros for a result that is nothing but float64's own rounding, as where terms cancel in full."""
-    noise = (bound * (unit_of(torch.float64) / unit_of(dtype))).clamp_(max=2**-36)
-    return torch.zeros_like(value) if (real_parts(value).abs() <= noise).all() else value
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -42,7 +42,7 @@ def unit_of_sum(length: float, accumulator: torch.dtype, equal_addends: bool = F
     the sum grows so large that whole addends are lost.
     """
     worst = length * roundoff(accumulator)
-    return worst / 4 if equal_addends else math.sqrt(length) * roundoff(accumulator) / 2 + worst**2 / 8
+    return worst / 4 if equal_addends else math.sqrt(length) * roundoff(accumulator) / 2 + worst**1.5 / 8
 
 
 def shaken(tensor: Tensor, unit: float, stretch: float) -> Tensor:

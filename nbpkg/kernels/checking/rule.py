@@ -12,7 +12,7 @@ from torch import Tensor
 from nbpkg.kernels.checking.bounds import roundoff, spacing_at_zero
 from nbpkg.kernels.checking.reference import Expected
 from nbpkg.kernels.checking.row import WrongElement
-from nbpkg.kernels.checking.yardstick import SPREADS, real_parts
+from nbpkg.kernels.checking.yardstick import FEWEST_SPREADS, real_parts
 
 A_FEW_PERCENT = 0.02  # a check that would accept a result this far off could not have failed
 _CHUNK = 2**17  # elements judged at a time, so that the temporaries stay in cache
@@ -190,7 +190,7 @@ def _as_a_whole(got: Tensor, expected: Expected) -> _Whole | None:
         counts = error.isfinite() & slack.isfinite()
         error, exact = error.where(counts, 0), exact.where(counts, 0)
         # A few elements that are far off are for the test of each element to judge.
-        noise, signal = (error / spread).clamp_(-SPREADS, SPREADS), exact / spread
+        noise, signal = (error / spread).clamp_(-FEWEST_SPREADS, FEWEST_SPREADS), exact / spread
         sums = [counts.sum(), noise @ noise, noise @ signal, signal @ signal, error.norm(1), exact.norm(1)]
         totals += torch.stack(sums)
     count, squares, along, power, errors, sizes = totals.tolist()

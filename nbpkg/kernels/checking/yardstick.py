@@ -9,12 +9,14 @@ from torch import Tensor
 from nbpkg.kernels.checking.bounds import spacing_at_zero
 from nbpkg.kernels.checking.rounding import unit_of
 
-SPREADS = 8  # how many spreads from its exact value one element may be
+FEWEST_SPREADS = 8  # how far one element may be from its exact value; among many, the worst goes further
+_ROOM = 4  # for float32 and float64, where styles differ more, and the next precision is far away
 
 
 class Yardstick(NamedTuple):
     """What a result is allowed. A complex one counts as its real and imaginary parts."""
 
+    value: Tensor
     bound: Tensor  # the error that each element may have
     spread: Tensor  # the error that is usual for each element
     slope: float  # the share by which the whole may be too large or too small
@@ -24,19 +26,19 @@ def real_parts(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def measure(value: Tensor, runs: list[Tensor], dtype: torch.dtype) -> Yardstick:
+def measure(value: Tensor, runs: list[Tensor], dtype: torch.dtype, case_dtype: torch.dtype) -> Yardstick:
     """Returns the yardstick of a result of `dtype`, from its exact value and from sound results."""
-    value = real_parts(value)
-    exact = value.where(value.to(dtype.to_real()).isfinite(), 0)
+    parts = real_parts(value)
+    exact = parts.where(parts.to(dtype.to_real()).isfinite(), 0)
 
     def error_of(run: Tensor) -> Tensor:
-        return (real_parts(run.to(dtype)) - value).nan_to_num_(0, 0, 0)
+        return (real_parts(run.to(dtype)) - parts).nan_to_num_(0, 0, 0)
 
     usual, peak = torch.zeros_like(exact), torch.zeros_like(exact)
     for error in map(error_of, runs):
         usual, peak = usual.hypot_(error), peak.maximum(error.abs())
     rounding = (exact.abs() * (unit_of(dtype) / 2)).clamp_(min=spacing_at_zero(dtype))
-    spread = _pooled(rounding.maximum(usual / math.sqrt(max(len(runs), 1))))
+    spread = _pooled(rounding.maximum(usual / math.sqrt(max(len(runs), 1))), exact)
 
     signal = exact / spread
     power = float(signal.square().sum())
@@ -46,13 +48,23 @@ def measure(value: Tensor, runs: list[Tensor], dtype: torch.dtype) -> Yardstick:
         seen = math.hypot(*slopes) / math.sqrt(max(len(runs), 1))
         # A constant that is rounded to the dtype scales every element alike, in a way that no run shows.
         slope = math.hypot(1.5 * unit_of(dtype), 4 * max(seen, 1 / math.sqrt(power)))
+
+    room = _ROOM if min(dtype.itemsize, case_dtype.itemsize) >= 4 else 1
+    own_noise = spread * (FEWEST_SPREADS * unit_of(torch.float64) / unit_of(dtype))
+    if (parts.abs() <= own_noise.clamp_(max=2**-36)).all():
+        # Terms cancel in full, and how large they were is known less well than a result's size.
+        value, room = torch.zeros_like(value), room**3
+    spread = spread * room
+    spreads = max(FEWEST_SPREADS, 2 * math.log2(exact.numel()))
     # Where a rounding can tip a comparison, an element has a rare error far beyond its usual one.
-    return Yardstick((SPREADS * spread).maximum(2 * peak), spread, slope)
+    return Yardstick(value, (spreads * spread).maximum(2 * peak), spread, slope * room)
 
 
-def _pooled(spread: Tensor) -> Tensor:
+def _pooled(spread: Tensor, exact: Tensor) -> Tensor:
     """Raises each element's spread to the mean of any line through it, since a few runs can all be lucky."""
-    pooled = spread.maximum(spread.mean())
+    # Elements that rounding ruins, as in a row that is all masked, must not excuse their neighbours.
+    shared = spread.clamp(max=max(0.02 * float(exact.abs().mean()), 8 * float(spread.median())))
+    pooled = spread.maximum(shared.mean())
     for dim in range(spread.ndim):
-        pooled = pooled.maximum(spread.mean(dim, keepdim=True))
+        pooled = pooled.maximum(shared.mean(dim, keepdim=True))
     return pooled

@@ -165,6 +165,30 @@ def test_one_wrong_element_among_a_million_fails():
     assert "wrong in 1 of 1,048,576" in table.message[0]
 
 
+def test_half_intermediates_pass_in_a_large_activation():
+    def plain(gate, up):
+        return gate * gate.sigmoid() * up
+
+    inputs = normal((256, 512), (256, 512), times=3)
+    assert_all("pass", lambda gate, up: functional.silu(gate) * up, plain, inputs, "float16", BOTH)
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_a_backward_that_recomputes_peaked_attention_passes(tokens):
+    assert_all("pass", attention, fused_attention, normal(*[(tokens, 32)] * 3, times=3), "float32", BOTH)
+
+
+def test_rows_that_rounding_ruins_do_not_excuse_the_others():
+    def masked(x):
+        mask = torch.zeros_like(x).index_fill(0, torch.arange(20), torch.finfo(x.dtype).min)
+        return (x * 8 + mask).softmax(-1)
+
+    def spoiled(x):
+        return masked(x).index_fill(0, torch.tensor(50), 0)
+
+    assert_all("fail", masked, spoiled, normal((64, 64)), "float16")
+
+
 def test_small_elements_count_beside_large_ones():
     def loss(logits, forgets=False):
         total = logits.logsumexp(-1)
