@@ -32,7 +32,8 @@ SUMS = _names("""
     add sub sum cumsum scatter_add index_add embedding_dense_backward max_pool2d_with_indices_backward""")
 ARITHMETIC = _names("add sub rsub mul div")
 # They take a mean from their operand, and what that cancels shows only in their parts.
-NORMALIZATIONS = _names("native_layer_norm native_group_norm")
+NORMALIZATIONS = _names("""
+    native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward""")
 _MATRIX_PRODUCTS = _names("mm bmm mv dot addmm baddbmm addmv")
 # The position of the argument that says which dimensions they add along.
 _ALONG_DIMENSIONS = {

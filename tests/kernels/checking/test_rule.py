@@ -204,7 +204,7 @@ ITSELF = {
     "adaptive_max_pool2d": (lambda x: functional.adaptive_max_pool2d(x, 3), normal((2, 3, 9, 9))),
     "sgn": (torch.sgn, normal(20)),
     "empty layer_norm": (lambda x: functional.layer_norm(x, [8]), normal((0, 8))),
-    "layer_norm of one element": (lambda x: functional.layer_norm(x, [1]), normal((20, 1))),
+    "layer_norm of one element": (lambda x, w: functional.layer_norm(x, [1], w), normal((99, 1), 1)),
     "a truncated quotient": (lambda a, b: a.div(b, rounding_mode="trunc") * 1.5, normal(500, 500)),
     "fft": (lambda x: torch.fft.rfft(x.float()), normal((3, 100))),
     "in place": (lambda x: x.clone().mul_(3).sin_(), normal(50)),
