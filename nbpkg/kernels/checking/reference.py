@@ -156,8 +156,9 @@ def _sound_run(question: Question, number: int, is_opaque: bool, values: list[Te
 def _as_written(question: Question, number: int) -> list[Tensor]:
     """Runs the reference in the case's dtypes. The first run rounds to nearest, as torch would."""
     tensors = [each.detach().clone(memory_format=torch.contiguous_format) for each in question.tensors]
+    incoming = [each.clone() for each in question.incoming]
     with Rounding(question.dtype, question.accumulator, seed=number or None):
-        return _results(question, tensors, question.incoming)
+        return _results(question, tensors, incoming)
 
 
 def _on_rounded_inputs(question: Question, number: int) -> list[Tensor]:
