@@ -16,11 +16,12 @@ from nbpkg.kernels.checking.operations import (
     MOVES,
     SUMS,
     is_view,
+    mapped,
     name_of,
     tensors_in,
     written_by,
 )
-from nbpkg.runtime.private import TorchDispatchMode, has_storage, tree_map_only
+from nbpkg.runtime.private import TorchDispatchMode, has_storage
 
 
 def roundoff(dtype: torch.dtype) -> float:
@@ -105,7 +106,7 @@ class ErrorTracker(InFloat64):
         self._shadows = WeakIdKeyDictionary()  # one for each storage, so that views need no rule
         self._holds = torch.promote_types(dtype, torch.float32)
         self._narrows = False  # the operation at hand was asked for a dtype that cannot hold the case's
-        self._lost = False  # a rounded value has become a Python number, which can turn up anywhere
+        self._lost = False  # a floating value has become a Python number, which can turn up anywhere
         self.work = 0  # the elements that all operations have made
 
     def is_bounded(self, tensor: Tensor) -> bool:
@@ -128,12 +129,12 @@ class ErrorTracker(InFloat64):
         name, operands = name_of(func, args, kwargs), tensors_in((args, kwargs))
         written = written_by(func, args, kwargs)
         shadows = [shadow for each in operands if (shadow := self._shadow(each))]
-        if name == "_local_scalar_dense" and shadows and is_inexact(operands[0]):
+        if name == "_local_scalar_dense" and is_inexact(operands[0]):
             self._lost = True
 
         def rerun(change: Callable[[Tensor], Tensor]) -> Tensor:
             """Returns the operation's result on changed operands. That of `sub` is made a sum."""
-            first, *rest = tree_map_only(Tensor, lambda x: change(x) if is_inexact(x) else x, args)
+            first, *rest = mapped(Tensor, lambda x: change(x) if is_inexact(x) else x, args)
             operation = torch.add if name == "sub" else func
             return operation(first.clone() if written else first, *rest, **kwargs)
 
@@ -143,7 +144,7 @@ class ErrorTracker(InFloat64):
         if not is_exact and self._can_bound(name, args, kwargs, shadows):
             errors = self._errors(name, rerun, bool(shadows))
         result = func(*args, **kwargs)
-        for output in written or tensors_in(result):
+        for output in {id(each): each for each in tensors_in([written, result])}.values():
             self.work += output.numel()
             # Whole numbers are exact unless they were chosen by rounded values.
             if not is_exact and (shadows or is_inexact(output)):

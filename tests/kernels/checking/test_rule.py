@@ -165,6 +165,30 @@ def test_one_wrong_element_among_a_million_fails():
     assert "wrong in 1 of 1,048,576" in table.message[0]
 
 
+def test_half_intermediates_pass_in_a_large_activation():
+    def plain(gate, up):
+        return gate * gate.sigmoid() * up
+
+    inputs = normal((256, 512), (256, 512), times=3)
+    assert_all("pass", lambda gate, up: functional.silu(gate) * up, plain, inputs, "float16", BOTH)
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_a_backward_that_recomputes_peaked_attention_passes(tokens):
+    assert_all("pass", attention, fused_attention, normal(*[(tokens, 32)] * 3, times=3), "float32", BOTH)
+
+
+def test_rows_that_rounding_ruins_do_not_excuse_the_others():
+    def masked(x):
+        mask = torch.zeros_like(x).index_fill(0, torch.arange(20), torch.finfo(x.dtype).min)
+        return (x * 8 + mask).softmax(-1)
+
+    def spoiled(x):
+        return masked(x).index_fill(0, torch.tensor(50), 0)
+
+    assert_all("fail", masked, spoiled, normal((64, 64)), "float16")
+
+
 def test_small_elements_count_beside_large_ones():
     def loss(logits, forgets=False):
         total = logits.logsumexp(-1)
@@ -180,6 +204,8 @@ ITSELF = {
     "adaptive_max_pool2d": (lambda x: functional.adaptive_max_pool2d(x, 3), normal((2, 3, 9, 9))),
     "sgn": (torch.sgn, normal(20)),
     "empty layer_norm": (lambda x: functional.layer_norm(x, [8]), normal((0, 8))),
+    "layer_norm of one element": (lambda x, w: functional.layer_norm(x, [1], w), normal((99, 1), 1)),
+    "a truncated quotient": (lambda a, b: a.div(b, rounding_mode="trunc") * 1.5, normal(500, 500)),
     "fft": (lambda x: torch.fft.rfft(x.float()), normal((3, 100))),
     "in place": (lambda x: x.clone().mul_(3).sin_(), normal(50)),
     "a product and a comparison": (lambda a, b: (a @ b).relu(), normal((64, 32), (32, 64))),
