@@ -47,16 +47,22 @@ def try_suspects(operator):
 
 def ligers_kernels():
     """Returns them with our signatures. Those that write to their arguments get copies."""
+    import liger_kernel.ops.rms_norm
+    import triton.language
     from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
     from liger_kernel.ops.rope import LigerRopeFunction
-    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+    from liger_kernel.ops.swiglu import LigerFusedGateUpSiLUMulFunction
+
+    # The interpreter lacks CUDA's rsqrt, so it gets Triton's own, which Liger uses on an NPU.
+    liger_kernel.ops.rms_norm.rsqrt = lambda x: triton.language.rsqrt(x)
 
     def rms_norm(x, weight, eps):
         return LigerRMSNormFunction.apply(x, weight, eps, 0.0, "llama", False)
 
     def swiglu(x):
-        return LigerSiLUMulFunction.apply(*(half.clone() for half in x.chunk(2, -1)))
+        rows = x.flatten(0, 1)  # its backward takes two dimensions only
+        return LigerFusedGateUpSiLUMulFunction.apply(rows).unflatten(0, x.shape[:2])
 
     def rotary(x, cos, sin, interleaved):
         if interleaved:
@@ -81,7 +87,7 @@ def try_liger():
     for operator, function in ligers_kernels().items():
         # The interpreter runs one row at a time, in Python.
         cases = [case for case in acceptance_cases(operator) if case["tokens"] < 10]
-        for dtype in ("float32", "float16", "bfloat16"):
+        for dtype in ("float32", "float16"):  # it has no arithmetic in bfloat16
             report(f"{operator} in {dtype}", operator, function, [c for c in cases if c["dtype"] == dtype])
 
 

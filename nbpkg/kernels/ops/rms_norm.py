@@ -47,6 +47,12 @@ KERNEL = Kernel(
     backends={"torch": portable, "torch_npu": torch_npu},
     corners=[
         {"hidden": [4096, 5120, 16_384], "dtype": TRAINING_DTYPES},
-        {"tokens": 4099, "hidden": 16, "values": ["normal", "positive"], "dtype": TRAINING_DTYPES},
+        {
+            "batch": 1,
+            "tokens": 4099,
+            "hidden": 48,
+            "values": ["normal", "positive"],
+            "dtype": TRAINING_DTYPES,
+        },
     ],
 )
