@@ -103,7 +103,9 @@ def samples_of(op, dtype: torch.dtype, seed: int) -> dict[int, Any]:
     """Returns the largest of an operator's first 40 samples, and two of the others drawn at random."""
     seed_everything(seed, CPU)
     differentiable = dtype in op.supported_backward_dtypes("cpu")
-    samples = list(islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), 40))
+    samples = []
+    while len(samples) < 3:  # an operator with fewer draws them again, with other values
+        samples += islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable, set_seed=False), 40)
 
     def size(number: int) -> int:
         sizes = []
@@ -111,7 +113,7 @@ def samples_of(op, dtype: torch.dtype, seed: int) -> dict[int, Any]:
         return sum(sizes)
 
     *others, largest = sorted(range(len(samples)), key=size)
-    drawn = random.Random(f"{seed} {op.full_name}").sample(others, min(2, len(others)))
+    drawn = random.Random(f"{seed} {op.full_name}").sample(others, 2)
     return {number: samples[number] for number in [largest, *drawn]}
 
 
@@ -130,7 +132,9 @@ def _checked(kernel: nbpkg.Kernel, grid: dict[str, str], seed: int) -> tuple[str
     checker = Remembering(kernel, kernel.reference, CPU, seed, "float32", rules=(), deterministic=False)
     row = checker.check(case)
     values = [each.value for each in checker.remembered or [] if is_inexact(each.value)]
-    if sum(each.numel() for each in values) < 16 or not any(each.nan_to_num(0, 0, 0).any() for each in values):
+    if sum(each.numel() for each in values) < 16 or not any(
+        each.nan_to_num(0, 0, 0).any() for each in values
+    ):
         return row.status, row.message, None
     checker.implementation = made_wrong(kernel.reference)
     return row.status, row.message, checker.check(case).status
@@ -146,10 +150,14 @@ def objection(outcomes: list[Outcome]) -> Outcome | None:
 def report(found: dict[str, list[Outcome]]) -> None:
     objections = [each for each in map(objection, found.values()) if each]
     for each in objections:
-        print(f"{each.operator}, {each.dtype} {each.direction} #{each.sample}: {each.status}: {each.message:.110}")
+        print(
+            f"{each.operator}, {each.dtype} {each.direction} #{each.sample}: {each.status}: {each.message:.110}"
+        )
     passing = len(found) - len(objections)
     spotless = sum(all(each.status == "pass" for each in outcomes) for outcomes in found.values())
-    print(f"\ntorch {torch.__version__}: {passing} of {len(found)} operators pass against themselves", end=" ")
+    print(
+        f"\ntorch {torch.__version__}: {passing} of {len(found)} operators pass against themselves", end=" "
+    )
     print(f"({passing / len(found):.1%}); {spotless} with no inconclusive case")
     by_dtype = defaultdict(list)
     for outcomes in found.values():
