@@ -128,7 +128,9 @@ KERNEL = Kernel(
     corners=[
         {"scores": "large", "direction": "forward", "dtype": TRAINING_DTYPES},
         _ONE_HEAD | {"tokens": 1032, "head_dim": 128},
+        _ONE_HEAD | {"tokens": 2056, "head_dim": 8, "direction": "forward"},
         _ONE_HEAD | {"tokens": 8, "cached": 8187},
+        _ONE_HEAD | {"tokens": 8, "cached": 1000, "mask": "full", "padding": ["right", "left"]},
         _ONE_HEAD | {"kv_heads": 8, "group": 4, "head_dim": 128},
     ],
 )

@@ -94,7 +94,7 @@ KERNEL = Kernel(
     },
     backends={"torch": portable, "torch_npu": torch_npu},
     corners=[
-        {"tokens": 33, "logits": "large", "dtype": TRAINING_DTYPES},
+        {"tokens": 33, "logits": "large", "direction": "forward", "dtype": TRAINING_DTYPES},
         {"tokens": 2, "vocabulary": [50_257, 151_936], "reduction": "none", "dtype": TRAINING_DTYPES},
         {"tokens": 2, "vocabulary": 32_000, "label_smoothing": 0.1, "dtype": TRAINING_DTYPES},
         {"tokens": 8195, "vocabulary": 16, "dtype": TRAINING_DTYPES},

@@ -17,12 +17,14 @@ def inputs(batch: int, tokens: int, hidden: int, values: str) -> Tensor:
 
 
 def reference(x: Tensor) -> Tensor:
+    """May round after each step, the sigmoid too."""
     gate, up = x.chunk(2, -1)
-    return silu(gate) * up
+    return gate * gate.sigmoid() * up
 
 
 def portable(x: Tensor) -> Tensor:
-    return reference(widened(x)).to(x.dtype)
+    gate, up = widened(x).chunk(2, -1)
+    return (silu(gate) * up).to(x.dtype)
 
 
 def torch_npu(x: Tensor) -> Tensor:

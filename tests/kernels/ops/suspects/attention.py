@@ -29,7 +29,8 @@ def visible(query, key, key_mask, causal, fault=None):
 
 def online(scores, value, dtype, block, fault):
     """Returns each row's largest score, its sum of exponentials, and their sum of values."""
-    start = 0.0 if fault == "starts its maximum at 0" else torch.finfo(torch.float32).min
+    starts = {"starts its maximum at 0": 0.0, "gives NaN after a tile of padding": -torch.inf}
+    start = starts.get(fault, torch.finfo(torch.float32).min)
     top, total, output = torch.full((*scores.shape[:-1], 1), start), 0, 0
     for part, values in zip(scores.split(block, -1), value.split(block, -2), strict=True):
         higher = torch.maximum(top, part.amax(-1, keepdim=True))
@@ -126,9 +127,10 @@ BROKEN = parts.faults(
         "takes all padding to be on the right": {"padding": "left"},
         "masks with -10,000": {"padding": "left"},
         "gives NaN where no key is seen": {"padding": "left"},
+        "gives NaN after a tile of padding": {"padding": "left", "cached": 1000},
         "starts its maximum at 0": {"scores": "large"},
         "subtracts no maximum": {"scores": "large"},
-        "does not rescale its output": {"cached": 50},
+        "does not rescale its output": {"cached": 1000},
         "accumulates in the dtype": {"cached": 8187},
         "deals heads out in turn": {"group": 3},
         "has a scale 2% off": {"tokens": 1032},

@@ -50,10 +50,16 @@ def eager(x):
     return up * torch.nn.functional.silu(gate)
 
 
+def stepwise(x):
+    gate, up = x.chunk(2, -1)
+    return gate.sigmoid() * (gate * up)
+
+
 SOUND = {
     "fused": fused,
     "by powers of two": partial(fused, sigmoid=lambda x: 1 / (1 + torch.exp2(-x * math.log2(math.e)))),
     "rounds before the product": eager,
+    "rounds every step": stepwise,
 }
 BROKEN = parts.faults(
     fused,
