@@ -36,9 +36,11 @@ def inputs(
     scale = head_dim**-0.5
     if scores == "flat":
         scale /= 8
-    elif scores == "large":  # every eighth query's are near ±112, whose exponentials float32 cannot hold
+    elif scores == "large":
+        # The first two queries score near ∓112, whose exponentials float32 cannot hold. Such scores round
+        # coarsely, but under a causal mask the first query sees one key, and so has an exact answer.
         key[..., 0] = 1
-        query[..., ::16, 0], query[..., 8::16, 0] = 112 / scale, -112 / scale
+        query[..., :1, 0], query[..., 1:2, 0] = -112 / scale, 112 / scale
     return query, key, value, _key_mask(batch, keys, padding), mask == "causal", scale
 
 
