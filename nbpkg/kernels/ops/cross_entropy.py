@@ -27,12 +27,27 @@ def inputs(
     return scores, target, ignore_index, reduction, label_smoothing
 
 
+class _RoundedLogSoftmax(torch.autograd.Function):
+    """Works in float32, but keeps its result in the logits' dtype, for its backward too, as torch_npu does."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        kept = logits.float().log_softmax(-1).to(logits.dtype)
+        ctx.save_for_backward(kept)
+        return kept.to(torch.float32, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (kept,) = ctx.saved_tensors
+        return (gradient - kept.float().exp() * gradient.sum(-1, keepdim=True)).to(kept.dtype)
+
+
 def reference(
     logits: Tensor, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float
 ) -> Tensor:
-    """May round the log-probabilities, as torch and torch_npu do, and adds them up in float32."""
+    """May round the log-probabilities, and adds them up in float32."""
     counted = target != ignore_index
-    surprise = -logits.log_softmax(-1).float()
+    surprise = -_RoundedLogSoftmax.apply(logits)
     losses = surprise.gather(1, target.where(counted, 0)[:, None])[:, 0]
     if label_smoothing:
         losses = (1 - label_smoothing) * losses + label_smoothing * surprise.mean(-1)
