@@ -40,6 +40,7 @@ try:
     is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
     is_profiling = torch.autograd._profiler_enabled
     is_transformed = torch._C._are_functorch_transforms_active
+    is_zero_tensor = torch.Tensor._is_zerotensor
     next_node_number = torch.autograd._get_sequence_nr
     no_torch_function = torch._C._disabled_torch_function_impl
     subclass_of = torch.Tensor._make_subclass

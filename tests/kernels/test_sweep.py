@@ -88,7 +88,9 @@ def test_accumulating_in_the_input_dtype_can_be_allowed():
         {"dtype": ["fp16", "bf16"], "N": 4, **BOTH},
     )
     assert not sweep(narrow, grid).ok
-    assert sweep(narrow, grid, accumulate="input").ok
+    assert sweep(narrow, grid, accumulate="input").failures.empty
+    # It takes many elements to tell a small bias from the noise of long sums in bfloat16.
+    assert sweep(narrow, grid | {"C": 256}, accumulate="input").ok
     assert not sweep(BROKEN["overwrites and does not add"], grid, accumulate="input").ok
 
 

@@ -17,6 +17,7 @@ from nbpkg.kernels.checking.yardstick import measure
 from nbpkg.kernels.golden.cache import Cache, cached_call
 from nbpkg.kernels.golden.keys import Known, own_code
 from nbpkg.runtime.devices import float64_by_default
+from nbpkg.runtime.private import is_zero_tensor
 
 T = TypeVar("T")
 _LARGEST_CACHED = 64 * 2**20  # reading a larger reference back takes about as long as computing it
@@ -71,7 +72,7 @@ def _in_memory(gradient: Tensor) -> Tensor:
     """Returns a plain tensor for a sparse gradient, and for the zeros that autograd keeps no memory for."""
     if gradient.layout != torch.strided:
         return gradient.to_dense()
-    return gradient if gradient.data_ptr() else torch.zeros_like(gradient)
+    return torch.zeros_like(gradient) if is_zero_tensor(gradient) else gradient
 
 
 def expected_of(question: Question, key: str | None) -> list[Expected]:
@@ -98,7 +99,8 @@ def expected_of(question: Question, key: str | None) -> list[Expected]:
 def _compute(known: Known, effort: int) -> list[tuple[Any, ...]]:
     """Returns the fields of each Expected as a plain tuple, which the cache can store."""
     question: Question = known.value
-    if question.wanted is not None and question.sums:
+    # For a sum in half precision, the strict bound is too wide to decide by.
+    if question.wanted is not None and question.sums and torch.finfo(question.accumulator).bits >= 32:
         total, magnitude, count = question.sums()
         return [(total, bound_of_sum(total, magnitude, count, question.accumulator))]
     wide, incoming = list(map(_widened, question.tensors)), list(map(_widened, question.incoming))
