@@ -13,7 +13,7 @@ from torch import Tensor
 from nbpkg.kernels.checking.arguments import is_inexact
 from nbpkg.kernels.checking.bounds import ErrorTracker, ExitWatch, InFloat64, bound_of_sum, roundoff
 from nbpkg.kernels.checking.rounding import Rounding, shaken, unit_of, unit_of_sum
-from nbpkg.kernels.checking.yardstick import measure
+from nbpkg.kernels.checking.yardstick import measure, of_half_sums
 from nbpkg.kernels.golden.cache import Cache, cached_call
 from nbpkg.kernels.golden.keys import Known, own_code
 from nbpkg.runtime.devices import float64_by_default
@@ -100,7 +100,10 @@ def _compute(known: Known, effort: int) -> list[tuple[Any, ...]]:
     question: Question = known.value
     if question.wanted is not None and question.sums:
         total, magnitude, count = question.sums()
-        return [(total, bound_of_sum(total, magnitude, count, question.accumulator))]
+        bound = bound_of_sum(total, magnitude, count, question.accumulator)
+        if question.accumulator.itemsize >= 4:
+            return [(total, bound)]
+        return [(total, bound, *of_half_sums(total, magnitude, count, question.accumulator))]
     wide, incoming = list(map(_widened, question.tensors)), list(map(_widened, question.incoming))
     with (
         float64_by_default(),

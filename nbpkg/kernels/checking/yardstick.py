@@ -60,6 +60,19 @@ def measure(value: Tensor, runs: list[Tensor], dtype: torch.dtype, case_dtype: t
     return Yardstick(value, (spreads * spread).maximum(2 * peak), spread, slope * room)
 
 
+def of_half_sums(total: Tensor, magnitude: Tensor, count: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
+    """Returns the spread and the slope of sums made in a half type, whose strict bound alone settles little."""
+    unit, size = unit_of(dtype), total.abs()
+    # As far as its addends share a sign, a sum stops growing once they are too small to change it.
+    stalling = (count * unit * (size / magnitude) ** 3).nan_to_num(0)
+    spread = unit * (size * count.sqrt() + magnitude) / 2 + stalling * size
+    spread = spread.nan_to_num(0, 0).clamp(min=spacing_at_zero(dtype))
+    weights = (total.nan_to_num(0, 0, 0) / spread).square()
+    if not (power := float(weights.sum())):
+        return spread, math.inf
+    return spread, math.hypot(1.5 * unit, 4 / math.sqrt(power)) + float((stalling * weights).sum()) / power
+
+
 def _pooled(spread: Tensor, exact: Tensor) -> Tensor:
     """Raises each element's spread to the mean of any line through it, since a few runs can all be lucky."""
     # Elements that rounding ruins, as in a row that is all masked, must not excuse their neighbours.

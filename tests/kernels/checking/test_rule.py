@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 import nbpkg
+from tests.kernels.suspects import BROKEN
 
 DTYPES = ["float32", "float16", "bfloat16"]
 BOTH = ["forward", "backward"]
@@ -137,6 +138,19 @@ def test_a_long_product_may_add_in_any_order_and_may_not_be_1_percent_off(draw):
 def test_a_float32_product_of_float16_operands_fails():
     inputs = normal((8, 14_344), (14_344, 8))
     assert_all("fail", torch.matmul, lambda a, b: a.half().float() @ b.half().float(), inputs, "float32")
+
+
+def test_sums_in_a_half_type_never_fail_once_they_are_allowed():
+    grid = {
+        "dtype": ["float16", "bfloat16"],
+        "direction": "backward",
+        "N": [1, 4, 50],
+        "values": ["normal", "positive", "extreme", "nonfinite"],
+        "grad_layout": ["contiguous", "expanded"],
+    }
+    narrow = BROKEN["adds half types in their own precision"]
+    result = nbpkg.sweep("group_points", implementation=narrow, grid=grid, accumulate="input")
+    assert result.ok and set(result.table.status) == {"pass", "inconclusive"}
 
 
 def rotary(x, precision):
