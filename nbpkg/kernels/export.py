@@ -17,11 +17,11 @@ from nbpkg.errors import Error, describe
 from nbpkg.kernels import reproduce
 from nbpkg.kernels.cases import Case
 from nbpkg.kernels.checking import stated
-from nbpkg.kernels.checking.check import Checker, _slots
+from nbpkg.kernels.checking.check import Checker, slots_of
 from nbpkg.kernels.checking.reference import Expected
-from nbpkg.kernels.checking.rule import _MARGIN
+from nbpkg.kernels.checking.rule import MARGIN
 from nbpkg.kernels.checking.sample import Sample
-from nbpkg.kernels.checking.yardstick import SPREADS
+from nbpkg.kernels.checking.yardstick import FEWEST_SPREADS
 from nbpkg.kernels.record import GRADIENT, Function
 from nbpkg.kernels.replay import case_at, spelled
 from nbpkg.kernels.request import SweepRequest
@@ -164,21 +164,21 @@ def _results(
     checker: Checker, case: Case, sample: Sample, runs: list[list[Tensor | None]], saved: dict[str, Tensor]
 ) -> Iterator[dict[str, Any]]:
     """Describes each tensor to compare, and adds to `saved` what was expected and what came."""
-    kernel, slots = checker.kernel, _slots(sample)
+    kernel, slots = checker.kernel, slots_of(sample)
     for number, (slot, expected) in enumerate(zip(slots, checker.expected(case, sample), strict=True)):
         saved[f"expected: {slot.name}"] = exact = expected.value.resolve_conj()
         got, problem = None, ""
         for run in runs:
             if not problem and (got := run[number]) is not None:
                 saved[f"got: {slot.name}"] = got
-                problem = checker._judge(sample, slot, got, expected).problem
+                problem = checker.judge_one(sample, slot, got, expected).problem
         is_tied = slot.output in kernel.ties or bool(kernel.ties and sample.wanted)
         spec = {
             "name": slot.name,
             "shape": list(exact.shape),
             "dtype": str(slot.dtype),
             "problem": without_paths(problem),
-            "doubt": checker._judge(sample, slot, exact.to(slot.dtype), expected).doubt,
+            "doubt": checker.judge_one(sample, slot, exact.to(slot.dtype), expected).doubt,
             "limits": _limits(slot.name, expected, stated.tolerance_for(kernel, slot.dtype), saved),
             "decisive": not (is_tied or kernel.compare),  # or a result beyond the limits may yet be right
         }
@@ -202,7 +202,7 @@ def _limits(
             limits[part] = f"{part}: {name}"
             saved[limits[part]] = tensor
     if expected.spread is not None:
-        limits |= {"slope": float(expected.slope), "margin": _MARGIN, "clamp": SPREADS}
+        limits |= {"slope": float(expected.slope), "margin": MARGIN, "clamp": FEWEST_SPREADS}
     return limits
 
 

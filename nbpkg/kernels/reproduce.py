@@ -110,9 +110,8 @@ def fault_in(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> str:
     if "rtol" in limits:
         wide = torch.promote_types(exact.dtype, torch.float64)
         good |= torch.isclose(got.to(wide), exact.to(wide), limits["rtol"], limits["atol"])
-    if (
-        "bound" in limits
-    ):  # an element may lie wherever rounding its exact value, give or take this, can put it
+    # An element may lie wherever rounding its exact value, give or take the bound, can put it.
+    if "bound" in limits:
         bound = saved[limits["bound"]].reshape(exact.shape)
         within = ((exact - bound).to(got.dtype) <= got) & (got <= (exact + bound).to(got.dtype))
         good |= (within | bound.isinf()) & exact.isfinite()

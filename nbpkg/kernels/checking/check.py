@@ -24,7 +24,7 @@ from nbpkg.runtime.devices import CPU, FLOAT_TYPES, dtype_name
 
 
 @dataclass(frozen=True)
-class _Slot:
+class Slot:
     """One of the tensors that a case compares."""
 
     name: str
@@ -76,7 +76,7 @@ class Checker:
             incoming=sample.gradients,
             dtype=dtype,
             accumulator=dtype if self.accumulate == "input" else torch.promote_types(dtype, torch.float32),
-            result_dtypes=[slot.dtype for slot in _slots(sample)],
+            result_dtypes=[slot.dtype for slot in slots_of(sample)],
             sums=(lambda: arguments.give_to(sums, *sample.gradients)) if sums else None,
         )
         key = digest([self.kernel.name, arguments.values, sample.gradients]) if self.caches else None
@@ -107,7 +107,7 @@ class Checker:
             return Row(
                 "inconclusive", "nothing to compare: no floating output depends on a floating argument"
             )
-        if not _slots(sample):
+        if not slots_of(sample):
             return Row(
                 "inconclusive", "nothing to compare: the reference neither returns nor writes a tensor"
             )
@@ -158,7 +158,7 @@ class Checker:
             differs = differs or not torch.equal(got.cpu().long(), right.long())
         return differs
 
-    def _judge(self, sample: Sample, slot: _Slot, got: Tensor | None, expected: Expected) -> Judgement:
+    def judge_one(self, sample: Sample, slot: Slot, got: Tensor | None, expected: Expected) -> Judgement:
         name, exact = slot.name, expected.value
         if got is None:
             if exact.any():
@@ -185,9 +185,9 @@ class Checker:
     def _row(
         self, sample: Sample, runs: list[list[Tensor | None]], expected: list[Expected], problems: list[str]
     ) -> Row:
-        slots, repeatable = _slots(sample), digest(runs[0]) == digest(runs[1])
+        slots, repeatable = slots_of(sample), digest(runs[0]) == digest(runs[1])
         judged = [
-            self._judge(sample, slot, got, wanted)
+            self.judge_one(sample, slot, got, wanted)
             for run in (runs[:1] if repeatable else runs)
             for slot, got, wanted in zip(slots, run, expected, strict=True)
         ]
@@ -216,15 +216,15 @@ class Checker:
         return row
 
 
-def _slots(sample: Sample) -> list[_Slot]:
+def slots_of(sample: Sample) -> list[Slot]:
     names, tensors = sample.arguments.names, sample.arguments.tensors
     if sample.wanted is not None:
         if len(sample.wanted) == 1:
-            return [_Slot("the gradient", tensors[sample.wanted[0]].dtype)]
-        return [_Slot(f"gradient {names[place]}", tensors[place].dtype) for place in sample.wanted]
+            return [Slot("the gradient", tensors[sample.wanted[0]].dtype)]
+        return [Slot(f"gradient {names[place]}", tensors[place].dtype) for place in sample.wanted]
     slots = [
-        _Slot("the output" if len(sample.outputs) == 1 else f"output {number}", output.dtype, number)
+        Slot("the output" if len(sample.outputs) == 1 else f"output {number}", output.dtype, number)
         for number, output in enumerate(sample.outputs)
         if output is not None
     ]
-    return slots + [_Slot(f"argument {names[place]}", tensors[place].dtype) for place in sample.written]
+    return slots + [Slot(f"argument {names[place]}", tensors[place].dtype) for place in sample.written]

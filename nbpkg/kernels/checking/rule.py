@@ -17,9 +17,8 @@ from nbpkg.kernels.checking.yardstick import FEWEST_SPREADS, real_parts
 A_FEW_PERCENT = 0.02  # a check that would accept a result this far off could not have failed
 _CHUNK = 2**17  # elements judged at a time, so that the temporaries stay in cache
 _WORST = 10
-_MARGIN = (
-    2.5  # how many times a sound result's error a large result may have; one element may have twice that
-)
+# How many times a sound result's error a large result may have; one element may have twice that
+MARGIN = 2.5
 
 
 @dataclass
@@ -198,7 +197,7 @@ def _as_a_whole(got: Tensor, expected: Expected) -> _Whole | None:
         return None
     return _Whole(
         noise=math.sqrt(squares / count),
-        noise_allowed=_MARGIN * (1 + 1 / math.sqrt(count)),
+        noise_allowed=MARGIN * (1 + 1 / math.sqrt(count)),
         slope=along / power if power else 0.0,
         slope_allowed=expected.slope,
         error=errors / count,
