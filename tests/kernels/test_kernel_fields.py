@@ -151,6 +151,42 @@ def test_another_valid_tie():
     assert statuses(own, lambda x: (x.amax(1), x.argmax(1) + 99), {}) == ["fail"]
 
 
+def test_a_tie_is_no_leave_to_choose_one_element_twice():
+    def twice(x):
+        return x.topk(2).values, x.argmax(1, keepdim=True).repeat(1, 2)
+
+    ties = {1: lambda indices, x: x.gather(1, indices)}
+    own = kernel(lambda x: x.topk(2), lambda: torch.ones(4, 32), ties=ties)
+    assert sweep(own, twice, {}).table.message[0] == "output 1 chooses one element twice"
+
+
+def test_a_row_that_is_never_written_fails_whatever_the_memory_held():
+    def short(x):
+        result = torch.empty_like(x)
+        torch.exp(x[:-1], out=result[:-1])
+        return result
+
+    own, empty_like = kernel(torch.exp, lambda: torch.randn(256, 256)), torch.empty_like
+    for seed in range(6):
+        result = nbpkg.sweep(own, implementation=short, grid={"dtype": "float16"}, seed=seed)
+        assert "256 of them over NaN" in result.table.message[0]
+    assert torch.empty_like is empty_like
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_a_finite_mask_does_not_hide_the_other_elements(fill):
+    def masked(x):
+        return x + torch.full((64, 64), fill, dtype=x.dtype).triu(1)
+
+    own, grid = kernel(lambda x: masked(x * 0.3), lambda: torch.randn(64, 64)), {"dtype": ["fp32", "bf16"]}
+    assert statuses(own, masked, grid) + statuses(own, grid=grid) == ["fail"] * 2 + ["pass"] * 2
+
+
+def test_a_cast_to_float8_is_not_taken_for_rounding():
+    row = sweep(kernel(lambda x: x.to(torch.float8_e4m3fn).to(x.dtype)), torch.clone, {}).table.iloc[0]
+    assert row.status == "inconclusive" and "float8_e4m3fn" in row.message
+
+
 def test_lists_keywords_and_none():
     def reference(parts, *, weight, scale):
         return torch.cat(parts) * weight * scale, None

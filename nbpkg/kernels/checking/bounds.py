@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nbpkg.errors import Error
 from nbpkg.kernels.checking.arguments import is_inexact
 from nbpkg.kernels.checking.operations import (
     CHOICES,
@@ -65,7 +66,12 @@ class InFloat64(TorchDispatchMode):
                 return value.to(widened(value.dtype))
             return value
 
-        self.note_asked(kwargs.get("dtype"))
+        asked = kwargs.get("dtype")
+        if asked is not None and asked.is_floating_point and asked.itemsize == 1:
+            raise Error(
+                f"a cast to {asked} is the operation itself, and no mere rounding, so it cannot be judged."
+            )
+        self.note_asked(asked)
         return self.run(func, widened(args), {key: widened(value) for key, value in kwargs.items()})
 
     def note_asked(self, dtype: torch.dtype | None) -> None:

@@ -1,6 +1,7 @@
 """Checking one case."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,7 @@ from nbpkg.kernels.checking.arguments import outputs_of
 from nbpkg.kernels.checking.reference import Expected, Question, exactly, expected_of
 from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.checking.rule import Judgement, judge
-from nbpkg.kernels.checking.running import Misshapen, Placed, Run
+from nbpkg.kernels.checking.running import Misshapen, Placed, Run, blanks_spoiled
 from nbpkg.kernels.checking.sample import ReferenceFault, Sample, make_sample
 from nbpkg.kernels.columns import EMPTY
 from nbpkg.kernels.golden.keys import digest
@@ -120,7 +121,8 @@ class Checker:
             placed = self.on_device(case, sample)
             before = placed.fingerprints()
             for _ in range(calls):
-                run = placed.run(self.implementation)
+                with nullcontext() if runs else blanks_spoiled():  # the second run is the one that is timed
+                    run = placed.run(self.implementation)
                 # The first run's results are copied, since a kernel may reuse its output buffer.
                 runs.append(
                     [each if each is None else each.detach().to(CPU, copy=not runs) for each in run.results]

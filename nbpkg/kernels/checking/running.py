@@ -1,6 +1,10 @@
 """Running an implementation once on a case, and seeing what it touched."""
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,6 +18,8 @@ from nbpkg.kernels.golden.keys import digest
 from nbpkg.kernels.record import GRADIENT, Function, Kernel
 from nbpkg.runtime.devices import CPU, dtype_name
 from nbpkg.runtime.meters import Stopwatch
+
+_LARGEST_SPOILED = 2**23  # elements; a larger tensor gets fresh pages from the system
 
 
 class Misshapen(Exception):
@@ -87,6 +93,35 @@ class Placed:
                 overrun = f"memory outside {name} was written to"
                 found[overrun] = found.get(overrun, "") + digest(padding)
         return found
+
+
+@contextmanager
+def blanks_spoiled() -> Iterator[None]:
+    """Fills what `torch.empty` and its like return. Freed memory may well hold the reference's right answer."""
+
+    def spoiling(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def spoiled(*args: Any, **kwargs: Any) -> Tensor:
+            blank = allocate(*args, **kwargs)
+            if (
+                not torch.compiler.is_compiling()
+                and blank.layout == torch.strided
+                and blank.numel() <= _LARGEST_SPOILED
+            ):
+                with suppress(RuntimeError):  # its elements overlap, or its dtype has no such value
+                    blank.data.fill_(torch.nan if is_inexact(blank) else 101)
+            return blank
+
+        return spoiled
+
+    with ExitStack() as stack:
+        for owner, name in [
+            (torch, "empty"),
+            (torch, "empty_like"),
+            (torch, "empty_strided"),
+            (Tensor, "new_empty"),
+        ]:
+            stack.enter_context(mock.patch.object(owner, name, spoiling(getattr(owner, name))))
+        yield
 
 
 def _around(view: Tensor) -> Tensor | None:

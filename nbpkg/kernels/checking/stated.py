@@ -86,4 +86,12 @@ def as_a_tie(name: str, got: Tensor, exact: Tensor, chosen: Function, arguments:
     if wrong := int((_distances(found, expected) > 0).sum()):
         problem = f"{name} chooses another value, and no tie, in {wrong:,} of {expected.numel():,} elements"
         return Judgement(problem, max_abs_err=None)
+    for dim in range(got.ndim) if got.ndim == arguments.tensors[0].ndim else ():
+        is_chosen_along = got.shape[dim] < arguments.tensors[0].shape[dim]  # as by `topk`
+        if is_chosen_along and _repeats(got, dim) and not _repeats(exact, dim):
+            return Judgement(f"{name} chooses one element twice", max_abs_err=None)
     return Judgement()
+
+
+def _repeats(indices: Tensor, dim: int) -> bool:
+    return bool((indices.sort(dim).values.diff(dim=dim) == 0).any())

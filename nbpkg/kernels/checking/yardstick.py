@@ -10,6 +10,7 @@ from nbpkg.kernels.checking.bounds import spacing_at_zero
 from nbpkg.kernels.checking.rounding import unit_of
 
 FEWEST_SPREADS = 8  # how far one element may be from its exact value; among many, the worst goes further
+_MASK = -1e4  # the highest value that models fill masked places with
 _ROOM = 4  # for float32 and float64, where styles differ more, and the next precision is far away
 
 
@@ -75,9 +76,21 @@ def of_half_sums(total: Tensor, magnitude: Tensor, count: Tensor, dtype: torch.d
 
 def _pooled(spread: Tensor, exact: Tensor) -> Tensor:
     """Raises each element's spread to the mean of any line through it, since a few runs can all be lucky."""
+    shared, sizes = spread, exact.abs()
+    if (masks := _masks(exact)) is not None:
+        shared, sizes = spread.masked_fill(masks, spread[~masks].mean()), sizes[~masks]
     # Elements that rounding ruins, as in a row that is all masked, must not excuse their neighbours.
-    shared = spread.clamp(max=max(0.02 * float(exact.abs().mean()), 8 * float(spread.median())))
+    shared = shared.clamp(max=max(0.02 * float(sizes.mean()), 8 * float(shared.median())))
     pooled = spread.maximum(shared.mean())
     for dim in range(spread.ndim):
         pooled = pooled.maximum(shared.mean(dim, keepdim=True))
     return pooled
+
+
+def _masks(exact: Tensor) -> Tensor | None:
+    """Returns where a result holds one huge negative number again and again, if it does, and holds others too."""
+    lowest = float(exact.min())
+    if lowest > 0.99 * _MASK:
+        return None
+    masks = exact <= 0.99 * lowest
+    return masks if int(masks.sum()) > 1 and not masks.all() else None
