@@ -5,19 +5,23 @@ PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/ready)
 OLD_MEGATRON := build/megatron-core-0.12.1
 MEGATRON_TESTS := tests/extraction/cutting/test_megatron.py tests/stepping/test_megatron.py
+PYTEST := pytest -q -n 2 --dist loadgroup
 WHEELS := build/ascend-wheels
+# These are long, and owe little to torch's version.
+NOT_ON_OLD_TORCH := reporting results test_docs.py test_help.py test_notebooks.py cli/test_outputs.py \
+	kernels/checking/test_acceptance.py kernels/ops/test_operators.py
 OLD_TORCH := build/torch-2.7.1
 ASCEND_TRITON := build/triton-ascend
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 EXTRAS := megatron,transformers,test,triton
 ARGS ?=
 
-.PHONY: report test lint unit notebooks test-torch-2.7 compile-ascend lab bench refresh
+.PHONY: report test test-slow lint unit notebooks test-torch-2.7 compile-ascend lab bench refresh
 
 report: $(READY)  ## Run the notebooks and write reports/*.html
 	$(PYTHON) -m nbpkg report notebooks -o reports $(ARGS)
 
-test: lint unit notebooks  ## Everything that must pass
+test: lint unit notebooks  ## All but the slow tests
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .
@@ -25,15 +29,19 @@ lint: $(READY)
 	$(PYTHON) -m mypy
 	$(PYTHON) -c "from importlinter.cli import lint_imports_command as run; run()"
 
-unit: $(READY) $(OLD_MEGATRON) $(WHEELS)
-	$(PYTHON) -m pytest -q -n 2 --dist loadgroup tests
-	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m pytest -q -n 2 --dist loadgroup $(MEGATRON_TESTS)
+unit: $(READY) $(WHEELS)
+	$(PYTHON) -m $(PYTEST) -m "not slow" tests
+
+test-slow: $(READY) $(OLD_MEGATRON)  ## Training on two ranks, an install from a wheel, and megatron-core 0.12.1
+	$(PYTHON) -m $(PYTEST) -m slow tests
+	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m $(PYTEST) $(MEGATRON_TESTS)
 
 notebooks: $(READY)
 	$(PYTHON) -m pytest -q --nbval -n 2 --dist loadscope notebooks
 
 test-torch-2.7: $(OLD_TORCH)/ready  ## The unit tests on mx_driving's torch, beside a torch_npu with no CANN
-	$(OLD_TORCH)/bin/python -m pytest -q -n 2 --dist loadgroup tests
+	$(OLD_TORCH)/bin/python -m $(PYTEST) -m "not slow" tests $(addprefix --ignore=tests/,$(NOT_ON_OLD_TORCH))
+	$(OLD_TORCH)/bin/python -m pytest -q tests/stepping/test_two_ranks.py
 
 compile-ascend: $(ASCEND_TRITON)/ready  ## Compile the Triton kernels for Ascend910B, as far as one can without CANN
 	$(ASCEND_TRITON)/bin/python -m tests.ascend.compile_triton

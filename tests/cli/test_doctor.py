@@ -60,6 +60,7 @@ def test_without_cann_we_work_on_the_cpu_and_say_so_once(python):
     assert "cannot be used" in (last := done.stderr.splitlines()[-1]) and "set_env.sh" in last
 
 
+@pytest.mark.slow
 def test_the_doctor_works_where_torch_does_not_import(python, tmp_path):
     fake_megatron(tmp_path)
     done = python("-m", "nbpkg", "doctor")

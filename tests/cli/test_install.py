@@ -13,6 +13,7 @@ from tests.refresh_notebooks import NOTEBOOKS
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_a_wheel_lays_down_notebooks_that_run(tmp_path):
     def run(*command):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

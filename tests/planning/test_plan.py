@@ -103,6 +103,7 @@ def test_the_script_is_copied_and_never_overwritten(plan, tmp_path):
     assert str(LLAMA_7B.parent) not in plan.save(tmp_path / "a.json").read_text()
 
 
+@pytest.mark.slow
 def test_the_commands_write_a_plan_and_never_over_what_they_read(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "a.sh").write_text(TINY.read_text())
@@ -156,6 +157,7 @@ def test_any_profile_at_the_real_width_gives_the_times(tmp_path):
         nbpkg.plan(tmp_path, **options, profile=other)
 
 
+@pytest.mark.slow
 def test_from_two_processes_to_a_plan_whose_memory_real_training_confirms():
     profile = nbpkg.launch(
         "profile", TINY, "--grid", "micro_batch=2", "--repeats", 1, "--no-operators", processes=2

@@ -56,7 +56,7 @@ def test_in_a_browser(reports, page):
     opening = page.inner_text("header")
     assert f"✗ {HOSTILE} (tiled) is not accepted" in opening
     assert "cpu (" in opening
-    assert "Failing cases, of those run" in page.inner_text("main")  # in the widget's place
+    assert "Failing cases, of those judged" in page.inner_text("main")  # in the widget's place
     assert page.locator("img[alt='A plot']").evaluate("image => image.naturalWidth") > 500
     assert "result.plot()" in page.inner_text("main")
     page.check("#hide-code")

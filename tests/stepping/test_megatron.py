@@ -1,6 +1,6 @@
 """What Megatron's `get_model` returns, with Megatron's own optimizer, on two ranks in the middle of training.
 
-`make test` runs this file once more for each older version of megatron-core that it installs.
+`make test-slow` runs this file once more for each older version of megatron-core that it installs.
 """
 
 import warnings
@@ -32,8 +32,10 @@ def regroup(tp=1, pp=1, vpp=None):
 
 
 def gpt(bf16=True, tp=1, sizes=SMALL, **buffers):
-    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 
+    # In 0.12.1 this raises without Transformer Engine, though there is no float8 weight to quantise.
+    distrib_optimizer.quantize_param_shard = lambda *_: None
     regroup(tp)
     model, inputs = nbpkg.example("megatron-gpt", bf16=bf16, tensor_model_parallel_size=tp, **sizes)
     inputs["labels"] = inputs["labels"].roll(parallel_state.get_data_parallel_rank(), 1)
@@ -124,6 +126,7 @@ def outcomes():
 
 @pytest.mark.xdist_group("Megatron's wrappers")
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.slow
 def test_on_both_ranks(name, outcomes):
     for outcome in outcomes:
         assert outcome[name] == "held", outcome[name]

@@ -196,6 +196,7 @@ def outcomes():
 
 @pytest.mark.xdist_group("torch's wrappers")
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.slow
 def test_on_both_ranks(name, outcomes):
     for outcome in outcomes:
         assert outcome[name] == "held", outcome[name]

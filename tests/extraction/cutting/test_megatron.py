@@ -1,4 +1,4 @@
-"""Real megatron-core. `make test` runs this file once more for each older version that it installs."""
+"""Real megatron-core. `make test-slow` runs this file once more for each older version that it installs."""
 
 import os
 from dataclasses import replace
