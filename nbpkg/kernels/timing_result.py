@@ -84,6 +84,8 @@ class Timing(Result):
                 self._draw(ax, rows.iloc[number], place + 0.1 + 0.8 * (number + 0.5) / len(names), style)
         ax.set(xscale="log", ylim=(len(shown), 0), xmargin=0.12)
         ax.xaxis.set_major_formatter("{x:g}")
+        shortest, longest = ax.get_xlim()
+        ax.xaxis.set_minor_formatter("{x:g}" if longest < 10 * shortest else "")
         ax.set_yticks([place + 0.5 for place in range(len(shown))], [self._label(rows) for rows in shown])
         for place in range(1, len(shown)):
             ax.axhline(place, color="#dddddd", linewidth=0.8)

@@ -24,6 +24,13 @@ class Values:
     """
 
     def __init__(self, tensors: Iterable[Tensor], at_once: bool, earlier: "Values | None" = None) -> None:
+        tensors = list(tensors)
+        # In torch 2.7, FSDP2's first call gives an unevenly sharded parameter a new local tensor.
+        self._parts = [
+            (tensor, name, getattr(tensor, name))
+            for tensor in filter(is_composite, tensors)
+            for name in tensor.__tensor_flatten__()[0]  # type: ignore[attr-defined]
+        ]
         dense = [t for t in tensors if not (is_composite(t) or t.is_meta or nn.parameter.is_lazy(t))]
         self._pointers = [(tensor, tensor.data) for tensor in dense]
         self._freed = [tensor.untyped_storage() for tensor in dense if is_freed(tensor)]
@@ -49,6 +56,9 @@ class Values:
             self._copies[_place(view)] = view, values
 
     def repairs(self) -> Iterator[Repair]:
+        for tensor, name, part in self._parts:
+            if getattr(tensor, name) is not part:
+                yield f"the {name} of a tensor", partial(setattr, tensor, name, part)
         for tensor, data in self._pointers:
             if _place(tensor) != _place(data):
                 yield f"a tensor of shape {tuple(data.shape)}", partial(setattr, tensor, "data", data)

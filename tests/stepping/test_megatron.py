@@ -20,7 +20,13 @@ import nbpkg
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.megatron.gpt import parallel_state
 from nbpkg.runtime.megatron.stand_in import optimizing_on, standing_in_for_cuda
-from tests.stepping.training import Training, assert_unharmed, on_two_ranks, run_checks, training_peak_ratio
+from tests.stepping.training import (
+    Training,
+    assert_peak_on_both_ranks,
+    assert_unharmed,
+    on_two_ranks,
+    run_checks,
+)
 
 SMALL = {"num_layers": 1, "hidden_size": 32, "seq_length": 8, "max_seq_length": 8, "vocab_size": 64}
 BLOCKS = ["embedding", "transformer_block", "final_norm", "post_process"]
@@ -72,8 +78,7 @@ def unharmed(**options):
 def the_training_peak_is_the_allocators():
     for tokens, bf16 in [(8, True), (128, True), (256, False)]:  # the first is fullest in the update
         sizes = SMALL | {"hidden_size": 64, "vocab_size": 512, "seq_length": tokens}
-        ratio = training_peak_ratio(partial(gpt, bf16, sizes=sizes))
-        assert ratio == pytest.approx(1, abs=0.02), (tokens, ratio)
+        assert_peak_on_both_ranks(partial(gpt, bf16, sizes=sizes))
 
 
 def virtual_pipeline_chunks_are_profiled_together():

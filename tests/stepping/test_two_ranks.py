@@ -15,12 +15,12 @@ from nbpkg.profiling import measure
 from nbpkg.runtime import company
 from tests.stepping.training import (
     Block,
+    assert_peak_on_both_ranks,
     assert_unharmed,
     classifier,
     classifying,
     on_two_ranks,
     run_checks,
-    training_peak_ratio,
 )
 
 
@@ -158,8 +158,7 @@ def the_training_peak_is_the_allocators():
         partial(ddp, sizes, gradient_as_bucket_view=True),
         partial(fsdp, None, sizes),
     ]:
-        ratio = training_peak_ratio(build)
-        assert ratio == pytest.approx(1, abs=0.02), (build, ratio)
+        assert_peak_on_both_ranks(build)
 
 
 UNHARMED = {
