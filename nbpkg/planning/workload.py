@@ -29,6 +29,15 @@ class LatentSizes(TypedDict):
     v_head_dim: int
 
 
+class Lora(TypedDict):
+    """Low-rank adapters, beside which every other weight is frozen."""
+
+    rank: int
+    targets: list[
+        str
+    ]  # of "linear_qkv", "linear_proj", "linear_fc1" and "linear_fc2", or latent attention's names
+
+
 @dataclass
 class Workload:
     """A GPT in Megatron's terms. Every field is a plain value, so that it can be sent as JSON."""
@@ -48,6 +57,13 @@ class Workload:
     gated: bool = True
     rms_norm: bool = True
     qk_norm: bool = False
+    post_norms: bool = False  # a second norm after attention and after the MLP, as in Gemma 2
+    gelu: bool = False  # of a gated MLP, in place of SiLU
+    rotary_share: float = 1.0  # of each head
+    window: int = 0  # how many keys a query sees in `windowed_layers`
+    windowed_layers: list[int] = field(default_factory=list)
+    mtp_layers: int = 0  # of multi-token prediction
+    lora: Lora | None = None
     biases: list[str] = field(default_factory=list)  # of "qkv", "proj" and "mlp"
     latent: LatentSizes | None = None
     sparse_layers: list[int] = field(default_factory=list)
@@ -62,6 +78,7 @@ class Workload:
     flash: bool = True
     fused_norm: bool = True
     fused_activation: bool = True
+    fused_rotary: bool = True
     softmax_in_fp32: bool = False
     overlap: bool = False  # of the gradients' reduction with backward
 

@@ -1,0 +1,209 @@
+"""One way to split a model and its batch over cards."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from nbpkg.errors import Error, check_count, suggest
+
+RECOMPUTES = ("none", "selective", "full", "block")
+_SIZES = ("tp", "cp", "ulysses", "vpp", "dp", "ep", "etp", "micro_batch", "micro_batches")
+_MINDSPEED_ALGORITHMS = {"ring": "megatron_cp_algo", "ulysses": "ulysses_cp_algo", "hybrid": "hybrid_cp_algo"}
+_MEGATRON_ALGORITHMS = {"ring": "p2p", "ulysses": "a2a", "hybrid": "a2a+p2p"}
+
+
+class Group(NamedTuple):
+    """Cards that talk to each other: `size` of them, `stride` ranks apart."""
+
+    size: int
+    stride: int = 1
+
+    @property
+    def reach(self) -> int:
+        """How many consecutive cards it is spread over."""
+        return self.size * self.stride
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """The parallel sizes, the batch and the recomputation of a run. Ranks are ordered as in Megatron.
+
+    It is consistent in itself. Whether a given model and script can start with it is for `rules` to say.
+    """
+
+    layers: tuple[int, ...]  # of each pipeline stage, with the empty ones
+    empty_layers: tuple[int, ...] = ()  # their numbers, from 0
+    tp: int = 1
+    cp: int = 1
+    ulysses: int = 1  # the factor of `cp` that exchanges heads; the rest passes keys round a ring
+    vpp: int = 1
+    dp: int = 1
+    ep: int = 1
+    etp: int = 1  # over how many cards one expert is split
+    tp_extends_ep: bool = False  # MindSpeed's way to deal whole experts out to tensor-parallel ranks too
+    sp: bool = False
+    micro_batch: int = 1
+    micro_batches: int = 1
+    recompute: str = "none"
+    recompute_layers: int = 0  # under "full", how many share a checkpoint; under "block", how many have one
+    distributed_optimizer: bool = False
+
+    def __post_init__(self) -> None:
+        for name in _SIZES:
+            check_count(name, getattr(self, name))
+        if self.recompute not in RECOMPUTES:
+            raise Error(f"There is no recompute {self.recompute!r}. {suggest(self.recompute, RECOMPUTES)}")
+        if (self.recompute in ("full", "block")) != (self.recompute_layers > 0):
+            raise Error(f"Recompute {self.recompute!r} cannot be of {self.recompute_layers} layers.")
+        if not self.layers or min(self.layers) < 0:
+            raise Error(f"The stages cannot have {self.layers} layers.")
+        if any(count % self.vpp for count in self.layers):
+            raise Error(f"Stages of {self.layers} layers cannot each be cut into {self.vpp} virtual ones.")
+        if any(not 0 <= number < sum(self.layers) for number in self.empty_layers):
+            raise Error(f"The empty layers {self.empty_layers} are not among the {sum(self.layers)} layers.")
+        if self.vpp > 1 and self.pp == 1:
+            raise Error("Virtual stages need a pipeline of two stages or more.")
+        if self.cp % self.ulysses:
+            raise Error(f"A Ulysses degree of {self.ulysses} does not divide cp {self.cp}.")
+        if self.sp and self.tp == 1:
+            raise Error("Sequence parallelism needs tensor parallelism.")
+        if self.cards_per_stage % (self.expert_group.size * self.etp):
+            raise Error(
+                f"The {self.cards_per_stage} cards of a stage cannot hold whole sets of experts at ep {self.ep}."
+            )
+
+    @property
+    def pp(self) -> int:
+        return len(self.layers)
+
+    @property
+    def cards_per_stage(self) -> int:
+        return self.tp * self.cp * self.dp
+
+    @property
+    def devices(self) -> int:
+        return self.cards_per_stage * self.pp
+
+    @property
+    def global_batch(self) -> int:
+        return self.dp * self.micro_batch * self.micro_batches
+
+    @property
+    def cp_algorithm(self) -> str:
+        if self.cp == 1:
+            return "none"
+        return {1: "ring", self.cp: "ulysses"}.get(self.ulysses, "hybrid")
+
+    @property
+    def tensor_group(self) -> Group:
+        return Group(self.tp)
+
+    @property
+    def ulysses_group(self) -> Group:
+        return Group(self.ulysses, self.tp)
+
+    @property
+    def ring_group(self) -> Group:
+        return Group(self.cp // self.ulysses, self.tp * self.ulysses)
+
+    @property
+    def replica_group(self) -> Group:
+        """The cards with the same weights, which sum their gradients and may share their optimizer state."""
+        return Group(self.dp * self.cp, self.tp)
+
+    @property
+    def expert_group(self) -> Group:
+        """The cards that one set of experts is dealt out to."""
+        return Group(self.ep * self.tp if self.tp_extends_ep else self.ep, self.etp)
+
+    @property
+    def expert_replica_group(self) -> Group:
+        one_set = self.expert_group.reach
+        return Group(self.cards_per_stage // one_set, one_set)
+
+    @property
+    def pipeline_group(self) -> Group:
+        return Group(self.pp, self.cards_per_stage)
+
+    @cached_property
+    def chunks(self) -> list[range]:
+        """The layers of each virtual stage, in the model's order. Chunk `n` lies on stage `n % pp`."""
+        counts = [count // self.vpp for count in self.layers] * self.vpp
+        return [range(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
+
+    @property
+    def real_layers(self) -> list[int]:
+        """How many layers each stage has that are not empty."""
+        counts = list(self.layers)
+        for index, chunk in enumerate(self.chunks if self.empty_layers else ()):
+            counts[index % self.pp] -= sum(number in chunk for number in self.empty_layers)
+        return counts
+
+    def flags(self, mindspeed: bool) -> dict[str, str]:
+        """Returns the flags that set it, named without their dashes. A switch's value is empty."""
+        flags: dict[str, object] = {
+            "tensor-model-parallel-size": self.tp,
+            "pipeline-model-parallel-size": self.pp,
+            **self._context_flags(mindspeed),
+            **self._expert_flags(),
+            "micro-batch-size": self.micro_batch,
+            "global-batch-size": self.global_batch,
+        }
+        if self.sp:
+            flags["sequence-parallel"] = ""
+        if self.distributed_optimizer:
+            flags["use-distributed-optimizer"] = ""
+        flags |= self._recompute_flags() | self._layer_flags(mindspeed)
+        return {name: str(value) for name, value in flags.items()}
+
+    def _context_flags(self, mindspeed: bool) -> dict[str, object]:
+        if self.cp == 1:
+            return {}
+        flags: dict[str, object] = {"context-parallel-size": self.cp}
+        if mindspeed:
+            flags["context-parallel-algo"] = _MINDSPEED_ALGORITHMS[self.cp_algorithm]
+        else:
+            flags["cp-comm-type"] = _MEGATRON_ALGORITHMS[self.cp_algorithm]
+        if self.cp_algorithm == "hybrid" and mindspeed:
+            flags["ulysses-degree-in-cp"] = self.ulysses
+        elif self.cp_algorithm == "hybrid":
+            flags["hierarchical-context-parallel-sizes"] = f"{self.ulysses} {self.ring_group.size}"
+        return flags
+
+    def _expert_flags(self) -> dict[str, object]:
+        flags: dict[str, object] = {}
+        if self.ep > 1:
+            flags["expert-model-parallel-size"] = self.ep
+        if self.tp_extends_ep:
+            flags["moe-tp-extend-ep"] = ""
+        elif self.etp != self.tp:
+            flags["expert-tensor-parallel-size"] = self.etp
+        return flags
+
+    def _recompute_flags(self) -> dict[str, object]:
+        if self.recompute == "none":
+            return {}
+        if self.recompute == "selective":
+            return {"recompute-granularity": "selective"}
+        return {
+            "recompute-granularity": "full",
+            "recompute-method": "uniform" if self.recompute == "full" else "block",
+            "recompute-num-layers": self.recompute_layers,
+        }
+
+    def _layer_flags(self, mindspeed: bool) -> dict[str, object]:
+        flags: dict[str, object] = {}
+        if len(set(self.layers)) == 1:
+            if self.vpp > 1:
+                flags["num-layers-per-virtual-pipeline-stage"] = self.layers[0] // self.vpp
+        elif mindspeed:
+            flags["num-layer-list"] = ",".join(map(str, self.layers))
+        else:
+            flags["decoder-first-pipeline-num-layers"] = self.layers[0]
+            flags["decoder-last-pipeline-num-layers"] = self.layers[-1]
+            if self.vpp > 1:
+                flags["num-virtual-stages-per-pipeline-rank"] = self.vpp
+        if self.empty_layers:
+            flags["noop-layers"] = ",".join(map(str, self.empty_layers))
+        return flags
