@@ -131,7 +131,8 @@ class Recipe:
     workload: Workload
     global_batch: int | None = None
     tp: int = 1  # the script's own, which decides how its vocabulary is padded
-    unmodelled: list[str] = field(default_factory=list)
+    unmodelled: list[str] = field(default_factory=list)  # each changes the cost a little
+    undecided: list[str] = field(default_factory=list)  # each could change it much
     params_exact: bool = True
     assumptions: list[str] = field(default_factory=list)
     is_script: bool = False
