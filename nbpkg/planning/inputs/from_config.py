@@ -1,56 +1,243 @@
-"""A Hugging Face config.json."""
+"""A Hugging Face config: the text of a config.json, a config object, or a model's name on the hub."""
 
 import json
+import os
+import re
+from pathlib import PurePath
 from typing import Any
 
-from nbpkg.errors import Error, check_count, suggest
-from nbpkg.planning.workload import Recipe, Workload
+from nbpkg.errors import Error, check_count, describe, require, suggest
+from nbpkg.planning.workload import LatentSizes, Recipe, Workload
+from nbpkg.runtime.files import read_text
 
-_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gpt2")
-_GPT2 = {"n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024, "vocab_size": 50257}
+Config = dict[str, Any]
+
 _SEQ_LENGTH = 4096
+_MAX_LAYERS = 2**11  # above Workload's limit, so that it can refuse them before a long list is made
+_MAX_HUB_BYTES = 2**20
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+_QWEN: Config = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_MISTRAL: Config = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_LATENT: Config = {
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+_GLM: Config = {
+    "num_hidden_layers": 40,
+    "hidden_size": 4096,
+    "intermediate_size": 13696,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "vocab_size": 151552,
+    "max_position_embeddings": 131072,
+    "attention_bias": True,
+}
+_GEMMA_2: Config = {
+    "num_hidden_layers": 26,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "vocab_size": 256000,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+    "sliding_window": 4096,
+}
+_GEMMA_3: Config = _GEMMA_2 | {"vocab_size": 262208, "max_position_embeddings": 131072}
+# What each family's config class gives a key that is missing. A key that is null gets nothing.
+_DEFAULTS: dict[str, Config] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": _MISTRAL | {"sliding_window": 4096},
+    "mixtral": _MISTRAL,
+    "qwen2": _QWEN | {"num_key_value_heads": 32},
+    "qwen2_moe": _QWEN | {"num_key_value_heads": 16},
+    "qwen3": _QWEN | {"num_key_value_heads": 32, "head_dim": 128},
+    "qwen3_moe": _QWEN | {"num_key_value_heads": 4},
+    "gpt2": {"n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024, "vocab_size": 50257},
+    "deepseek_v2": {
+        **_LATENT,
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_attention_heads": 32,
+        "vocab_size": 102400,
+        "max_position_embeddings": 2048,
+        "n_routed_experts": 64,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 1407,
+    },
+    "deepseek_v3": {
+        **_LATENT,
+        "num_hidden_layers": 61,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "num_attention_heads": 128,
+        "vocab_size": 129280,
+        "max_position_embeddings": 4096,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
+        "first_k_dense_replace": 3,
+    },
+    "glm": _GLM,
+    "glm4": _GLM,
+    "glm4_moe": {
+        "num_hidden_layers": 46,
+        "hidden_size": 4096,
+        "intermediate_size": 10944,
+        "num_attention_heads": 96,
+        "num_key_value_heads": 8,
+        "vocab_size": 151552,
+        "max_position_embeddings": 131072,
+        "n_routed_experts": 128,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 1408,
+        "first_k_dense_replace": 1,
+    },
+    "chatglm": {
+        "num_layers": 28,
+        "hidden_size": 4096,
+        "ffn_hidden_size": 13696,
+        "num_attention_heads": 32,
+        "kv_channels": 128,
+        "padded_vocab_size": 65024,
+        "seq_length": 2048,
+    },
+    "gemma": {
+        "num_hidden_layers": 28,
+        "hidden_size": 3072,
+        "intermediate_size": 24576,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "head_dim": 256,
+        "vocab_size": 256000,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    },
+    "gemma2": _GEMMA_2 | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    "gemma3_text": _GEMMA_3,
+    "gemma3": _GEMMA_3,
+}
+_SMALL_COSTS = ("attn_logit_softcapping", "final_logit_softcapping")
+_LARGE_COSTS = ("quantization_config", "quantization_bit", "use_bidirectional_attention")
+_MORE_PARAMETERS = ("add_cross_attention", "pre_seq_len")
+
+
+def config_text(source: object) -> tuple[str, str] | None:
+    """Returns a name and the JSON text of a config object, a dict or a hub name, and None for anything else."""
+    if isinstance(source, str):
+        return (source, _download(source)) if _is_hub_name(source) else None
+    config = source.to_dict() if hasattr(source, "to_dict") else source
+    if not isinstance(config, dict):
+        return None
+    name = PurePath(str(config.get("_name_or_path") or "")).name or str(config.get("model_type") or "config")
+    try:
+        return name, json.dumps(config, default=str, skipkeys=True)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"Cannot plan {name}. It cannot be written as JSON: {error}.") from None
+
+
+def _is_hub_name(source: str) -> bool:
+    if not _HUB_NAME.fullmatch(source) or source.lower().endswith((".sh", ".json")):
+        return False
+    return not os.path.lexists(source)
+
+
+def _download(name: str) -> str:
+    try:
+        path = require("huggingface_hub", "huggingface_hub").hf_hub_download(name, "config.json")
+    except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's
+        cause = describe(error).splitlines()[0]
+        raise Error(
+            f"{name} is neither a file nor a model on the Hugging Face hub that can be read from here. {cause}"
+        ) from error
+    return read_text(path, _MAX_HUB_BYTES)
 
 
 def read_config(text: str, seq_length: int | None) -> Recipe:
-    try:
-        config = {key: value for key, value in json.loads(text).items() if value is not None}
-    except (ValueError, AttributeError) as error:
-        raise Error(f"It is not a JSON object: {error}.") from None
-    if (family := config.get("model_type")) not in _FAMILIES:
-        raise Error(f"Its model_type, {family!r}, cannot be planned. {suggest(family, _FAMILIES)}")
-    fields = _gpt2(_GPT2 | config) if family == "gpt2" else _llama(config, family)
-    recipe = Recipe(Workload(**fields, seq_length=seq_length or min(fields["positions"], _SEQ_LENGTH)))
-    length = recipe.workload.seq_length
+    """Returns what the text of a config.json asks to train."""
+    family, config = _parse(text)
+    if family == "gpt2":
+        fields = _gpt2(config)
+    elif family == "chatglm":
+        fields = _chatglm(config)
+    else:
+        fields = _llama(config, family)
+    length = seq_length or min(fields["positions"], _SEQ_LENGTH)
+    recipe = Recipe(Workload(**fields, seq_length=length))
     recipe.assumptions.append("flash attention, with fused norms and activations")
     if not seq_length:
         recipe.assumptions.append(f"sequences of {length:,}")
-    if config.get("use_sliding_window", True) and config.get("sliding_window", length) < length:
-        recipe.unmodelled.append("sliding_window")
-    recipe.unmodelled += [key for key in ("quantization_config", "add_cross_attention") if config.get(key)]
-    recipe.params_exact = not config.get("add_cross_attention")
+    if extra := config.get("num_nextn_predict_layers"):
+        recipe.assumptions.append(f"multi-token prediction left out (num_nextn_predict_layers is {extra})")
+    uncounted = _uncounted(config, family)
+    recipe.unmodelled += [key for key in _SMALL_COSTS if config.get(key)]
+    recipe.undecided += [key for key in _LARGE_COSTS if config.get(key)] + uncounted
+    recipe.params_exact = not uncounted
     return recipe
 
 
-def _size(config: dict[str, Any], key: str, default: int | None = None) -> int:
+def _parse(text: str) -> tuple[str, Config]:
+    """Returns the model's family, and its language model's keys with their defaults, less those that are null."""
+    try:
+        config = json.loads(text)
+        family = config.get("model_type")
+    except (ValueError, AttributeError) as error:
+        raise Error(f"It is not a JSON object: {error}.") from None
+    if not isinstance(family, str) or family not in _DEFAULTS:
+        raise Error(f"Its model_type, {family!r}, cannot be planned. {suggest(family, _DEFAULTS)}")
+    if family == "gemma3":
+        inner = config.get("text_config") or {}
+        if not isinstance(inner, dict):
+            raise Error("Its `text_config` is not a JSON object.")
+        config = config | inner | {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
+    return family, {key: value for key, value in (_DEFAULTS[family] | config).items() if value is not None}
+
+
+def _uncounted(config: Config, family: str) -> list[str]:
+    """Returns what the config asks for that changes the parameters in a way that a Workload cannot say."""
+    found = [key for key in _MORE_PARAMETERS if config.get(key)]
+    if family == "gemma3" or config.get("vision_config"):
+        found.append("the vision tower")
+    if family.startswith("deepseek") and config.get("attention_bias"):
+        found.append("attention_bias with latent attention")
+    if family == "deepseek_v2" and config.get("mlp_bias"):
+        found.append("mlp_bias with experts")
+    if config.get("moe_layer_freq", 1) != 1:  # transformers ignores it, and DeepSeek's own code does not
+        found.append("moe_layer_freq")
+    if family == "chatglm" and not config.get("post_layer_norm", True):
+        found.append("post_layer_norm turned off")
+    return found
+
+
+def _size(config: Config, key: str, default: int | None = None, least: int = 1) -> int:
     if key not in config and default is None:
         raise Error(f"It has no `{key}`.")
     value: Any = config.get(key, default)
-    check_count(key, value)
+    check_count(key, value, least)
     return value
 
 
-def _gpt2(config: dict[str, Any]) -> dict[str, Any]:
+def _gpt2(config: Config) -> dict[str, Any]:
     """Returns the fields of a Workload for GPT-2."""
-    layers, hidden, heads, positions, vocab = (_size(config, key) for key in _GPT2)
+    hidden, heads = _size(config, "n_embd"), _size(config, "n_head")
     return {
-        "layers": layers,
+        "layers": _size(config, "n_layer"),
         "hidden": hidden,
         "heads": heads,
         "groups": heads,
         "head_size": hidden // heads,
         "ffn": _size(config, "n_inner", 4 * hidden),
-        "vocab": vocab,
-        "positions": positions,
+        "vocab": _size(config, "vocab_size"),
+        "positions": _size(config, "n_positions"),
         "learned_positions": True,
         "gated": False,
         "rms_norm": False,
@@ -61,42 +248,141 @@ def _gpt2(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _biases(config: dict[str, Any], family: str) -> list[str]:
+def _chatglm(config: Config) -> dict[str, Any]:
+    """Returns the fields of a Workload for ChatGLM 2 or 3, or GLM-4, under the names of their makers' own code."""
+    if "inner_hidden_size" in config or "position_encoding_2d" in config:
+        raise Error(
+            "It is the first ChatGLM, which is built differently. ChatGLM 2 and later can be planned."
+        )
+    heads = _size(config, "num_attention_heads")
     biases = []
-    if family.startswith("qwen2") and config.get("qkv_bias", True):
-        biases.append("qkv")
-    if family in ("llama", "qwen3", "qwen3_moe"):
-        if config.get("attention_bias"):
-            biases += ["qkv", "proj"]
-        if config.get("mlp_bias"):
-            biases.append("mlp")
-    return biases
+    if config.get("add_bias_linear"):
+        biases = ["qkv", "proj", "mlp"]
+    elif config.get("add_qkv_bias"):
+        biases = ["qkv"]
+    return {
+        "layers": _size(config, "num_layers"),
+        "hidden": _size(config, "hidden_size"),
+        "heads": heads,
+        "groups": _size(config, "multi_query_group_num", 1) if config.get("multi_query_attention") else heads,
+        "head_size": _size(config, "kv_channels"),
+        "ffn": _size(config, "ffn_hidden_size"),
+        "vocab": _size(config, "padded_vocab_size"),
+        "positions": _size(config, "seq_length"),
+        "rms_norm": bool(config.get("rmsnorm", True)),
+        "rotary_share": 0.5,
+        "biases": biases,
+        "hidden_dropout": float(config.get("hidden_dropout", 0)),
+        "attention_dropout": float(config.get("attention_dropout", 0)),
+    }
 
 
-def _llama(config: dict[str, Any], family: str) -> dict[str, Any]:
+def _llama(config: Config, family: str) -> dict[str, Any]:
     """Returns the fields of a Workload for Llama, or for a family that is built like it."""
     layers, hidden, heads = (
         _size(config, key) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
     )
+    indices = range(min(layers, _MAX_LAYERS))
     fields = {
         "layers": layers,
         "hidden": hidden,
         "heads": heads,
         "ffn": _size(config, "intermediate_size"),
-        "groups": _size(config, "num_key_value_heads", 8 if family in ("mistral", "mixtral") else heads),
-        "head_size": _size(config, "head_dim", 128 if family == "qwen3" else hidden // heads),
+        "groups": _size(config, "num_key_value_heads", heads),
+        "head_size": _size(config, "head_dim", hidden // heads),
         "vocab": _size(config, "vocab_size"),
-        "positions": _size(config, "max_position_embeddings", 2048),
+        "positions": _size(config, "max_position_embeddings"),
         "tied": bool(config.get("tie_word_embeddings")),
-        "qk_norm": family.startswith("qwen3"),
+        "qk_norm": family.startswith(("qwen3", "gemma3")),
+        "post_norms": family.startswith(("gemma2", "gemma3")) or family == "glm4",
+        "gelu": family.startswith("gemma") or "gelu" in str(config.get("hidden_act")),
         "biases": _biases(config, family),
         "attention_dropout": float(config.get("attention_dropout", 0)),
     }
-    if family != "mixtral" and not family.endswith("moe"):
-        return fields
+    if family.startswith("glm"):
+        fields["rotary_share"] = _rotary_share(config)
+    if family == "glm4_moe":
+        fields["qk_norm"] = bool(config.get("use_qk_norm"))
+    if family.startswith("deepseek"):
+        latent = _latent(config)
+        fields |= {"latent": latent, "groups": heads, "head_size": latent["v_head_dim"], "qk_norm": True}
+    if windowed := _windowed_layers(config, family, indices):
+        fields |= {"window": _size(config, "sliding_window"), "windowed_layers": windowed}
+    return fields | _experts(config, family, indices)
+
+
+def _biases(config: Config, family: str) -> list[str]:
+    if family == "qwen2" or (family == "qwen2_moe" and config.get("qkv_bias", True)):
+        return ["qkv"]
+    if family.startswith("glm") and config.get("attention_bias"):
+        return ["qkv"]
+    biases = []
+    if family.startswith(("llama", "qwen3", "gemma")) and config.get("attention_bias"):
+        biases += ["qkv", "proj"]
+    if family == "llama" and config.get("mlp_bias"):
+        biases.append("mlp")
+    return biases
+
+
+def _rotary_share(config: Config) -> float:
+    share = config.get("partial_rotary_factor", 0.5)
+    if isinstance(rope := config.get("rope_parameters"), dict):
+        share = rope.get("partial_rotary_factor", share)
+    if not isinstance(share, int | float) or not 0 < share <= 1:
+        raise Error(f"`partial_rotary_factor` must be above 0 and at most 1. Got {share!r}.")
+    return float(share)
+
+
+def _latent(config: Config) -> LatentSizes:
+    return LatentSizes(
+        q_lora_rank=_size(config, "q_lora_rank") if "q_lora_rank" in config else None,
+        kv_lora_rank=_size(config, "kv_lora_rank"),
+        qk_head_dim=_size(config, "qk_nope_head_dim"),
+        qk_pos_emb_head_dim=_size(config, "qk_rope_head_dim"),
+        v_head_dim=_size(config, "v_head_dim"),
+    )
+
+
+def _windowed_layers(config: Config, family: str, indices: range) -> list[int]:
+    if not config.get("sliding_window"):
+        return []
+    if family.startswith("qwen") and not config.get("use_sliding_window"):
+        return []
+    if family in ("mistral", "mixtral", "qwen3_moe"):
+        return list(indices)
+    if not family.startswith(("qwen", "gemma2", "gemma3")):
+        return []
+    if "layer_types" in config:
+        kinds = config["layer_types"]
+        if not isinstance(kinds, list) or len(kinds) != config["num_hidden_layers"]:
+            raise Error(f"`layer_types` must be a list of {config['num_hidden_layers']}, one for each layer.")
+        return [index for index in indices if kinds[index] == "sliding_attention"]
+    if family.startswith("gemma"):
+        period = 2 if family == "gemma2" else _size(config, "sliding_window_pattern", 6)
+        return [index for index in indices if (index + 1) % period]
+    boundary = _size(config, "max_window_layers", least=0)
+    return list(indices[:boundary:2] if family == "qwen2_moe" else indices[boundary:])
+
+
+def _experts(config: Config, family: str, indices: range) -> dict[str, Any]:
+    """Returns the fields of a Workload that describe its experts, if it has any."""
+    if family in ("deepseek_v2", "deepseek_v3", "glm4_moe"):
+        sparse = list(indices[_size(config, "first_k_dense_replace", 0, least=0) :])
+        if not sparse:
+            return {}
+        width = _size(config, "moe_intermediate_size")
+        return {
+            "sparse_layers": sparse,
+            "experts": _size(config, "n_routed_experts"),
+            "top_k": _size(config, "num_experts_per_tok"),
+            "expert_ffn": width,
+            "shared_ffn": width * _size(config, "n_shared_experts", 0, least=0),
+        }
+    if family not in ("mixtral", "qwen2_moe", "qwen3_moe"):
+        return {}
     step, dense = _size(config, "decoder_sparse_step", 1), config.get("mlp_only_layers", [])
-    return fields | {
-        "sparse_layers": [n for n in range(min(layers, 2**11)) if (n + 1) % step == 0 and n not in dense],
+    return {
+        "sparse_layers": [index for index in indices if (index + 1) % step == 0 and index not in dense],
         "experts": _size(config, "num_experts" if "num_experts" in config else "num_local_experts"),
         "top_k": _size(config, "num_experts_per_tok"),
         "expert_ffn": _size(config, "intermediate_size" if family == "mixtral" else "moe_intermediate_size"),
