@@ -1,0 +1,230 @@
+"""The flags of Megatron-LM and MindSpeed-LLM, as flags.csv lists them by exact name.
+
+The table's columns:
+
+name        Without dashes. A row `name=value` gives that one value a cost or needs of its own.
+takes       `switch`, `int`, `float`, `text` or `list`; with `?` if the value may be left out. An old name has
+            `see NAME`.
+megatron    The default under Megatron-LM, or `n/a` if it has no such flag.
+mindspeed   The default under MindSpeed-LLM, which has Megatron's flags too.
+needs       What an option for speed or memory cannot work without. `planning.rules` reads it.
+cost        One of `COSTS`.
+"""
+
+import csv
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from importlib.resources import files
+from types import MappingProxyType
+from typing import NamedTuple, TypeVar
+
+from nbpkg.errors import Error
+from nbpkg.planning.inputs.shell import UNKNOWN
+
+COSTS = (
+    "none",  # changes neither memory nor time to speak of
+    "strategy",  # a searched row replaces it
+    "modelled",
+    "small",  # not modelled, and changes the answer by a few percent at most
+    "large",  # not modelled, and could change it much; so is any flag that the table lacks
+    "parameters",  # not modelled, and changes the architecture
+)
+_ABSENT = "n/a"
+_MAY_BE_NEGATIVE = ("first-k-dense-replace", "moe-expert-capacity-factor")  # beside those whose default is
+_Number = TypeVar("_Number", int, float)
+
+
+class Row(NamedTuple):
+    """One line of flags.csv."""
+
+    name: str
+    takes: str
+    megatron: str
+    mindspeed: str
+    needs: str
+    cost: str
+
+    @property
+    def newest_name(self) -> str:
+        return self.takes.removeprefix("see ") if self.takes.startswith("see ") else self.name
+
+
+@cache
+def table() -> Mapping[str, Row]:
+    """Returns the rows of flags.csv by name."""
+    lines = files("nbpkg.planning.inputs").joinpath("flags.csv").read_text(encoding="utf-8").splitlines()
+    return MappingProxyType({cells["name"]: Row(**cells) for cells in csv.DictReader(lines)})
+
+
+@lru_cache(maxsize=4096)
+def _row_as_typed(typed: str) -> Row | None:
+    """Returns the row of a name, or of the only flag whose name begins so."""
+    rows, name = table(), typed.removesuffix(UNKNOWN)
+    if name in rows:
+        return rows[name]
+    longer = [row for row in rows.values() if row.takes and row.name.startswith(name)]
+    return longer[0] if len(longer) == 1 else None
+
+
+@lru_cache(maxsize=4096)
+def newest_name(typed: str) -> str:
+    """Returns the name to ask by, for a name that may be old or cut short. An unknown name stays as it is."""
+    row = _row_as_typed(typed)
+    return row.newest_name if row else typed
+
+
+@cache
+def _row(name: str) -> Row:
+    return table()[table()[name].newest_name]
+
+
+@cache
+def _strategy_names() -> frozenset[str]:
+    return frozenset(name for name, row in table().items() if row.cost == "strategy")
+
+
+@dataclass(frozen=True, init=False)
+class Flags:
+    """The flags of a training program. A method that is asked for a name outside the table raises KeyError.
+
+    `given` maps each name as typed, without dashes, to its words joined by spaces: "" for a switch. Unless it is
+    stated, `mindspeed` is true if a flag is given that Megatron-LM does not have.
+    """
+
+    given: Mapping[str, str]
+    mindspeed: bool
+    typed: Mapping[str, str] = field(repr=False, compare=False)  # from a given flag's newest name to its own
+
+    def __init__(self, given: Mapping[str, str], mindspeed: bool | None = None) -> None:
+        if mindspeed is None:
+            mindspeed = any(row and row.megatron == _ABSENT for row in map(_row_as_typed, given))
+        typed = dict(zip(map(newest_name, given), given, strict=True))
+        object.__setattr__(self, "given", MappingProxyType(dict(given)))
+        object.__setattr__(self, "mindspeed", mindspeed)
+        object.__setattr__(self, "typed", MappingProxyType(typed))
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, str], bool]]:
+        return Flags, (dict(self.given), self.mindspeed)
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.given.items()), self.mindspeed))
+
+    def on(self, *names: str) -> bool:
+        """Returns whether any of these flags is given."""
+        values = [self._value(name) for name in names]
+        return any(value is not None for value in values)
+
+    def text(self, name: str) -> str | None:
+        """Returns a flag's value, or else its default, or else None."""
+        value = self._value(name)
+        return self._default(name) if value is None else value
+
+    def words(self, name: str) -> list[str]:
+        return (self.text(name) or "").split()
+
+    def number(self, name: str, default: int | None = None) -> int:
+        """Returns a flag's value, or else `default`, or else the flag's own default."""
+        return self._numeric(name, default, int)
+
+    def real(self, name: str, default: float | None = None) -> float:
+        """Returns a flag's value, or else `default`, or else the flag's own default."""
+        return self._numeric(name, default, float)
+
+    def check(self) -> None:
+        """Raises Error for a switch with a value, or a flag without the value that it takes."""
+        for name, typed in self.typed.items():
+            row, value = table().get(name), self.given[typed]
+            if row is None or UNKNOWN in typed + value or row.takes.endswith("?"):
+                continue
+            if row.takes == "switch" and value:
+                raise Error(f"--{typed} is a switch and takes no value, but is followed by {value!r:.60}.")
+            may_be_empty_string = row.takes in ("text", "list") and row.cost == "none"  # as in --load ""
+            if row.takes != "switch" and not value and not may_be_empty_string:
+                raise Error(f"--{typed} needs a value. Is its variable set in the script?")
+
+    def with_strategy(self, flags: Mapping[str, str]) -> "Flags":
+        """Returns these flags with `flags` in place of all those that set a strategy."""
+        replaced = _strategy_names()
+        kept = {typed: self.given[typed] for name, typed in self.typed.items() if name not in replaced}
+        return Flags({**kept, **flags}, self.mindspeed)
+
+    def without(self, names: Iterable[str]) -> "Flags":
+        """Returns these flags less those named, in any of their spellings."""
+        gone = {newest_name(name) if name in self.given else _row(name).name for name in names}
+        kept = {typed: value for typed, value in self.given.items() if newest_name(typed) not in gone}
+        return Flags(kept, self.mindspeed)
+
+    def costing(self, *costs: str) -> list[str]:
+        """Returns the given flags that have one of these costs, each with its value where that decides."""
+        if unknown := set(costs) - set(COSTS):
+            raise KeyError(unknown.pop())
+        return [self._spelling(name) for name in self.typed if self._cost(name) in costs]
+
+    def _cost(self, name: str) -> str:
+        rows, value = table(), self.given[self.typed[name]]
+        if name not in rows:
+            return "large"
+        if row := rows.get(f"{name}={value}"):
+            return row.cost
+        return "none" if _same_value(value, self._default(name)) else rows[name].cost
+
+    def _spelling(self, name: str) -> str:
+        typed = self.typed[name]
+        if not (plain := typed.replace(UNKNOWN, "")):
+            return "flags that a command prints"
+        row, value = table().get(name), self.given[typed]
+        is_choice = row is not None and row.takes == "text" and self._default(name) is not None
+        if value and UNKNOWN not in value and (is_choice or name in _costed_by_value()):
+            return f"--{plain} {value}"
+        return f"--{plain}"
+
+    def _value(self, name: str) -> str | None:
+        if (typed := self.typed.get(_row(name).name)) is None:
+            return None
+        if UNKNOWN in typed or UNKNOWN in self.given[typed]:
+            raise Error(
+                f"--{typed.removesuffix(UNKNOWN)} depends on a command or a condition that only running the script "
+                "would tell. Write it out."
+            )
+        return self.given[typed]
+
+    def _default(self, name: str) -> str | None:
+        row = _row(name)
+        default = row.mindspeed if self.mindspeed else row.megatron
+        return None if default in ("", _ABSENT) else default
+
+    def _numeric(self, name: str, default: _Number | None, kind: type[_Number]) -> _Number:
+        row, text, own_default = _row(name), self._value(name), self._default(name)
+        if text is None:
+            if default is not None:
+                return default
+            if own_default is None:
+                raise Error(f"--{name} is missing.")
+            return kind(own_default)
+        may_be_negative = row.name in _MAY_BE_NEGATIVE or row.mindspeed.startswith("-")
+        try:
+            value = kind(text)
+            if abs(value) < float("inf") and (value >= 0 or may_be_negative):
+                return value
+        except ValueError:
+            pass
+        wanted = "a number" if may_be_negative else "a number, 0 or more"
+        hint = "" if text else " Is its variable set in the script?"
+        raise Error(f"--{self.typed[row.name]} must be {wanted}, and is {text!r:.60}.{hint}")
+
+
+@cache
+def _costed_by_value() -> frozenset[str]:
+    """Returns the flags with a row for one of their values, less those where that value is a count."""
+    names = {name.partition("=")[0] for name in table() if "=" in name}
+    return frozenset(name for name in names if table()[name].takes != "int")
+
+
+def _same_value(value: str, default: str | None) -> bool:
+    if default is None:
+        return False
+    try:
+        return float(value) == float(default)
+    except ValueError:
+        return value == default
