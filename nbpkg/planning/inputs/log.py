@@ -1,0 +1,187 @@
+"""What a Megatron or MindSpeed-LLM training log says about memory and speed.
+
+Ranks write over each other's line ends, and launchers add prefixes, so reports are found anywhere, not by line.
+"""
+
+import codecs
+import re
+import statistics
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple, TypedDict
+
+from nbpkg.errors import Error
+from nbpkg.runtime.files import PathLike, as_path, read_bytes
+
+MAX_BYTES = 2**28
+_DUMP_BYTES = 2**20  # the dump of arguments ends well within this
+_ARGUMENTS = (
+    "world-size",
+    "tensor-model-parallel-size",
+    "pipeline-model-parallel-size",
+    "context-parallel-size",
+    "expert-model-parallel-size",
+    "micro-batch-size",
+    "global-batch-size",
+    "seq-length",
+    "num-layers",
+    "hidden-size",
+)
+
+_NUMBER = rb"(\d{1,12}(?:\.\d+)?)(?=[\s|])"  # what follows shows that it was not cut short
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
+_DUMP = re.compile(rb"---- (?:[\w-]{1,30} )?[aA]rguments ----")
+_ARGUMENT = re.compile(rb"(?<!\w)(\w{1,48}) \.{3,48} (\d{1,12})(?![\d.])")
+_LOADED = re.compile(rb"successfully loaded checkpoint from [^\n]{0,1000}? at iteration (\d{1,12})")
+_MEMORY = re.compile(
+    rb"\[Rank (\d{1,9})\] \(after (\d{1,12}) iterations\) memory \(MB\) \| allocated: %b \| max allocated: %b"
+    % (_NUMBER, _NUMBER)
+)
+_TIME = re.compile(
+    rb"iteration +(\d{1,12})/ *\d+ \|[^\n]{0,400}? elapsed time per iteration \(ms\): %b" % _NUMBER
+    + rb"(?:[^\n]{0,400}? global batch size: +(\d{1,12}) )?"
+    + rb"(?:[^\n]{0,1000}? number of skipped iterations: +(\d{1,12}) )?"
+)
+_OUT_OF_MEMORY = (b"NPU out of memory", b"CUDA out of memory", b"CUDA error: out of memory")
+
+
+class Log(TypedDict):
+    """The last run in a training log. Each size is the largest over `ranks`."""
+
+    name: str
+    held_bytes: int | None  # between steps
+    first_step_peak_bytes: int | None
+    peak_bytes: int | None  # over several steps
+    ranks: list[int]  # that reported their memory
+    step_ms: float | None  # the median, without the warm-up
+    steps: int  # how many reports of a step's time there are
+    resumed: bool  # if so, the optimizer's state was probably there during the first step
+    out_of_memory: bool
+    arguments: dict[str, str]
+
+
+class _Memory(NamedTuple):
+    rank: int
+    iteration: int
+    held_bytes: int
+    peak_bytes: int
+
+
+class _Time(NamedTuple):
+    iteration: int
+    ms: float
+    global_batch: int | None
+    skipped: int  # updates that the loss scaler left out since the last report
+
+
+@dataclass
+class _Run:
+    start: int = 0  # where it begins in the text
+    last_time_at: int = 0
+    times: list[_Time] = field(default_factory=list)
+    memory: dict[int, list[_Memory]] = field(default_factory=dict)  # by rank
+
+    def like(self, report: _Memory | _Time) -> list[Any]:
+        """Returns the list of reports that `report` would continue."""
+        return self.times if isinstance(report, _Time) else self.memory.setdefault(report.rank, [])
+
+
+def read_log(path: PathLike) -> Log:
+    """Returns the memory, the step time and the main arguments of the last run in a training log."""
+    name, text = as_path(path).name, _since_last_dump(path)
+    run = _last_run(text)
+    reports = [report for of_rank in run.memory.values() for report in of_rank]
+    out_of_memory = any(text.find(words, max(run.start, run.last_time_at)) >= 0 for words in _OUT_OF_MEMORY)
+    if not (reports or run.times or out_of_memory):
+        raise Error(
+            f"The last run in {name} has no report of memory, no `elapsed time per iteration` and no "
+            "out-of-memory error. Give what Megatron or MindSpeed-LLM printed while training, as plain text."
+        )
+    text = text[run.start :]
+    dump = {
+        key.decode().replace("_", "-"): value.decode()
+        for key, value in _ARGUMENT.findall(text, 0, _DUMP_BYTES)
+    }
+    arguments = {key: dump[key] for key in _ARGUMENTS if key in dump}
+    if run.times and run.times[-1].global_batch:
+        arguments.setdefault("global-batch-size", str(run.times[-1].global_batch))
+    first = _first_step(text, run.times, reports, int(dump.get("log-interval", 0)))
+    first_peak = max((each.peak_bytes for each in reports if each.iteration == first), default=None)
+    peak = max((each.peak_bytes for each in reports if each.iteration != first), default=None)
+    # A step that overflowed made no optimizer state, so what is held after it says too little.
+    stateless = first if any(time.iteration == first and time.skipped for time in run.times) else None
+    # The Megatron that reports memory twice also keeps its timer running over the first report.
+    warm = run.times[2:] if first_peak and peak else run.times[1:]
+    began = run.times[0].iteration if run.times and run.times[0].skipped else first
+    return Log(
+        name=name,
+        held_bytes=max((each.held_bytes for each in reports if each.iteration != stateless), default=None),
+        first_step_peak_bytes=first_peak,
+        peak_bytes=peak,
+        ranks=sorted({report.rank for report in reports}),
+        step_ms=statistics.median(time.ms for time in warm) if warm else None,
+        steps=len(run.times),
+        resumed=bool(_loaded_iteration(text)) or (began or 1) > 1,
+        out_of_memory=out_of_memory,
+        arguments=arguments,
+    )
+
+
+def _since_last_dump(path: PathLike) -> bytes:
+    """Returns the log from its last dump of arguments on. It stays bytes, since all that is read is ASCII."""
+    text = read_bytes(path, MAX_BYTES)
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = text.decode("utf-16", "replace").encode()
+    text = _COLOUR.sub(b"", text).replace(b"\r", b"\n").replace("\xa0".encode(), b" ")
+    return text[max((found.start() for found in _DUMP.finditer(text)), default=0) :]
+
+
+def _last_run(text: bytes) -> _Run:
+    """Returns the reports since the count of iterations last went back. Only rank 0's node logs a dump."""
+    reports: dict[int, _Memory | _Time] = {}
+    for found in _MEMORY.finditer(text):
+        held, peak = (round(float(mib) * 2**20) for mib in found.group(3, 4))
+        reports[found.start()] = _Memory(int(found[1]), int(found[2]), held, peak)
+    for found in _TIME.finditer(text):
+        batch = int(found[3]) if found[3] else None
+        reports[found.start()] = _Time(int(found[1]), float(found[2]), batch, int(found[4] or 0))
+    run, previous = _Run(), 0
+    for position in sorted(reports):
+        report = reports[position]
+        before = run.like(report)
+        if before and report.iteration <= before[-1].iteration:
+            is_latest = not run.times or report.iteration >= run.times[-1].iteration
+            if is_latest and report == before[-1]:  # printed twice
+                continue
+            run = _Run(start=previous)
+        run.like(report).append(report)
+        previous = position
+        if isinstance(report, _Time):
+            run.last_time_at = position
+    return run
+
+
+def _loaded_iteration(text: bytes) -> int | None:
+    found = _LOADED.search(text)
+    return int(found[1]) if found else None
+
+
+def _first_step(text: bytes, times: list[_Time], reports: list[_Memory], interval: int) -> int | None:
+    """Returns the iteration of the earliest report of memory, if no update came before that step."""
+    if not reports:
+        return None
+    earliest = min(report.iteration for report in reports)
+    loaded = _loaded_iteration(text)
+    if earliest == (loaded or 0) + 1:
+        return earliest
+    interval = interval or max((b.iteration - a.iteration for a, b in pairwise(times)), default=0)
+    if earlier := [time for time in times if time.iteration < earliest]:
+        # Megatron 0.6 waits with its report until a step does not overflow.
+        is_first = interval == 1 and all(time.skipped for time in earlier)
+    elif loaded is not None:
+        is_first = False
+    elif interval:
+        is_first = interval == 1 or earliest % interval != 0
+    else:
+        is_first = earliest % 10 == 1  # checkpoints and reports both fall on round numbers
+    return earliest if is_first else None
