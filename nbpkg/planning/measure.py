@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from nbpkg.errors import Error, suggest
+from nbpkg.planning.fused import fused_operators
 from nbpkg.planning.inputs.reading import read_recipe
 from nbpkg.planning.plan import set_dtype
 from nbpkg.planning.search import divisors
@@ -17,7 +18,7 @@ from nbpkg.planning.workload import Workload
 from nbpkg.profiling.profile import profile
 from nbpkg.profiling.result import Profile
 from nbpkg.runtime import ranks
-from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.devices import CPU, choose_device
 from nbpkg.runtime.files import PathLike, as_path
 from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
 
@@ -25,7 +26,7 @@ from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
 class SampleLayers(nn.Module):
     """Hides a GPT from its adapter, which would put both kinds of layer in one row, so that blocks are discovered."""
 
-    def __init__(self, gpt: nn.Module) -> None:
+    def __init__(self, gpt: Any) -> None:
         super().__init__()
         self.gpt = gpt
 
@@ -36,7 +37,8 @@ class SampleLayers(nn.Module):
 def profile_layers(path: PathLike, grid: dict[str, list[Any]], dtype: str | None, **options: Any) -> Profile:
     """Returns a profile of the model in a script or a config, with one layer of each kind.
 
-    Every rank measures at once, as in training. `options` are those of `profile`.
+    Every rank measures at once, as in training. On an NPU, the layers call the fused operators that the file asks
+    for. `options` are those of `profile`.
     """
     axes = ["tp", "micro_batch", "seq_length"]
     if unknown := [axis for axis in grid if axis not in axes]:
@@ -53,13 +55,16 @@ def profile_layers(path: PathLike, grid: dict[str, list[Any]], dtype: str | None
     def batch(micro_batch: int, seq_length: int, **_: Any) -> dict[str, torch.Tensor | None]:
         return model.batch(replace(workload, seq_length=seq_length), micro_batch)
 
-    parts = []
+    device, parts = choose_device(options.get("device")), []
     for tp in grid.get("tp", [tp for tp in possible if tp <= 8]):
         start_megatron(tp)
         for sp in workload.sequence_choices(tp):
             longest = replace(workload, tied=False, seq_length=max(points["seq_length"]))
             layers = _seeded_layers(longest, tp, sp)
-            part = profile(layers, batch, grid={**points, "tp": [tp], "sp": [sp]}, **options)
+            with fused_operators(layers.gpt, workload, device) as fused:
+                part = profile(layers, batch, grid={**points, "tp": [tp], "sp": [sp]}, **options)
+            if device.type == "npu":
+                part.meta["caveats"].append(f"Fused operators: {', '.join(fused) or 'none were asked for'}.")
             part._request = None  # which would keep the model
             parts.append(part)
     return Profile._joining(parts, model=as_path(path).name)

@@ -15,13 +15,36 @@ from nbpkg.runtime.meters import Stopwatch
 _SIZES, _REPEATS = [2**12, 2**17, 2**20, 2**23, 2**26], 7  # bytes
 
 
+def _adamw_step(weight: torch.Tensor, gradient: torch.Tensor) -> Callable[[], Any]:
+    """Returns one fused update. On an NPU it is MindSpeed's call, which counts steps in an integer on the card."""
+    if weight.device.type != "npu":
+        weight.grad = gradient
+        return torch.optim.AdamW([weight], fused=True).step
+    mean, square = torch.zeros_like(weight), torch.zeros_like(weight)
+    step = torch.ones((), dtype=torch.int64, device=weight.device)
+    return lambda: torch.ops.aten._fused_adamw_(
+        [weight],
+        [gradient],
+        [mean],
+        [square],
+        [],
+        [step],
+        lr=1e-3,
+        beta1=0.9,
+        beta2=0.999,
+        weight_decay=0.01,
+        eps=1e-8,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
 def _local(data: torch.Tensor) -> dict[str, Callable[[], Any]]:
-    weight = torch.zeros_like(data, requires_grad=True)
-    weight.grad = gradient = torch.zeros_like(data)
-    optimizer = torch.optim.AdamW([weight], fused=data.device.type != "npu")
+    gradient = torch.zeros_like(data)
+    update = _adamw_step(torch.zeros_like(data), gradient)
     return {
         "accumulate": lambda: gradient.add_(data),
-        "optimize": lambda: (optimizer.step(), gradient.zero_()),
+        "optimize": lambda: (update(), gradient.zero_()),
     }
 
 

@@ -34,6 +34,16 @@ POSITIONAL = {
     },
     "cross_entropy": {"logits": "input", "target": "target"},
 }
+POSITIONAL_IN_A_GPT = {
+    "npu_rotary_mul": {"turned.contiguous()": "self", "cos": "r1", "sin": "r2"},
+    "npu_fusion_attention": {
+        "query": "query",
+        "key": "key",
+        "value": "value",
+        "heads": "head_num",
+        "'SBH'": "input_layout",
+    },
+}
 
 
 def the_call(operator):
@@ -44,14 +54,35 @@ def the_call(operator):
 @both_versions
 @pytest.mark.parametrize("operator", POSITIONAL)
 def test_a_call_fits_torch_npus_schema(version, operator):
-    name, call = the_call(operator)
+    assert_fits_schema(version, *the_call(operator), POSITIONAL[operator])
+
+
+@both_versions
+def test_the_calls_of_a_profiled_script_fit_too(version):
+    calls = dict(uses("module", "planning/fused.py"))
+    assert calls.keys() == POSITIONAL_IN_A_GPT.keys()
+    for name, call in calls.items():
+        assert_fits_schema(version, name, call, POSITIONAL_IN_A_GPT[name])
+
+
+@both_versions
+def test_the_timed_update_fits_torch_npus_schema(version):
+    ((name, call),) = uses(r"torch\.ops\.aten", "profiling/collectives.py")
+    declared = read(version, r".*/npu_native_functions_by_codegen\.yaml").decode()
+    schema = torch._C.parse_schema(re.search(rf"func: ({name}\(.*)", declared)[1])
+    needed = [argument for argument in schema.arguments if not argument.has_default_value()]
+    assert len(call.args) == sum(not argument.kwarg_only for argument in needed)
+    assert {keyword.arg for keyword in call.keywords} == {each.name for each in needed if each.kwarg_only}
+
+
+def assert_fits_schema(version, name, call, positional):
     declared = read(version, r".*/npu_native_functions_by_codegen\.yaml").decode()
     schema = torch._C.parse_schema(re.search(rf"func: ({name}\(.*)", declared)[1])
     names = [argument.name for argument in schema.arguments]
-    assert dict(zip(map(ast.unparse, call.args), names, strict=False)) == POSITIONAL[operator]
+    assert dict(zip(map(ast.unparse, call.args), names, strict=False)) == positional
     assert all(argument.has_default_value() for argument in schema.arguments[len(call.args) :])
     assert {keyword.arg for keyword in call.keywords} <= set(names[len(call.args) :])
-    assert (len(schema.returns) > 1) == (operator in ("rms_norm", "attention", "cross_entropy"))
+    assert (len(schema.returns) > 1) == (name not in ("npu_swiglu", "npu_rotary_mul"))
     assert re.search(rf"func: {name}_(backward|grad)\(", declared)
     assert f"torch_npu.{name} = torch.ops.npu.{name}\n" in read(version, r".*/utils/custom_ops\.py").decode()
     wrappers = defined(version, r"torch_npu/onnx/wrapper_onnx_ops\.py")  # these replace the operators
@@ -64,6 +95,8 @@ def test_a_call_fits_torch_npus_schema(version, operator):
     ("name", "phrases"),
     [
         ("npu_rotary_mul", ["interleave", "D<896", "B,N<1000", "B*N<1000", "BNSD:11SD、B1SD", "BNSD:11SD;"]),
+        ("npu_rotary_mul", ["SBND:S11D"]),
+        ("npu_fusion_attention", ["2:leftUpCausal", "SBH"]),
         ("npu_fusion_attention", ["3:rightDownCausal", "1:allMask", "2048*2048", "1~256", "1~768", "1~1M"]),
         ("npu_cross_entropy_loss", ["(0,200000]", "[0,C)", "[0.0,1.0)", "shape为[1]"]),
     ],
@@ -102,19 +135,29 @@ def npu_rotary_mul(x, r1, r2, rotary_mode="half"):
 
 
 def npu_fusion_attention(
-    query, key, value, head_num, input_layout, atten_mask=None, scale=1.0, sparse_mode=0
+    query, key, value, head_num, input_layout, atten_mask=None, scale=1.0, keep_prob=1.0, sparse_mode=0
 ):
+    if input_layout == "SBH":
+        groups = head_num * key.shape[2] // query.shape[2]
+        split = (
+            each.unflatten(2, (count, -1)).permute(1, 2, 0, 3)
+            for each, count in [(query, head_num), (key, groups), (value, groups)]
+        )
+        output, _ = npu_fusion_attention(*split, head_num, "BNSD", atten_mask, scale, keep_prob, sparse_mode)
+        return output.permute(2, 0, 1, 3).flatten(2), None
     assert query.shape[input_layout.index("N")] == head_num
     queries, keys = query.shape[2], key.shape[2]
-    if sparse_mode == 3:
-        assert torch.equal(atten_mask, torch.ones(2048, 2048).triu(1).bool())
-        atten_mask = torch.ones(queries, keys).tril(keys - queries) == 0
+    if sparse_mode in (2, 3):
+        assert atten_mask.device == query.device
+        assert torch.equal(atten_mask.cpu(), torch.ones(2048, 2048, dtype=torch.bool).triu(1))
+        shift = keys - queries if sparse_mode == 3 else 0
+        atten_mask = torch.ones(queries, keys, device=query.device).tril(shift) == 0
     elif atten_mask is not None:
         assert sparse_mode == 1 and atten_mask.shape == (len(query), 1, queries, keys)
     key, value = (each.repeat_interleave(head_num // key.shape[1], 1) for each in (key, value))
     scores = scale * query @ key.mT
     scores = scores if atten_mask is None else scores.masked_fill(atten_mask, -torch.inf)
-    return scores.softmax(-1) @ value, None
+    return functional.dropout(scores.softmax(-1), 1 - keep_prob) @ value, None
 
 
 def npu_cross_entropy_loss(logits, target, **options):
