@@ -7,7 +7,7 @@ takes       `switch`, `int`, `float`, `text` or `list`; with `?` if the value ma
             `see NAME`.
 megatron    The default under Megatron-LM, or `n/a` if it has no such flag.
 mindspeed   The default under MindSpeed-LLM, which has Megatron's flags too.
-needs       What an option for speed or memory cannot work without. `planning.rules` reads it.
+needs       What it needs of a strategy and of other flags, in the terms that `planning.needs` explains.
 cost        One of `COSTS`.
 """
 
@@ -159,7 +159,21 @@ class Flags:
         """Returns the given flags that have one of these costs, each with its value where that decides."""
         if unknown := set(costs) - set(COSTS):
             raise KeyError(unknown.pop())
-        return [self._spelling(name) for name in self.typed if self._cost(name) in costs]
+        return [self.spelling(name) for name in self.typed if self._cost(name) in costs]
+
+    def in_effect(self, name: str) -> bool:
+        """Returns whether a flag is given, perhaps only under a condition, and not at its default."""
+        typed = self.typed.get(name)
+        return typed is not None and not _same_value(self.given[typed], self._default(name))
+
+    def needs(self) -> dict[str, str]:
+        """Returns the table's `needs` of each flag in effect that has any, by its newest name."""
+        found = {}
+        for name in filter(_may_have_needs().__contains__, self.typed):
+            typed = self.typed[name]
+            if needs := _needs(typed, self.given[typed], self.mindspeed):
+                found[name] = needs
+        return found
 
     def _cost(self, name: str) -> str:
         rows, value = table(), self.given[self.typed[name]]
@@ -167,9 +181,10 @@ class Flags:
             return "large"
         if row := rows.get(f"{name}={value}"):
             return row.cost
-        return "none" if _same_value(value, self._default(name)) else rows[name].cost
+        return rows[name].cost if self.in_effect(name) else "none"
 
-    def _spelling(self, name: str) -> str:
+    def spelling(self, name: str) -> str:
+        """Returns a given flag as it was typed, with its value if that is one of a few choices."""
         typed = self.typed[name]
         if not (plain := typed.replace(UNKNOWN, "")):
             return "flags that a command prints"
@@ -215,10 +230,24 @@ class Flags:
 
 
 @cache
+def _may_have_needs() -> frozenset[str]:
+    return frozenset(row.newest_name.partition("=")[0] for row in table().values() if row.needs)
+
+
+@lru_cache(maxsize=4096)
+def _needs(typed: str, value: str, mindspeed: bool) -> str:
+    """Returns the needs of that value, or else of that old name, or else of the flag."""
+    name = newest_name(typed)
+    if not Flags({typed: value}, mindspeed).in_effect(name):
+        return ""
+    rows = [table().get(f"{name}={value}"), _row_as_typed(typed), table()[name]]
+    return next((row.needs for row in rows if row and row.needs), "")
+
+
+@cache
 def _costed_by_value() -> frozenset[str]:
-    """Returns the flags with a row for one of their values, less those where that value is a count."""
-    names = {name.partition("=")[0] for name in table() if "=" in name}
-    return frozenset(name for name in names if table()[name].takes != "int")
+    """Returns the flags with a row for one of their values."""
+    return frozenset(name.partition("=")[0] for name in table() if "=" in name)
 
 
 def _same_value(value: str, default: str | None) -> bool:

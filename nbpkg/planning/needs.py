@@ -1,0 +1,165 @@
+"""The `needs` column of flags.csv: what a flag needs of a strategy and of other flags.
+
+A cell holds needs, separated by spaces. A need holds alternatives, separated by `|`. An alternative is one of
+`_FACTS`, a flag or `flag=value`, and `!` before it negates it. An unmet need stops the start, unless it begins
+with one of these marks:
+
+?   Some versions ignore the flag, or turn it off.
+~   Some versions start, and the flag has its effect.
+
+A cell that begins with `kept` is that of a flag which defines the model or its training, and is never dropped.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from nbpkg.planning.inputs.flags import Flags, table
+from nbpkg.planning.strategy import Strategy
+from nbpkg.planning.workload import Workload
+
+
+@dataclass
+class Run:
+    """A model under one strategy, with the flags that would start it."""
+
+    flags: Flags
+    strategy: Strategy
+    workload: Workload
+    searched: bool  # as opposed to the script's own strategy
+    old: bool  # whether it is for a MindSpeed-LLM on Megatron 0.8 or earlier
+    dropped: dict[str, str] = field(default_factory=dict)  # the reason, by the flag's newest name
+
+    def has(self, name: str) -> bool:
+        return name not in self.dropped and self.flags.in_effect(name)
+
+    @property
+    def layers_per_stage(self) -> int:
+        return sum(self.strategy.layers) // self.strategy.pp
+
+
+def _window_divides_ring(run: Run) -> bool:
+    window, ring = run.flags.number("cp-window-size"), run.strategy.ring_group.size
+    return 0 < window < ring and ring % window == 0
+
+
+def _empty_layers_last(run: Run) -> bool:
+    strategy = run.strategy
+    return all(strategy.vpp > 1 and number in strategy.chunks[-1] for number in strategy.empty_layers)
+
+
+def _even_stages(run: Run) -> bool:
+    return all(count == run.layers_per_stage and count % 2 == 0 for count in run.strategy.layers)
+
+
+_FACTS: dict[str, tuple[str, Callable[[Run], bool]]] = {
+    "own": ("the script's own layout", lambda run: not run.searched),
+    "mindspeed": ("MindSpeed", lambda run: run.flags.mindspeed),
+    "old": ("a MindSpeed-LLM on Megatron 0.8 or earlier", lambda run: run.old),
+    "tp=1": ("tp = 1", lambda run: run.strategy.tp == 1),
+    "tp>1": ("tp > 1", lambda run: run.strategy.tp > 1),
+    "tp=8": ("tp = 8", lambda run: run.strategy.tp == 8),
+    "sp": ("sequence parallelism", lambda run: run.strategy.sp),
+    "pp=1": ("pp = 1", lambda run: run.strategy.pp == 1),
+    "pp>1": ("pp > 1", lambda run: run.strategy.pp > 1),
+    "pp>2": ("pp > 2", lambda run: run.strategy.pp > 2),
+    "vpp=1": ("vpp = 1", lambda run: run.strategy.vpp == 1),
+    "vpp>1": ("vpp > 1", lambda run: run.strategy.vpp > 1),
+    "cp=1": ("cp = 1", lambda run: run.strategy.cp == 1),
+    "cp>1": ("cp > 1", lambda run: run.strategy.cp > 1),
+    "ring>1": ("ring attention", lambda run: run.strategy.cp > run.strategy.ulysses),
+    "ulysses>1": ("Ulysses attention", lambda run: run.strategy.ulysses > 1),
+    "ep=1": ("ep = 1", lambda run: run.strategy.ep == 1),
+    "ep>1": ("ep > 1", lambda run: run.strategy.ep > 1),
+    "etp=1": ("each expert whole on one card", lambda run: run.strategy.etp == 1),
+    "recompute": ("recompute", lambda run: run.strategy.recompute != "none"),
+    "selective": ("selective recompute", lambda run: run.strategy.recompute == "selective"),
+    "full": ("uniform recompute", lambda run: run.strategy.recompute == "full"),
+    "block": ("block recompute", lambda run: run.strategy.recompute == "block"),
+    "micro-batch=1": ("a micro-batch of 1", lambda run: run.strategy.micro_batch == 1),
+    "micro-batches>=2pp": (
+        "2 × pp micro-batches",
+        lambda run: run.strategy.micro_batches >= 2 * run.strategy.pp,
+    ),
+    "micro-batches>=2pp-1": (
+        "2 × pp − 1 micro-batches",
+        lambda run: run.strategy.micro_batches >= 2 * run.strategy.pp - 1,
+    ),
+    "even-stages": ("the same even number of layers in each stage", _even_stages),
+    "empty-layers-last": ("all empty layers in the last virtual stage", _empty_layers_last),
+    "window-divides-ring": ("a ring of two or more whole windows", _window_divides_ring),
+    "window-covers-sequence": (
+        "a window as long as the sequence",
+        lambda run: run.flags.number("sliding-window") >= run.workload.seq_length,
+    ),
+    "activations-within-model": (
+        "as many layers in the model",
+        lambda run: run.flags.number("recompute-activation-function-num-layers") <= sum(run.strategy.layers),
+    ),
+    "norms-within-model": (
+        "as many layers in the model",
+        lambda run: run.flags.number("recompute-norm-num-layers") <= sum(run.strategy.layers),
+    ),
+    "zero-memory-within-stage": (
+        "as many layers in a stage",
+        lambda run: run.flags.number("moe-zero-memory-num-layers") <= run.layers_per_stage,
+    ),
+    "dense-layers<stage": (
+        "more layers in a stage than it makes dense",
+        lambda run: run.flags.number("first-k-dense-replace") < run.layers_per_stage,
+    ),
+    "group-topk<ep": (
+        "ep above its group top-k",
+        lambda run: run.flags.number("moe-router-group-topk", 0) < run.strategy.ep,
+    ),
+}
+
+
+class Need(NamedTuple):
+    mark: str  # "?", "~" or ""
+    reason: str  # why a flag cannot stay without it, as in "needs tp > 1"
+    alternatives: list[tuple[Callable[[Run], bool], bool]]  # each a test, and the result that meets the need
+
+    def is_met(self, run: Run) -> bool:
+        return any(test(run) == wanted for test, wanted in self.alternatives)
+
+
+class Needs(NamedTuple):
+    kept: bool
+    each: list[Need]
+
+
+@cache
+def parse(cell: str) -> Needs:
+    words = cell.split()
+    return Needs("kept" in words, [_need(word) for word in words if word != "kept"])
+
+
+def _need(word: str) -> Need:
+    mark = word[0] if word[0] in "?~" else ""
+    alternatives, needed, refused = [], [], []
+    for term in word.removeprefix(mark).split("|"):
+        phrase, test = _fact(term.removeprefix("!"))
+        alternatives.append((test, not term.startswith("!")))
+        if term.startswith("!"):
+            refused.append(phrase)
+        else:
+            needed.append(phrase)
+    if not refused:
+        reason = f"needs {' or '.join(needed)}"
+    elif not needed:
+        reason = f"cannot go with {' and '.join(refused)}"
+    else:
+        reason = f"needs {' or '.join(needed)} under {' and '.join(refused)}"
+    return Need(mark, reason, alternatives)
+
+
+def _fact(term: str) -> tuple[str, Callable[[Run], bool]]:
+    if term in _FACTS:
+        return _FACTS[term]
+    name, _, value = term.partition("=")
+    name = table()[name].newest_name
+    if value:
+        return f"--{name} {value}", lambda run: name not in run.dropped and run.flags.text(name) == value
+    return f"--{name}", lambda run: run.has(name)
