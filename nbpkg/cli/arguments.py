@@ -63,10 +63,20 @@ def _profile_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _plan_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", help="a Hugging Face config.json, or a launch script, which is never run")
+    add("file", help="a launch script, which is never run, or a Hugging Face config.json or hub name")
     add("-o", "--out", default="plan.json", help="where to save the result (default plan.json)")
-    add("--devices", type=int, required=True)
-    add("--memory-gib", type=float, required=True, help="what tensors may use of each card")
+    add("--devices", type=int, help="by default the script's")
+    add("--memory-gib", type=float, help="what tensors may use of each card; by default 56 on Ascend")
+    add(
+        "--no-search",
+        dest="search",
+        action="store_false",
+        help="predict the script as it stands, and no more",
+    )
+    add("--log", metavar="FILE", help="the script's training log, to set beside the prediction")
+    add("--card", help="A2 (the default), A3 or H100")
+    add("--lora", type=int, metavar="RANK", help="for a config: train only adapters of this rank")
+    add("--megatron", metavar="VERSION", help="the one under MindSpeed-LLM, such as 0.8 or 0.12")
     for flag in ("--global-batch", "--seq-length", "--vocab-size"):
         add(flag, type=int)
     add("--dtype")
@@ -114,7 +124,9 @@ def _parser() -> argparse.ArgumentParser:
         )
     )
     _profile_arguments(command(commands.profile, "measure a model block by block, and save the result"))
-    _plan_arguments(command(commands.plan, "rank parallel strategies; the exit code is 1 if none fits"))
+    _plan_arguments(
+        command(commands.plan, "rank parallel strategies; the exit code is 1 unless one is known to fit")
+    )
     _sweep_arguments(command(commands.sweep, "check an operator; the exit code is 1 unless it is accepted"))
     return parser
 

@@ -84,13 +84,18 @@ def profile(args: Namespace) -> int:
 
 
 def plan(args: Namespace) -> int:
-    _check_output(args.out, args.file, args.profile)
+    _check_output(args.out, args.file, args.profile, args.log)
     if args.write_script:
-        _check_output(args.write_script, args.file, args.profile, args.out)
+        _check_output(args.write_script, args.file, args.profile, args.log, args.out)
     result = nbpkg.plan(
         args.file,
         devices=args.devices,
         memory_gib=args.memory_gib,
+        search=args.search,
+        log=args.log,
+        card=args.card,
+        lora=args.lora,
+        megatron=args.megatron,
         global_batch=args.global_batch,
         seq_length=args.seq_length,
         profile=args.profile,
@@ -98,11 +103,21 @@ def plan(args: Namespace) -> int:
         vocab_size=args.vocab_size,
         hardware=dict(args.hardware),
     )
-    best, flags = result.table.head(10).to_string(), result.flags(args.row)
-    print(result, best, flags, f"Saved {result.save(args.out)}", sep="\n")
+    best, flags = (
+        result.table.head(10).drop(columns=["dropped", "warning", "strategy_flags"]).to_string(),
+        result.flags(args.row),
+    )
+    print(
+        result,
+        best,
+        flags,
+        *(result._cautions(args.row) if args.row else []),
+        f"Saved {result.save(args.out)}",
+        sep="\n",
+    )
     if args.write_script:
         print(f"Saved {result.write_script(args.write_script, args.row)}")
-    return 0 if result.table.fits.any() else 1
+    return 0 if result._verdict()[1] else 1
 
 
 def doctor(args: Namespace) -> int:

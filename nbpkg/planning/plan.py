@@ -2,125 +2,180 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from numbers import Real
+from typing import Any
 
 import torch
 
 from nbpkg.errors import Error, check_count, suggest
-from nbpkg.planning.costs.memory import BYTES, stages_of
-from nbpkg.planning.costs.timing import Costs, Hardware
+from nbpkg.planning.costs.cards import card_named
+from nbpkg.planning.costs.profiled import ProfiledTimes
+from nbpkg.planning.costs.transfers import Transfers
+from nbpkg.planning.evaluation import Evaluator
+from nbpkg.planning.inputs.flags import Flags
+from nbpkg.planning.inputs.from_script import kernels_of
+from nbpkg.planning.inputs.layout import own_strategy, parallel_sizes
+from nbpkg.planning.inputs.log import Log, read_log
 from nbpkg.planning.inputs.reading import read_recipe
-from nbpkg.planning.records import PlanMeta
+from nbpkg.planning.records import FullMeta
 from nbpkg.planning.result import Plan
-from nbpkg.planning.search import Search, shards_of
-from nbpkg.planning.tracing.traces import Shard, ShardTrace, trace_all
-from nbpkg.planning.workload import Recipe, Workload
+from nbpkg.planning.search import Search, shardings
+from nbpkg.planning.strategy import Strategy
+from nbpkg.planning.tracing.traces import Shard, trace_all
+from nbpkg.planning.workload import Lora, Recipe, Workload
 from nbpkg.profiling.result import Profile
 from nbpkg.results.origin import Provenance
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime.devices import CPU, dtype_name
-from nbpkg.runtime.files import PathLike, as_path
+from nbpkg.runtime.files import PathLike
 
 _MAX_DEVICES = 2**17
+_DTYPE_FLAGS = {"float32": {}, "bfloat16": {"bf16": ""}, "float16": {"fp16": ""}}
+_LORA_TARGETS = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
+# What a config is taken to be trained with.
+_CONFIG_FLAGS = {
+    "moe-grouped-gemm": "",
+    "moe-token-dispatcher-type": "alltoall",
+    "no-create-attention-mask-in-dataloader": "",
+}
 
 
 def plan(
-    path: PathLike,
+    path: PathLike | Any,
     *,
-    devices: int,
-    memory_gib: float,
+    devices: int | None = None,
+    memory_gib: float | None = None,
+    search: bool = True,
+    log: PathLike | None = None,
+    card: str | None = None,
     global_batch: int | None = None,
     seq_length: int | None = None,
     profile: Profile | PathLike | None = None,
     dtype: str | torch.dtype | None = None,
     vocab_size: int | None = None,
+    lora: int | None = None,
+    megatron: str | None = None,
     hardware: Mapping[str, float] | None = None,
 ) -> Plan:
-    """Ranks the ways to split a model over cards. It needs no card.
+    """Says whether a script will run as it stands, and ranks the other ways to split its model. It needs no card.
 
     Args:
-        path: A Hugging Face config.json, or a Megatron or MindSpeed-LLM launch script, which is never run.
-        devices: How many cards.
-        memory_gib: What tensors may use of each. CANN, HCCL and fragmentation take about 8 GiB of 64.
+        path: A Megatron or MindSpeed-LLM launch script, which is never run. Or a Hugging Face config: its file, its
+            folder, its hub name or the object.
+        devices: How many cards. By default the script's.
+        memory_gib: What tensors may use of each. By default 56 of an Ascend card's 64, and 74 of an H100's 80.
+        search: With False, the only row is the script's own strategy.
+        log: The script's training log, whose memory and step time are set beside the prediction.
+        card: "A2", which is the default, "A3" or "H100".
         global_batch: By default the script's, else 8 for each card.
         seq_length: By default the script's, else the config's limit up to 4096.
         profile: Block times at the real width, as `nbpkg profile FILE` measures them. Without, times are estimates.
         dtype: By default the script's, else the profile's, else bfloat16.
         vocab_size: For a script that leaves it to the tokenizer.
-        hardware: Changes to the specification behind estimates. docs/planning.md lists its keys.
+        lora: For a config, the rank of adapters on attention's and the MLP's projections. The rest is frozen.
+        megatron: The version under MindSpeed-LLM, such as "0.8" or "0.12". By default it is told from the flags.
+        hardware: Changes to the card's specification. docs/planning.md lists its keys.
 
     Returns:
         A Plan, with a row for each strategy: those that fit by speed, and then the others by memory. Its
         `flags` and `write_script` turn a row into a launch.
 
     Example:
-        >>> plan = nbpkg.plan("data/pretrain_tiny_gpt.sh", devices=1, memory_gib=1, global_batch=1)
-        >>> plan.table[["recompute", "fits"]]
-           recompute  fits
-        0       none  True
-        1  selective  True
-        2       full  True
+        >>> plan = nbpkg.plan("data/pretrain_llama2_7b.sh", search=False)
+        >>> plan.table[["tp", "pp", "current", "fits"]]
+           tp  pp  current  fits
+        0   8   1     True  True
         >>> plan.flags()
-        '--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1 --micro-batch-size 1 ...'
+        '--sequence-parallel --tensor-model-parallel-size 8 ...'
     """
-    check_count("devices", devices)
-    if devices > _MAX_DEVICES:
-        raise Error(f"`devices` is over the limit of {_MAX_DEVICES:,}.")
-    if isinstance(memory_gib, bool) or not isinstance(memory_gib, Real) or not 0 < memory_gib < math.inf:
-        raise Error(f"`memory_gib` must be a positive number. Got {memory_gib!r}.")
-    recipe = read_recipe(path, seq_length, vocab_size)
-    card = Hardware.of(hardware or {})
-    measured = _opened(profile)
-    workload = recipe.workload
-    if not dtype and measured and not recipe.is_script:
+    card_name, specification = card_named(card or "A2", hardware or {})
+    memory_gib = _checked_memory(specification.memory_gib if memory_gib is None else memory_gib)
+    recipe, measured = read_recipe(path, seq_length, vocab_size, _is_old(megatron)), _opened(profile)
+    if not dtype and measured and not recipe.script:
         dtype = measured.meta["dtype"]
-    set_dtype(workload, dtype)
-    if global_batch is None:
-        global_batch = recipe.global_batch
-    if global_batch is None:
-        global_batch = 8 * devices
-        recipe.assumptions.append(f"a global batch of {global_batch:,}")
-    check_count("global_batch", global_batch)
-    devices, global_batch = int(devices), int(global_batch)
+    on_cpu = measured is not None and measured.meta["device"] == "cpu"
+    _adapt(recipe, dtype, lora, card_name, on_cpu)
+    workload = recipe.workload
+    devices = _devices(recipe, devices)
+    global_batch = _global_batch(recipe, devices, global_batch)
+    flags = _flags(recipe, global_batch, on_cpu)
+    own, no_current = _own_strategy(recipe, flags, devices, global_batch)
+    if not own and (log or not search):
+        raise Error(f"{recipe.name} cannot be predicted as it stands. {no_current}")
+    logged = _log_of(log, workload, own) if log and own else None
 
-    shards = shards_of(workload, devices, global_batch, int(card.cards_per_node))
-    traces = trace_all(workload, shards, on_cpu=measured is not None and measured.meta["device"] == "cpu")
-    search = Search(workload, traces, Costs(workload, traces, card, measured), global_batch)
-    found = [search.evaluate(strategy) for strategy in search.strategies(devices, shards)]
+    tried = shardings(workload, devices, int(specification.cards_per_node), own) if search else []
+    shards = [Shard.of(workload, each) for each in [*tried, own] if each]
+    traces = trace_all(workload, [Shard.whole(workload), *shards], on_cpu)
+    peak_is_known = not measured or card or "tflops" in (hardware or {})
+    evaluator = Evaluator(
+        recipe,
+        flags,
+        own,
+        traces,
+        Transfers(specification, measured.collectives if measured else None),
+        ProfiledTimes(measured, workload, traces) if measured else None,
+        specification.tflops if peak_is_known else None,
+    )
+    searching = Search(evaluator, tried, global_batch, memory_gib * 2**30)
+    found = [evaluator.evaluate(each) for each in [own, *searching.strategies(devices)] if each]
     if not found:
         raise Error(
             f"A global batch of {global_batch} cannot be shared by {devices} cards. Make it a multiple."
         )
-    limit = memory_gib * 2**30
-    fits = any(each.row["peak_bytes"] <= limit for each in found)
-    file = as_path(path).resolve()
-    meta: PlanMeta = {
-        **_provenance(card, measured),
-        "model": file.name,
-        "params": _count_params(recipe, traces),
+    fits = any(each.row["peak_bytes"] <= searching.limit and not each.broken for each in found)
+    meta: FullMeta = {
+        **_provenance(card_name, specification.tflops, measured),
+        "model": recipe.name,
+        "params": evaluator.count_params(),
         "params_exact": recipe.params_exact,
         "devices": devices,
-        "memory_gib": float(memory_gib),
+        "memory_gib": memory_gib,
         "global_batch": global_batch,
         "seq_length": workload.seq_length,
         "dtype": workload.dtype,
-        "mindspeed": recipe.mindspeed,
-        "unmodelled": recipe.unmodelled,
+        "mindspeed": flags.mindspeed,
+        "unmodelled": recipe.undecided + recipe.unmodelled,
         "assumptions": recipe.assumptions,
-        "hardware": asdict(card),
+        "hardware": asdict(specification),
         "profiled": measured is not None,
-        "devices_needed": None if fits else search.cards_needed(devices, limit),
+        "devices_needed": None if fits or recipe.undecided else searching.cards_needed(devices),
+        "card": card_name,
+        "searched": bool(search),
+        "undecided": recipe.undecided,
+        "lengths_vary": flags.on("variable-seq-lengths", "no-pad-to-seq-lengths"),
+        "no_current": no_current if recipe.script else "",
+        "log": logged,
     }
-    return Plan._from_evaluations(found, meta, file if recipe.is_script else None)
+    return Plan._from_evaluations(found, meta, recipe.script)
 
 
 def set_dtype(workload: Workload, dtype: str | torch.dtype | None) -> None:
     """Gives a workload another dtype, if one is given, and checks that Megatron trains in it."""
     workload.dtype = dtype_name(dtype or workload.dtype)
-    if workload.dtype not in BYTES:
-        raise Error(f"Megatron does not train in {workload.dtype}. {suggest(workload.dtype, BYTES)}")
+    if workload.dtype not in _DTYPE_FLAGS:
+        raise Error(f"Megatron does not train in {workload.dtype}. {suggest(workload.dtype, _DTYPE_FLAGS)}")
+
+
+def _checked_memory(memory_gib: Any) -> float:
+    if (
+        isinstance(memory_gib, bool)
+        or not isinstance(memory_gib, Real)
+        or not 0 < float(memory_gib) < math.inf
+    ):
+        raise Error(f"`memory_gib` must be a positive number. Got {memory_gib!r}.")
+    return float(memory_gib)
+
+
+def _is_old(megatron: str | None) -> bool | None:
+    if megatron is None:
+        return None
+    if not isinstance(megatron, str) or not (found := re.fullmatch(r"0\.(\d+)(\.\d+)?", megatron)):
+        raise Error(f'`megatron` must be a version, such as "0.8" or "0.12.1". Got {megatron!r}.')
+    return int(found[1]) <= 8
 
 
 def _opened(profile: Profile | PathLike | None) -> Profile | None:
@@ -131,23 +186,114 @@ def _opened(profile: Profile | PathLike | None) -> Profile | None:
     return profile
 
 
-def _provenance(card: Hardware, profile: Profile | None) -> Provenance:
+def _adapt(
+    recipe: Recipe, dtype: str | torch.dtype | None, lora: int | None, card: str, on_cpu: bool
+) -> None:
+    """Gives a recipe's workload the dtype, the adapters and the kernels that were asked for."""
+    set_dtype(recipe.workload, dtype)
+    changes: dict[str, Any] = {"kernels": "transformer_engine" if card == "H100" else "mindspeed"}
+    if recipe.flags:
+        changes = kernels_of(recipe.flags, recipe.workload.dtype)
+    if on_cpu:
+        changes |= {"kernels": "torch", "fused_loss": False}
+    if lora is not None:
+        if recipe.flags:
+            raise Error("`lora` is for a config. In a script, give --lora-r and --lora-target-modules.")
+        check_count("lora", lora)
+        changes["lora"] = Lora(rank=int(lora), targets=_LORA_TARGETS)
+    recipe.workload = replace(recipe.workload, **changes)
+
+
+def _devices(recipe: Recipe, devices: int | None) -> int:
+    if devices is None:
+        devices = recipe.devices
+    if devices is None:
+        raise Error(f"{recipe.name} does not say how many cards it is for. Pass `devices=`.")
+    check_count("devices", devices)
+    if devices > _MAX_DEVICES:
+        raise Error(f"`devices` is over the limit of {_MAX_DEVICES:,}.")
+    return int(devices)
+
+
+def _global_batch(recipe: Recipe, devices: int, global_batch: int | None) -> int:
+    flags = recipe.flags
+    if global_batch is None and flags and flags.on("global-batch-size"):
+        global_batch = flags.number("global-batch-size")
+    elif global_batch is None and flags and flags.on("micro-batch-size") and devices == recipe.devices:
+        *_, dp = parallel_sizes(flags, devices)
+        global_batch = dp * flags.number("micro-batch-size")
+        recipe.assumptions.append(f"Megatron's default global batch, of {global_batch:,}")
+    elif global_batch is None:
+        global_batch = 8 * devices
+        recipe.assumptions.append(f"a global batch of {global_batch:,}")
+    check_count("global_batch", global_batch)
+    return int(global_batch)
+
+
+def _flags(recipe: Recipe, global_batch: int, on_cpu: bool) -> Flags:
+    """Returns the flags of the run that is planned: the script's, with what the arguments change."""
+    workload, flags = recipe.workload, recipe.flags or Flags(_CONFIG_FLAGS)
+    changes = {"seq-length": str(workload.seq_length), "global-batch-size": str(global_batch)}
+    if workload.seq_length != flags.number("seq-length", workload.seq_length):  # as in a copy of the script
+        changes["max-position-embeddings"] = str(max(workload.positions, workload.seq_length))
+    if on_cpu:
+        changes["no-gradient-accumulation-fusion"] = ""
+    return Flags(
+        {**flags.without(["bf16", "fp16"]).given, **changes, **_DTYPE_FLAGS[workload.dtype]}, flags.mindspeed
+    )
+
+
+def _own_strategy(
+    recipe: Recipe, flags: Flags, devices: int, global_batch: int
+) -> tuple[Strategy | None, str]:
+    """Returns the script's own strategy, or else why there is none."""
+    if not recipe.flags:
+        return None, "A config has no strategy of its own."
+    workload = recipe.workload
+    try:
+        own = own_strategy(flags, devices, global_batch, recipe.old)
+    except Error as error:
+        return None, str(error)
+    if not workload.splits_over(own.tp) or workload.expert_ffn % own.etp:
+        return None, f"Its key-value heads and its widths cannot all be split over tp {own.tp}."
+    if workload.experts % own.expert_group.size:
+        return None, f"{workload.experts} experts cannot be dealt out to {own.expert_group.size} cards."
+    if own.sp and workload.seq_length % (own.tp * own.cp):
+        return None, f"Sequences of {workload.seq_length} cannot be split over tp {own.tp} × cp {own.cp}."
+    return own, ""
+
+
+def _log_of(path: PathLike, workload: Workload, own: Strategy) -> Log:
+    """Returns what a log says, unless it is of another run."""
+    log = read_log(path)
+    planned = {
+        "world-size": own.devices,
+        "tensor-model-parallel-size": own.tp,
+        "pipeline-model-parallel-size": own.pp,
+        "context-parallel-size": own.cp,
+        "expert-model-parallel-size": own.ep,
+        "micro-batch-size": own.micro_batch,
+        "global-batch-size": own.global_batch,
+        "seq-length": workload.seq_length,
+        "hidden-size": workload.hidden,
+    }
+    allowed = {name: {str(value)} for name, value in planned.items()}
+    allowed["num-layers"] = {str(workload.layers), str(sum(own.layers))}
+    for name, logged in log["arguments"].items():
+        if logged not in allowed[name]:
+            raise Error(
+                f"{log['name']} is of another run: its {name} is {logged}, and the plan's {max(allowed[name])}."
+            )
+    return log
+
+
+def _provenance(card: str, tflops: float, profile: Profile | None) -> Provenance:
     """Returns a plan's origin, in which the device is the one that its times are for."""
     origin = provenance(CPU, None)
     if profile is None:
         origin["device"] = "assumed card"
-        origin["device_name"] = f"{card.tflops:g} TFLOP/s"
+        origin["device_name"] = f"{card if card == 'H100' else f'Atlas {card}'}, {tflops:g} TFLOP/s"
     else:
         origin["device"] = profile.meta["device"]
         origin["device_name"] = profile.meta["device_name"]
     return origin
-
-
-def _count_params(recipe: Recipe, traces: dict[Shard, ShardTrace]) -> int:
-    """Returns the parameters of the whole model, with its vocabulary padded for the script's own `tp`."""
-    workload = recipe.workload
-    unsharded = traces[Shard(tp=1, sp=False, micro_batch=1, recompute="none")]
-    (whole,) = stages_of(workload, unsharded, tp=1, ep=1, layers=(workload.layers,))
-    padding = (workload.padded_vocab(recipe.tp) - workload.padded_vocab(1)) * workload.hidden
-    word_matrices = 1 if workload.tied else 2
-    return whole.params + whole.expert_params + padding * word_matrices

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, TypedDict
 
+from nbpkg.planning.inputs.log import Log
 from nbpkg.results.origin import Provenance
 
 
@@ -17,11 +18,26 @@ class PlanMeta(Provenance):
     seq_length: int
     dtype: str
     mindspeed: bool  # whether the script is MindSpeed-LLM's, which spells some flags its own way
-    unmodelled: list[str]
+    unmodelled: list[str]  # all that was left out
     assumptions: list[str]
     hardware: dict[str, float]
     profiled: bool
     devices_needed: int | None  # None if the model fits already, or if no number of cards would do
+
+
+class Findings(TypedDict, total=False):
+    """The part of a plan's `meta` that those saved in format versions 1 and 2 lack."""
+
+    card: str
+    searched: bool
+    undecided: list[str]  # those of `unmodelled` that could change the answer much
+    lengths_vary: bool  # whether sequences are as long as the data makes them, and `seq_length` only at most
+    no_current: str  # why no row is the script's own
+    log: Log | None
+
+
+class FullMeta(PlanMeta, Findings):
+    """A plan's `meta`."""
 
 
 class StrategyRow(TypedDict):
@@ -36,25 +52,35 @@ class StrategyRow(TypedDict):
     recompute: str
     distributed_optimizer: bool
     layers: str  # of each stage, as in "7,9,9,7"
+    cp: int
+    cp_algorithm: str
+    vpp: int
+    recompute_layers: int
+    current: bool
     micro_batches: int
+    held_bytes: int
+    first_step_peak_bytes: int
     peak_bytes: int
     step_ms: float
     tokens_per_s: float
+    mfu: float
     time_source: str
+    strategy_flags: str
+    dropped: str  # the script's flags that cannot stay, each with its reason
+    warning: str
 
 
 class StageMemory(NamedTuple):
-    """What one card of a stage holds at its fullest. The parts add up to its peak."""
+    """What one card of a stage holds. The first five add up to its steady peak."""
 
     weights_bytes: int
     gradients_bytes: int
     optimizer_bytes: int
     activation_bytes: int
     transient_bytes: int
-
-    @property
-    def peak_bytes(self) -> int:
-        return sum(self)
+    peak_bytes: int
+    held_bytes: int
+    first_step_peak_bytes: int
 
 
 class StageRow(NamedTuple):
@@ -72,3 +98,4 @@ class Evaluation(NamedTuple):
 
     row: StrategyRow
     stages: list[StageRow]
+    broken: list[str]  # the start-up rules that it breaks

@@ -1,5 +1,6 @@
 """What `nbpkg.plan` returns."""
 
+import re
 import stat
 from html import escape
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from nbpkg.errors import Error
-from nbpkg.planning import views
+from nbpkg.planning import verdict, views
 from nbpkg.planning.inputs import launching
 from nbpkg.planning.inputs.reading import MAX_BYTES
-from nbpkg.planning.records import Evaluation, PlanMeta, StageRow
+from nbpkg.planning.records import Evaluation, FullMeta, StageMemory
+from nbpkg.planning.strategy import Strategy
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
 from nbpkg.runtime.files import PathLike, as_path, read_text, same_file, write_text
@@ -31,39 +33,71 @@ _STRATEGY = {
     "recompute": "str",
     "distributed_optimizer": "bool",
     "layers": "str",
+    "cp": "int64",
+    "cp_algorithm": "str",
+    "vpp": "int64",
+    "recompute_layers": "int64",
 }
 COLUMNS = {
     "table": {
         **_STRATEGY,
+        "current": "bool",
         "micro_batches": "int64",
+        "held_bytes": "int64",
+        "first_step_peak_bytes": "int64",
         "peak_bytes": "int64",
         "step_ms": "float64",
         "tokens_per_s": "float64",
+        "mfu": "float64",
         "fits": "bool",
         "reason": "str",
+        "dropped": "str",
+        "warning": "str",
         "memory_source": "str",
         "time_source": "str",
+        "strategy_flags": "str",
     },
     "stages": {
         "strategy": "int64",
         "stage": "int64",
         "layers": "int64",
-        **dict.fromkeys(views.PARTS, "int64"),
-        "peak_bytes": "int64",
+        **dict.fromkeys(StageMemory._fields, "int64"),
         "forward_ms": "float64",
         "backward_ms": "float64",
     },
 }
+_MEMORY_FIGURES = ("held_bytes", "first_step_peak_bytes", "peak_bytes")
 
 
-def _why_it_does_not_fit(stages: list[StageRow], limit: float) -> str:
-    fullest = max(stages, key=lambda stage: stage.memory.peak_bytes)
-    parts = fullest.memory._asdict()
-    largest = max(parts, key=lambda part: parts[part])
+def _why_not(evaluation: Evaluation, limit: float) -> str:
+    """Returns why a strategy cannot be used, or "" if it can."""
+    if evaluation.broken:
+        return f"cannot start: {'; '.join(rule.rstrip('.') for rule in evaluation.broken)}"
+    if evaluation.row["peak_bytes"] <= limit:
+        return ""
+    fullest = max(evaluation.stages, key=lambda stage: stage.memory.peak_bytes)
+    largest = max(views.PARTS, key=lambda part: getattr(fullest.memory, part))
+    when = " from step 2 on" if evaluation.row["first_step_peak_bytes"] <= limit else ""
     return (
-        f"stage {fullest.stage} is {display.size(fullest.memory.peak_bytes - limit)} over, "
-        f"with {display.size(parts[largest])} of {views.PARTS[largest]}"
+        f"stage {fullest.stage} is {display.size(fullest.memory.peak_bytes - limit)} over{when}, "
+        f"with {display.size(getattr(fullest.memory, largest))} of {views.PARTS[largest]}"
     )
+
+
+def _completed(table: pd.DataFrame, meta: FullMeta) -> pd.DataFrame:
+    """Returns the table of a plan saved before context parallelism and virtual stages, as such a plan meant it."""
+    table = table.assign(cp=1, cp_algorithm="none", vpp=1, current=False, dropped="", warning="")
+    table["recompute_layers"] = (table.recompute == "full").astype("int64")
+
+    def flags(row: pd.Series) -> str:
+        names = ["tp", "dp", "ep", "sp", "micro_batch", "micro_batches", "recompute", "recompute_layers"]
+        layers = tuple(map(int, row.layers.split(",")))
+        strategy = Strategy(layers, etp=row.tp, distributed_optimizer=row.distributed_optimizer, **row[names])
+        return " ".join(
+            launching.spelled(strategy.flags(meta["mindspeed"]) | {"seq-length": str(meta["seq_length"])})
+        )
+
+    return table.assign(strategy_flags=table.apply(flags, axis=1))
 
 
 class Plan(Result):
@@ -72,37 +106,48 @@ class Plan(Result):
     `table` has a row for each strategy: those that fit by speed, and then the others by memory.
     """
 
-    meta: PlanMeta
+    meta: FullMeta
     _kind = "plan"
     _columns = COLUMNS
     _compared = ("peak_bytes", "step_ms", "fits")
     _script: Path | None = None
 
     @classmethod
-    def _from_evaluations(cls, found: list[Evaluation], meta: PlanMeta, script: Path | None) -> "Plan":
+    def _from_evaluations(cls, found: list[Evaluation], meta: FullMeta, script: Path | None) -> "Plan":
         limit = meta["memory_gib"] * 2**30
-        fitting = [each for each in found if each.row["peak_bytes"] <= limit]
-        fitting.sort(key=lambda each: (each.row["step_ms"], each.row["peak_bytes"]))
-        too_large = [each for each in found if each.row["peak_bytes"] > limit]
-        too_large.sort(key=lambda each: each.row["peak_bytes"])
+        distinct: dict[tuple[object, ...], Evaluation] = {}
+        for each in found:  # the script's own comes first, and stands for its like
+            distinct.setdefault(tuple(map(each.row.get, _STRATEGY)), each)
 
-        rows: dict[str, list[dict[str, object]]] = {"table": [], "stages": []}
-        for rank, (row, stages) in enumerate(fitting + too_large):
-            fits = rank < len(fitting)
-            reason = "" if fits else _why_it_does_not_fit(stages, limit)
-            rows["table"].append({**row, "fits": fits, "reason": reason, "memory_source": "simulated"})
-            rows["stages"] += [
-                {
-                    "strategy": rank,
-                    **stage._asdict(),
-                    **stage.memory._asdict(),
-                    "peak_bytes": stage.memory.peak_bytes,
-                }
-                for stage in stages
-            ]
-        result = cls({name: typed_table(rows[name], [], columns) for name, columns in COLUMNS.items()}, meta)
+        def rank(each: Evaluation) -> tuple[float, ...]:
+            row = each.row
+            if each.broken or row["peak_bytes"] > limit:
+                return 1, bool(each.broken), row["peak_bytes"], row["step_ms"]
+            return 0, row["step_ms"], not row["current"], row["peak_bytes"]
+
+        ranked = sorted(distinct.values(), key=rank)
+        reasons = [_why_not(each, limit) for each in ranked]
+        rows = [
+            {**each.row, "fits": not reason, "reason": reason, "memory_source": "simulated"}
+            for each, reason in zip(ranked, reasons, strict=True)
+        ]
+        stages = [
+            (number, stage.stage, stage.layers, *stage.memory, stage.forward_ms, stage.backward_ms)
+            for number, each in enumerate(ranked)
+            for stage in each.stages
+        ]
+        tables = {
+            "table": typed_table(rows, [], COLUMNS["table"]),
+            "stages": pd.DataFrame(stages, columns=list(COLUMNS["stages"])).astype(COLUMNS["stages"]),
+        }
+        result = cls(tables, meta)
         result._script = script
         return result
+
+    @property
+    def _strategies(self) -> pd.DataFrame:
+        """The table, with no gaps in what describes a strategy."""
+        return self.table if "searched" in self.meta else _completed(self.table, self.meta)
 
     @property
     def stages(self) -> pd.DataFrame:
@@ -112,17 +157,41 @@ class Plan(Result):
         """
         return self._tables["stages"]
 
+    @property
+    def against_log(self) -> pd.DataFrame:
+        """A table of the script's predicted memory and step time, beside those in its log. Without one it is empty.
+
+        Memory is that of the fullest stage among those whose ranks logged.
+        """
+        rows = []
+        if log := self.meta.get("log"):
+            (current,) = self.table[self.table.current].itertuples()
+            stages = self.stages[self.stages.strategy == current.Index]
+            logging = stages[
+                stages.stage.isin([rank * current.pp // self.meta["devices"] for rank in log["ranks"]])
+            ]
+            predicted = {name: (logging if len(logging) else stages)[name].max() for name in _MEMORY_FIGURES}
+            if log["resumed"]:  # Adam's moments were loaded
+                predicted["first_step_peak_bytes"] = predicted["peak_bytes"]
+            for figure, value in (predicted | {"step_ms": current.step_ms}).items():
+                rows.append({"figure": figure, "predicted": value, "logged": log.get(figure)})
+        table = typed_table(rows, [], {"figure": "str", "predicted": "float64", "logged": "float64"})
+        return table.assign(error=table.predicted / table.logged - 1)
+
     def _row(self, row: "int | pd.Series") -> pd.Series:
         index = row.name if isinstance(row, pd.Series) else row
         if not pd.api.types.is_integer(index) or index not in self.table.index:
             raise Error(
                 f"There is no strategy {index!r}. The table's rows are numbered 0 to {len(self.table) - 1}."
             )
-        return self.table.loc[index]
+        return self._strategies.loc[index]
 
     def flags(self, row: "int | pd.Series" = 0) -> str:
         """Returns Megatron's flags for a row of the table, or for its index. The default is the best row."""
-        return " ".join(launching.spelled(launching.flags_of(self._row(row), self.meta)))
+        return str(self._row(row).strategy_flags)
+
+    def _cautions(self, row: int) -> list[str]:
+        return verdict.cautions(self._row(row))
 
     def write_script(
         self, path: PathLike, row: "int | pd.Series" = 0, *, script: PathLike | None = None
@@ -134,7 +203,12 @@ class Plan(Result):
         text = read_text(original, MAX_BYTES)
         if same_file(path, original):
             raise Error(f"{path} is the original script. Name another file for the copy.")
-        written = write_text(path, launching.changed_script(text, self._row(row), self.meta))
+        chosen = self._row(row)
+        planned = launching.unspelled(chosen.strategy_flags)
+        if not chosen.current:  # it has no empty layers
+            planned["num-layers"] = str(sum(map(int, chosen.layers.split(","))))
+        dropped = [] if chosen.current else re.findall(r"(?:^|; )--(\S+)", chosen.dropped)
+        written = write_text(path, launching.changed_script(text, planned, dropped, self.meta))
         written.chmod(original.stat().st_mode | stat.S_IWUSR)
         return written
 
@@ -148,56 +222,36 @@ class Plan(Result):
         """Returns a widget that ranks the strategies under any memory limit, and gives their flags."""
         return views.explore(self)
 
+    def compare(self, other: Result) -> pd.DataFrame:
+        """Returns this plan beside another, strategy by strategy. The other's columns end in `_other`."""
+        if isinstance(other, Plan):
+            other = Plan({"table": other._strategies}, other.meta)
+        return Result.compare(Plan({"table": self._strategies}, self.meta), other)
+
     def _keys(self) -> list[str]:
         return list(_STRATEGY)
 
     def _verdict(self) -> tuple[str, bool]:
-        meta = self.meta
-        params = f"{meta['params']:,}" if meta["params_exact"] else f"about {meta['params']:,}"
-        model = f"{meta['model']}, of {params} parameters,"
-        cards = f"{display.plural(meta['devices'], 'card')} of {meta['memory_gib']:g} GiB"
-        if self.table.fits.any():
-            return f"{model} fits on {cards}.", True
-        if needed := meta["devices_needed"]:
-            remedy = f"{needed:,} cards would do."
-        else:
-            remedy = "No number of them would do, at this batch and length."
-        return f"{model} does not fit on {cards}. {remedy}", False
+        return verdict.verdict(self._strategies, self.meta, self.against_log)
 
     def _finding(self) -> str:
-        best = self.table.iloc[0]
-        if not best.fits:
-            return f"The leanest strategy needs {display.size(best.peak_bytes)} (simulated)."
-        return (
-            f"Of {self.table.fits.sum():,} strategies that do, the best is {views.name(best)}: "
-            f"{best.step_ms / 1e3:.3g} s a step ({best.time_source}), in {display.size(best.peak_bytes)} (simulated)."
-        )
-
-    def _remarks(self) -> list[str]:
-        """Returns sentences on what the figures take for granted, and what they leave out."""
-        meta = self.meta
-        remarks = []
-        if meta["unmodelled"]:
-            remarks.append(f"Not modelled, though they change the cost: {', '.join(meta['unmodelled'])}.")
-        if meta["assumptions"]:
-            remarks.append(f"Assumed: {'; '.join(meta['assumptions'])}.")
-        if (self.table.time_source != "measured parts").any():
-            specification = ", ".join(f"{name} {value:g}" for name, value in meta["hardware"].items())
-            remarks.append(f"Times that no profile gives are estimated for: {specification}.")
-        return remarks
+        return verdict.finding(self._strategies, self.meta)
 
     def __repr__(self) -> str:
-        return " ".join([super().__repr__(), self._finding(), *self._remarks()])
+        parts = [
+            super().__repr__(),
+            self._finding(),
+            *views.log_lines(self),
+            *self._cautions(0),
+            *verdict.remarks(self.table, self.meta),
+        ]
+        return " ".join(parts)
 
     def _details(self) -> list[str]:
-        meta = self.meta
+        meta, table = self.meta, self._strategies
         setting = (
             f"In {meta['dtype']}, with a global batch of {meta['global_batch']:,} × {meta['seq_length']:,} tokens. "
             "Memory counts tensors alone: leave room for CANN, HCCL and fragmentation."
         )
-        notes = [display.note(escape(text)) for text in [setting, *self._remarks()]]
-        return [
-            views.ranking(self, self.table),
-            views.flags(self, self.table.iloc[0]),
-            *notes,
-        ]
+        notes = [display.note(escape(text)) for text in [setting, *verdict.remarks(table, meta)]]
+        return [views.ranking(table), views.beside_the_log(self), views.flags(table.iloc[0]), *notes]

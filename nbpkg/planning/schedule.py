@@ -1,64 +1,136 @@
-"""Megatron's one-forward-one-backward schedule, in time."""
+"""Megatron's one-forward-one-backward schedule, with or without virtual stages.
+
+`passes` is the schedule. When a step ends, and what a stage holds on the way, are both read from it.
+"""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-Times = Sequence[tuple[float, float]]  # each stage's forward and backward, for one micro-batch
+Times = Sequence[
+    tuple[float, float]
+]  # each chunk's forward and backward for one micro-batch, in the model's order
+
+
+class Event(NamedTuple):
+    """One pass of one micro-batch through one chunk of the model. Chunk `n` lies on stage `n % pp`."""
+
+    chunk: int
+    backward: bool
+    micro_batch: int
 
 
 class Slot(NamedTuple):
-    """One pass of one micro-batch through one stage."""
+    """When a stage works on an event."""
 
     stage: int
+    chunk: int
     backward: bool
     micro_batch: int
     start: float
     end: float
 
 
-def _order(warmup: int, count: int) -> Iterator[tuple[bool, int]]:
-    """Yields a stage's passes in turn, each as whether it is a backward one, and its micro-batch."""
-    for number in range(count + warmup):
-        if number < count:
-            yield False, number
-        if number >= warmup:
-            yield True, number - warmup
+class Moment(NamedTuple):
+    """A pass through a stage's `virtual`th chunk, and the micro-batches that each of its chunks holds meanwhile."""
+
+    virtual: int
+    backward: bool
+    in_flight: tuple[int, ...]  # with the one at work
 
 
-def timeline(times: Times, count: int) -> list[Slot]:
-    """Returns every pass. Each starts once its stage is free and its neighbour has delivered."""
-    stages = range(len(times))
-    queues = [deque(_order(min(stages[-1] - stage, count), count)) for stage in stages]
-    ends: dict[tuple[int, bool, int], float] = {}
-    free_at = [0.0] * len(stages)
-    slots = []
-    ready = [0]
-    while ready:
-        stage = ready.pop()
-        forward_time, backward_time = times[stage]
+def passes(stage: int, pp: int, vpp: int, count: int) -> list[Event]:
+    """Returns what a stage does with `count` micro-batches, in order."""
+    turns = [  # `pp` micro-batches go through one chunk before any goes through the next
+        (virtual, number)
+        for first in range(0, count, pp)
+        for virtual in range(vpp)
+        for number in range(first, min(first + pp, count))
+    ]
+    forward = [Event(virtual * pp + stage, False, number) for virtual, number in turns]
+    backward = [Event((vpp - 1 - virtual) * pp + stage, True, number) for virtual, number in turns]
+    later_stages = pp - 1 - stage
+    warm_up = later_stages if vpp == 1 else 2 * later_stages + (vpp - 1) * pp
+    steady = [event for pair in zip(forward[warm_up:], backward, strict=False) for event in pair]
+    return forward[:warm_up] + steady + backward[len(steady) // 2 :]
+
+
+@lru_cache(maxsize=4096)
+def _moments(stage: int, pp: int, vpp: int, count: int) -> list[Moment]:
+    in_flight = [0] * vpp
+    fullest: dict[tuple[int, bool], set[tuple[int, ...]]] = {}
+    for event in passes(stage, pp, vpp, count):
+        virtual = event.chunk // pp
+        if not event.backward:
+            in_flight[virtual] += 1
+        fullest.setdefault((virtual, event.backward), set()).add(tuple(in_flight))
+        if event.backward:
+            in_flight[virtual] -= 1
+    return [
+        Moment(virtual, backward, one)
+        for (virtual, backward), seen in fullest.items()
+        for one in sorted(seen)
+        if not any(one != other and all(map(int.__le__, one, other)) for other in seen)
+    ]
+
+
+def fullest_moments(stage: int, pp: int, vpp: int, count: int) -> list[Moment]:
+    """Returns the moments at which a stage may be at its fullest, whatever its chunks' sizes."""
+    return _moments(stage, pp, vpp, min(count, 4 * pp))  # later ones repeat these
+
+
+@lru_cache(maxsize=256)
+def _in_causal_order(pp: int, vpp: int, count: int) -> list[tuple[int, Event, int]]:
+    """Returns every stage's events, each with its stage and with the position of the earlier one that feeds it.
+
+    The position is -1 if there is none.
+    """
+    queues = [deque(passes(stage, pp, vpp, count)) for stage in range(pp)]
+    positions: dict[Event, int] = {}
+    ordered: list[tuple[int, Event, int]] = []
+    woken = [0]
+    while woken:
+        stage = woken.pop()
         while queues[stage]:
-            backward, number = queues[stage][0]
-            giver, taker = (stage + 1, stage - 1) if backward else (stage - 1, stage + 1)
-            arrival = ends.get((giver, backward, number)) if giver in stages else 0.0
-            if arrival is None:
+            event = queues[stage][0]
+            direction = -1 if event.backward else 1
+            giver = event._replace(chunk=event.chunk - direction)
+            if 0 <= giver.chunk < pp * vpp and giver not in positions:
                 break
-            queues[stage].popleft()
-            start = max(free_at[stage], arrival)
-            end = start + (backward_time if backward else forward_time)
-            free_at[stage] = ends[stage, backward, number] = end
-            slots.append(Slot(stage, backward, number, start, end))
-            if taker in stages:
-                ready.append(taker)
-    return slots
+            positions[queues[stage].popleft()] = len(ordered)
+            ordered.append((stage, event, positions.get(giver, -1)))
+            woken.append((stage + direction) % pp)
+    return ordered
 
 
-def finish_times(times: Times, count: int) -> list[float]:
+def _play(times: Times, pp: int, count: int) -> tuple[list[float], list[float]]:
+    """Returns when each event of `_in_causal_order` ends, and when each stage does."""
+    ends: list[float] = []
+    free_at = [0.0] * pp
+    for stage, (chunk, backward, _), giver in _in_causal_order(pp, len(times) // pp, count):
+        start = free_at[stage]
+        if giver >= 0 and ends[giver] > start:
+            start = ends[giver]
+        free_at[stage] = start + times[chunk][backward]
+        ends.append(free_at[stage])
+    return ends, free_at
+
+
+def timeline(times: Times, pp: int, count: int) -> list[Slot]:
+    """Returns every pass. Each starts once its stage is free and its neighbour has delivered."""
+    events = _in_causal_order(pp, len(times) // pp, count)
+    return [
+        Slot(stage, *event, end - times[event.chunk][event.backward], end)
+        for (stage, event, _), end in zip(events, _play(times, pp, count)[0], strict=True)
+    ]
+
+
+def finish_times(times: Times, pp: int, count: int) -> list[float]:
     """Returns when each stage is done with `count` micro-batches.
 
     Once the pipeline is full, each further micro-batch adds the slowest stage's time.
     """
-    played = min(count, 2 * len(times))
-    ends = {slot.stage: slot.end for slot in timeline(times, played)}
-    remainder = (count - played) * max(map(sum, times))
-    return [ends[stage] + remainder for stage in range(len(times))]
+    played = min(count, 2 * pp)
+    slowest = max(sum(map(sum, times[stage::pp])) for stage in range(pp))
+    return [end + (count - played) * slowest for end in _play(times, pp, played)[1]]

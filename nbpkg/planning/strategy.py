@@ -201,7 +201,8 @@ class Strategy:
             flags["num-layer-list"] = ",".join(map(str, self.layers))
         else:
             flags["decoder-first-pipeline-num-layers"] = self.layers[0]
-            flags["decoder-last-pipeline-num-layers"] = self.layers[-1]
+            if self.pp > 2:  # Megatron wants one stage left for the remainder
+                flags["decoder-last-pipeline-num-layers"] = self.layers[-1]
             if self.vpp > 1:
                 flags["num-virtual-stages-per-pipeline-rank"] = self.vpp
         if self.empty_layers:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
-from nbpkg.planning.inputs.launching import flags_of, spelled
+from nbpkg.planning.inputs.launching import spelled, unspelled
 from nbpkg.planning.schedule import timeline
+from nbpkg.planning.verdict import cautions, name
 from nbpkg.results import display, plots
 
 if TYPE_CHECKING:
@@ -22,6 +23,28 @@ PARTS = {
     "activation_bytes": "activations in flight",
     "transient_bytes": "transient peak",
 }
+_SHOWN = (
+    "current",
+    "tp",
+    "pp",
+    "dp",
+    "cp",
+    "cp_algorithm",
+    "vpp",
+    "ep",
+    "sp",
+    "micro_batch",
+    "recompute",
+    "recompute_layers",
+    "distributed_optimizer",
+    "layers",
+)
+_FIGURES = {
+    "held_bytes": "Held after a step",
+    "first_step_peak_bytes": "First step's peak",
+    "peak_bytes": "Steady peak",
+    "step_ms": "Step time",
+}
 _GIB = 2**30
 _MAX_DRAWN = 32  # micro-batches in a timeline
 _MAX_SHOWN = 6  # rows in a ranking
@@ -33,40 +56,70 @@ class _Labels(NamedTuple):
     y: str
 
 
-def name(row: pd.Series) -> str:
-    """Returns a strategy in a few words."""
-    parts = [f"tp {row.tp} × pp {row.pp} × dp {row.dp}"]
-    if row.ep > 1:
-        parts.append(f"ep {row.ep}")
-    parts.append(f"micro-batch {row.micro_batch}")
-    if row.recompute != "none":
-        parts.append(f"{row.recompute} recompute")
-    return ", ".join(parts)
+def ranking(rows: pd.DataFrame) -> str:
+    """Returns the first of these rows as an HTML table, and the script's own wherever it is among them."""
+    first = rows.head(_MAX_SHOWN)
+    first = pd.concat([first, rows[rows.current].drop(first.index, errors="ignore")])
+    plain = {
+        "ep": 1,
+        "cp": 1,
+        "cp_algorithm": "none",
+        "vpp": 1,
+        "recompute_layers": 0,
+        "current": False,
+        "reason": "",
+    }
+    wanted = [*_SHOWN, "peak_bytes", "step_ms", "time_source", "reason"]
+    shown = [key for key in wanted if key in first and (key not in plain or (first[key] != plain[key]).any())]
+    frame = first[shown].rename(columns={"peak_bytes": "simulated_peak_bytes"}).reset_index(names="row")
+    if "current" in frame:
+        frame["current"] = frame.current.map({True: "current", False: ""})
+    return display.measured_table(frame.rename(columns={"current": ""}))
 
 
-def ranking(plan: "Plan", rows: pd.DataFrame) -> str:
-    """Returns the first of these rows as an HTML table."""
-    shown = [key for key in plan._keys() if key != "ep" or plan.table.ep.max() > 1]
-    shown += ["peak_bytes", "step_ms", "time_source"]
-    if "reason" in rows and not rows.fits.head(_MAX_SHOWN).all():
-        shown.append("reason")
-    frame = rows[shown].rename(columns={"peak_bytes": "simulated_peak_bytes"}).reset_index(names="row")
-    return display.measured_table(frame, limit=_MAX_SHOWN)
+def flags(row: pd.Series) -> str:
+    """Returns a row's flags, with what else a launch with them has to mind."""
+    notes = [display.note(display.measured(text)) for text in cautions(row)]
+    return "".join([display.flags(spelled(unspelled(row.strategy_flags))), *notes])
 
 
-def flags(plan: "Plan", row: pd.Series) -> str:
-    return display.flags(spelled(flags_of(row, plan.meta)))
+def _log_rows(plan: "Plan") -> list[dict[str, str]]:
+    def text(figure: str, value: float) -> str:
+        return f"{value / 1e3:,.3g} s" if figure == "step_ms" else display.size(value)
+
+    return [
+        {
+            "figure": _FIGURES[row.figure],
+            "predicted": text(row.figure, row.predicted),
+            "logged": text(row.figure, row.logged),
+            "error": f"{row.error:+.1%}",
+        }
+        for row in plan.against_log.dropna().itertuples()
+    ]
+
+
+def log_lines(plan: "Plan") -> list[str]:
+    return [
+        "{figure}: {predicted} predicted, {logged} logged ({error}).".format(**row) for row in _log_rows(plan)
+    ]
+
+
+def beside_the_log(plan: "Plan") -> str:
+    rows = _log_rows(plan)
+    return display.measured_table(pd.DataFrame(rows)) if rows else ""
 
 
 def _draw_strategies(plan: "Plan", ax: "Axes", row: pd.Series) -> _Labels:
     from matplotlib.ticker import LogFormatter
 
     table = plan.table.assign(x=plan.table.peak_bytes / _GIB, y=plan.table.step_ms / 1e3)
-    ax.plot("x", "y", ".", data=table[~table.fits], color="#bbbbbb", label="does not fit")
+    ax.plot("x", "y", ".", data=table[~table.fits], color="#bbbbbb", label="too large, or cannot start")
     for index, (recompute, rows) in enumerate(table[table.fits].groupby("recompute")):
         ax.plot(
-            rows.x, rows.y, "os^"[index], color=plots.PALETTE[index], ms=4, label=f"recompute: {recompute}"
+            rows.x, rows.y, "os^v"[index], color=plots.PALETTE[index], ms=4, label=f"recompute: {recompute}"
         )
+    if (current := table[plan._strategies.current]).size:
+        ax.plot(current.x, current.y, "kD", markerfacecolor="none", markersize=10, label="the script's own")
     ax.plot(table.x[row.name], table.y[row.name], "k*", markersize=13, label=f"row {row.name}")
     ax.axvline(plan.meta["memory_gib"], color=plots.RED, linestyle="--", label="memory limit")
     ax.set(xscale="log", yscale="log")
@@ -94,9 +147,9 @@ def _draw_memory(plan: "Plan", ax: "Axes", row: pd.Series) -> _Labels:
 
 def _draw_timeline(plan: "Plan", ax: "Axes", row: pd.Series) -> _Labels:
     stages = plan.stages[plan.stages.strategy == row.name]
-    count = min(int(row.micro_batches), _MAX_DRAWN)
-    seconds = stages[["forward_ms", "backward_ms"]] / 1e3
-    slots = pd.DataFrame(timeline(seconds.to_numpy().tolist(), count))
+    count = min(int(row.micro_batches), max(_MAX_DRAWN // row.vpp // row.pp, 1) * row.pp)
+    seconds = stages[["forward_ms", "backward_ms"]] / 1e3 / row.vpp  # a stage's chunks are drawn alike
+    slots = pd.DataFrame(timeline(seconds.to_numpy().tolist() * row.vpp, int(row.pp), int(count)))
     passes = {"forward": slots[~slots.backward], "backward": slots[slots.backward]}
     for index, (label, drawn) in enumerate(passes.items()):
         ax.barh(drawn.stage, drawn.end - drawn.start, 0.7, drawn.start, label=label, **plots.look(index))
@@ -126,17 +179,19 @@ def explore(plan: "Plan") -> "Explorer":
 
     from nbpkg.results.explorer import Explorer
 
+    starting = plan._strategies[~plan.table.reason.str.startswith("cannot start")]
+
     def view(memory_gib: float, rank: int) -> list[str]:
-        rows = plan.table[plan.table.peak_bytes <= memory_gib * _GIB].sort_values("step_ms", kind="stable")
+        rows = starting[starting.peak_bytes <= memory_gib * _GIB].sort_values("step_ms", kind="stable")
         if rows.empty:
             leanest = display.size(plan.table.peak_bytes.min())
             return [display.paragraph(f"Nothing fits: the leanest needs {leanest}.")]
         rows = rows.drop(columns="reason").iloc[min(rank, len(rows)) - 1 :]
         advice = display.note("The first row's flags. Click to select them, and copy:")
         return [
-            ranking(plan, rows),
+            ranking(rows),
             advice,
-            flags(plan, rows.iloc[0]),
+            flags(rows.iloc[0]),
             display.note(display.measured(display.origin(plan.meta))),
         ]
 

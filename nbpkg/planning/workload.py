@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypedDict
 
 from nbpkg.errors import Error, check_count
+from nbpkg.planning.inputs.flags import Flags
 
 _LIMITS = {
     "layers": 1024,
@@ -80,7 +82,11 @@ class Workload:
     fused_activation: bool = True
     fused_rotary: bool = True
     softmax_in_fp32: bool = False
-    overlap: bool = False  # of the gradients' reduction with backward
+    fused_loss: bool = False  # Transformer Engine's, which works on the logits in place
+    kernels: str = "torch"  # whose kernels run: "mindspeed", "transformer_engine" or "torch"
+    legacy: bool = False  # Megatron's model from before megatron-core
+    padded_head: int = 0  # the size to which latent attention's heads are padded
+    capacity: float = 1.0  # the rows that experts get, as a multiple of those routed to them
 
     def __post_init__(self) -> None:
         for name, limit in _LIMITS.items():
@@ -90,13 +96,31 @@ class Workload:
         if self.sparse_layers:
             for name in ("experts", "top_k", "expert_ffn"):
                 check_count(name, getattr(self, name))
+        if self.sparse_layers and self.top_k > self.experts:
+            raise Error(f"A token cannot go to {self.top_k} of {self.experts} experts.")
+        if self.mtp_layers > 64:
+            raise Error(f"{self.mtp_layers:,} layers of multi-token prediction are over the limit of 64.")
+        if self.lora:
+            check_count("LoRA's rank", self.lora["rank"])
         if self.heads % self.groups:
             raise Error(f"{self.heads} attention heads cannot be shared among {self.groups} key-value heads.")
 
     @property
+    def element_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def score_width(self) -> int:
+        """The size of a head's queries and keys, as the attention kernel gets them."""
+        if latent := self.latent:
+            return self.padded_head or latent["qk_head_dim"] + latent["qk_pos_emb_head_dim"]
+        return self.head_size
+
+    @property
     def kinds(self) -> list[str]:
         """The kind of each layer: "sparse" if it has experts, and otherwise "dense"."""
-        return ["sparse" if index in self.sparse_layers else "dense" for index in range(self.layers)]
+        sparse = set(self.sparse_layers)
+        return ["sparse" if index in sparse else "dense" for index in range(self.layers)]
 
     @property
     def distinct_kinds(self) -> list[str]:
@@ -129,11 +153,13 @@ class Recipe:
     """What a launch script or a config asks to train, and what reading it had to assume or leave out."""
 
     workload: Workload
-    global_batch: int | None = None
-    tp: int = 1  # the script's own, which decides how its vocabulary is padded
+    name: str = field(default="", compare=False)
+    script: Path | None = field(default=None, compare=False)
+    flags: Flags | None = None  # of that script
+    old: bool = False  # whether that is for a MindSpeed-LLM on Megatron 0.8 or earlier
+    devices: int | None = None  # how many processes its launcher starts
+    variables: dict[str, str] = field(default_factory=dict)  # those that it exports
     unmodelled: list[str] = field(default_factory=list)  # each changes the cost a little
     undecided: list[str] = field(default_factory=list)  # each could change it much
     params_exact: bool = True
     assumptions: list[str] = field(default_factory=list)
-    is_script: bool = False
-    mindspeed: bool = False

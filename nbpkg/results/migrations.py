@@ -35,6 +35,24 @@ ADDED: dict[int, dict[str, dict[str, dict[str, str]]]] = {
             },
         },
     },
+    3: {
+        "plan": {
+            "table": {
+                "cp": "Int64",
+                "cp_algorithm": "str",
+                "vpp": "Int64",
+                "recompute_layers": "Int64",
+                "current": "boolean",
+                "held_bytes": "Int64",
+                "first_step_peak_bytes": "Int64",
+                "mfu": "float64",
+                "dropped": "str",
+                "warning": "str",
+                "strategy_flags": "str",
+            },
+            "stages": {"held_bytes": "Int64", "first_step_peak_bytes": "Int64"},
+        },
+    },
 }
 
 

@@ -11,6 +11,7 @@ for name in sys.argv[1:] or [
     "opinfo",
     "operators",
     "plan",
+    "cards",
     "response",
 ]:
     print(f"\n== {name} ==", flush=True)

@@ -32,6 +32,12 @@ from nbpkg.runtime.processes import LOOPBACK
 
 multiprocessing.set_forkserver_preload([__name__])  # importing Megatron takes longer than training
 
+RECOMPUTE = {
+    "none": {},
+    "selective": {"recompute_granularity": "selective"},
+    "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+}
+
 
 def trainer(script, row):
     """Returns a function that takes one step with the strategy in a row of a plan's table."""
@@ -58,7 +64,7 @@ def trainer(script, row):
         embedding=stage == 0,
         head=stage == row["pp"] - 1,
         **options,
-        **model.RECOMPUTE[row["recompute"]],
+        **RECOMPUTE[row["recompute"]],
     )
     wrapped = DistributedDataParallel(gpt.config, DistributedDataParallelConfig(), gpt)
     gpt.config.finalize_model_grads_func = finalize_model_grads

@@ -1,126 +1,123 @@
-"""What one card of a pipeline stage holds at its fullest."""
+"""What one card of a pipeline stage holds: between steps, in the first step, and in every later one."""
 
 import math
-from collections import Counter
-from dataclasses import dataclass
-from itertools import groupby, islice
-from typing import NamedTuple
+from operator import mul
 
+from nbpkg.planning.costs.blocks import Blocks
+from nbpkg.planning.costs.part import Params, Part
 from nbpkg.planning.records import StageMemory
-from nbpkg.planning.tracing.traces import Pass, Shard, ShardTrace
-from nbpkg.planning.workload import Workload
-from nbpkg.runtime.meters import Span, peak_of
+from nbpkg.planning.schedule import fullest_moments
+from nbpkg.planning.strategy import Strategy
+
+_COMPRESSED_MASK = 2048**2  # what flash attention takes on Ascend, whatever the length
+_CONVERSION_BUFFERS = 192 * 2**20  # in which --reuse-fp32-param exchanges the halves of shared weights
 
 
-class ParameterBytes(NamedTuple):
-    """The bytes that training holds for each parameter."""
-
-    weight: int
-    gradient: int
-    optimizer: int  # Adam's moments, with any float32 copies
-
-
-BYTES = {
-    "float32": ParameterBytes(4, 4, 8),
-    "bfloat16": ParameterBytes(2, 4, 12),
-    "float16": ParameterBytes(2, 2, 16),
-}
-
-
-class Strategy(NamedTuple):
-    """One way to split a model and its batch over cards."""
-
-    shard: Shard
-    dp: int
-    ep: int
-    distributed_optimizer: bool
-    layers: tuple[int, ...]  # of each stage
-    micro_batches: int
-
-    @property
-    def pp(self) -> int:
-        return len(self.layers)
-
-
-@dataclass
-class Stage:
-    """One card's share of the model."""
-
-    kinds: list[str]  # its blocks, in order
-    params: int
-    expert_params: int
-
-
-def hidden_bytes(workload: Workload, shard: Shard) -> int:
-    """Returns the size of the hidden states that pass between stages."""
-    tokens = workload.seq_length * shard.micro_batch
-    if shard.sp:
-        tokens //= shard.tp
-    return tokens * workload.hidden * BYTES[workload.dtype].weight
-
-
-def word_params(workload: Workload, tp: int) -> int:
-    """Returns the parameters in one card's share of the word embedding."""
-    return workload.padded_vocab(tp) // tp * workload.hidden
-
-
-def stages_of(
-    workload: Workload, trace: ShardTrace, tp: int, ep: int, layers: tuple[int, ...]
-) -> list[Stage]:
-    """Returns the stages of a pipeline, given how many layers each has."""
-    stages = []
-    remaining = iter(workload.kinds)
-    for index, count in enumerate(layers):
-        kinds = list(islice(remaining, count))
-        if index == 0:
-            kinds.insert(0, "embedding")
-        if index == len(layers) - 1:
-            kinds.append("head")
-        blocks = [(trace.blocks[kind], times) for kind, times in Counter(kinds).items()]
-        params = sum(block.params * times for block, times in blocks)
-        if workload.tied and len(layers) == 1:
-            params -= word_params(workload, tp)
-        one_expert = sum(block.expert_params * times for block, times in blocks)
-        stages.append(Stage(kinds, params, one_expert * (workload.experts // ep)))
-    return stages
-
-
-def optimized_params(stage: Stage, strategy: Strategy) -> int:
+def optimized_params(trained: Params, strategy: Strategy) -> int:
     """Returns the number of parameters whose optimizer state one card keeps."""
     if not strategy.distributed_optimizer:
-        return stage.params + stage.expert_params
-    expert_replicas = strategy.dp // strategy.ep
-    return math.ceil(stage.params / strategy.dp) + math.ceil(stage.expert_params / expert_replicas)
-
-
-def _repeated(one: Pass, times: int) -> Span:
-    return Span(None, one.net * times, one.peak + max(0, one.net * (times - 1)))
-
-
-def memory_of(
-    workload: Workload, trace: ShardTrace, strategy: Strategy, stage: Stage, index: int
-) -> StageMemory:
-    """Returns what one card holds at its fullest, in the stage at `index` of the pipeline."""
-    runs = [(trace.blocks[kind], len(list(group))) for kind, group in groupby(stage.kinds)]
-    forward = [_repeated(block.forward, times) for block, times in runs]
-    backward = [_repeated(block.backward, times) for block, times in reversed(runs)]
-    hidden = hidden_bytes(workload, strategy.shard)
-    per_param = BYTES[workload.dtype]
-    first, last = stage.kinds[0] == "embedding", stage.kinds[-1] == "head"
-    if not first:  # it receives its input
-        forward.insert(0, Span(None, hidden, hidden))
-    if not last:  # it frees its output once sent, and keeps the gradient that it receives until backward ends
-        forward.append(Span(None, -hidden, 0))
-        backward.insert(0, Span(None, 2 * hidden, 2 * hidden))
-    if first and last and workload.tied:  # the head's gradient waits for the embedding's
-        backward[0].net += word_params(workload, strategy.shard.tp) * per_param.weight
-    kept = sum(span.net for span in forward)
-    in_flight = min(strategy.pp - index, strategy.micro_batches)
-    params = stage.params + stage.expert_params
-    return StageMemory(
-        weights_bytes=per_param.weight * params,
-        gradients_bytes=per_param.gradient * params,
-        optimizer_bytes=per_param.optimizer * optimized_params(stage, strategy),
-        activation_bytes=kept * in_flight,
-        transient_bytes=peak_of(forward + backward) - kept + trace.persistent,
+        return trained.total
+    return math.ceil(trained.dense / strategy.replica_group.size) + math.ceil(
+        trained.expert / strategy.expert_replica_group.size
     )
+
+
+def memory_of(blocks: Blocks, strategy: Strategy, stage: int, chunks: list[Part], whole: Part) -> StageMemory:
+    """Returns what a card of `stage` holds. `chunks` are its own, and `whole` is their sum."""
+    workload, options = blocks.setting.workload, blocks.setting.options
+    optimized = optimized_params(whole.trained, strategy)
+    weights = workload.element_bytes * whole.weights.total
+    gradients = options.gradient_bytes * whole.trained.total
+    masters, moments = _master_bytes(blocks) * optimized, options.moment_bytes * optimized
+    if options.optimizer_swaps:
+        masters = moments = 0
+    lasting = _lasting_bytes(blocks, strategy, stage)
+    # Half-precision gradients are widened for the update, and stay so until the next step begins.
+    widened = 4 * optimized if options.gradient_bytes == 2 else 0
+    state = weights + gradients + masters + moments
+    # Each chunk that receives its input goes on holding the last one, with its gradient.
+    received = 2 * blocks.setting.hidden_bytes * (strategy.vpp - 1 if stage == 0 else strategy.vpp)
+    held = state + lasting + widened + received
+    update_peak = held + _update_scratch(blocks, strategy, stage, optimized)
+
+    activations, passing = _fullest_pass(blocks, strategy, stage, chunks)
+    passes_peak = state + lasting + activations + passing
+    if update_peak > passes_peak:
+        activations = 0
+    return StageMemory(
+        weights_bytes=weights,
+        gradients_bytes=gradients,
+        optimizer_bytes=masters + moments,
+        activation_bytes=activations,
+        transient_bytes=max(passes_peak, update_peak) - state - activations,
+        peak_bytes=max(passes_peak, update_peak),
+        held_bytes=held,
+        first_step_peak_bytes=max(
+            passes_peak - moments, update_peak
+        ),  # Adam makes its moments in its first update
+    )
+
+
+def _master_bytes(blocks: Blocks) -> int:
+    """Returns what each parameter's float32 copy adds."""
+    if blocks.setting.workload.dtype == "float32":
+        return 0
+    return 2 if blocks.setting.options.master_in_weights else 4
+
+
+def _fullest_pass(blocks: Blocks, strategy: Strategy, stage: int, chunks: list[Part]) -> tuple[int, int]:
+    """Returns the activations in flight at the schedule's fullest moment, and what the pass at work adds to them."""
+    kept = [chunk.forward.net for chunk in chunks]
+    fullest = (0, 0)
+    for virtual, backward, in_flight in fullest_moments(
+        stage, strategy.pp, strategy.vpp, strategy.micro_batches
+    ):
+        chunk = chunks[virtual]
+        passing = chunk.backward.peak if backward else chunk.forward.peak - chunk.forward.net
+        fullest = max(fullest, (sum(map(mul, kept, in_flight)), passing), key=sum)
+    activations, passing = fullest
+    if (
+        strategy.vpp > 1
+    ):  # the next input and the next gradient arrive early, and the last output is being sent
+        passing += 3 * blocks.setting.hidden_bytes
+    workload = blocks.setting.workload
+    if workload.flash and blocks.setting.options.batch_has_mask:
+        passing += strategy.micro_batch * workload.seq_length * blocks.setting.shard.length
+    return activations, passing
+
+
+def _lasting_bytes(blocks: Blocks, strategy: Strategy, stage: int) -> int:
+    """Returns the size of the buffers, tables and masks that stay from step to step."""
+    workload, options = blocks.setting.workload, blocks.setting.options
+    lasting = blocks.trace.persistent
+    if workload.kernels == "mindspeed" and workload.flash:
+        each_has_a_mask = workload.legacy and not 0 < workload.window < workload.seq_length
+        lasting += strategy.layers[stage] * workload.seq_length**2 if each_has_a_mask else _COMPRESSED_MASK
+    if workload.kernels == "transformer_engine" and options.fused_accumulation:
+        # It keeps one stand-in for a gradient of each shape.
+        in_layers = (
+            block for name, block in blocks.trace.blocks.items() if name not in ("embedding", "head")
+        )
+        lasting += workload.element_bytes * sum({size for block in in_layers for size in block.matrices})
+    return lasting
+
+
+def _update_scratch(blocks: Blocks, strategy: Strategy, stage: int, optimized: int) -> int:
+    """Returns what the update takes for a moment, mostly in copies of the largest matrix that it works on."""
+    options = blocks.setting.options
+    absent = {"embedding": stage > 0, "head": stage < strategy.pp - 1}
+    sizes = [
+        size for name, block in blocks.trace.blocks.items() if not absent.get(name) for size in block.matrices
+    ]
+    largest = min(max(sizes, default=0), optimized)
+    shared = strategy.distributed_optimizer and strategy.replica_group.size > 1
+    needs = [0]
+    if options.old:  # clipping is not in place
+        needs.append(4 * largest)
+    if options.moment_bytes == 4:  # both moments are widened, beside one more float32 result
+        needs.append(12 * largest)
+    if options.master_in_weights:
+        needs.append(_CONVERSION_BUFFERS if shared else 4 * largest)
+    if options.optimizer_swaps:
+        needs.append(12 * max(largest, optimized // options.optimizer_swaps))
+    return max(needs)

@@ -1,163 +1,142 @@
-"""A Megatron or MindSpeed-LLM launch script."""
+"""The model that a Megatron or MindSpeed-LLM launch script trains."""
 
+import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbpkg.errors import Error
-from nbpkg.planning.inputs import known_flags, shell
-from nbpkg.planning.workload import LatentSizes, Recipe, Workload
+from nbpkg.planning.inputs.command import Launch
+from nbpkg.planning.inputs.flags import Flags
+from nbpkg.planning.inputs.layout import listed_numbers
+from nbpkg.planning.workload import LatentSizes, Lora, Recipe, Workload
 
-_TOKENIZERS = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000}
-_NEUTRAL = {"context-parallel-size": "1", "mtp-num-layers": "0", "optimizer": "adam"}
-
-
-class Launch(NamedTuple):
-    """The command that starts training. Flags are named without their dashes, and a switch's value is empty."""
-
-    launcher: dict[str, str]  # the flags of torchrun or msrun
-    program: dict[str, str]  # the flags of the training program
-    assumptions: list[str]
-
-
-def launch_flags(script: str) -> Launch:
-    """Returns the flags with which a script starts training. Of a flag given twice, the last counts."""
-    commands = [words for words in shell.commands(script) if words]
-    launches = [
-        words
-        for words in commands
-        if words[0] != "echo" and any(word.startswith("--num-layers") for word in words)
-    ]
-    if not launches:
-        raise Error("No command in it has --num-layers. If the flags lie in another file, paste them in.")
-    if len(launches) > 1:
-        raise Error(f"It has {len(launches)} commands with --num-layers. Keep the one to plan.")
-    launch = Launch({}, {}, [])
-    in_program = not any(word.endswith(".py") for word in launches[0])
-    name = ""  # of the flag that the next words belong to
-    for word in launches[0]:
-        flags = launch.program if in_program else launch.launcher
-        if not in_program and word.endswith(".py"):
-            in_program, name = True, ""
-        elif re.match(r"\d*>", word):  # a redirection
-            name = ""
-        elif word.startswith("--"):
-            name, _, value = word[2:].partition("=")
-            flags[name] = value
-        elif name:
-            flags[name] = f"{flags[name]} {word}".strip()
-        elif in_program and shell.UNKNOWN in word and not flags:
-            flags[word] = ""
-    for words in commands:
-        if words[0] in ("source", ".") and len(words) > 1:
-            file = words[1].rpartition("/")[2].replace(shell.UNKNOWN, "…")
-            launch.assumptions.append(f"{file}, which it sources, sets no flag")
-    return launch
+# The sizes of the stock files of the tokenizers that have one.
+_USUAL_VOCABULARY = {
+    "GPT2BPETokenizer": 50257,
+    "Llama2Tokenizer": 32000,
+    "BertWordPieceLowerCase": 30522,
+    "BertWordPieceCase": 28996,
+}
+# What MindSpeed-LLM's scripts have only since it moved to Megatron 0.12.
+_NEWER_FLAGS = {
+    "ckpt-format",
+    "expert-tensor-parallel-size",
+    "model-type-hf",
+    "moe-ffn-hidden-size",
+    "moe-permute-fusion",
+    "moe-router-dtype",
+    "moe-router-num-groups",
+    "moe-router-topk-scaling-factor",
+    "moe-shared-expert-intermediate-size",
+    "multi-latent-attention",
+    "no-pad-to-seq-lengths",
+    "use-ascend-mc2",
+}
+_MODELLED_RECOMPUTE = {"core_attn", "layernorm", "mlp", "moe", "moe_act"}
 
 
-class _Flags:
-    """Remembers which flags were asked for, so that the rest can be reported."""
+def read_script(launch: Launch, seq_length: int | None, vocab_size: int | None, old: bool | None) -> Recipe:
+    """Returns what a launch script asks to train.
 
-    def __init__(self, given: dict[str, str]) -> None:
-        self.given, self.used = given, set[str]()
-
-    def text(self, name: str) -> str | None:
-        self.used.add(name)
-        if name + shell.UNKNOWN in self.given or shell.UNKNOWN in self.given.get(name, ""):
-            raise Error(
-                f"--{name} depends on a command or a condition that only running the script would tell. Write it out."
+    `seq_length` and `vocab_size` override its own. `old` says whether it is for Megatron 0.8 or earlier, where known.
+    """
+    flags, assumptions = Flags(launch.program), list(launch.assumptions)
+    flags.check()
+    if old is None and flags.mindspeed:
+        old = not (
+            _NEWER_FLAGS & flags.given.keys() or flags.text("moe-token-dispatcher-type") == "alltoall_seq"
+        )
+        if old:
+            assumptions.append(
+                'MindSpeed-LLM 2.1 or earlier, as it has no newer flag (else pass megatron="0.12")'
             )
-        return self.given.get(name)
-
-    def on(self, *names: str) -> bool:
-        """Returns whether any of these flags is given. All of them count as used."""
-        values = [self.text(name) for name in names]
-        return any(value is not None for value in values)
-
-    def number(self, name: str, default: Any = None, kind: type = int) -> Any:
-        if (text := self.text(name)) is None:
-            if default is None:
-                raise Error(f"--{name} is missing.")
-            return default
-        try:
-            if (value := kind(text)) >= 0 or name == "first-k-dense-replace":
-                return value
-        except ValueError:
-            pass
-        hint = "" if text else " Is its variable set in the script?"
-        raise Error(f"--{name} must be a number, 0 or more, and is {text!r:.60}.{hint}")
-
-
-def read_script(script: str, seq_length: int | None, vocab_size: int | None) -> Recipe:
-    """Returns what a launch script asks to train. `seq_length` and `vocab_size` override its own."""
-    launch = launch_flags(script)
-    flags = _Flags(launch.program)
-    recipe = Recipe(
-        _workload(flags, seq_length, vocab_size, launch.assumptions),
-        global_batch=flags.number("global-batch-size", 0) or None,
-        tp=flags.number("tensor-model-parallel-size", 1) or 1,
-        assumptions=launch.assumptions,
-        is_script=True,
-        mindspeed=any(map(known_flags.MINDSPEED.fullmatch, flags.given)),
+    workload = _workload(flags, seq_length, vocab_size, assumptions)
+    if flags.on("lora-r") and not workload.lora:
+        assumptions.append("no LoRA, since --lora-r does nothing without --lora-target-modules")
+    recomputed = set(flags.words("recompute-modules")) - _MODELLED_RECOMPUTE
+    return Recipe(
+        workload,
+        flags=flags,
+        old=bool(old) and flags.mindspeed,
+        devices=launch.devices,
+        variables=launch.variables,
+        unmodelled=flags.costing("small"),
+        undecided=flags.costing("large", "parameters")
+        + [f"--recompute-modules {name}" for name in sorted(recomputed)],
+        params_exact=not flags.costing("parameters"),
+        assumptions=assumptions,
     )
-    for name, value in flags.given.items():
-        plain = name.replace(shell.UNKNOWN, "")
-        if plain in flags.used or known_flags.FREE.fullmatch(plain) or known_flags.SEARCHED.fullmatch(plain):
-            continue
-        if _NEUTRAL.get(name) == value or (name == "spec" and known_flags.PLAIN_SPECS.fullmatch(value)):
-            continue
-        recipe.unmodelled.append(f"--{plain}" if plain else "flags that a command prints")
-        if name == "spec" or known_flags.STRUCTURAL.fullmatch(plain):
-            recipe.params_exact = False
-    return recipe
 
 
 def _workload(
-    flags: _Flags, seq_length: int | None, vocab_size: int | None, assumptions: list[str]
+    flags: Flags, seq_length: int | None, vocab_size: int | None, assumptions: list[str]
 ) -> Workload:
     hidden, heads = flags.number("hidden-size"), flags.number("num-attention-heads")
     gated, own_length = flags.on("swiglu", "geglu"), flags.number("seq-length", seq_length)
-    default_ffn = int(4 * hidden * 2 / 3 / 64) * 64 if gated else 4 * hidden
+    default_ffn = int(4 * hidden * 2 / 3 / 64) * 64 if flags.on("swiglu") else 4 * hidden
     ffn = flags.number("ffn-hidden-size", default_ffn)
-    groups = flags.number("num-query-groups", 1)
-    biases = _biases(flags)
-    positions = flags.text("position-embedding-type") or "learned_absolute"
-    numbered = range(min(flags.number("num-layers"), 2**11))
-    noops = re.findall(r"\d+", flags.given.get("noop-layers", ""))
-    layers = [number for number in numbered if str(number) not in noops]
+    empty = listed_numbers(flags, "noop-layers")
+    layers = [number for number in range(min(flags.number("num-layers"), 2**11)) if number not in empty]
+    rotary = flags.on("use-rotary-position-embeddings", "no-position-embedding")
     return Workload(
         layers=len(layers),
         hidden=hidden,
         ffn=ffn,
         heads=heads,
-        groups=groups if flags.on("group-query-attention") else heads,
+        groups=flags.number("num-query-groups", 1) if flags.on("group-query-attention") else heads,
         head_size=flags.number("kv-channels", hidden // max(heads, 1)),
         seq_length=seq_length or own_length,
         positions=flags.number("max-position-embeddings", own_length),
-        learned_positions=(
-            not flags.on("use-rotary-position-embeddings", "no-position-embedding")
-            and positions == "learned_absolute"
-        ),
+        learned_positions=not rotary and flags.text("position-embedding-type") == "learned_absolute",
+        rotary_share=0.5 if flags.on("use-glm-rope") else flags.real("rotary-percent"),
         tied=not flags.on("untie-embeddings-and-output-weights"),
         gated=gated,
+        gelu=flags.on("geglu"),
         rms_norm=flags.text("normalization") == "RMSNorm",
         qk_norm=flags.on("qk-layernorm"),
-        biases=biases,
-        latent=_latent(flags),
-        hidden_dropout=flags.number("hidden-dropout", 0.1, float),
-        attention_dropout=flags.number("attention-dropout", 0.1, float),
+        post_norms=flags.on("post-norm"),
+        biases=_biases(flags),
+        mtp_layers=flags.number("mtp-num-layers", 0),
+        lora=_lora(flags),
+        hidden_dropout=flags.real("hidden-dropout"),
+        attention_dropout=flags.real("attention-dropout"),
         dtype=_dtype(flags),
-        flash=flags.on("use-flash-attn") or flags.text("attention-backend") in ("flash", "fused", "auto"),
-        fused_norm=flags.on("use-fused-rmsnorm")
-        or flags.given.get("transformer-impl") == "transformer_engine",
-        fused_activation=_fuses_activation(flags, gated),
-        softmax_in_fp32=flags.on("attention-softmax-in-fp32"),
-        overlap=flags.on("overlap-grad-reduce"),
+        **kernels_of(flags, _dtype(flags)),
+        **_latent(flags),
+        **_window(flags, len(layers)),
         **_vocabulary(flags, vocab_size, assumptions),
         **_experts(flags, layers, ffn),
     )
 
 
-def _biases(flags: _Flags) -> list[str]:
+def kernels_of(flags: Flags, dtype: str) -> dict[str, Any]:
+    """Returns the fields of a Workload that say which kernels run."""
+    legacy = not flags.on("use-mcore-models") if flags.mindspeed else flags.on("use-legacy-models")
+    engine = flags.text("transformer-impl") == "transformer_engine" and not legacy
+    kernels = "transformer_engine" if engine else "torch"
+    engines_attention = (
+        engine and dtype != "float32" and flags.text("attention-backend") not in ("unfused", "local")
+    )
+    split_context = (
+        flags.mindspeed and flags.number("context-parallel-size") > 1
+    )  # which turns flash attention on
+    unfused = "no-bias-swiglu-fusion" if flags.on("swiglu") else "no-bias-gelu-fusion"
+    fused_by_megatron = not flags.on(unfused) and not (legacy and flags.on("swiglu", "geglu"))
+    engines_rotary = not flags.mindspeed and engine and not flags.on("no-rope-fusion")
+    return {
+        "kernels": "mindspeed" if flags.mindspeed else kernels,
+        "legacy": legacy,
+        "flash": flags.on("use-flash-attn") or engines_attention or split_context,
+        "fused_norm": flags.on("use-fused-rmsnorm") or engine,
+        "fused_activation": fused_by_megatron or (flags.on("use-fused-swiglu") and flags.on("swiglu")),
+        "fused_rotary": flags.on("use-fused-rotary-pos-emb") or engines_rotary,
+        "fused_loss": flags.on("cross-entropy-loss-fusion")
+        and flags.text("cross-entropy-fusion-impl") == "te",
+        "softmax_in_fp32": flags.on("attention-softmax-in-fp32"),
+    }
+
+
+def _biases(flags: Flags) -> list[str]:
     added = []
     if flags.on("add-qkv-bias"):
         added.append("qkv")
@@ -166,55 +145,85 @@ def _biases(flags: _Flags) -> list[str]:
     return added if flags.on("disable-bias-linear") else ["qkv", "proj", "mlp"]
 
 
-def _dtype(flags: _Flags) -> str:
+def _dtype(flags: Flags) -> str:
     if flags.on("bf16"):
         return "bfloat16"
     return "float16" if flags.on("fp16") else "float32"
 
 
-def _fuses_activation(flags: _Flags, gated: bool) -> bool:
-    asked_for = flags.on("use-fused-swiglu")
-    turned_off = flags.on("no-bias-swiglu-fusion" if gated else "no-bias-gelu-fusion")
-    return asked_for or not turned_off
+def _lora(flags: Flags) -> Lora | None:
+    targets = flags.words("lora-target-modules")
+    return Lora(rank=flags.number("lora-r", 16), targets=targets) if targets else None
 
 
-def _vocabulary(flags: _Flags, given: int | None, assumptions: list[str]) -> dict[str, Any]:
-    size, padded = flags.number("vocab-size", 0), flags.number("padded-vocab-size", 0)
-    multiple, tokenizer = flags.number("make-vocab-size-divisible-by", 128), flags.text("tokenizer-type")
-    if not (given or padded or size):
-        if tokenizer not in _TOKENIZERS:
-            raise Error(
-                "It leaves the vocabulary's size to the tokenizer. Add --vocab-size, or pass `vocab_size=`."
-            )
-        size = _TOKENIZERS[tokenizer]
+def _window(flags: Flags, layers: int) -> dict[str, Any]:
+    """Returns the window, if the kernel skips what lies outside it."""
+    window = flags.number("sliding-window", 0)
+    if sides := re.findall(r"-?\d+", flags.text("window-size") or ""):
+        window = int(sides[0]) + 1
+    return {"window": window, "windowed_layers": list(range(layers))} if window > 0 else {}
+
+
+def _vocabulary(flags: Flags, given: int | None, assumptions: list[str]) -> dict[str, Any]:
+    padded = flags.number("padded-vocab-size", 0)
+    return {
+        "vocab": given or padded or _tokenizers_size(flags, assumptions),
+        "vocab_multiple": 1 if padded else max(flags.number("make-vocab-size-divisible-by"), 1),
+    }
+
+
+def _tokenizers_size(flags: Flags, assumptions: list[str]) -> int:
+    stated, tokenizer = flags.number("vocab-size", 0), flags.text("tokenizer-type")
+    if stated and tokenizer == "NullTokenizer":
+        return stated + 1  # for the end of a document
+    if stated and tokenizer in (None, "TikTokenizer"):
+        return stated
+    # The other tokenizers count the words in their own files, whatever --vocab-size says.
+    if tokenizer == "GPT2BPETokenizer" or (not stated and tokenizer in _USUAL_VOCABULARY):
+        size = _USUAL_VOCABULARY[tokenizer]
         assumptions.append(f"the usual {size:,} words of a {tokenizer}")
-    return {"vocab": given or padded or size, "vocab_multiple": 1 if padded else max(multiple, 1)}
+    elif stated:
+        size = stated
+        assumptions.append(f"its {tokenizer} has the {size:,} words of --vocab-size")
+    else:
+        raise Error(
+            "It leaves the vocabulary's size to the tokenizer. Add --vocab-size, or pass `vocab_size=`."
+        )
+    takes_extra_ids = tokenizer in ("SentencePieceTokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")
+    return size + flags.number("vocab-extra-ids") if takes_extra_ids else size
 
 
-def _latent(flags: _Flags) -> LatentSizes | None:
-    if not flags.on("multi-latent-attention", "multi-head-latent-attention"):
-        return None
-    return LatentSizes(
+def _latent(flags: Flags) -> dict[str, Any]:
+    if not flags.on("multi-latent-attention"):
+        return {}
+    latent = LatentSizes(
         q_lora_rank=flags.number("q-lora-rank", 0) or None,
         kv_lora_rank=flags.number("kv-lora-rank", 32),
         qk_head_dim=flags.number("qk-head-dim", 128),
         qk_pos_emb_head_dim=flags.number("qk-pos-emb-head-dim", 64),
         v_head_dim=flags.number("v-head-dim", 128),
     )
+    if not flags.mindspeed or flags.on("mla-fa-without-pad"):
+        return {"latent": latent}
+    widest = max(latent["qk_head_dim"] + latent["qk_pos_emb_head_dim"], latent["v_head_dim"])
+    multiple = 1 if flags.text("shape-order") == "BNSD" else max(flags.number("padded-base-length"), 1)
+    return {"latent": latent, "padded_head": math.ceil(widest / multiple) * multiple}
 
 
-def _experts(flags: _Flags, layers: list[int], ffn: int) -> dict[str, Any]:
+def _experts(flags: Flags, layers: list[int], ffn: int) -> dict[str, Any]:
     if not (experts := flags.number("num-experts", 0)):
         return {}
-    width = flags.number("moe-ffn-hidden-size", flags.number("moe-intermediate-size", ffn))
-    dense, every = flags.number("first-k-dense-replace", 0), flags.text("moe-layer-freq") or "1"
-    pattern = _pattern(every.replace(" ", ""))
+    width, dense = flags.number("moe-ffn-hidden-size", ffn), flags.number("first-k-dense-replace", 0)
+    pattern = _pattern((flags.text("moe-layer-freq") or "1").replace(" ", ""))
+    factor = flags.real("moe-expert-capacity-factor", -1)
+    padded = flags.on("moe-pad-expert-input-to-capacity")
     return {
         "sparse_layers": [
             n for n, layer in enumerate(layers) if layer >= dense and pattern[layer % len(pattern)]
         ],
         "experts": experts,
-        "top_k": flags.number("moe-router-topk", 2),
+        "top_k": flags.number("moe-router-topk"),
+        "capacity": factor if factor > 0 and (padded or factor < 1) else 1.0,
         "expert_ffn": width,
         "shared_ffn": flags.number(
             "moe-shared-expert-intermediate-size", flags.number("n-shared-experts", 0) * width

@@ -1,12 +1,12 @@
 """A strategy as Megatron's flags, and as a changed copy of a launch script."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from nbpkg.errors import Error
-from nbpkg.planning.inputs import known_flags
-from nbpkg.planning.inputs.from_script import launch_flags
-from nbpkg.planning.records import PlanMeta, StrategyRow
+from nbpkg.planning.inputs.command import launch_flags
+from nbpkg.planning.inputs.flags import Flags
+from nbpkg.planning.records import PlanMeta
 
 # A flag's value, as a script spells it.
 _VALUE = r"""(?:[ \t]+|=)(\$\(\(.*?\)\)|"[^"\s]+"|'[^'\n]*'|(?:\$\{.*?\}|[\w$,.+*\[\]])+)"""
@@ -15,34 +15,11 @@ _PROGRAM = re.compile(r"""(?m)^(?!\s*(?:#|echo))[^#\n]*?\.py\b["']?(?=\s+(?:\\|"
 _DTYPE_FLAGS = {"bfloat16": "bf16", "float16": "fp16"}
 
 
-def flags_of(row: StrategyRow, meta: PlanMeta) -> dict[str, str]:
-    """Returns the flags that set a strategy, named without their dashes. A switch's value is empty."""
-    flags: dict[str, int | str] = {
-        "tensor-model-parallel-size": row["tp"],
-        "pipeline-model-parallel-size": row["pp"],
-    }
-    if row["ep"] > 1:
-        flags["expert-model-parallel-size"] = row["ep"]
-    flags["micro-batch-size"] = row["micro_batch"]
-    flags["global-batch-size"] = meta["global_batch"]
-    flags["seq-length"] = meta["seq_length"]
-    if row["sp"]:
-        flags["sequence-parallel"] = ""
-    if row["distributed_optimizer"]:
-        flags["use-distributed-optimizer"] = ""
-    if row["recompute"] != "none":
-        flags["recompute-granularity"] = row["recompute"]
-    if row["recompute"] == "full":
-        flags["recompute-method"] = "uniform"
-        flags["recompute-num-layers"] = 1
-    layers = row["layers"].split(",")
-    uneven = len(set(layers)) > 1
-    if uneven and meta["mindspeed"]:
-        flags["num-layer-list"] = row["layers"]
-    elif uneven:
-        flags["decoder-first-pipeline-num-layers"] = layers[0]
-        flags["decoder-last-pipeline-num-layers"] = layers[-1]
-    return {name: str(value) for name, value in flags.items()}
+def run_flags(flags: Flags, seq_length: int) -> dict[str, str]:
+    """Returns those of a run's flags that set its strategy, and its length, named without their dashes."""
+    others = flags.with_strategy({}).given
+    planned = {name: value for name, value in flags.given.items() if name not in others}
+    return planned | {"seq-length": str(seq_length)}
 
 
 def spelled(flags: Mapping[str, str]) -> list[str]:
@@ -50,16 +27,22 @@ def spelled(flags: Mapping[str, str]) -> list[str]:
     return [f"--{name} {value}".strip() for name, value in flags.items()]
 
 
-def changed_script(script: str, row: StrategyRow, meta: PlanMeta) -> str:
-    """Returns a script with a row's strategy. The copy is read back, and must differ in the strategy alone."""
-    old = launch_flags(script)
-    planned = flags_of(row, meta)
-    planned["num-layers"] = str(sum(map(int, row["layers"].split(","))))
+def unspelled(text: str) -> dict[str, str]:
+    """Returns the flags in a text that `spelled` made."""
+    pairs = (flag.strip().partition(" ") for flag in f" {text}".split(" --")[1:])
+    return {name: value for name, _, value in pairs}
+
+
+def changed_script(script: str, planned: Mapping[str, str], dropped: Collection[str], meta: PlanMeta) -> str:
+    """Returns a script with the `planned` strategy. The copy is read back, and must differ in the strategy alone."""
+    old, planned = launch_flags(script), dict(planned)
     positions = old.program.get("max-position-embeddings", "")
     if positions.isdecimal() and int(positions) < meta["seq_length"]:
         planned["max-position-embeddings"] = str(meta["seq_length"])
 
-    program = {name: value for name, value in old.program.items() if not _is_stale(name, row)}
+    staying = Flags(old.program).with_strategy({}).given
+    gone = {*dropped, *_DTYPE_FLAGS.values()}
+    program = {name: value for name, value in staying.items() if name not in gone}
     program.update(planned)
     if meta["dtype"] in _DTYPE_FLAGS:
         program[_DTYPE_FLAGS[meta["dtype"]]] = ""
@@ -82,15 +65,6 @@ def changed_script(script: str, row: StrategyRow, meta: PlanMeta) -> str:
     raise Error(
         f"This script cannot be changed safely. Set these flags by hand: {' '.join(spelled(planned))}"
     )
-
-
-def _is_stale(name: str, row: StrategyRow) -> bool:
-    """Returns whether a flag of the original is left out of the copy, unless the strategy sets it anew."""
-    if name == "overlap-param-gather":
-        return not row["distributed_optimizer"]
-    if name in _DTYPE_FLAGS.values():
-        return True
-    return bool(known_flags.SEARCHED.fullmatch(name) or known_flags.OTHER_LAYOUTS.fullmatch(name))
 
 
 def _card_counts(launcher: Mapping[str, str], devices: int) -> dict[str, str]:

@@ -234,9 +234,11 @@ def _follow_keywords(shell: _Shell, words: list[str], branches: list[list[bool |
     return words
 
 
-def commands(script: str) -> Iterator[list[str]]:
+def commands(script: str, variables: dict[str, list[str]] | None = None) -> Iterator[list[str]]:
     """Yields the expanded words of each command that the script runs, or may run."""
     shell = _Shell()
+    if variables is not None:
+        shell.variables = variables
     # For each open construct, the outcome of each of its conditions so far. None is an unknown outcome.
     branches: list[list[bool | None]] = []
     last_outcome: bool | None = None

@@ -1,6 +1,8 @@
 """A Workload as a real megatron-core GPT, sharded as the current process groups say."""
 
 import copy
+import inspect
+import math
 from typing import Any
 
 from nbpkg.runtime.megatron.gpt import GPTModel, quietly  # isort: split
@@ -16,14 +18,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nbpkg.errors import Error, describe
-from nbpkg.planning.workload import Workload
+from nbpkg.planning.workload import Lora, Workload
 from nbpkg.runtime.devices import FLOAT_TYPES
 
-RECOMPUTE: dict[str, dict[str, Any]] = {
-    "none": {},
-    "selective": {"recompute_granularity": "selective"},
-    "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
-}
 _BIAS_OF = {"linear_qkv": "qkv", "linear_proj": "proj", "linear_fc1": "mlp", "linear_fc2": "mlp"}
 
 
@@ -36,17 +33,26 @@ class _Norm:
 
 
 class _FlashAttention(nn.Module):
-    def __init__(self, config: Any, **_: Any) -> None:
+    def __init__(self, config: Any, workload: Workload, **_: Any) -> None:
         super().__init__()
-        self.dropout = config.attention_dropout
+        self.dropout, self.padded_head = config.attention_dropout, workload.padded_head
+        self.copies = workload.kernels != "torch"  # the cards' kernels take no views of the fused projection
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-        query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+        width = value.shape[-1]
+        query, key, value = map(self._as_the_kernel_takes_it, (query, key, value))
         grouped = key.shape[1] < query.shape[1]
         output = functional.scaled_dot_product_attention(
             query, key, value, dropout_p=self.dropout, is_causal=True, enable_gqa=grouped
         )
+        if output.shape[-1] > width:
+            output = output[..., :width]
         return output.permute(2, 0, 1, 3).flatten(2)
+
+    def _as_the_kernel_takes_it(self, heads: Tensor) -> Tensor:
+        if self.padded_head > heads.shape[-1]:
+            heads = functional.pad(heads, (0, self.padded_head - heads.shape[-1]))
+        return (heads.contiguous() if self.copies else heads).permute(1, 2, 0, 3)
 
 
 class _EvenExperts(nn.Module):
@@ -58,26 +64,69 @@ class _EvenExperts(nn.Module):
         def mlp(width: int, is_expert: bool) -> nn.Module:
             own = copy.copy(config)
             own.ffn_hidden_size = own.moe_ffn_hidden_size = width
+            if "ffn_hidden_size" not in inspect.signature(MLP).parameters:  # as in 0.12.1
+                return MLP(own, submodules, is_expert=is_expert)
             return MLP(own, submodules, is_expert=is_expert, ffn_hidden_size=width)
 
-        self.top_k, self.sequence_parallel = workload.top_k, config.sequence_parallel
+        self.rows_per_token = workload.top_k * workload.capacity
+        self.gathers = config.sequence_parallel and config.expert_tensor_parallel_size > 1
         self.router = nn.Linear(workload.hidden, workload.experts, bias=False)
         self.expert = mlp(workload.expert_ffn, is_expert=True)
         self.shared = mlp(workload.shared_ffn, is_expert=False) if workload.shared_ffn else None
         self.gate = nn.Linear(workload.hidden, 1, bias=False) if workload.shared_gate else None
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-        weights = self.router(hidden).softmax(-1).topk(self.top_k).values
-        tokens = hidden.flatten(0, 1).repeat_interleave(self.top_k, 0)
-        if self.sequence_parallel:
-            tokens = tensor_parallel.gather_from_sequence_parallel_region(tokens)
-        tokens = self.expert(tokens[:, None])[0]
-        if self.sequence_parallel:
-            tokens = tensor_parallel.reduce_scatter_to_sequence_parallel_region(tokens)
-        output = (tokens.view(*weights.shape, -1) * weights[..., None]).sum(2)
+        tokens = hidden.flatten(0, 1)
+        chosen = torch.arange(math.ceil(len(tokens) * self.rows_per_token), device=tokens.device) % len(
+            tokens
+        )
+        weights = self.router(tokens).softmax(-1)[chosen, :1]
+        rows = tokens.index_select(0, chosen)
+        if self.gathers:
+            rows = tensor_parallel.gather_from_sequence_parallel_region(rows)
+        rows = self.expert(rows[:, None])[0][:, 0]
+        if self.gathers:
+            rows = tensor_parallel.reduce_scatter_to_sequence_parallel_region(rows)
+        places = chosen[:, None].expand_as(rows)
+        output = torch.zeros_like(tokens).scatter_add_(0, places, rows * weights).view_as(hidden)
         if self.shared:
             output = output + self.shared(hidden)[0] * (self.gate(hidden).sigmoid() if self.gate else 1)
         return output, None
+
+
+def _add_post_norm(module: nn.Module, config: Any) -> None:
+    """Has attention or an MLP end in a norm of its own."""
+    module.post_norm = norm = _Norm(config, config.hidden_size)
+    module.register_forward_hook(lambda _, __, output: (norm(output[0]), *output[1:]))
+
+
+def _add_adapter(linear: Any, rank: int) -> None:
+    """Adds a low-rank product to a sharded linear layer's, as LoRA does."""
+    outputs, inputs = linear.weight.shape
+    linear.lora_a = nn.Linear(inputs, rank, bias=False)
+    linear.lora_b = nn.Linear(rank, outputs, bias=False)
+
+    def add_low_rank_product(_: nn.Module, args: tuple[Tensor, ...], output: tuple[Tensor, Any]) -> Any:
+        low = linear.lora_a(args[0])
+        if len(low) < len(output[0]):
+            low = tensor_parallel.gather_from_sequence_parallel_region(low)
+        elif len(low) > len(output[0]):
+            low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low)
+        return output[0] + linear.lora_b(low), output[1]
+
+    linear.register_forward_hook(add_low_rank_product)
+
+
+def _freeze_for_lora(model: Any, lora: Lora) -> None:
+    model.requires_grad_(False)
+    names = {name.rpartition(".")[2] for name, _ in model.named_modules() if ".linear_" in name}
+    if not names.intersection(lora["targets"]):
+        raise Error(f"LoRA's targets {lora['targets']} name none of the model's layers.")
+    for name, module in list(model.named_modules()):
+        if name.rpartition(".")[2] in lora["targets"]:
+            _add_adapter(module, lora["rank"])
+    if model.pre_process:  # so that the first layer's backward is like any other's
+        model.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_())
 
 
 def _layer_spec(workload: Workload, kind: str) -> Any:
@@ -89,7 +138,7 @@ def _layer_spec(workload: Workload, kind: str) -> Any:
     if workload.qk_norm:
         attention.q_layernorm = attention.k_layernorm = attention.kv_layernorm = _Norm
     if workload.flash or workload.latent:
-        attention.core_attention = _FlashAttention
+        attention.core_attention = ModuleSpec(_FlashAttention, {"workload": workload})
     if kind == "sparse":
         parts.mlp = ModuleSpec(_EvenExperts, {"workload": workload}, parts.mlp.submodules)
     return spec
@@ -106,7 +155,7 @@ def _config(workload: Workload, layers: int, options: dict[str, Any]) -> Any:
         "num_query_groups": workload.groups,
         "qk_layernorm": workload.qk_norm,
         "gated_linear_unit": workload.gated,
-        "activation_func": functional.silu if workload.gated else functional.gelu,
+        "activation_func": functional.silu if workload.gated and not workload.gelu else functional.gelu,
         "add_bias_linear": "proj" in workload.biases or "mlp" in workload.biases,
         "add_qkv_bias": "qkv" in workload.biases,
         "hidden_dropout": workload.hidden_dropout,
@@ -141,6 +190,7 @@ def build(
                 post_process=head,
                 share_embeddings_and_output_weights=workload.tied,
                 position_embedding_type="learned_absolute" if workload.learned_positions else "rope",
+                rotary_percent=workload.rotary_share,
             )
         except (ValueError, AssertionError) as error:
             raise Error(f"Megatron refuses this model: {describe(error)}") from error
@@ -148,6 +198,12 @@ def build(
         bias = _BIAS_OF.get(name.rpartition(".")[2])
         if bias and bias not in workload.biases:
             module.bias = None
+    if workload.post_norms:
+        for layer in model.decoder.layers:
+            _add_post_norm(layer.self_attention, config)
+            _add_post_norm(layer.mlp, config)
+    if workload.lora:
+        _freeze_for_lora(model, workload.lora)
     return model.to(FLOAT_TYPES[workload.dtype])
 
 

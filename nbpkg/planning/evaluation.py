@@ -1,0 +1,204 @@
+"""What one strategy costs, and whether it can start."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+
+from nbpkg.planning import rules
+from nbpkg.planning.costs.attention import visible_share
+from nbpkg.planning.costs.blocks import Blocks, Layer
+from nbpkg.planning.costs.memory import memory_of
+from nbpkg.planning.costs.options import Options
+from nbpkg.planning.costs.part import Part, in_turn
+from nbpkg.planning.costs.profiled import ProfiledTimes, traced_parts
+from nbpkg.planning.costs.recompute import treatments
+from nbpkg.planning.costs.setting import Setting
+from nbpkg.planning.costs.step import step_time
+from nbpkg.planning.costs.transfers import Transfers
+from nbpkg.planning.inputs.flags import Flags
+from nbpkg.planning.inputs.launching import run_flags, spelled
+from nbpkg.planning.records import Evaluation, StageMemory, StageRow, StrategyRow
+from nbpkg.planning.strategy import Strategy
+from nbpkg.planning.tracing.traces import Shard, ShardTrace
+from nbpkg.planning.workload import Recipe
+
+
+@dataclass
+class Costed:
+    """A strategy's chunks in the model's order, with what they were worked out from."""
+
+    strategy: Strategy
+    flags: Flags  # that it runs with
+    start_up: rules.StartUp
+    blocks: Blocks
+    chunks: list[Part]
+
+    @cached_property
+    def stages(self) -> list[Part]:
+        pp = self.strategy.pp
+        return self.chunks if self.strategy.vpp == 1 else [in_turn(self.chunks[n::pp]) for n in range(pp)]
+
+    @cached_property
+    def memory(self) -> list[StageMemory]:
+        return [
+            memory_of(self.blocks, self.strategy, index, self.chunks[index :: self.strategy.pp], stage)
+            for index, stage in enumerate(self.stages)
+        ]
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(stage.peak_bytes for stage in self.memory)
+
+
+@dataclass
+class Evaluator:
+    """Works out the rows of one plan, and keeps what they have in common."""
+
+    recipe: Recipe
+    flags: Flags
+    own: Strategy | None  # the script's
+    traces: dict[Shard, ShardTrace]
+    transfers: Transfers
+    profile: ProfiledTimes | None
+    peak_tflops: float | None  # None if the times are of a device whose peak is not known
+    _blocks: dict[tuple[object, ...], Blocks] = field(default_factory=dict)
+    _recent: deque[Costed] = field(default_factory=lambda: deque(maxlen=8))
+    _layouts: dict[tuple[object, ...], list[tuple[Layer, ...]]] = field(default_factory=dict)
+
+    def cost(self, strategy: Strategy) -> Costed:
+        """Returns a strategy's chunks under the flags that its start-up rules leave it."""
+        for costed in self._recent:  # a search asks whether a strategy fits, and then for its row
+            if costed.strategy is strategy:
+                return costed
+        workload, flags, is_own = self.recipe.workload, self.flags, strategy is self.own
+        if not is_own:
+            flags = flags.with_strategy(
+                strategy.flags(flags.mindspeed) | {"num-layers": str(workload.layers)}
+            )
+        start_up = rules.start_up(flags, strategy, workload, may_drop=not is_own, old=self.recipe.old)
+        if start_up.dropped:
+            flags = flags.without(start_up.dropped)
+        options = self.options(flags)
+        blocks, last = self.blocks(strategy, options), len(strategy.chunks) - 1
+        chunks = [
+            blocks.chunk(layers, index == 0, index == last, last == 0)
+            for index, layers in enumerate(self._layout(strategy, options))
+        ]
+        self._recent.append(Costed(strategy, flags, start_up, blocks, chunks))
+        return self._recent[-1]
+
+    def options(self, flags: Flags) -> Options:
+        return _options(flags.with_strategy(_recompute_count(flags)), self.recipe.old)
+
+    def count_params(self) -> int:
+        """Returns the parameters of the whole model, with its vocabulary padded for the script's own `tp`."""
+        workload = self.recipe.workload
+        (whole,) = self.cost(Strategy((workload.layers,))).chunks
+        tp = self.own.tp if self.own else self.flags.number("tensor-model-parallel-size") or 1
+        padding = (workload.padded_vocab(tp) - workload.padded_vocab(1)) * workload.hidden
+        return whole.weights.total + padding * (1 if workload.tied else 2)
+
+    def blocks(self, strategy: Strategy, options: Options) -> Blocks:
+        workload = self.recipe.workload
+        shard = Shard.of(workload, strategy)
+        key = (options, shard, strategy.ulysses_group, strategy.ring_group, strategy.expert_group)
+        if key not in self._blocks:
+            self._blocks[key] = Blocks(
+                Setting(workload, self.transfers, *key), self.traces[shard], self.profile
+            )
+        return self._blocks[key]
+
+    def _layout(self, strategy: Strategy, options: Options) -> list[tuple[Layer, ...]]:
+        """Returns the layers of each chunk."""
+        key = (options, strategy.layers, strategy.empty_layers, strategy.vpp, strategy.recompute)
+        if key not in self._layouts:
+            workload = self.recipe.workload
+            real = ((kind, index in workload.windowed_layers) for index, kind in enumerate(workload.kinds))
+            self._layouts[key] = [
+                tuple(
+                    Layer("empty", False, treatment)
+                    if number in strategy.empty_layers
+                    else Layer(*next(real), treatment)
+                    for number, treatment in zip(chunk, treatments(strategy, options, index), strict=True)
+                )
+                for index, chunk in enumerate(strategy.chunks)
+            ]
+        return self._layouts[key]
+
+    def evaluate(self, strategy: Strategy) -> Evaluation:
+        """Returns a strategy's row, and those of its stages."""
+        costed, workload = self.cost(strategy), self.recipe.workload
+        flags, start_up = costed.flags, costed.start_up
+        step = step_time(costed.blocks, strategy, costed.chunks, costed.stages)
+        layers = strategy.real_layers
+        stages = [
+            StageRow(
+                index, layers[index], memory, *map(sum, zip(*step.passes[index :: strategy.pp], strict=True))
+            )
+            for index, memory in enumerate(costed.memory)
+        ]
+        sequences_per_s = strategy.global_batch / step.ms * 1e3
+        peak_flops = (self.peak_tflops or math.nan) * 1e12 * strategy.devices
+        time_source = "scaled from profile" if self.profile else "estimated"
+        row = StrategyRow(
+            tp=strategy.tp,
+            pp=strategy.pp,
+            dp=strategy.dp,
+            ep=strategy.ep,
+            sp=strategy.sp,
+            micro_batch=strategy.micro_batch,
+            recompute=strategy.recompute,
+            distributed_optimizer=strategy.distributed_optimizer,
+            layers=",".join(map(str, layers)),
+            cp=strategy.cp,
+            cp_algorithm=strategy.cp_algorithm,
+            vpp=strategy.vpp,
+            recompute_layers=strategy.recompute_layers,
+            current=strategy is self.own,
+            micro_batches=strategy.micro_batches,
+            held_bytes=max(stage.held_bytes for stage in costed.memory),
+            first_step_peak_bytes=max(stage.first_step_peak_bytes for stage in costed.memory),
+            peak_bytes=costed.peak_bytes,
+            step_ms=step.ms,
+            tokens_per_s=sequences_per_s * workload.seq_length,
+            mfu=sequences_per_s * self._flops_per_sequence / peak_flops,
+            time_source="measured parts" if step.measured else time_source,
+            strategy_flags=" ".join(spelled(run_flags(flags, workload.seq_length))),
+            dropped="; ".join(f"--{name} {why}" for name, why in start_up.dropped.items()),
+            warning=self._warning(flags, strategy),
+        )
+        return Evaluation(row, stages, start_up.broken)
+
+    def _warning(self, flags: Flags, strategy: Strategy) -> str:
+        if self.recipe.flags is None:
+            return ""
+        warnings = [rules.environment_warning(flags, strategy, self.recipe.variables)]
+        if self.own:
+            warnings.append(rules.checkpoint_warning(self.flags, self.own, strategy))
+        return " ".join(filter(None, warnings))
+
+    @cached_property
+    def _flops_per_sequence(self) -> float:
+        """The arithmetic that training needs, with no recomputation and no masked scores."""
+        workload = self.recipe.workload
+        trace = self.traces[Shard.whole(workload)]
+        rows = [*workload.kinds, "head", *[workload.kinds[-1], "head"] * workload.mtp_layers]
+        total = 0.0
+        for index, row in enumerate(rows):
+            share = visible_share(
+                workload.seq_length, workload.window if index in workload.windowed_layers else 0
+            )
+            for block in traced_parts(trace, row):
+                total += sum(
+                    way.flops + share * way.attention_flops for way in (block.forward, block.backward)
+                )
+        return total
+
+
+def _recompute_count(flags: Flags) -> dict[str, str]:
+    """Returns the one flag of a strategy that its options depend on."""
+    return {"recompute-num-layers": str(flags.number("recompute-num-layers", 0))}
+
+
+_options = lru_cache(maxsize=256)(Options.of)
