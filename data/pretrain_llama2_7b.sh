@@ -1,6 +1,8 @@
 #!/bin/bash
 # Llama 2 7B on one machine with eight NPUs, in the manner of MindSpeed-LLM's launch scripts.
 
+export CUDA_DEVICE_MAX_CONNECTIONS=1
+
 NPUS_PER_NODE=8
 NNODES=1
 TP=8
@@ -40,6 +42,6 @@ SPEED_ARGS="
 
 torchrun --nproc_per_node $NPUS_PER_NODE --nnodes $NNODES pretrain_gpt.py \
     "${MODEL_ARGS[@]}" $SPEED_ARGS \
-    --use-mcore-models --lr 3e-4 --train-iters 5000 \
+    --use-mcore-models --ckpt-format torch --lr 3e-4 --train-iters 5000 \
     --tokenizer-type Llama2Tokenizer --tokenizer-model tokenizer.model --data-path corpus_text_document \
     2>&1 | tee train.log

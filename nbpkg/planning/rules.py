@@ -150,7 +150,7 @@ def _mindspeed_stage_rules(run: Run) -> Iterator[str]:
 
 def _megatron_stage_rules(run: Run) -> Iterator[str]:
     strategy = run.strategy
-    if strategy.empty_layers:
+    if run.has("noop-layers"):
         yield "Empty layers need MindSpeed."
     if len(set(strategy.layers[1:-1])) > 1:
         yield "Only the first and the last pipeline stage may differ from the others in their layers."

@@ -18,7 +18,7 @@ from tests.benchmarks.peers import seconds
 from tests.planning.files import LLAMA_70B, TINY
 from tests.planning.training import on_two_ranks, real_peaks, trainer
 
-CHOSEN = "micro_batch <= 2 and not distributed_optimizer and layers in ('4', '2,2')"
+CHOSEN = "micro_batch <= 2 and not distributed_optimizer and layers in ('4', '2,2') and vpp == 1"
 CHOSEN += " and (recompute == 'none' or recompute == 'full' and micro_batch == 2 and not sp)"
 STRATEGY = ["tp", "sp", "pp", "dp", "micro_batch", "recompute", "layers"]
 ROUNDS = 9

@@ -28,3 +28,37 @@ def b200_script(model, l, tp, pp, dp, cp=1, seq=4096):  # noqa: E741
         --tensor-model-parallel-size {tp} --pipeline-model-parallel-size {pp} --context-parallel-size {cp} \\
         --cp-comm-type a2a --micro-batch-size 1 --global-batch-size {4 * dp}
     """
+
+
+LLAMA_SHAPE = """--position-embedding-type rope --normalization RMSNorm --swiglu --disable-bias-linear
+    --untie-embeddings-and-output-weights --attention-dropout 0 --hidden-dropout 0 --make-vocab-size-divisible-by 1"""
+ON_ASCEND = (
+    "--use-mcore-models --use-flash-attn --use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb"
+)
+SIZES_OF_7B = (
+    "--num-layers 32 --hidden-size 4096 --ffn-hidden-size 11008 --num-attention-heads 32 --vocab-size 32000"
+)
+SHORT = {
+    "tp": "tensor-model-parallel-size",
+    "pp": "pipeline-model-parallel-size",
+    "cp": "context-parallel-size",
+    "ep": "expert-model-parallel-size",
+    "mbs": "micro-batch-size",
+    "gbs": "global-batch-size",
+    "seq": "seq-length",
+}
+
+
+def script(folder, flags, cards=8, **sizes):
+    """Writes a script with these flags, of which the last counts, and with sizes under their `SHORT` names."""
+    sizes = {"mbs": 1, "gbs": 8, "seq": 4096} | sizes
+    words = [*flags.split(), *(f"--{SHORT[name]} {size}" for name, size in sizes.items())]
+    launcher = f"torchrun --nproc_per_node {min(cards, 8)} --nnodes {max(cards // 8, 1)}"
+    path = folder / "run.sh"
+    path.write_text(f"export CUDA_DEVICE_MAX_CONNECTIONS=1\n{launcher} pretrain_gpt.py {' '.join(words)}\n")
+    return path
+
+
+def llama(folder, flags="", cards=8, **sizes):
+    """Writes a script for Llama 2 7B on Ascend, with more flags."""
+    return script(folder, f"{LLAMA_SHAPE} {ON_ASCEND} {SIZES_OF_7B} --bf16 {flags}", cards, **sizes)

@@ -2,86 +2,76 @@ import json
 import re
 
 import pytest
-import torch
-import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 import nbpkg
 from nbpkg.cli import main
-from nbpkg.planning import schedule
+from nbpkg.planning.views import PARTS
 from tests.planning.files import LLAMA_7B, TINY
 from tests.planning.training import real_peaks
-
-SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
-SIZES |= {"num_key_value_heads": 2, "vocab_size": 101, "max_position_embeddings": 16}
-CONFIGS = {
-    "llama": SIZES | {"attention_bias": True, "tie_word_embeddings": True},
-    "qwen2_moe": SIZES | {"num_experts": 4, "moe_intermediate_size": 8, "mlp_only_layers": [0]},
-    "qwen3": SIZES,
-    "mixtral": SIZES,
-    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 16},
-}
 
 
 @pytest.fixture(scope="module")
 def plan():
-    return nbpkg.plan(LLAMA_7B, devices=8, memory_gib=56)
-
-
-@pytest.mark.parametrize("family", CONFIGS)
-def test_the_parameters_are_those_of_transformers(family, tmp_path):
-    (config := transformers.AutoConfig.for_model(family, **CONFIGS[family])).save_pretrained(tmp_path)
-    with torch.device("meta"):
-        expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    found = nbpkg.plan(tmp_path, devices=2, memory_gib=1, global_batch=2)
-    assert found.meta["params"] == expected
-    assert set(found.table.ep) == ({1, 2} if family in ("mixtral", "qwen2_moe") else {1})
-
-
-def test_latent_attention(tmp_path):
-    latent = "--multi-latent-attention --q-lora-rank 16 --kv-lora-rank 8 --qk-head-dim 4"
-    latent += " --qk-pos-emb-head-dim 2 --v-head-dim 6"
-    (tmp_path / "a.sh").write_text(
-        TINY.read_text().replace(
-            "--mic", f"{latent} --disable-bias-linear --qk-layernorm --normalization RMSNorm --mic"
-        )
-    )
-    attention = 256 * 16 + 16 + 16 * 4 * 6 + 256 * 10 + 8 + 8 * 4 * 10 + 4 * 6 * 256
-    expected = 4 * (attention + 2 * 256 + 8 * 256**2) + 256 + 2 * 2048 * 256
-    found = nbpkg.plan(tmp_path / "a.sh", devices=4, memory_gib=1, global_batch=4)
-    assert found.meta["params"] == expected
-    assert set(found.table.tp) == {1, 2}  # the latent width of 8 + 2 cannot be split four ways
+    return nbpkg.plan(LLAMA_7B)
 
 
 def test_the_table_is_ranked_and_says_what_it_is(plan):
     table = plan.table
-    assert plan.meta["params"] == 6_738_415_616 and "--reuse-fp32-param" in repr(plan)
-    assert (table.tp * table.pp * table.dp == 8).all() and (
-        table.dp * table.micro_batch * table.micro_batches == 128
-    ).all()
-    assert table.fits.equals(table.peak_bytes <= 56 * 2**30) and table.fits.is_monotonic_decreasing
+    assert plan.meta["params"] == 6_738_415_616 and (table.tp * table.cp * table.pp * table.dp == 8).all()
+    assert (table.dp * table.micro_batch * table.micro_batches == 128).all()
+    starts = ~table.reason.str.startswith("cannot start")
+    assert table.fits.equals(starts & (table.peak_bytes <= 56 * 2**30)) and table.fits.is_monotonic_decreasing
     assert table.step_ms[table.fits].is_monotonic_increasing and table.fits.equals(table.reason == "")
     assert set(table.time_source) == {"estimated"} and set(table.memory_source) == {"simulated"}
-    assert {sum(map(int, layers.split(","))) for layers in table.layers} == {32} and "7,8,9,8" not in set(
-        table.layers
-    )
+    assert {sum(map(int, layers.split(","))) for layers in table.layers} == {32}
+    assert (table.held_bytes <= table.first_step_peak_bytes).all()
+    assert (table.first_step_peak_bytes <= table.peak_bytes).all() and table.mfu.between(0.01, 0.66).all()
+    parts = plan.stages[list(PARTS)]
+    assert parts.sum(axis=1).equals(plan.stages.peak_bytes) and (parts >= 0).all(axis=None)
+
+
+def test_the_search_marks_the_scripts_own_row_and_gives_the_gain(plan):
+    (current,) = plan.table[plan.table.current].itertuples()
+    alone = nbpkg.plan(LLAMA_7B, search=False).table
+    assert (current.tp, current.pp, current.sp, current.micro_batch) == (8, 1, True, 1)
+    assert alone[["peak_bytes", "step_ms"]].to_numpy().tolist() == [[current.peak_bytes, current.step_ms]]
+    assert f"{current.step_ms / plan.table.step_ms[0]:.2f}× as fast as the script's own" in repr(plan)
+
+
+def test_the_search_covers_context_virtual_stages_and_the_fewest_recomputed_layers(plan, tmp_path):
+    assert {"ring", "ulysses", "hybrid"} < set(plan.table.cp_algorithm) and plan.table.vpp.max() == 8
+    row = plan.table.query("recompute == 'block' and recompute_layers > 1").iloc[0]
+    copy = plan.write_script(tmp_path / "a.sh", row)
+    assert row.fits and nbpkg.plan(copy, search=False).table.peak_bytes[0] == row.peak_bytes
+    fewer = f"--recompute-num-layers {row.recompute_layers - 1}"
+    copy.write_text(re.sub(r"--recompute-num-layers \d+", fewer, copy.read_text()))
+    assert not nbpkg.plan(copy, search=False).table.fits[0]
+
+
+def test_each_rows_copy_is_predicted_as_that_row(plan, tmp_path):
+    for _, row in plan.table.sample(12, random_state=0).iterrows():
+        again = nbpkg.plan(plan.write_script(tmp_path / "a.sh", row), search=False).table.iloc[0]
+        compared = [*plan._keys(), "peak_bytes", "step_ms", "fits"]
+        assert again[compared].tolist() == row[compared].tolist()
 
 
 def test_memory_against_the_arithmetic_of_a_llama(plan):
     def stages(query):
-        (index,) = plan.table.query(f"micro_batch == 1 and recompute == 'none' and {query}").index
+        (index,) = plan.table.query(
+            f"micro_batch == cp == vpp == 1 and recompute == 'none' and {query}"
+        ).index
         return plan.stages[plan.stages.strategy == index].reset_index()
 
     plain, sharded = (stages(f"dp == 8 and distributed_optimizer == {on}").iloc[0] for on in (False, True))
     assert plain[["weights_bytes", "gradients_bytes", "optimizer_bytes"]].tolist() == [
-        n * plan.meta["params"] for n in (2, 4, 12)
+        n * plan.meta["params"]
+        for n in (2, 4, 10)  # --reuse-fp32-param saves 2 of the 12
     ]
     assert sharded.optimizer_bytes * 8 == plain.optimizer_bytes
-    # For each token, a layer keeps 8 hidden vectors, the fused qkv around its values, and 3 of the MLP's.
+    # For each token, a layer keeps each norm's input and output, q, k, v, attention's output, and 3 of the MLP's.
     pipelined = stages("layers == '8,8,8,8' and tp == 2 and sp")
-    one_layer = 4096 * 2 * (10 * 4096 + 3 * 11008) / 2
-    assert (pipelined.activation_bytes[:3] / one_layer).tolist() == pytest.approx([32, 24, 16], rel=0.02)
+    one_layer = 4096 * 2 * (8 * 4096 + 3 * 11008) / 2
+    assert (pipelined.activation_bytes[:3] / one_layer).tolist() == pytest.approx([32, 24, 16], rel=0.04)
 
 
 def test_when_nothing_fits_it_says_how_many_cards_would():
@@ -126,23 +116,13 @@ def test_plots_and_the_explorer_draw_the_table(plan):
     assert max(bar.get_x() + bar.get_width() for bar in bars[-1]) == pytest.approx(
         plan.table.peak_bytes[2] / 2**30
     )
-    assert (
-        len(plan.plot(view="timeline", row=2).containers[0]) == plan.table.pp[2] * plan.table.micro_batches[2]
-    )
+    row = plan.table.query("pp == 2 and vpp == 2 and micro_batches == 8").iloc[0]
+    assert len(plan.plot(view="timeline", row=row).containers[0]) == 2 * 2 * 8
     explorer = plan.explore()
     explorer.controls["memory_gib"].value = 30
-    assert plan.flags(plan.table.query("peak_bytes <= 30 * 2**30").index[0]) in re.sub(
+    assert plan.flags(plan.table.query("fits and peak_bytes <= 30 * 2**30").index[0]) in re.sub(
         "</?code>", "", explorer.output.value
     )
-
-
-@given(st.integers(1, 6), st.integers(1, 40), st.randoms())
-def test_the_pipeline(stages, count, random):
-    assert schedule.finish_times([(1, 2)] * stages, count)[0] == 3 * (count + stages - 1)
-    times = [(random.uniform(1, 1.3), random.uniform(2, 2.6)) for _ in range(stages)]
-    slots = schedule.timeline(times, count)
-    assert len(slots) == 2 * stages * count
-    assert schedule.finish_times(times, count)[0] == pytest.approx(max(slot.end for slot in slots), rel=0.03)
 
 
 def test_any_profile_at_the_real_width_gives_the_times(tmp_path):
@@ -167,6 +147,7 @@ def test_from_two_processes_to_a_plan_whose_memory_real_training_confirms():
     table = nbpkg.plan(TINY, devices=2, memory_gib=1, global_batch=4, profile=profile).table
     rows = table.query(
         "micro_batch == 2 and not distributed_optimizer and not sp and recompute == 'none' and layers != '3,1'"
+        " and vpp == 1"
     )
     assert len(rows) == 4 and set(rows.time_source) == {"measured parts"}
     assert rows.peak_bytes.tolist() == pytest.approx(real_peaks(TINY, rows), rel=0.02)

@@ -57,19 +57,13 @@ def table() -> Mapping[str, Row]:
     return MappingProxyType({cells["name"]: Row(**cells) for cells in csv.DictReader(lines)})
 
 
-@lru_cache(maxsize=4096)
 def _row_as_typed(typed: str) -> Row | None:
-    """Returns the row of a name, or of the only flag whose name begins so."""
-    rows, name = table(), typed.removesuffix(UNKNOWN)
-    if name in rows:
-        return rows[name]
-    longer = [row for row in rows.values() if row.takes and row.name.startswith(name)]
-    return longer[0] if len(longer) == 1 else None
+    return table().get(typed.removesuffix(UNKNOWN))
 
 
 @lru_cache(maxsize=4096)
 def newest_name(typed: str) -> str:
-    """Returns the name to ask by, for a name that may be old or cut short. An unknown name stays as it is."""
+    """Returns the name to ask by, for a name that may be old. An unknown name stays as it is."""
     row = _row_as_typed(typed)
     return row.newest_name if row else typed
 

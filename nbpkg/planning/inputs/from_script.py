@@ -53,6 +53,8 @@ def read_script(launch: Launch, seq_length: int | None, vocab_size: int | None, 
     workload = _workload(flags, seq_length, vocab_size, assumptions)
     if flags.on("lora-r") and not workload.lora:
         assumptions.append("no LoRA, since --lora-r does nothing without --lora-target-modules")
+    if flags.on("reset-position-ids", "reset-attention-mask"):
+        assumptions.append("each sequence is one document, for which attention is slowest")
     recomputed = set(flags.words("recompute-modules")) - _MODELLED_RECOMPUTE
     return Recipe(
         workload,
@@ -72,7 +74,7 @@ def _workload(
     flags: Flags, seq_length: int | None, vocab_size: int | None, assumptions: list[str]
 ) -> Workload:
     hidden, heads = flags.number("hidden-size"), flags.number("num-attention-heads")
-    gated, own_length = flags.on("swiglu", "geglu"), flags.number("seq-length", seq_length)
+    gated, own_length = flags.on("swiglu", "geglu", "gelu-tanh"), flags.number("seq-length", seq_length)
     default_ffn = int(4 * hidden * 2 / 3 / 64) * 64 if flags.on("swiglu") else 4 * hidden
     ffn = flags.number("ffn-hidden-size", default_ffn)
     empty = listed_numbers(flags, "noop-layers")
@@ -91,7 +93,7 @@ def _workload(
         rotary_share=0.5 if flags.on("use-glm-rope") else flags.real("rotary-percent"),
         tied=not flags.on("untie-embeddings-and-output-weights"),
         gated=gated,
-        gelu=flags.on("geglu"),
+        gelu=flags.on("geglu", "gelu-tanh"),
         rms_norm=flags.text("normalization") == "RMSNorm",
         qk_norm=flags.on("qk-layernorm"),
         post_norms=flags.on("post-norm"),
@@ -121,7 +123,7 @@ def kernels_of(flags: Flags, dtype: str) -> dict[str, Any]:
         flags.mindspeed and flags.number("context-parallel-size") > 1
     )  # which turns flash attention on
     unfused = "no-bias-swiglu-fusion" if flags.on("swiglu") else "no-bias-gelu-fusion"
-    fused_by_megatron = not flags.on(unfused) and not (legacy and flags.on("swiglu", "geglu"))
+    fused_by_megatron = not flags.on(unfused, "gelu-tanh") and not (legacy and flags.on("swiglu", "geglu"))
     engines_rotary = not flags.mindspeed and engine and not flags.on("no-rope-fusion")
     return {
         "kernels": "mindspeed" if flags.mindspeed else kernels,

@@ -82,15 +82,15 @@ def test_a_few_flags_may_be_negative():
     assert Flags({"moe-expert-capacity-factor": "-1"}).real("moe-expert-capacity-factor") == -1
 
 
-def test_old_and_shortened_names_answer_to_the_newest():
-    flags = Flags({"qk-rope-head-dim": "32", "use-mc2": "", "num-layers-per-virtual-pipeline-stag": "2"})
+def test_old_names_answer_to_the_newest():
+    flags = Flags({"qk-rope-head-dim": "32", "use-mc2": "", "num-layers-per-virtual-pipeline-stage": "2"})
     assert flags.number("qk-pos-emb-head-dim") == 32
     assert flags.on("use-ascend-coc", "use-ascend-mc2")
     assert flags.number("num-layers-per-virtual-pipeline-stage") == 2
     assert list(flags.without(["use-ascend-mc2", "qk-rope-head-dim"]).given) == [
-        "num-layers-per-virtual-pipeline-stag"
+        "num-layers-per-virtual-pipeline-stage"
     ]
-    assert Flags({"num-lay": "2"}).costing("large") == ["--num-lay"]  # it begins several names
+    assert Flags({"num-lay": "2"}).costing("large") == ["--num-lay"]  # Megatron takes no abbreviations
 
 
 def test_asking_outside_the_table_is_a_bug():

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 import nbpkg
 from nbpkg.planning.inputs import shell
-from nbpkg.planning.inputs.from_script import launch_flags
+from nbpkg.planning.inputs.command import launch_flags
 from nbpkg.planning.inputs.launching import changed_script
 from nbpkg.planning.inputs.reading import read_recipe
+from nbpkg.planning.strategy import Strategy
 from tests.planning.files import LLAMA_7B
 
 SCRIPT = LLAMA_7B.read_text()
@@ -67,22 +68,13 @@ def test_as_people_save_it(tmp_path, encoding):
     text = SCRIPT.replace("TP=8", "TP=8  # 张量并行").replace(" \\\n", " \\ \n").replace("\n", "\r\n")
     recipe = read(tmp_path, text, encoding)
     assert recipe == read_recipe(LLAMA_7B)
-    assert (recipe.global_batch, recipe.workload.ffn, recipe.unmodelled) == (
-        128,
-        11008,
-        ["--reuse-fp32-param"],
-    )
+    assert (recipe.flags.number("global-batch-size"), recipe.workload.ffn, recipe.devices) == (128, 11008, 8)
 
 
 def test_nothing_is_run_and_nothing_is_ignored(tmp_path):
-    more = f"--save $(touch {tmp_path}/ran) --brand-new 3 --context-parallel-size 2 --mtp-num-layers 1 --lr"
+    more = f"--save $(touch {tmp_path}/ran) --brand-new 3 --hybrid-attention-ratio 0.5 --lr"
     recipe = read(tmp_path, SCRIPT.replace("--lr", more))
-    assert recipe.unmodelled == [
-        "--reuse-fp32-param",
-        "--brand-new",
-        "--context-parallel-size",
-        "--mtp-num-layers",
-    ]
+    assert recipe.undecided == ["--brand-new", "--hybrid-attention-ratio"]
     assert not recipe.params_exact and not (tmp_path / "ran").exists()
 
 
@@ -120,11 +112,20 @@ def test_what_cannot_be_known_is_not_guessed(tmp_path, text, message):
     st.booleans(),
 )
 def test_bash_gives_the_copy_the_planned_flags(tp, layers, recompute, sp):
-    row = {"tp": tp, "pp": layers.count(",") + 1, "ep": 1, "micro_batch": 4, "sp": sp, "layers": layers}
-    row |= {"distributed_optimizer": True, "recompute": recompute}
+    stages = tuple(map(int, layers.split(",")))
+    sp = sp and tp > 1
+    strategy = Strategy(
+        stages,
+        tp=tp,
+        etp=tp,
+        sp=sp,
+        micro_batches=64,
+        recompute=recompute,
+        recompute_layers=int(recompute == "full"),
+    )
     meta = {"global_batch": 64, "seq_length": 4096, "mindspeed": False, "dtype": "bfloat16", "devices": 16}
-    copy = changed_script(SCRIPT, row, meta)
-    launcher, flags, _ = launch_flags(
+    copy = changed_script(SCRIPT, strategy.flags(False), [], meta)
+    launcher, flags, *_ = launch_flags(
         " ".join(by_bash(copy.replace("torchrun", "run").replace("tee train.log", "cat")))
     )
     assert (launcher["nnodes"], flags["tensor-model-parallel-size"], flags["global-batch-size"]) == (

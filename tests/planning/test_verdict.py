@@ -1,0 +1,148 @@
+"""A plan claims only what it knows."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import nbpkg
+from nbpkg.cli import main
+from nbpkg.planning.inputs.flags import table
+from tests.planning.files import LLAMA_SHAPE, SIZES_OF_7B, llama, script
+from tests.results.test_store import SAMPLES
+
+SPLIT = "--sequence-parallel --use-distributed-optimizer"
+
+
+def verdict(plan):
+    """Returns the sentence, and whether it has a tick."""
+    return plan._repr_mimebundle_()[0]["text/plain"], "✓" in plan._repr_html_()
+
+
+def test_a_run_that_dies_in_its_second_step(tmp_path):
+    path = llama(tmp_path, SPLIT, pp=2)
+    held, first, steady = (
+        nbpkg.plan(path, search=False).table.iloc[0][["held_bytes", "first_step_peak_bytes", "peak_bytes"]]
+        / 2**30
+    )
+    assert steady - first == pytest.approx(8 * 6.738e9 / 8 / 2**30, rel=0.01)  # a card's share of the moments
+    limits = {
+        steady * 1.1: ("fits on 8 cards", True),
+        steady * 1.01: ("only just fits", False),
+        first * 1.01: ("run out of memory in step 2", False),
+        held * 0.9: ("does not fit on 8 cards", False),
+    }
+    for limit, (words, tick) in limits.items():
+        text, ticked = verdict(nbpkg.plan(path, search=False, memory_gib=limit))
+        assert words in text and ticked == tick
+
+
+@pytest.mark.parametrize("memory_gib", [1, 1000])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--use-torch-fsdp2",
+        "--data-parallel-sharding-strategy optim_grads_params",
+        "--qlora",
+        "--stage dpo",
+        "--hybrid-attention-ratio 0.1",
+        "--a-flag-of-next-year",
+    ],
+)
+def test_what_is_not_modelled_gets_no_answer(tmp_path, flags, memory_gib):
+    plan = nbpkg.plan(llama(tmp_path, flags), search=False, memory_gib=memory_gib)
+    text, ticked = verdict(plan)
+    assert text.startswith("Cannot tell") and flags.split()[0] in text and not ticked
+    assert not re.search(r"\bfits?\b", repr(plan))
+
+
+def test_sequences_of_unknown_length(tmp_path):
+    path = llama(tmp_path, "--no-pad-to-seq-lengths --sequence-parallel", tp=8, mbs=8, seq=32768)
+    text, ticked = verdict(nbpkg.plan(path, search=False))
+    assert "cannot tell" in text and not ticked
+
+
+def test_every_flag_that_is_called_modelled_is_read():
+    package = Path(nbpkg.__file__).parent / "planning"
+    source = "".join(path.read_text() for path in [package / "plan.py", *package.glob("*/*.py")])
+    names = {row.name.partition("=")[0] for row in table().values() if row.cost == "modelled"}
+    unread = {
+        name
+        for name in names
+        if f'"{name.removesuffix("-num-layers")}"' not in source and f'"{name}"' not in source
+    }
+    assert unread == {"spec"}  # each plain one is a model that the other flags describe
+
+
+def test_a_script_that_cannot_start(tmp_path):
+    text, ticked = verdict(nbpkg.plan(llama(tmp_path, "--swap-optimizer", tp=8), search=False))
+    assert "cannot start: --swap-optimizer needs --use-distributed-optimizer" in text and not ticked
+    with pytest.raises(nbpkg.Error, match="8 cards are no multiple of tp 3"):
+        nbpkg.plan(llama(tmp_path, tp=3), search=False)
+    with pytest.raises(nbpkg.Error, match="is a switch and takes no value"):
+        nbpkg.plan(llama(tmp_path, "--group-query-attention 2"))
+
+
+def test_a_row_drops_what_it_cannot_keep_and_minds_the_checkpoint(tmp_path):
+    flags = f"{SPLIT} --num-layers 4 --use-ascend-mc2 --ckpt-format torch --load weights"
+    plan = nbpkg.plan(llama(tmp_path, flags, cards=2, tp=2, gbs=1))
+    row = plan.table.query("tp == 1 and pp == 2").iloc[0]
+    assert row.fits and "--use-ascend-mc2 needs tp > 1" in row.dropped and "tied to tp 2" in row.warning
+    assert "mc2" not in plan.write_script(tmp_path / "copy.sh", row).read_text()
+    assert plan.table[plan.table.current][["dropped", "warning"]].to_numpy().tolist() == [["", ""]]
+
+
+def test_megatrons_own_default_is_transformer_engines_flash_attention(tmp_path):
+    def activations(more):
+        path = script(tmp_path, f"{LLAMA_SHAPE} {SIZES_OF_7B} --bf16 {more}")
+        return nbpkg.plan(path, search=False).stages.activation_bytes[0]
+
+    scores = 32 * 32 * 4096**2 * 2
+    assert (
+        activations("") == activations("--use-flash-attn") < activations("--transformer-impl local") - scores
+    )
+
+
+def log(folder, held_mib, peak_mib, rank=0):
+    steps = "".join(
+        f" iteration {n}/ 9 | elapsed time per iteration (ms): {ms} |\n"
+        for n, ms in enumerate([9e3, 800, 820, 810], 1)
+    )
+    memory = f"[Rank {rank}] (after 1 iterations) memory (MB) | allocated: {held_mib} | max allocated: {peak_mib} | reserved: 1 | max reserved: 1\n"
+    (path := folder / "train.log").write_text(steps.replace("\n", f"\n{memory}", 1))
+    return path
+
+
+def test_a_log_stands_beside_the_prediction(tmp_path):
+    path = llama(tmp_path, SPLIT, pp=2)
+    last = nbpkg.plan(path, search=False).stages.iloc[1]
+    held, peak = round(last.held_bytes / 2**20 / 1.02), round(last.first_step_peak_bytes / 2**20)
+    plan = nbpkg.plan(path, search=False, log=log(tmp_path, held, peak, rank=4))
+    beside = nbpkg.load(plan.save(tmp_path / "a.json")).against_log.set_index("figure")
+    assert beside.error[["held_bytes", "first_step_peak_bytes"]].tolist() == pytest.approx(
+        [0.02, 0], abs=1e-3
+    )
+    assert beside.logged["step_ms"] == 810 and "0.81 s logged" in repr(plan) and verdict(plan)[1]
+
+    text, ticked = verdict(nbpkg.plan(path, search=False, log=log(tmp_path, held, 1.5 * peak, rank=4)))
+    assert text.startswith("Cannot tell") and "train.log" in text and not ticked
+    other = log(tmp_path, held, peak)
+    other.write_text(other.read_text().replace(" |\n", " | global batch size: 64 |\n"))
+    with pytest.raises(nbpkg.Error, match="another run: its global-batch-size is 64"):
+        nbpkg.plan(path, search=False, log=other)
+
+
+def test_the_exit_code_is_a_tick(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    codes = [
+        main(["plan", str(llama(tmp_path, f"{SPLIT} {more}", tp=8)), "--no-search"])
+        for more in ("", "--qlora")
+    ]
+    assert codes == [0, 1]
+
+
+def test_a_plan_from_an_earlier_release_still_gives_flags_and_pairs_up():
+    old, new = (nbpkg.load(SAMPLES / version / "plan.json") for version in ("v1", "v3"))
+    row = old.table.query("tp == 2 and sp and recompute == 'full'").iloc[0]
+    assert "--sequence-parallel --recompute-granularity full --recompute-method uniform" in old.flags(row)
+    assert len(old.compare(new).dropna(subset=["step_ms", "step_ms_other"])) > len(old.table) / 2
