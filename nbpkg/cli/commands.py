@@ -117,7 +117,7 @@ def plan(args: Namespace) -> int:
     )
     if args.write_script:
         print(f"Saved {result.write_script(args.write_script, args.row)}")
-    return 0 if result._verdict()[1] else 1
+    return 0 if result.table.fits.any() else 1
 
 
 def doctor(args: Namespace) -> int:

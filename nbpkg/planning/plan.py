@@ -77,7 +77,7 @@ def plan(
         vocab_size: For a script that leaves it to the tokenizer.
         lora: For a config, the rank of adapters on attention's and the MLP's projections. The rest is frozen.
         megatron: The version under MindSpeed-LLM, such as "0.8" or "0.12". By default it is told from the flags.
-        hardware: Changes to the card's specification. docs/planning.md lists its keys.
+        hardware: Changes to the card's specification. docs/plan-costs.md lists its keys.
 
     Returns:
         A Plan, with a row for each strategy: those that fit by speed, and then the others by memory. Its
@@ -98,10 +98,12 @@ def plan(
         dtype = measured.meta["dtype"]
     on_cpu = measured is not None and measured.meta["device"] == "cpu"
     _adapt(recipe, dtype, lora, card_name, on_cpu)
+    if card is None and "_A3" in recipe.name.upper():
+        recipe.assumptions.append('an A2, whatever the script is called (else pass card="A3")')
     workload = recipe.workload
     devices = _devices(recipe, devices)
     global_batch = _global_batch(recipe, devices, global_batch)
-    flags = _flags(recipe, global_batch, on_cpu)
+    flags = _flags(recipe, global_batch, bool(dtype), on_cpu)
     own, no_current = _own_strategy(recipe, flags, devices, global_batch)
     if not own and (log or not search):
         raise Error(f"{recipe.name} cannot be predicted as it stands. {no_current}")
@@ -194,6 +196,8 @@ def _adapt(
     changes: dict[str, Any] = {"kernels": "transformer_engine" if card == "H100" else "mindspeed"}
     if recipe.flags:
         changes = kernels_of(recipe.flags, recipe.workload.dtype)
+    if recipe.flags and recipe.flags.mindspeed and card == "H100":
+        raise Error(f"{recipe.name} has MindSpeed's flags, which are for Ascend cards only.")
     if on_cpu:
         changes |= {"kernels": "torch", "fused_loss": False}
     if lora is not None:
@@ -230,7 +234,7 @@ def _global_batch(recipe: Recipe, devices: int, global_batch: int | None) -> int
     return int(global_batch)
 
 
-def _flags(recipe: Recipe, global_batch: int, on_cpu: bool) -> Flags:
+def _flags(recipe: Recipe, global_batch: int, dtype_changed: bool, on_cpu: bool) -> Flags:
     """Returns the flags of the run that is planned: the script's, with what the arguments change."""
     workload, flags = recipe.workload, recipe.flags or Flags(_CONFIG_FLAGS)
     changes = {"seq-length": str(workload.seq_length), "global-batch-size": str(global_batch)}
@@ -238,9 +242,9 @@ def _flags(recipe: Recipe, global_batch: int, on_cpu: bool) -> Flags:
         changes["max-position-embeddings"] = str(max(workload.positions, workload.seq_length))
     if on_cpu:
         changes["no-gradient-accumulation-fusion"] = ""
-    return Flags(
-        {**flags.without(["bf16", "fp16"]).given, **changes, **_DTYPE_FLAGS[workload.dtype]}, flags.mindspeed
-    )
+    if dtype_changed:
+        flags = flags.without(["bf16", "fp16"])
+    return Flags({**flags.given, **changes, **_DTYPE_FLAGS[workload.dtype]}, flags.mindspeed)
 
 
 def _own_strategy(

@@ -69,10 +69,12 @@ COLUMNS = {
 _MEMORY_FIGURES = ("held_bytes", "first_step_peak_bytes", "peak_bytes")
 
 
-def _why_not(evaluation: Evaluation, limit: float) -> str:
-    """Returns why a strategy cannot be used, or "" if it can."""
+def _why_not(evaluation: Evaluation, limit: float, undecided: list[str]) -> str:
+    """Returns why a strategy is not known to fit, or "" if it is."""
     if evaluation.broken:
         return f"cannot start: {'; '.join(rule.rstrip('.') for rule in evaluation.broken)}"
+    if undecided:
+        return f"cannot tell: {undecided[0]} is not modelled"
     if evaluation.row["peak_bytes"] <= limit:
         return ""
     fullest = max(evaluation.stages, key=lambda stage: stage.memory.peak_bytes)
@@ -126,7 +128,7 @@ class Plan(Result):
             return 0, row["step_ms"], not row["current"], row["peak_bytes"]
 
         ranked = sorted(distinct.values(), key=rank)
-        reasons = [_why_not(each, limit) for each in ranked]
+        reasons = [_why_not(each, limit, meta["undecided"]) for each in ranked]
         rows = [
             {**each.row, "fits": not reason, "reason": reason, "memory_source": "simulated"}
             for each, reason in zip(ranked, reasons, strict=True)
@@ -176,7 +178,7 @@ class Plan(Result):
             for figure, value in (predicted | {"step_ms": current.step_ms}).items():
                 rows.append({"figure": figure, "predicted": value, "logged": log.get(figure)})
         table = typed_table(rows, [], {"figure": "str", "predicted": "float64", "logged": "float64"})
-        return table.assign(error=table.predicted / table.logged - 1)
+        return table.assign(error=table.predicted / table.logged.where(table.logged > 0) - 1)
 
     def _row(self, row: "int | pd.Series") -> pd.Series:
         index = row.name if isinstance(row, pd.Series) else row

@@ -30,7 +30,7 @@ def start_up(
     """
     run = Run(flags, strategy, workload, searched=may_drop, old=old)
     broken = _settle_needs(run)
-    for rules in (_tensor_rules, _context_rules, _expert_rules, _pipeline_rules, _batch_rules):
+    for rules in (_tensor_rules, _context_rules, _expert_rules, _pipeline_rules, _batch_rules, _ramp_rules):
         broken.extend(rules(run))
     dropped = {flags.typed[name].removesuffix(UNKNOWN): why for name, why in run.dropped.items()}
     return StartUp(dropped, broken)
@@ -87,6 +87,11 @@ def _context_rules(run: Run) -> Iterator[str]:
         repeats_heads = run.has("kv-head-repeat-before-uly-alltoall") if run.old else flags.mindspeed
         if not repeats_heads or model.groups > tp * ulysses:
             yield f"tp {tp} × Ulysses degree {ulysses} must divide the key-value heads ({model.groups})."
+    cannot_slide = model.kernels == "mindspeed" or strategy.cp_algorithm != "ulysses"
+    if (
+        0 < model.window < model.seq_length and cannot_slide and not run.has("sliding-window")
+    ):  # which has its needs
+        yield "This context parallelism cannot go with a sliding window."
     if not flags.mindspeed:
         if flags.text("transformer-impl") == "local" or flags.text("attention-backend") in (
             "local",
@@ -103,6 +108,8 @@ def _expert_rules(run: Run) -> Iterator[str]:
         if strategy.ep > 1:
             yield "Expert parallelism needs a model with experts."
         return
+    if "mlp" in model.biases and (run.flags.mindspeed or run.searched):  # later Megatrons take them
+        yield "Experts need --disable-bias-linear."
     if model.experts % strategy.expert_group.size:
         yield f"The {model.experts} experts cannot be dealt out evenly to {strategy.expert_group.size} cards."
     if model.expert_ffn % strategy.etp:
@@ -177,10 +184,15 @@ def _batch_rules(run: Run) -> Iterator[str]:
         multiple = flags.number("pad-to-multiple-of")
         if multiple % over_context or multiple % over_tensor:
             yield f"Sequences padded to a multiple of {multiple} cannot be split by this tp and cp."
-    if run.has("rampup-batch-size"):
-        step = strategy.dp * strategy.micro_batch
-        if any(int(word) % step for word in flags.words("rampup-batch-size")[:2] if word.isdecimal()):
-            yield f"dp × the micro-batch ({step}) must divide each batch of --rampup-batch-size."
+
+
+def _ramp_rules(run: Run) -> Iterator[str]:
+    if not run.has("rampup-batch-size"):
+        return
+    strategy = run.strategy
+    step = strategy.dp * strategy.micro_batch * (strategy.pp if strategy.vpp > 1 else 1)
+    if any(int(word) % step for word in run.flags.words("rampup-batch-size")[:2] if word.isdecimal()):
+        yield f"Each batch of --rampup-batch-size must be a multiple of {step} with this strategy."
 
 
 def checkpoint_warning(flags: Flags, own: Strategy, other: Strategy) -> str:

@@ -10,6 +10,7 @@ from nbpkg.planning.costs.blocks import Layer
 from nbpkg.planning.costs.recompute import Treatment
 from nbpkg.planning.evaluation import Evaluator
 from nbpkg.planning.strategy import Strategy
+from nbpkg.planning.verdict import MARGIN
 from nbpkg.planning.workload import Workload
 
 MICRO_BATCHES = (1, 2, 4, 8)
@@ -83,7 +84,7 @@ class Search:
                     yield from self._recomputing(strategy)
 
     def _spread(self, sharding: Strategy, devices: int) -> Iterator[Strategy]:
-        workload, own = self.evaluator.recipe.workload, self.evaluator.own
+        workload, flags = self.evaluator.recipe.workload, self.evaluator.flags
         stacks, left_over = divmod(devices, sharding.cards_per_stage)
         if left_over:
             return
@@ -100,7 +101,7 @@ class Search:
                 if workload.experts % (ep * dealt_already) == 0
             ]
             # With one replica it changes nothing, but other flags may need it.
-            optimizers = [True, False] if dp * sharding.cp > 1 else [bool(own and own.distributed_optimizer)]
+            optimizers = [True, False] if dp * sharding.cp > 1 else [flags.on("use-distributed-optimizer")]
             pipelines = self._pipelines(sharding, pp, micro_batches)
             for (layers, vpp), ep, distributed in product(pipelines, eps, optimizers):
                 yield replace(
@@ -133,7 +134,8 @@ class Search:
         return pipelines
 
     def _fits(self, strategy: Strategy) -> bool:
-        return self.evaluator.cost(strategy).peak_bytes <= self.limit
+        """Returns whether it fits with room for the simulation's error."""
+        return self.evaluator.cost(strategy).peak_bytes <= (1 - MARGIN) * self.limit
 
     def _recomputing(self, plain: Strategy) -> Iterator[Strategy]:
         """Yields a strategy with every layer recomputed and, if that is what makes it fit, with the fewest that do."""

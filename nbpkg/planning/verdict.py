@@ -33,6 +33,11 @@ def name(row: pd.Series) -> str:
     return ", ".join(parts)
 
 
+def usable(table: pd.DataFrame, limit_gib: float) -> pd.Series:
+    """Returns which rows start and are within a limit, leaving aside what is not modelled."""
+    return (table.peak_bytes <= limit_gib * 2**30) & ~table.reason.str.startswith("cannot start")
+
+
 def _current(table: pd.DataFrame) -> pd.Series | None:
     rows = table[table.current]
     return rows.iloc[0] if len(rows) else None
@@ -63,7 +68,7 @@ def verdict(table: pd.DataFrame, meta: FullMeta, against_log: pd.DataFrame) -> V
         elif meta.get("no_current"):
             text += f" The script's own strategy cannot be used. {meta['no_current']}"
     if meta["unmodelled"] and "undecided" in meta:
-        text += f" Left out, as changing little: {', '.join(meta['unmodelled'])}."
+        text += f" The figures leave out the small cost of {', '.join(meta['unmodelled'])}."
     return Verdict(text, good)
 
 
@@ -72,7 +77,8 @@ def _in_any_way(table: pd.DataFrame, meta: FullMeta, model: str, cards: str) -> 
     if table.fits.any():
         if table.peak_bytes[table.fits].min() > (1 - MARGIN) * limit:
             return Verdict(f"{model} only just fits on {cards}, by less than the simulation's error.", False)
-        return Verdict(f"{model} fits on {cards}.", True)
+        how = " with another strategy" if (table.current & ~table.fits).any() else ""
+        return Verdict(f"{model} fits on {cards}{how}.", True)
     if (table.peak_bytes <= limit).any():
         reason = table.reason[table.peak_bytes <= limit].iloc[0]
         return Verdict(
@@ -139,12 +145,13 @@ def finding(table: pd.DataFrame, meta: FullMeta) -> str:
             f"{opening}{held} held after a step, {first} at the first step's peak, and {steady} at the steady peak "
             f"(simulated). {_speed(current)}."
         )
-    if not best.fits:
+    within = usable(table, meta["memory_gib"])
+    if not within.any():
         return f"{opening}The leanest strategy needs {display.size(table.peak_bytes.min())} (simulated)."
-    text = f"{opening}The best of {table.fits.sum():,} strategies is {name(best)}"
+    text = f"{opening}The best of {within.sum():,} usable strategies is {name(best)}"
     if best.current:
         text += ", which is the script's own"
-    elif current is not None and current.fits:
+    elif current is not None and within[current.name]:
         text += f", {current.step_ms / best.step_ms:.2f}× as fast as the script's own"
     text += f". {_speed(best)}, in {display.size(best.peak_bytes)} (simulated)"
     if best.peak_bytes > (1 - MARGIN) * meta["memory_gib"] * 2**30:
@@ -163,7 +170,7 @@ def cautions(row: pd.Series) -> list[str]:
 
 
 def _speed(row: pd.Series) -> str:
-    return f"A step takes {row.step_ms / 1e3:,.3g} s ({row.time_source})"
+    return f"A step takes {display.duration(row.step_ms)} ({row.time_source})"
 
 
 def remarks(table: pd.DataFrame, meta: FullMeta) -> list[str]:

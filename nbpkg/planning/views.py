@@ -1,5 +1,6 @@
 """A Plan's ranking, plots and explorer."""
 
+from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
@@ -7,7 +8,7 @@ import pandas as pd
 from nbpkg.errors import Error, suggest
 from nbpkg.planning.inputs.launching import spelled, unspelled
 from nbpkg.planning.schedule import timeline
-from nbpkg.planning.verdict import cautions, name
+from nbpkg.planning.verdict import cautions, name, usable
 from nbpkg.results import display, plots
 
 if TYPE_CHECKING:
@@ -84,12 +85,19 @@ def flags(row: pd.Series) -> str:
 
 
 def _log_rows(plan: "Plan") -> list[dict[str, str]]:
+    log = plan.meta.get("log")
+    where = (
+        " on the ranks that logged"
+        if log and log["ranks"] and plan.table.pp[plan.table.current].max() > 1
+        else ""
+    )
+
     def text(figure: str, value: float) -> str:
-        return f"{value / 1e3:,.3g} s" if figure == "step_ms" else display.size(value)
+        return display.duration(value) if figure == "step_ms" else display.size(value)
 
     return [
         {
-            "figure": _FIGURES[row.figure],
+            "figure": _FIGURES[row.figure] + (where if row.figure != "step_ms" else ""),
             "predicted": text(row.figure, row.predicted),
             "logged": text(row.figure, row.logged),
             "error": f"{row.error:+.1%}",
@@ -113,8 +121,9 @@ def _draw_strategies(plan: "Plan", ax: "Axes", row: pd.Series) -> _Labels:
     from matplotlib.ticker import LogFormatter
 
     table = plan.table.assign(x=plan.table.peak_bytes / _GIB, y=plan.table.step_ms / 1e3)
-    ax.plot("x", "y", ".", data=table[~table.fits], color="#bbbbbb", label="too large, or cannot start")
-    for index, (recompute, rows) in enumerate(table[table.fits].groupby("recompute")):
+    within = usable(table, plan.meta["memory_gib"])
+    ax.plot("x", "y", ".", data=table[~within], color="#bbbbbb", label="too large, or cannot start")
+    for index, (recompute, rows) in enumerate(table[within].groupby("recompute")):
         ax.plot(
             rows.x, rows.y, "os^v"[index], color=plots.PALETTE[index], ms=4, label=f"recompute: {recompute}"
         )
@@ -171,7 +180,9 @@ def plot(plan: "Plan", ax: "Axes | None", view: str, row: pd.Series) -> "Axes":
     else:
         how = "simulated and estimated, not measured, for an"
     labels = views[view](plan, ax, row)
-    return plots.finish(ax, labels.title, labels.x, labels.y, plan.meta, how)
+    undecided = plan.meta.get("undecided")
+    title = f"{labels.title}, without {undecided[0]}" if undecided else labels.title
+    return plots.finish(ax, title, labels.x, labels.y, plan.meta, how)
 
 
 def explore(plan: "Plan") -> "Explorer":
@@ -188,6 +199,8 @@ def explore(plan: "Plan") -> "Explorer":
             return [display.paragraph(f"Nothing fits: the leanest needs {leanest}.")]
         rows = rows.drop(columns="reason").iloc[min(rank, len(rows)) - 1 :]
         advice = display.note("The first row's flags. Click to select them, and copy:")
+        if undecided := plan.meta.get("undecided"):
+            advice = display.note(escape(f"These figures leave out {', '.join(undecided)}.")) + advice
         return [
             ranking(rows),
             advice,

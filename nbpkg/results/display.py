@@ -103,6 +103,14 @@ def size(value: float) -> str:
     return f"{_digits(value / unit)} {name}"
 
 
+def duration(ms: float) -> str:
+    """Returns a time as people say it."""
+    for unit_ms, below, name in ((1, 1000, "ms"), (1e3, 120, "s"), (6e4, 120, "min")):
+        if ms < below * unit_ms:
+            return f"{_digits(ms / unit_ms)} {name}"
+    return f"{_digits(ms / 3.6e6)} h"
+
+
 def amount(value: float) -> str:
     unit, name = scaled(value, *COUNTS)
     return f"{_digits(value / unit)} {name}".strip()

@@ -54,9 +54,8 @@ def report(names, **errors):
     print(table.to_string(float_format="{:+.1%}".format, na_rep=""))
     for name, column in table.items():
         size = column.dropna().abs()
-        print(
-            f"{name}: median {size.median():.2%}, worst {size.max():.1%}, {(size <= 0.1).sum()} of {len(size)} within 10%"
-        )
+        close = f"{(size <= 0.1).sum()} of {len(size)} within 10%"
+        print(f"{name}: median {size.median():.2%}, worst {size.max():.1%}, {close}")
 
 
 def memory():

@@ -53,7 +53,7 @@ def test_what_is_not_modelled_gets_no_answer(tmp_path, flags, memory_gib):
     plan = nbpkg.plan(llama(tmp_path, flags), search=False, memory_gib=memory_gib)
     text, ticked = verdict(plan)
     assert text.startswith("Cannot tell") and flags.split()[0] in text and not ticked
-    assert not re.search(r"\bfits?\b", repr(plan))
+    assert not re.search(r"\bfits?\b", repr(plan)) and not plan.table.fits.any()
 
 
 def test_sequences_of_unknown_length(tmp_path):
@@ -83,6 +83,27 @@ def test_a_script_that_cannot_start(tmp_path):
         nbpkg.plan(llama(tmp_path, "--group-query-attention 2"))
 
 
+@pytest.mark.parametrize(
+    ("flags", "rule"),
+    [
+        ("--sequence-parallel --use-ascend-mc2 --use-ascend-coc", "cannot go with --use-ascend-mc2"),
+        ("--swap-attention --lora-target-modules linear_qkv", "cannot go with --lora-target-modules"),
+        ("--fp16", "cannot go with --bf16"),
+        ("--recompute-granularity selective --recompute-method block", "cannot go with selective"),
+        ("--rampup-batch-size 3 3 100", "multiple of 4"),
+    ],
+)
+def test_flags_that_do_not_go_together(tmp_path, flags, rule):
+    assert rule in nbpkg.plan(llama(tmp_path, flags, tp=2), search=False).table.reason[0]
+
+
+def test_a_dry_run_that_fails_says_why_and_harms_no_later_one(tmp_path):
+    with pytest.raises(nbpkg.Error, match="name none of the model's layers"):
+        nbpkg.plan(llama(tmp_path, "--lora-target-modules q_proj"), search=False)
+    legacy = nbpkg.plan(llama(tmp_path, "--lora-r 2 --lora-target-modules query_key_value"), search=False)
+    assert legacy.stages.gradients_bytes[0] == 4 * 32 * 2 * (4096 + 3 * 4096)
+
+
 def test_a_row_drops_what_it_cannot_keep_and_minds_the_checkpoint(tmp_path):
     flags = f"{SPLIT} --num-layers 4 --use-ascend-mc2 --ckpt-format torch --load weights"
     plan = nbpkg.plan(llama(tmp_path, flags, cards=2, tp=2, gbs=1))
@@ -108,7 +129,10 @@ def log(folder, held_mib, peak_mib, rank=0):
         f" iteration {n}/ 9 | elapsed time per iteration (ms): {ms} |\n"
         for n, ms in enumerate([9e3, 800, 820, 810], 1)
     )
-    memory = f"[Rank {rank}] (after 1 iterations) memory (MB) | allocated: {held_mib} | max allocated: {peak_mib} | reserved: 1 | max reserved: 1\n"
+    memory = (
+        f"[Rank {rank}] (after 1 iterations) memory (MB) | allocated: {held_mib} | max allocated: {peak_mib}"
+    )
+    memory += " | reserved: 1 | max reserved: 1\n"
     (path := folder / "train.log").write_text(steps.replace("\n", f"\n{memory}", 1))
     return path
 
@@ -122,7 +146,7 @@ def test_a_log_stands_beside_the_prediction(tmp_path):
     assert beside.error[["held_bytes", "first_step_peak_bytes"]].tolist() == pytest.approx(
         [0.02, 0], abs=1e-3
     )
-    assert beside.logged["step_ms"] == 810 and "0.81 s logged" in repr(plan) and verdict(plan)[1]
+    assert beside.logged["step_ms"] == 810 and "810 ms logged" in repr(plan) and verdict(plan)[1]
 
     text, ticked = verdict(nbpkg.plan(path, search=False, log=log(tmp_path, held, 1.5 * peak, rank=4)))
     assert text.startswith("Cannot tell") and "train.log" in text and not ticked

@@ -69,6 +69,9 @@ def card_named(name: str, changes: Mapping[str, float]) -> tuple[str, Card]:
         if not isinstance(value, Real) or not 0 < value < math.inf:
             raise Error(f"`hardware` needs a positive number for {key!r}. Got {value!r}.")
     card = replace(CARDS[proper], **changes)
-    if card.overlap > 1 or card.cards_per_node % 1:
-        raise Error("In `hardware`, 'overlap' is at most 1, and 'cards_per_node' is a whole number.")
+    shares = [value for key, value in changes.items() if key.endswith(("efficiency", "overlap"))]
+    if max(shares, default=0) > 1 or card.cards_per_node % 1:
+        raise Error(
+            "In `hardware`, 'overlap' and the efficiencies are at most 1, and 'cards_per_node' is a whole number."
+        )
     return proper, card

@@ -126,8 +126,13 @@ _DEFAULTS: dict[str, Config] = {
     "gemma3_text": _GEMMA_3,
     "gemma3": _GEMMA_3,
 }
-_SMALL_COSTS = ("attn_logit_softcapping", "final_logit_softcapping")
-_LARGE_COSTS = ("quantization_config", "quantization_bit", "use_bidirectional_attention")
+_LARGE_COSTS = (
+    "quantization_config",
+    "quantization_bit",
+    "use_bidirectional_attention",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+)
 _MORE_PARAMETERS = ("add_cross_attention", "pre_seq_len")
 
 
@@ -179,7 +184,6 @@ def read_config(text: str, seq_length: int | None) -> Recipe:
     if extra := config.get("num_nextn_predict_layers"):
         recipe.assumptions.append(f"multi-token prediction left out (num_nextn_predict_layers is {extra})")
     uncounted = _uncounted(config, family)
-    recipe.unmodelled += [key for key in _SMALL_COSTS if config.get(key)]
     recipe.undecided += [key for key in _LARGE_COSTS if config.get(key)] + uncounted
     recipe.params_exact = not uncounted
     return recipe

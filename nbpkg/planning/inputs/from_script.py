@@ -32,6 +32,12 @@ _NEWER_FLAGS = {
     "no-pad-to-seq-lengths",
     "use-ascend-mc2",
 }
+_LEGACY_LAYERS = {
+    "query_key_value": "linear_qkv",
+    "dense": "linear_proj",
+    "dense_h_to_4h": "linear_fc1",
+    "dense_4h_to_h": "linear_fc2",
+}
 _MODELLED_RECOMPUTE = {"core_attn", "layernorm", "mlp", "moe", "moe_act"}
 
 
@@ -154,7 +160,7 @@ def _dtype(flags: Flags) -> str:
 
 
 def _lora(flags: Flags) -> Lora | None:
-    targets = flags.words("lora-target-modules")
+    targets = [_LEGACY_LAYERS.get(name, name) for name in flags.words("lora-target-modules")]
     return Lora(rank=flags.number("lora-r", 16), targets=targets) if targets else None
 
 

@@ -12,10 +12,11 @@ from nbpkg.runtime.megatron.gpt import parallel_state  # isort: split
 import torch
 from torch import distributed, nn
 
+from nbpkg.errors import describe
 from nbpkg.planning.tracing import model
 from nbpkg.planning.tracing.kernels import a_cards_kernels
 from nbpkg.planning.tracing.ledger import Ledger
-from nbpkg.planning.tracing.traces import ANSWER, Shard, ShardTrace, TracedBlock
+from nbpkg.planning.tracing.traces import ANSWER, FAILURE, Shard, ShardTrace, TracedBlock
 from nbpkg.planning.workload import Workload
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU
@@ -131,7 +132,11 @@ def _answer(question: dict[str, Any]) -> list[dict[str, Any]]:
 def main() -> None:
     """Answers each line of standard input with the traces of its shards, both as JSON. It ends at the first error."""
     for line in sys.stdin:
-        print(f"\n{ANSWER}{json.dumps(_answer(json.loads(line)))}", flush=True)
+        try:
+            print(f"\n{ANSWER}{json.dumps(_answer(json.loads(line)))}", flush=True)
+        except Exception as error:
+            print(f"\n{FAILURE}{' '.join(describe(error).split())}", flush=True)
+            return
 
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ class _EvenExperts(nn.Module):
         def mlp(width: int, is_expert: bool) -> nn.Module:
             own = copy.copy(config)
             own.ffn_hidden_size = own.moe_ffn_hidden_size = width
+            own.expert_model_parallel_size = 2  # so that an expert's layers leave all collectives to us
             if "ffn_hidden_size" not in inspect.signature(MLP).parameters:  # as in 0.12.1
                 return MLP(own, submodules, is_expert=is_expert)
             return MLP(own, submodules, is_expert=is_expert, ffn_hidden_size=width)

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -18,7 +17,7 @@ from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.workload import Workload
 from nbpkg.runtime.cann import AUTOLOAD
 
-ANSWER = "traces: "  # how the line with a dry run's result begins
+ANSWER, FAILURE = "traces: ", "failure: "  # how the line with a dry run's result begins
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -145,10 +144,9 @@ def _dry_run(question: str) -> str:
             for line in worker.stdout:
                 if line.startswith(ANSWER):
                     return line.removeprefix(ANSWER)
-                if found := re.match(
-                    r"(?:\[rank0\]: )?(?:nbpkg\.Error: (.*)|([\w.]*(?:Error|Exception)\b.*))", line
-                ):
-                    cause = found[1] or found[2]
+                cause = line.removeprefix(FAILURE).removeprefix("nbpkg.Error: ").strip() or cause
+                if line.startswith(FAILURE):
+                    break
             raise Error(f"Megatron's blocks cannot be run: {cause}")
         except BaseException:
             _end_worker()

@@ -74,7 +74,8 @@ def windows(model):
 
 def assert_describes(recipe, model):
     w = recipe.workload
-    assert recipe.params_exact and not recipe.undecided and not w.mtp_layers
+    assert recipe.params_exact and not w.mtp_layers
+    assert all(key.endswith("softcapping") for key in recipe.undecided)
     assert params(w) == model.num_parameters()
     assert [w.window if n in w.windowed_layers else None for n in range(w.layers)] == windows(model)
     assert w.positions == model.config.max_position_embeddings
@@ -175,7 +176,7 @@ def test_what_is_left_out_is_said():
     recipe = read("deepseek_v3", num_nextn_predict_layers=1, quantization_config={"fmt": "e4m3"})
     assert "multi-token prediction left out" in recipe.assumptions[-1]
     assert recipe.undecided == ["quantization_config"] and recipe.params_exact
-    assert read("gemma2").unmodelled == ["attn_logit_softcapping", "final_logit_softcapping"]
+    assert read("gemma2").undecided == ["attn_logit_softcapping", "final_logit_softcapping"]
 
 
 @pytest.mark.parametrize(
