@@ -50,7 +50,7 @@ compile-ascend: $(ASCEND_TRITON)/ready  ## Compile the Triton kernels for Ascend
 lab: $(READY)  ## Open the notebooks in JupyterLab
 	$(PYTHON) -m jupyterlab --ip 127.0.0.1 notebooks
 
-bench: $(READY)  ## The benchmarks, each beside its peer. ARGS picks some. MINDSPEED_LLM and SIMUMAX name clones.
+bench: $(READY)  ## The benchmarks, each beside its peer. ARGS picks some. MINDSPEED_LLM, MEGATRON_LM and SIMUMAX name clones.
 	$(PYTHON) -m tests.benchmarks $(ARGS)
 
 refresh: $(READY)  ## Store new outputs in the notebooks. ARGS picks some.

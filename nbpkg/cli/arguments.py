@@ -25,6 +25,17 @@ def _axis(text: str) -> tuple[str, list[Any]]:
     return name, [typed_value(value) for value in text.partition("=")[2].strip("[]").split(",")]
 
 
+def _variable(text: str) -> tuple[str, str]:
+    name, _ = _setting(text)
+    return name, text.partition("=")[2]
+
+
+def _add_script_inputs(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--env", **_MANY, type=_variable, metavar="NAME=VALUE", help="variables that a script expects")
+    add("--args", metavar="'A B'", help="its positional arguments, in one pair of quotes; or --args='--a b'")
+
+
 def _add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="npu, cuda or cpu; by default NBPKG_DEVICE, else the best present")
 
@@ -55,6 +66,7 @@ def _profile_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", help="a folder, hub name, example or MODULE:FUNCTION; or for a plan, its config or script")
     add("-o", "--out", default="profile.json", help="where to save the result (default profile.json)")
     add("--grid", **_MANY, type=_axis, metavar="AXIS=A,B", help="such as micro_batch=1,2 seq_length=512")
+    _add_script_inputs(parser)
     add("--dtype", help="such as bfloat16; by default the model's own")
     add("--repeats", type=int, help="steps to time; by default 3 to 30")
     add("--seed", type=int, default=0)
@@ -65,6 +77,7 @@ def _plan_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", help="a launch script, which is never run, or a Hugging Face config.json or hub name")
     add("-o", "--out", default="plan.json", help="where to save the result (default plan.json)")
+    _add_script_inputs(parser)
     add("--devices", type=int, help="by default the script's")
     add("--memory-gib", type=float, help="what tensors may use of each card; by default 56 on Ascend")
     add(

@@ -1,5 +1,6 @@
 """What each command does with its arguments. Each imports what it needs, so that `--help` stays quick."""
 
+import warnings
 from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
@@ -72,7 +73,9 @@ def profile(args: Namespace) -> int:
         if for_a_plan:
             from nbpkg.planning.measure import profile_layers
 
-            result = profile_layers(args.model, dict(args.grid), **options)
+            result = profile_layers(
+                args.model, dict(args.grid), env=dict(args.env), args=args.args, **options
+            )
         else:
             result = nbpkg.profile(*named_model(args.model), grid=dict(args.grid) or None, **options)
         if for_a_plan or ranks.count() > 1:
@@ -93,6 +96,8 @@ def plan(args: Namespace) -> int:
         memory_gib=args.memory_gib,
         search=args.search,
         log=args.log,
+        env=dict(args.env),
+        args=args.args,
         card=args.card,
         lora=args.lora,
         megatron=args.megatron,
@@ -116,7 +121,11 @@ def plan(args: Namespace) -> int:
         sep="\n",
     )
     if args.write_script:
-        print(f"Saved {result.write_script(args.write_script, args.row)}")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the difference has them
+            print(
+                result.diff(args.row), f"Saved {result.write_script(args.write_script, args.row)}", sep="\n"
+            )
     return 0 if result.table.fits.any() else 1
 
 

@@ -17,11 +17,11 @@ from nbpkg.planning.costs.setting import Setting
 from nbpkg.planning.costs.step import step_time
 from nbpkg.planning.costs.transfers import Transfers
 from nbpkg.planning.inputs.flags import Flags
-from nbpkg.planning.inputs.launching import run_flags, spelled
+from nbpkg.planning.inputs.recipe import Recipe
+from nbpkg.planning.inputs.spelling import run_flags, spelled
 from nbpkg.planning.records import Evaluation, StageMemory, StageRow, StrategyRow
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.tracing.traces import Shard, ShardTrace
-from nbpkg.planning.workload import Recipe
 
 
 @dataclass
@@ -168,7 +168,7 @@ class Evaluator:
             dropped="; ".join(f"--{name} {why}" for name, why in start_up.dropped.items()),
             warning=self._warning(flags, strategy),
         )
-        return Evaluation(row, stages, start_up.broken)
+        return Evaluation(row, stages, self.recipe.faults + start_up.broken)
 
     def _warning(self, flags: Flags, strategy: Strategy) -> str:
         if self.recipe.flags is None:

@@ -11,6 +11,7 @@ from torch import nn
 from nbpkg.errors import Error, suggest
 from nbpkg.planning.fused import fused_operators
 from nbpkg.planning.inputs.reading import read_recipe
+from nbpkg.planning.inputs.script import Arguments, Environment
 from nbpkg.planning.plan import set_dtype
 from nbpkg.planning.search import divisors
 from nbpkg.planning.tracing import model
@@ -34,7 +35,14 @@ class SampleLayers(nn.Module):
         return self.gpt(**inputs)
 
 
-def profile_layers(path: PathLike, grid: dict[str, list[Any]], dtype: str | None, **options: Any) -> Profile:
+def profile_layers(
+    path: PathLike,
+    grid: dict[str, list[Any]],
+    dtype: str | None,
+    env: Environment | None = None,
+    args: Arguments | None = None,
+    **options: Any,
+) -> Profile:
     """Returns a profile of the model in a script or a config, with one layer of each kind.
 
     Every rank measures at once, as in training. On an NPU, the layers call the fused operators that the file asks
@@ -43,7 +51,7 @@ def profile_layers(path: PathLike, grid: dict[str, list[Any]], dtype: str | None
     axes = ["tp", "micro_batch", "seq_length"]
     if unknown := [axis for axis in grid if axis not in axes]:
         raise Error(f"There is no axis {unknown[0]!r}. {suggest(unknown[0], axes)}")
-    workload = read_recipe(path).workload
+    workload = read_recipe(path, env=env, args=args).workload
     set_dtype(workload, dtype)
     possible = [tp for tp in divisors(ranks.count(), 64) if workload.splits_over(tp)]
     if wrong := [tp for tp in grid.get("tp", []) if tp not in possible]:

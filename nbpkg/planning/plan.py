@@ -20,12 +20,14 @@ from nbpkg.planning.inputs.from_script import kernels_of
 from nbpkg.planning.inputs.layout import own_strategy, parallel_sizes
 from nbpkg.planning.inputs.log import Log, read_log
 from nbpkg.planning.inputs.reading import read_recipe
+from nbpkg.planning.inputs.recipe import Recipe
+from nbpkg.planning.inputs.script import Arguments, Environment
 from nbpkg.planning.records import FullMeta
 from nbpkg.planning.result import Plan
 from nbpkg.planning.search import Search, shardings
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.tracing.traces import Shard, trace_all
-from nbpkg.planning.workload import Lora, Recipe, Workload
+from nbpkg.planning.workload import Lora, Workload
 from nbpkg.profiling.result import Profile
 from nbpkg.results.origin import Provenance
 from nbpkg.results.provenance import provenance
@@ -50,6 +52,8 @@ def plan(
     memory_gib: float | None = None,
     search: bool = True,
     log: PathLike | None = None,
+    env: Environment | None = None,
+    args: Arguments | None = None,
     card: str | None = None,
     global_batch: int | None = None,
     seq_length: int | None = None,
@@ -69,6 +73,8 @@ def plan(
         memory_gib: What tensors may use of each. By default 56 of an Ascend card's 64, and 74 of an H100's 80.
         search: With False, the only row is the script's own strategy.
         log: The script's training log, whose memory and step time are set beside the prediction.
+        env: The environment variables that the script expects. This process's own are not read.
+        args: Its positional arguments, as a list or as they would be typed.
         card: "A2", which is the default, "A3" or "H100".
         global_batch: By default the script's, else 8 for each card.
         seq_length: By default the script's, else the config's limit up to 4096.
@@ -93,7 +99,10 @@ def plan(
     """
     card_name, specification = card_named(card or "A2", hardware or {})
     memory_gib = _checked_memory(specification.memory_gib if memory_gib is None else memory_gib)
-    recipe, measured = read_recipe(path, seq_length, vocab_size, _is_old(megatron)), _opened(profile)
+    recipe, measured = (
+        read_recipe(path, seq_length, vocab_size, _is_old(megatron), env, args),
+        _opened(profile),
+    )
     if not dtype and measured and not recipe.script:
         dtype = measured.meta["dtype"]
     on_cpu = measured is not None and measured.meta["device"] == "cpu"
@@ -151,6 +160,8 @@ def plan(
         "lengths_vary": flags.on("variable-seq-lengths", "no-pad-to-seq-lengths"),
         "no_current": no_current if recipe.script else "",
         "log": logged,
+        "shape": workload.shape,
+        "options": recipe.options,
     }
     return Plan._from_evaluations(found, meta, recipe.script)
 
@@ -212,7 +223,9 @@ def _devices(recipe: Recipe, devices: int | None) -> int:
     if devices is None:
         devices = recipe.devices
     if devices is None:
-        raise Error(f"{recipe.name} does not say how many cards it is for. Pass `devices=`.")
+        raise Error(
+            f"{recipe.name} does not say how many cards it is for{recipe.devices_doubt}. Pass `devices=`."
+        )
     check_count("devices", devices)
     if devices > _MAX_DEVICES:
         raise Error(f"`devices` is over the limit of {_MAX_DEVICES:,}.")
@@ -238,7 +251,7 @@ def _flags(recipe: Recipe, global_batch: int, dtype_changed: bool, on_cpu: bool)
     """Returns the flags of the run that is planned: the script's, with what the arguments change."""
     workload, flags = recipe.workload, recipe.flags or Flags(_CONFIG_FLAGS)
     changes = {"seq-length": str(workload.seq_length), "global-batch-size": str(global_batch)}
-    if workload.seq_length != flags.number("seq-length", workload.seq_length):  # as in a copy of the script
+    if flags.given.get("seq-length") != str(workload.seq_length):  # as in a copy of the script
         changes["max-position-embeddings"] = str(max(workload.positions, workload.seq_length))
     if on_cpu:
         changes["no-gradient-accumulation-fusion"] = ""

@@ -34,6 +34,8 @@ class Findings(TypedDict, total=False):
     lengths_vary: bool  # whether sequences are as long as the data makes them, and `seq_length` only at most
     no_current: str  # why no row is the script's own
     log: Log | None
+    shape: dict[str, int]  # the model's, to tell a script for another
+    options: list[str]  # the script's switches that change the cost
 
 
 class FullMeta(PlanMeta, Findings):

@@ -1,7 +1,7 @@
 """What `nbpkg.plan` returns."""
 
-import re
 import stat
+import warnings
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,13 +10,14 @@ import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.planning import verdict, views
-from nbpkg.planning.inputs import launching
-from nbpkg.planning.inputs.reading import MAX_BYTES
+from nbpkg.planning.copies import Difference, difference
+from nbpkg.planning.inputs.script import Arguments, Environment, Script
+from nbpkg.planning.inputs.spelling import spelled
 from nbpkg.planning.records import Evaluation, FullMeta, StageMemory
 from nbpkg.planning.strategy import Strategy
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
-from nbpkg.runtime.files import PathLike, as_path, read_text, same_file, write_text
+from nbpkg.runtime.files import PathLike, as_path, replacing, same_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -95,9 +96,7 @@ def _completed(table: pd.DataFrame, meta: FullMeta) -> pd.DataFrame:
         names = ["tp", "dp", "ep", "sp", "micro_batch", "micro_batches", "recompute", "recompute_layers"]
         layers = tuple(map(int, row.layers.split(",")))
         strategy = Strategy(layers, etp=row.tp, distributed_optimizer=row.distributed_optimizer, **row[names])
-        return " ".join(
-            launching.spelled(strategy.flags(meta["mindspeed"]) | {"seq-length": str(meta["seq_length"])})
-        )
+        return " ".join(spelled(strategy.flags(meta["mindspeed"]) | {"seq-length": str(meta["seq_length"])}))
 
     return table.assign(strategy_flags=table.apply(flags, axis=1))
 
@@ -112,10 +111,10 @@ class Plan(Result):
     _kind = "plan"
     _columns = COLUMNS
     _compared = ("peak_bytes", "step_ms", "fits")
-    _script: Path | None = None
+    _script: Script | None = None
 
     @classmethod
-    def _from_evaluations(cls, found: list[Evaluation], meta: FullMeta, script: Path | None) -> "Plan":
+    def _from_evaluations(cls, found: list[Evaluation], meta: FullMeta, script: Script | None) -> "Plan":
         limit = meta["memory_gib"] * 2**30
         distinct: dict[tuple[object, ...], Evaluation] = {}
         for each in found:  # the script's own comes first, and stands for its like
@@ -195,24 +194,54 @@ class Plan(Result):
     def _cautions(self, row: int) -> list[str]:
         return verdict.cautions(self._row(row))
 
+    def diff(
+        self,
+        row: "int | pd.Series" = 0,
+        *,
+        script: PathLike | None = None,
+        env: Environment | None = None,
+        args: Arguments | None = None,
+    ) -> Difference:
+        """Shows what `write_script` would change in the launch script, and what it could not. It writes nothing."""
+        planned = self._script
+        if planned is not None:
+            env, args = (
+                planned.environment if env is None else env,
+                planned.arguments if args is None else args,
+            )
+        original = Script.open(self._original(script), env, args)
+        return difference(original, self._row(row), self.meta, was_planned=original == planned)
+
     def write_script(
-        self, path: PathLike, row: "int | pd.Series" = 0, *, script: PathLike | None = None
+        self,
+        path: PathLike,
+        row: "int | pd.Series" = 0,
+        *,
+        script: PathLike | None = None,
+        env: Environment | None = None,
+        args: Arguments | None = None,
     ) -> Path:
-        """Writes a copy of the launch script with a row's strategy. A loaded plan needs `script` again."""
-        original = as_path(script) if script else self._script
-        if original is None:
-            raise Error("This plan holds no launch script. Pass `script=`, or use `.flags()`.")
-        text = read_text(original, MAX_BYTES)
+        """Writes a copy of the launch script with a row's strategy, and warns of what is left to do by hand.
+
+        A loaded plan needs `script` again, with any `env` and `args`.
+        """
+        original = self._original(script)
         if same_file(path, original):
             raise Error(f"{path} is the original script. Name another file for the copy.")
-        chosen = self._row(row)
-        planned = launching.unspelled(chosen.strategy_flags)
-        if not chosen.current:  # it has no empty layers
-            planned["num-layers"] = str(sum(map(int, chosen.layers.split(","))))
-        dropped = [] if chosen.current else re.findall(r"(?:^|; )--(\S+)", chosen.dropped)
-        written = write_text(path, launching.changed_script(text, planned, dropped, self.meta))
-        written.chmod(original.stat().st_mode | stat.S_IWUSR)
-        return written
+        found = self.diff(row, script=script, env=env, args=args)
+        with replacing(path) as draft:
+            draft.write_bytes(found.copy)
+            draft.chmod(original.stat().st_mode | stat.S_IWUSR)
+        for note in found.notes:
+            warnings.warn(f"{as_path(path).name}: {note}", stacklevel=2)
+        return as_path(path)
+
+    def _original(self, script: PathLike | None) -> Path:
+        if script:
+            return as_path(script)
+        if self._script is None:
+            raise Error("This plan holds no launch script. Pass `script=`, or use `.flags()`.")
+        return self._script.path
 
     def plot(
         self, ax: "Axes | None" = None, *, view: str = "strategies", row: "int | pd.Series" = 0

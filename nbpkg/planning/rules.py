@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from nbpkg.planning import needs
 from nbpkg.planning.inputs.flags import Flags
-from nbpkg.planning.inputs.shell import UNKNOWN
 from nbpkg.planning.needs import Run
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.workload import Workload
@@ -32,7 +31,7 @@ def start_up(
     broken = _settle_needs(run)
     for rules in (_tensor_rules, _context_rules, _expert_rules, _pipeline_rules, _batch_rules, _ramp_rules):
         broken.extend(rules(run))
-    dropped = {flags.typed[name].removesuffix(UNKNOWN): why for name, why in run.dropped.items()}
+    dropped = {flags.typed[name]: why for name, why in run.dropped.items()}
     return StartUp(dropped, broken)
 
 

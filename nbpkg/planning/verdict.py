@@ -159,10 +159,12 @@ def finding(table: pd.DataFrame, meta: FullMeta) -> str:
     return f"{text}."
 
 
-def cautions(row: pd.Series) -> list[str]:
+def cautions(row: pd.Series, copied: bool = False) -> list[str]:
     """Returns what a launch with a row's flags has to mind."""
     found = [f"It {row.reason}."] if row.get("reason", "").startswith("cannot start") else []
-    if row.dropped:
+    if row.dropped and copied and not row.current:
+        found.append(f"Left out: {row.dropped}.")
+    elif row.dropped:
         found.append(
             f"{'Without effect' if row.current else 'To be dropped from the script'}: {row.dropped}."
         )

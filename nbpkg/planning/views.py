@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
-from nbpkg.planning.inputs.launching import spelled, unspelled
+from nbpkg.planning.inputs.spelling import spelled, unspelled
 from nbpkg.planning.schedule import timeline
 from nbpkg.planning.verdict import cautions, name, usable
 from nbpkg.results import display, plots

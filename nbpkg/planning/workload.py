@@ -2,11 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TypedDict
 
 from nbpkg.errors import Error, check_count
-from nbpkg.planning.inputs.flags import Flags
 
 _LIMITS = {
     "layers": 1024,
@@ -106,6 +104,30 @@ class Workload:
             raise Error(f"{self.heads} attention heads cannot be shared among {self.groups} key-value heads.")
 
     @property
+    def shape(self) -> dict[str, int]:
+        """The sizes that tell one model from another."""
+        names = (
+            "layers",
+            "hidden",
+            "ffn",
+            "heads",
+            "groups",
+            "vocab",
+            "gated",
+            "tied",
+            "experts",
+            "expert_ffn",
+            "shared_ffn",
+        )
+        sizes = {name: int(getattr(self, name)) for name in names}
+        lora_rank = self.lora["rank"] if self.lora else 0
+        return sizes | {
+            "sparse_layers": len(self.sparse_layers),
+            "mtp_layers": self.mtp_layers,
+            "lora_rank": lora_rank,
+        }
+
+    @property
     def element_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
 
@@ -146,20 +168,3 @@ class Workload:
         if self.seq_length % tp == 0:
             choices.append(True)
         return choices
-
-
-@dataclass
-class Recipe:
-    """What a launch script or a config asks to train, and what reading it had to assume or leave out."""
-
-    workload: Workload
-    name: str = field(default="", compare=False)
-    script: Path | None = field(default=None, compare=False)
-    flags: Flags | None = None  # of that script
-    old: bool = False  # whether that is for a MindSpeed-LLM on Megatron 0.8 or earlier
-    devices: int | None = None  # how many processes its launcher starts
-    variables: dict[str, str] = field(default_factory=dict)  # those that it exports
-    unmodelled: list[str] = field(default_factory=list)  # each changes the cost a little
-    undecided: list[str] = field(default_factory=list)  # each could change it much
-    params_exact: bool = True
-    assumptions: list[str] = field(default_factory=list)

@@ -86,13 +86,17 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
 
 def read_text(path: PathLike, limit: int) -> str:
     """Returns a text file as editors save it: with a byte-order mark or in one of `ENCODINGS`, with any line ends."""
+    return decoded(read_bytes(path, limit), path)
+
+
+def decoded(content: bytes, path: PathLike) -> str:
+    """Returns the text in the bytes of the file at `path`."""
     from bs4 import UnicodeDammit  # only now, since `nbpkg --help` imports this file
 
-    content = read_bytes(path, limit)
     if not content:  # UnicodeDammit takes an empty file for one that it cannot decode
         return ""
-    decoded = UnicodeDammit(content, user_encodings=ENCODINGS)
-    text = decoded.unicode_markup
-    if text is None or decoded.contains_replacement_characters or "\0" in text:
+    guess = UnicodeDammit(content, user_encodings=ENCODINGS)
+    text = guess.unicode_markup
+    if text is None or guess.contains_replacement_characters or "\0" in text:
         raise Error(f"{path} is not a text file. If it is meant to be one, save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -12,6 +12,7 @@ for name in sys.argv[1:] or [
     "operators",
     "plan",
     "cards",
+    "scripts",
     "response",
 ]:
     print(f"\n== {name} ==", flush=True)

@@ -6,7 +6,7 @@ import pytest
 
 from nbpkg.planning import needs
 from nbpkg.planning.inputs.flags import Flags, table
-from nbpkg.planning.inputs.shell import UNKNOWN
+from nbpkg.planning.inputs.shell.text import UNKNOWN
 from nbpkg.planning.rules import checkpoint_warning, environment_warning, start_up
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.workload import Workload
@@ -135,7 +135,7 @@ def test_these_break_one_rule(line, sizes, rule):
         ),
         ("--cp-window-size 2", {"cp": 2}, {"cp-window-size": "needs a ring of two or more whole windows"}),
         ("--tp-2d", {"tp": 4}, {"tp-2d": "needs the script's own layout"}),
-        (f"--tp-comm-overlap{UNKNOWN}", {}, {"tp-comm-overlap": "needs sequence parallelism"}),
+        (f"--tp-comm-overlap {UNKNOWN}", {}, {"tp-comm-overlap": "needs sequence parallelism"}),
     ],
 )
 def test_an_option_is_dropped_with_all_that_depends_on_it(line, sizes, dropped):

@@ -20,7 +20,7 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 from nbpkg.errors import Error
-from nbpkg.planning.inputs.shell import UNKNOWN
+from nbpkg.planning.inputs.shell.text import UNKNOWN
 
 COSTS = (
     "none",  # changes neither memory nor time to speak of
@@ -57,14 +57,10 @@ def table() -> Mapping[str, Row]:
     return MappingProxyType({cells["name"]: Row(**cells) for cells in csv.DictReader(lines)})
 
 
-def _row_as_typed(typed: str) -> Row | None:
-    return table().get(typed.removesuffix(UNKNOWN))
-
-
 @lru_cache(maxsize=4096)
 def newest_name(typed: str) -> str:
     """Returns the name to ask by, for a name that may be old. An unknown name stays as it is."""
-    row = _row_as_typed(typed)
+    row = table().get(typed)
     return row.newest_name if row else typed
 
 
@@ -92,7 +88,7 @@ class Flags:
 
     def __init__(self, given: Mapping[str, str], mindspeed: bool | None = None) -> None:
         if mindspeed is None:
-            mindspeed = any(row and row.megatron == _ABSENT for row in map(_row_as_typed, given))
+            mindspeed = any(row and row.megatron == _ABSENT for row in map(table().get, given))
         typed = dict(zip(map(newest_name, given), given, strict=True))
         object.__setattr__(self, "given", MappingProxyType(dict(given)))
         object.__setattr__(self, "mindspeed", mindspeed)
@@ -129,7 +125,7 @@ class Flags:
         """Raises Error for a switch with a value, or a flag without the value that it takes."""
         for name, typed in self.typed.items():
             row, value = table().get(name), self.given[typed]
-            if row is None or UNKNOWN in typed + value or row.takes.endswith("?"):
+            if row is None or UNKNOWN in value or row.takes.endswith("?"):
                 continue
             if row.takes == "switch" and value:
                 raise Error(f"--{typed} is a switch and takes no value, but is followed by {value!r:.60}.")
@@ -180,22 +176,18 @@ class Flags:
     def spelling(self, name: str) -> str:
         """Returns a given flag as it was typed, with its value if that is one of a few choices."""
         typed = self.typed[name]
-        if not (plain := typed.replace(UNKNOWN, "")):
-            return "flags that a command prints"
         row, value = table().get(name), self.given[typed]
         is_choice = row is not None and row.takes == "text" and self._default(name) is not None
         if value and UNKNOWN not in value and (is_choice or name in _costed_by_value()):
-            return f"--{plain} {value}"
-        return f"--{plain}"
+            return f"--{typed} {value}"
+        return f"--{typed}"
 
     def _value(self, name: str) -> str | None:
         if (typed := self.typed.get(_row(name).name)) is None:
             return None
-        if UNKNOWN in typed or UNKNOWN in self.given[typed]:
-            raise Error(
-                f"--{typed.removesuffix(UNKNOWN)} depends on a command or a condition that only running the script "
-                "would tell. Write it out."
-            )
+        if UNKNOWN in self.given[typed]:
+            why = self.given[typed].partition(UNKNOWN)[2]
+            raise Error(f"--{typed} depends on {why}. Pass `env=` or `args=`, or write it out.")
         return self.given[typed]
 
     def _default(self, name: str) -> str | None:
@@ -234,7 +226,7 @@ def _needs(typed: str, value: str, mindspeed: bool) -> str:
     name = newest_name(typed)
     if not Flags({typed: value}, mindspeed).in_effect(name):
         return ""
-    rows = [table().get(f"{name}={value}"), _row_as_typed(typed), table()[name]]
+    rows = [table().get(f"{name}={value}"), table().get(typed), table()[name]]
     return next((row.needs for row in rows if row and row.needs), "")
 
 

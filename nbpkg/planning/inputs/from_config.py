@@ -7,7 +7,8 @@ from pathlib import PurePath
 from typing import Any
 
 from nbpkg.errors import Error, check_count, describe, require, suggest
-from nbpkg.planning.workload import LatentSizes, Recipe, Workload
+from nbpkg.planning.inputs.recipe import Recipe
+from nbpkg.planning.workload import LatentSizes, Workload
 from nbpkg.runtime.files import read_text
 
 Config = dict[str, Any]

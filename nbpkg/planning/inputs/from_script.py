@@ -2,13 +2,16 @@
 
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 from nbpkg.errors import Error
 from nbpkg.planning.inputs.command import Launch
 from nbpkg.planning.inputs.flags import Flags
 from nbpkg.planning.inputs.layout import listed_numbers
-from nbpkg.planning.workload import LatentSizes, Lora, Recipe, Workload
+from nbpkg.planning.inputs.recipe import Recipe
+from nbpkg.planning.inputs.tokenizers import size_at_hand
+from nbpkg.planning.workload import LatentSizes, Lora, Workload
 
 # The sizes of the stock files of the tokenizers that have one.
 _USUAL_VOCABULARY = {
@@ -41,10 +44,13 @@ _LEGACY_LAYERS = {
 _MODELLED_RECOMPUTE = {"core_attn", "layernorm", "mlp", "moe", "moe_act"}
 
 
-def read_script(launch: Launch, seq_length: int | None, vocab_size: int | None, old: bool | None) -> Recipe:
+def read_script(
+    launch: Launch, folder: Path, seq_length: int | None, vocab_size: int | None, old: bool | None
+) -> Recipe:
     """Returns what a launch script asks to train.
 
-    `seq_length` and `vocab_size` override its own. `old` says whether it is for Megatron 0.8 or earlier, where known.
+    `folder` is where it lies. `seq_length` and `vocab_size` override its own.
+    `old` says whether it is for Megatron 0.8 or earlier, where known.
     """
     flags, assumptions = Flags(launch.program), list(launch.assumptions)
     flags.check()
@@ -56,7 +62,7 @@ def read_script(launch: Launch, seq_length: int | None, vocab_size: int | None, 
             assumptions.append(
                 'MindSpeed-LLM 2.1 or earlier, as it has no newer flag (else pass megatron="0.12")'
             )
-    workload = _workload(flags, seq_length, vocab_size, assumptions)
+    workload = _workload(flags, seq_length, _vocabulary(flags, folder, vocab_size, assumptions))
     if flags.on("lora-r") and not workload.lora:
         assumptions.append("no LoRA, since --lora-r does nothing without --lora-target-modules")
     if flags.on("reset-position-ids", "reset-attention-mask"):
@@ -67,20 +73,20 @@ def read_script(launch: Launch, seq_length: int | None, vocab_size: int | None, 
         flags=flags,
         old=bool(old) and flags.mindspeed,
         devices=launch.devices,
+        devices_doubt=launch.devices_doubt,
         variables=launch.variables,
         unmodelled=flags.costing("small"),
         undecided=flags.costing("large", "parameters")
         + [f"--recompute-modules {name}" for name in sorted(recomputed)],
         params_exact=not flags.costing("parameters"),
         assumptions=assumptions,
+        faults=launch.faults,
     )
 
 
-def _workload(
-    flags: Flags, seq_length: int | None, vocab_size: int | None, assumptions: list[str]
-) -> Workload:
+def _workload(flags: Flags, seq_length: int | None, vocabulary: dict[str, Any]) -> Workload:
     hidden, heads = flags.number("hidden-size"), flags.number("num-attention-heads")
-    gated, own_length = flags.on("swiglu", "geglu", "gelu-tanh"), flags.number("seq-length", seq_length)
+    gated, length = flags.on("swiglu", "geglu", "gelu-tanh"), seq_length or flags.number("seq-length")
     default_ffn = int(4 * hidden * 2 / 3 / 64) * 64 if flags.on("swiglu") else 4 * hidden
     ffn = flags.number("ffn-hidden-size", default_ffn)
     empty = listed_numbers(flags, "noop-layers")
@@ -93,8 +99,8 @@ def _workload(
         heads=heads,
         groups=flags.number("num-query-groups", 1) if flags.on("group-query-attention") else heads,
         head_size=flags.number("kv-channels", hidden // max(heads, 1)),
-        seq_length=seq_length or own_length,
-        positions=flags.number("max-position-embeddings", own_length),
+        seq_length=length,
+        positions=flags.number("max-position-embeddings", length),
         learned_positions=not rotary and flags.text("position-embedding-type") == "learned_absolute",
         rotary_share=0.5 if flags.on("use-glm-rope") else flags.real("rotary-percent"),
         tied=not flags.on("untie-embeddings-and-output-weights"),
@@ -112,7 +118,7 @@ def _workload(
         **kernels_of(flags, _dtype(flags)),
         **_latent(flags),
         **_window(flags, len(layers)),
-        **_vocabulary(flags, vocab_size, assumptions),
+        **vocabulary,
         **_experts(flags, layers, ffn),
     )
 
@@ -172,31 +178,32 @@ def _window(flags: Flags, layers: int) -> dict[str, Any]:
     return {"window": window, "windowed_layers": list(range(layers))} if window > 0 else {}
 
 
-def _vocabulary(flags: Flags, given: int | None, assumptions: list[str]) -> dict[str, Any]:
+def _vocabulary(flags: Flags, folder: Path, given: int | None, assumptions: list[str]) -> dict[str, Any]:
     padded = flags.number("padded-vocab-size", 0)
     return {
-        "vocab": given or padded or _tokenizers_size(flags, assumptions),
+        "vocab": given or padded or _tokenizers_size(flags, folder, assumptions),
         "vocab_multiple": 1 if padded else max(flags.number("make-vocab-size-divisible-by"), 1),
     }
 
 
-def _tokenizers_size(flags: Flags, assumptions: list[str]) -> int:
+def _tokenizers_size(flags: Flags, folder: Path, assumptions: list[str]) -> int:
     stated, tokenizer = flags.number("vocab-size", 0), flags.text("tokenizer-type")
     if stated and tokenizer == "NullTokenizer":
         return stated + 1  # for the end of a document
     if stated and tokenizer in (None, "TikTokenizer"):
         return stated
     # The other tokenizers count the words in their own files, whatever --vocab-size says.
-    if tokenizer == "GPT2BPETokenizer" or (not stated and tokenizer in _USUAL_VOCABULARY):
+    if at_hand := size_at_hand(flags, folder):
+        size, file_name = at_hand
+        assumptions.append(f"the {size:,} words in the tokenizer's {file_name}")
+    elif tokenizer == "GPT2BPETokenizer" or (not stated and tokenizer in _USUAL_VOCABULARY):
         size = _USUAL_VOCABULARY[tokenizer]
         assumptions.append(f"the usual {size:,} words of a {tokenizer}")
     elif stated:
         size = stated
         assumptions.append(f"its {tokenizer} has the {size:,} words of --vocab-size")
     else:
-        raise Error(
-            "It leaves the vocabulary's size to the tokenizer. Add --vocab-size, or pass `vocab_size=`."
-        )
+        raise Error("It leaves the vocabulary's size to a tokenizer that is not at hand. Pass `vocab_size=`.")
     takes_extra_ids = tokenizer in ("SentencePieceTokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")
     return size + flags.number("vocab-extra-ids") if takes_extra_ids else size
 

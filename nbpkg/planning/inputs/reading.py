@@ -1,20 +1,25 @@
-"""From a file of either kind to what it asks to train."""
+"""From a script or a config to what it asks to train."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
 from nbpkg.errors import Error, check_count
-from nbpkg.planning.inputs.command import launch_flags
+from nbpkg.planning.inputs.command import launch_of
 from nbpkg.planning.inputs.from_config import config_text, read_config
 from nbpkg.planning.inputs.from_script import read_script
-from nbpkg.planning.workload import Recipe
-from nbpkg.runtime.files import as_path, read_text
-
-MAX_BYTES = 2**18
+from nbpkg.planning.inputs.recipe import Recipe
+from nbpkg.planning.inputs.script import Arguments, Environment, Script
+from nbpkg.runtime.files import as_path, decoded
 
 
 def read_recipe(
-    source: Any, seq_length: int | None = None, vocab_size: int | None = None, old: bool | None = None
+    source: Any,
+    seq_length: int | None = None,
+    vocab_size: int | None = None,
+    old: bool | None = None,
+    env: Environment | None = None,
+    args: Arguments | None = None,
 ) -> Recipe:
     """Returns what a launch script or a config asks to train.
 
@@ -23,19 +28,17 @@ def read_recipe(
     for name, value in {"seq_length": seq_length, "vocab_size": vocab_size}.items():
         if value is not None:
             check_count(name, value)
-    file = None
-    if config := config_text(source):
-        name, text = config
-    else:
+    if not (config := config_text(source)):
         file = as_path(source)
-        if file.is_dir():
-            file /= "config.json"
-        name, text = file.name, read_text(file, MAX_BYTES).replace("\xa0", " ")
+        script = Script.open(file / "config.json" if file.is_dir() else file, env, args)
+        if script.path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', script.code):
+            config = script.path.name, decoded(script.content, script.path.name).replace("\xa0", " ")
+    name = config[0] if config else script.path.name
     try:
-        if file is None or file.suffix.lower() == ".json" or text.lstrip().startswith("{"):
-            return replace(read_config(text, seq_length), name=name)
-        recipe = read_script(launch_flags(text), seq_length, vocab_size, old)
-        return replace(recipe, name=name, script=file.resolve())
+        if config:
+            return replace(read_config(config[1], seq_length), name=name)
+        recipe = read_script(launch_of(script), script.path.parent, seq_length, vocab_size, old)
+        return replace(recipe, name=name, script=script)
     except (Error, TypeError, ValueError) as error:
         raise Error(f"Cannot plan {name}. {error}") from None
     except RecursionError:

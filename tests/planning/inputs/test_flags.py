@@ -8,7 +8,7 @@ import pytest
 
 from nbpkg.errors import Error
 from nbpkg.planning.inputs.flags import COSTS, Flags, table
-from nbpkg.planning.inputs.shell import UNKNOWN
+from nbpkg.planning.inputs.shell.text import UNKNOWN
 from nbpkg.planning.strategy import Strategy
 
 SPEC = "mindspeed_llm.tasks.models.spec.{}_spec layer_spec"
@@ -99,8 +99,8 @@ def test_asking_outside_the_table_is_a_bug():
             ask("hiden-size")
 
 
-@pytest.mark.parametrize("given", [{"seq-length": UNKNOWN}, {"seq-length" + UNKNOWN: "4096"}])
-def test_what_only_running_would_tell_is_not_guessed(given):
+def test_what_only_running_would_tell_is_not_guessed():
+    given = {"seq-length": f"{UNKNOWN}a command"}
     flags = Flags(given)
     flags.check()
     with pytest.raises(Error, match="--seq-length depends on a command"):
@@ -108,8 +108,8 @@ def test_what_only_running_would_tell_is_not_guessed(given):
 
 
 def test_what_only_running_would_tell_still_has_a_cost():
-    flags = Flags({UNKNOWN: "", "qlora" + UNKNOWN: "", "optimizer": UNKNOWN, "save": UNKNOWN})
-    assert flags.costing("large") == ["flags that a command prints", "--qlora", "--optimizer"]
+    flags = Flags({"qlora": UNKNOWN, "optimizer": UNKNOWN, "save": UNKNOWN})
+    assert flags.costing("large") == ["--qlora", "--optimizer"]
 
 
 @pytest.mark.parametrize(

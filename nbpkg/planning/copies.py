@@ -1,0 +1,125 @@
+"""A copy of a launch script with one of a plan's strategies, and how it differs from the original."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from html import escape
+
+import pandas as pd
+
+from nbpkg.errors import Error
+from nbpkg.planning import verdict
+from nbpkg.planning.inputs.command import launch_of
+from nbpkg.planning.inputs.copying import copy_of
+from nbpkg.planning.inputs.flags import Flags
+from nbpkg.planning.inputs.from_script import read_script
+from nbpkg.planning.inputs.script import Script
+from nbpkg.planning.inputs.spelling import unspelled
+from nbpkg.planning.records import FullMeta
+from nbpkg.results import display
+from nbpkg.runtime.files import decoded
+
+_DTYPE_FLAGS = {"bfloat16": "bf16", "float16": "fp16"}
+_COLOURS = {"+": "#009e7333", "-": "#d55e0033"}
+
+
+@dataclass(frozen=True, repr=False)
+class Difference:
+    """What a copy of a script changes, and what it leaves for its user to do."""
+
+    name: str
+    original: bytes
+    copy: bytes
+    notes: list[str]
+
+    @property
+    def lines(self) -> list[str]:
+        """The lines of a unified diff."""
+        before, after = (decoded(each, self.name).splitlines() for each in (self.original, self.copy))
+        return list(difflib.unified_diff(before, after, self.name, "copy", n=1, lineterm=""))
+
+    def __repr__(self) -> str:
+        return "\n".join([*(self.lines or ["The copy is the same as the original."]), *self.notes])
+
+    def _repr_html_(self) -> str:
+        lines = [
+            f'<div style="background:{_COLOURS.get(line[0], "none")}">{escape("…" if line[0] == "@" else line)}</div>'
+            for line in self.lines[2:]
+        ]
+        heading = (
+            f"What the copy changes in {self.name}:" if lines else f"The copy is the same as {self.name}."
+        )
+        shown = f"<pre>{''.join(lines)}</pre>" if lines else ""
+        return display.panel([display.note(escape(heading)), shown, display.bullets(self.notes)])
+
+
+def difference(script: Script, row: pd.Series, meta: FullMeta, was_planned: bool) -> Difference:
+    """Returns the copy of a script for a row. Unless it `was_planned` as it is now, it is held to the plan's model."""
+    try:
+        flags = Flags(launch_of(script).program)
+        notes = [] if was_planned else _check_model(script, row, meta)
+    except Error as error:
+        raise Error(f"Cannot copy {script.path.name}. {error}") from None
+    cards_per_node = int(meta["hardware"]["cards_per_node"])
+    content, to_do = copy_of(script, _changes(flags, row, meta), meta["devices"], cards_per_node)
+    return Difference(
+        script.path.name, script.content, content, [*notes, *to_do, *verdict.cautions(row, copied=True)]
+    )
+
+
+def _changes(flags: Flags, row: pd.Series, meta: FullMeta) -> dict[str, str | None]:
+    planned = unspelled(row.strategy_flags)
+    changes: dict[str, str | None] = {}
+    if not row.current:
+        others = flags.with_strategy({}).given
+        for name, value in flags.given.items():
+            if name not in others and name not in planned and (flags.in_effect(name) or value == ""):
+                changes[name] = None
+        changes |= dict.fromkeys(re.findall(r"(?:^|; )--(\S+)", row.dropped))
+        changes["num-layers"] = str(sum(map(int, row.layers.split(","))))  # with no empty ones
+    positions = flags.given.get("max-position-embeddings", "")
+    if positions.isdecimal() and int(positions) < meta["seq_length"]:
+        changes["max-position-embeddings"] = str(meta["seq_length"])
+    changes |= {flag: "" if meta["dtype"] == dtype else None for dtype, flag in _DTYPE_FLAGS.items()}
+    # A flag that the script leaves at a default, which is the plan's value too, need not be added.
+    return changes | {
+        name: value
+        for name, value in planned.items()
+        if name in flags.given or not _is_default(flags, name, value)
+    }
+
+
+def _is_default(flags: Flags, name: str, value: str) -> bool:
+    return name.endswith("parallel-size") and flags.text(name) == value
+
+
+def _check_model(script: Script, row: pd.Series, meta: FullMeta) -> list[str]:
+    """Refuses a script for another model. Returns notes on what else sets it apart from the one that was planned."""
+    planned = meta.get("shape") or {"layers": sum(map(int, row.layers.split(",")))}
+    launch = launch_of(script)
+    stated = {"vocab-size", "padded-vocab-size"} & launch.program.keys()
+    recipe = read_script(
+        launch, script.path.parent, meta["seq_length"], None if stated else planned.get("vocab", 1), None
+    )
+    found = recipe.workload.shape
+    for name, value in planned.items():
+        padded = name == "vocab" and abs(found[name] - value) < max(0.02 * value, 1024)
+        if found[name] != value and not padded:
+            raise Error(
+                f"It is for another model than the plan's: its `{name}` is {found[name]}, and not {value}."
+            )
+    if "shape" not in meta:
+        return ["This plan was saved without its model's sizes, so only the number of layers was compared."]
+    assert recipe.flags
+    if meta["options"] and recipe.flags.mindspeed != meta["mindspeed"]:
+        raise Error("One of it and the planned script is for MindSpeed-LLM, and the other for Megatron-LM.")
+    notes = []
+    if recipe.flags.mindspeed and not meta["mindspeed"] and row.cp > 1:
+        raise Error(
+            "The plan spells context parallelism for Megatron-LM, and it is for MindSpeed-LLM. Plan the script itself."
+        )
+    if differing := sorted(set(meta["options"]) ^ set(recipe.options)):
+        notes.append(
+            f"The plan was made for other options, so its figures may not hold. They differ in {', '.join(differing)}."
+        )
+    return notes
