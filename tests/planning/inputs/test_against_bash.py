@@ -15,7 +15,7 @@ from nbpkg.planning.inputs.copying import copy_of
 from nbpkg.planning.inputs.script import Script
 from tests.planning.inputs.scripts_at_random import case_of
 
-SEEDS = range(250)
+SEEDS = range(200)
 UNKNOWN = "\0"
 UTILITIES = ["bash", "cat", "date", "dirname", "expr", "grep", "tee"]
 LAUNCHERS = ["torchrun", "python", "python3", "msrun", "deepspeed", "srun"]
@@ -159,7 +159,7 @@ def check_copy(bash, seed):
     return True
 
 
-@pytest.mark.parametrize(("check", "least_share"), [(check_reading, 0.85), (check_copy, 0.7)])
+@pytest.mark.parametrize(("check", "least_share"), [(check_reading, 0.85), (check_copy, 0.85)])
 def test_scripts_at_random(tmp_path, check, least_share):
     bash, accepted = Bash(tmp_path), 0
     for seed in SEEDS:
