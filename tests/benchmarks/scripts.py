@@ -12,7 +12,12 @@ from nbpkg.planning.inputs.reading import read_recipe
 from nbpkg.planning.inputs.script import Script
 
 NAMES = {"MINDSPEED_LLM": r"(pretrain|tune)", "MEGATRON_LM": r".*(train|sft)"}
-CHANGES = {"tensor-model-parallel-size": "4", "micro-batch-size": "3", "sequence-parallel": None, "recompute-granularity": "selective"}
+CHANGES = {
+    "tensor-model-parallel-size": "4",
+    "micro-batch-size": "3",
+    "sequence-parallel": None,
+    "recompute-granularity": "selective",
+}
 
 
 def steps_reached(path):
@@ -38,5 +43,7 @@ if __name__ == "__main__":
         if variable not in os.environ:
             print(f"Not run: set {variable} to a clone.")
             continue
-        paths = [path for path in Path(os.environ[variable], "examples").rglob("*.sh") if re.match(name, path.name)]
+        paths = [
+            path for path in Path(os.environ[variable], "examples").rglob("*.sh") if re.match(name, path.name)
+        ]
         print(variable, dict(Counter(step for path in paths for step in steps_reached(path))))

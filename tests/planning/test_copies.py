@@ -88,6 +88,17 @@ def test_the_encoding_and_the_line_ends_stay(tmp_path, encoding, path):
     assert copied(tmp_path, text.encode(encoding), {TP: "16", "bf16": ""}).content == wanted.encode(encoding)
 
 
+@pytest.mark.parametrize("line", ["S=$(tool $TP)", "S=1; [ -d x ] && [ $TP -gt 2 ] && exit"])
+def test_a_variable_stays_if_what_follows_from_it_is_not_known(tmp_path, line):
+    text = f"TP=2\n{line}\ntorchrun {MODEL} --seed $S --{TP} "
+    assert copied(tmp_path, f"{text}$TP", {TP: "4"}).content.decode() == f"{text}4"
+
+
+def test_no_empty_argument_is_left(tmp_path):
+    with pytest.raises(nbpkg.Error, match="By hand"):
+        copied(tmp_path, f'X="--swiglu"; torchrun {MODEL} "$X"', {"swiglu": None})
+
+
 def test_what_it_cannot_change_it_says(tmp_path):
     text = f"#SBATCH --nodes=1\n#SBATCH --time=1\nexport ASCEND_RT_VISIBLE_DEVICES=0,1\ntorchrun --nproc_per_node 2 {MODEL}"
     notes = copied(tmp_path, text, {}, devices=16).notes

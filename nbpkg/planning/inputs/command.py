@@ -48,6 +48,7 @@ class Launch:
     end: int | None  # where in the script more flags could be typed
     variables: dict[str, str]  # its environment, as far as the script sets it
     directives: dict[str, str]  # the counts in its #SBATCH lines
+    exits: int  # at how many places the script may end early
     assumptions: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # why the program would refuse its command line
 
@@ -136,11 +137,14 @@ def _launch(command: Command, script: Script, shell: Shell) -> Launch:
         command.end,
         {name: plain(text) for name, text in command.environment.items()},
         launchers.batch_directives(script.code),
+        shell.exits,
     )
     unset = dict(shell.assumed)
     for word in command.words[program + 1 :]:
         _take(launch, word, script, unset)
-    for each in launch.program_flags:  # an unset variable leaves no trace in an array, or in a function's arguments
+    for (
+        each
+    ) in launch.program_flags:  # an unset variable leaves no trace in an array, or in a function's arguments
         if each.name in table() and table()[each.name].takes in ("int", "float") and not each.value:
             each.lacking = f"a variable{_on_line(script, each.word)} that is empty or not set"
     counts = [each for each in launch.launcher_flags if started_by and each.name in started_by]
@@ -229,6 +233,8 @@ def _take(launch: Launch, word: Text, script: Script, unset: dict[str, None]) ->
             unset |= dict.fromkeys(unset_in(word))
         if doubt_in(word) and last and wants_value:
             last.values.append(word)
+        elif not doubt_in(word) and not unset_in(word) and not (row and row.takes.startswith("list")):
+            launch.faults.append("A pair of quotes with nothing in them gives the program a stray argument.")
     elif not string.strip(" \t\\") and string and not doubt_in(word):
         where = _on_line(script, word)
         launch.faults.append(

@@ -12,7 +12,7 @@ from nbpkg.planning.inputs import launchers
 from nbpkg.planning.inputs.command import Given, Launch, launch_of
 from nbpkg.planning.inputs.flags import newest_name
 from nbpkg.planning.inputs.script import Script
-from nbpkg.planning.inputs.shell.text import UNKNOWN, Text, plain
+from nbpkg.planning.inputs.shell.text import UNKNOWN, Text, doubt_in, plain
 
 Changes = Mapping[str, str | None]  # a flag's new value: "" for a switch, and None for no flag
 Edit = tuple[int, int, str]
@@ -94,7 +94,7 @@ def _improvements(
 ) -> Iterator[tuple[Script, Launch]]:
     """Yields the edited scripts that put a flag right, or drop one of its occurrences, and put nothing wrong."""
     for kind in (_at_the_source, _in_place, _added):
-        for flag in wrong:
+        for flag in wrong[::-1] if kind is _added else wrong:  # each is added before the last one that was
             for edit in kind(script.code, launch, flag, wanted.get(flag)):
                 candidate = script.edited(*edit)
                 try:
@@ -103,13 +103,14 @@ def _improvements(
                     continue
                 still_wrong = _wrong(after, wanted)
                 fewer = len(_occurrences(after, flag)) < len(_occurrences(launch, flag))
-                same_frame = after.started_by == launch.started_by and len(after.faults) <= len(launch.faults)
-                if (
-                    same_frame
-                    and set(still_wrong) <= set(wrong)
-                    and (flag not in still_wrong or (fewer and wanted.get(flag) is None))
-                ):
+                nearer = flag not in still_wrong or (fewer and wanted.get(flag) is None)
+                if nearer and set(still_wrong) <= set(wrong) and _starts_as_surely(after, launch):
                     yield candidate, after
+
+
+def _starts_as_surely(copy: Launch, original: Launch) -> bool:
+    no_new_obstacle = len(copy.faults) <= len(original.faults) and copy.exits <= original.exits
+    return no_new_obstacle and copy.started_by == original.started_by
 
 
 def _occurrences(launch: Launch, flag: Flag) -> list[Given]:
@@ -131,6 +132,8 @@ def _span(code: str, text: Text) -> tuple[int, int] | None:
 
 def _at_the_source(code: str, launch: Launch, flag: Flag, value: str | None) -> Iterator[Edit]:
     """Yields the edit of the value where it is typed, as in `TP=8`."""
+    if any(doubt_in(each.word, *each.values) for each in launch.launcher_flags + launch.program_flags):
+        return  # reading it again could not show that these stay as they are
     for given in _occurrences(launch, flag)[-1:]:
         if value and " " not in value and len(given.values) == 1 and (span := _span(code, given.values[0])):
             yield *span, value

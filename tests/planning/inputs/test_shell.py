@@ -158,6 +158,8 @@ def test_each_launcher_counts_its_own_way(tmp_path, launcher, devices):
         'eval "$(tool)"',
         "export $(cat .env)",
         "L=${L@Q}",
+        "L=`echo 1``echo 2`",
+        "X=$(hostname); : ${X:+$((L=5))}",
         "$(tool) L=4",
     ],
 )

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _BINARY = {"=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_NUMERIC}
+_CLASSES = {"digit": "0-9", "alpha": "A-Za-z", "alnum": "A-Za-z0-9", "space": " \t\n"}
 Operand = list[Part]
 
 
@@ -109,7 +110,9 @@ def _binary(shell: "Shell", left: Text, sign: str, operand: Operand, double: boo
 
 def _search(shell: "Shell", string: str, operand: Operand) -> Outcome:
     expression = "".join(re.escape(piece.text) if mode == QUOTED else piece.text for piece, mode in operand)
-    # Python reads classes and escapes otherwise, and takes long over a repetition of repetitions.
+    for name, members in _CLASSES.items():
+        expression = expression.replace(f"[:{name}:]", members)
+    # Python reads other classes and escapes otherwise, and takes long over a repetition of repetitions.
     if (
         re.search(r"\[:|\\[A-Za-z0-9]|\)[*+{]|\(\?", expression)
         or len(string) > 200

@@ -92,7 +92,10 @@ def _dollar(shell: "Shell", at: int, end: int, quoted: bool) -> tuple[list[Part]
         return [], at + 2
     if not quoted and (found := _ANSI_STRING.match(string, at, end)):
         return parts_of(_unescaped(found[1], source.where(at)), QUOTED), found.end()
-    if node := source.substitution_at(at):
+    node = source.substitution_at(at)
+    if node and not (
+        string[at] == "`" and "`" in string[at + 1 : node.end_byte - 1]
+    ):  # it takes `a``b` for one
         if node.type == "process_substitution":
             return parts_of(unknown(f"the process on {source.where(at)}"), QUOTED), node.end_byte
         return parts_of(shell.output_of(node), mode), node.end_byte

@@ -3,6 +3,7 @@
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
+from nbpkg.planning.inputs.shell.arithmetic import assigned_names
 from nbpkg.planning.inputs.shell.state import ARGUMENTS, Variable
 from nbpkg.planning.inputs.shell.text import (
     Piece,
@@ -161,8 +162,10 @@ def _or_else(
     mode, sign = QUOTED if quoted else EXPANDED, operator[0][-1]
     surely_filled = any(piece.text and not piece.doubt for value in found.values for piece in value)
     if not surely_filled and (doubt := found.doubt or doubt_in(*found.values)):
-        if sign == "=":
-            shell.now.forget(name, doubt)
+        operand = shell.source.string[operator.end() : end]
+        changed = assigned_names(operand) if "((" in operand or "$[" in operand else []
+        for each in changed + re.findall(r"\$\{(\w+):?=", operand) + ([name] if sign == "=" else []):
+            shell.now.forget(each, doubt)
         return _parts(shell, name, found, quoted) if sign == "?" else parts_of(unknown(doubt), mode)
     is_set = surely_filled if operator[0][0] == ":" else bool(found.values)
     marks = [

@@ -91,6 +91,7 @@ class Shell:
         self.assumed: dict[str, None] = {}  # the unset variables that steered it, in order
         self.skipped: list[str] = []  # files that were taken to set no flags
         self.written: set[str] = set()
+        self.exits = 0
         self.ending = ""  # why the script ended early, if it did
         self._folder, self._no_arguments = path.parent, None if arguments is not None else given[ARGUMENTS]
         self._frames: list[_Frame] = []
@@ -225,6 +226,7 @@ class Shell:
             frames[-1].left.setdefault(way, []).append(self.state)
             self.state = None
             if frames[-1] is self._frames[0]:
+                self.exits += 1
                 self.ending = f"ends on {self.where}"
         return outcome
 
