@@ -18,7 +18,7 @@ pages = pytest.mark.parametrize(
 @pages
 def test_a_page(page_path, tmp_path, monkeypatch):
     text = page_path.read_text()
-    for link in re.findall(r"\]\(([^)#]+)", text):
+    for link in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (page_path.parent / link).exists(), link
     for command in re.findall(
         r"(?m)^(?:torchrun .*-m )?nbpkg (.+)", "".join(re.findall(r"(?s)```sh\n(.*?)```", text))

@@ -100,7 +100,8 @@ def test_no_empty_argument_is_left(tmp_path):
 
 
 def test_what_it_cannot_change_it_says(tmp_path):
-    text = f"#SBATCH --nodes=1\n#SBATCH --time=1\nexport ASCEND_RT_VISIBLE_DEVICES=0,1\ntorchrun --nproc_per_node 2 {MODEL}"
+    text = "#SBATCH --nodes=1\n#SBATCH --time=1\nexport ASCEND_RT_VISIBLE_DEVICES=0,1\n"
+    text += f"torchrun --nproc_per_node 2 {MODEL}"
     notes = copied(tmp_path, text, {}, devices=16).notes
     assert [note[:6] for note in notes] == ["Line 1", "Line 3", "It is "] and not copied(
         tmp_path, text, {}, devices=2

@@ -109,7 +109,8 @@ def test_a_row_drops_what_it_cannot_keep_and_minds_the_checkpoint(tmp_path):
     plan = nbpkg.plan(llama(tmp_path, flags, cards=2, tp=2, gbs=1))
     row = plan.table.query("tp == 1 and pp == 2").iloc[0]
     assert row.fits and "--use-ascend-mc2 needs tp > 1" in row.dropped and "tied to tp 2" in row.warning
-    assert "mc2" not in plan.write_script(tmp_path / "copy.sh", row).read_text()
+    with pytest.warns(UserWarning, match="Left out: --use-ascend-mc2|Convert it first"):
+        assert "mc2" not in plan.write_script(tmp_path / "copy.sh", row).read_text()
     assert plan.table[plan.table.current][["dropped", "warning"]].to_numpy().tolist() == [["", ""]]
 
 

@@ -28,9 +28,11 @@ SNIPPETS = [
     'f() { shift; for each; do [ $each = c ] && break; r+=$each; done; return 1; }\nf a b bb c d || run $r "$@"',
     "case ab in a|b) x=1;; a*) x=2;& c) y=3;; *) x=4;; esac; case 1 in 1) z=a;;& *) z+=b;; esac; run $x $y $z",
     "x=1; (x=2; exit); x=3 true; echo 4 | read x; y=$(x=5; echo $x) ; { z=6; } & run $x $y $z",
-    'declare -A m=([tp]=2 [pp]=4 ["a b"]=1); m[cp]=8; unset "m[pp]"; for k in "${!m[@]}"; do r+=" $k=${m[$k]}"; done; run $r',
+    'declare -A m=([tp]=2 [pp]=4 ["a b"]=1); m[cp]=8; unset "m[pp]"\n'
+    'for k in "${!m[@]}"; do r+=" $k=${m[$k]}"; done; run $r',
     "p=/a/b.c.sh; run ${p##*/} ${p%.*} ${p%%.*} ${p/b/x} ${p//./_} ${p:1:3} ${p: -2} ${#p} ${p^^} ${p/#\\//x}",
-    'IFS=, read -ra d <<< "0,1,,3"; read a b <<EOF\n 1 2 ${#d[@]}\nEOF\nn=b; run "${d[@]}" $a "$b" "${!n}"',
+    'IFS=, read -ra d <<< "0,1,,3"; read a b <<EOF\n 1 2 ${#d[@]}\nEOF\n'
+    'n=b; run "${d[@]}" $a "$b" "${!n}"',
     "n=7; eval \"v$n=\\$((n * 2))\"; export E=1; H=2; bash -c 'run $0 $1 $E $H '$v7 zero one",
     "for ((i = 0; i < 5; i++)); do ((i % 2)) && continue; r+=$i; done; until ((i < 2)); do i=$((i - 2)); done; run $r $i",
     'set -- -t 4 -v rest; while getopts "t:v" o; do r+=$o$OPTARG; done; shift $((OPTIND - 1)); run $r $# $1',

@@ -43,7 +43,8 @@ class Variable:
     def keys(self) -> list[Key]:
         if self.kind != "map":
             return sorted(self.items)
-        return sorted(list(self.items)[::-1], key=lambda key: _bucket(str(key)))  # the newest first in each
+        newest_first = reversed(list(self.items))
+        return sorted(newest_first, key=lambda key: _bucket(str(key)))
 
     @property
     def values(self) -> list[Text]:
