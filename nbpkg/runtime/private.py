@@ -63,6 +63,11 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def call_kernel(operator: Any, key: str, args: Any, kwargs: Any) -> Any:
+    """Runs the kernel that an operator has for one dispatch key, so that a mode sees what it calls."""
+    return operator._op_dk(getattr(DispatchKey, key), *args, **kwargs)
+
+
 def is_traced() -> bool:
     """Returns whether a dispatch mode, a functorch transform or TorchScript's tracer is watching operators."""
     return any(is_on() for is_on in _TRACERS)
