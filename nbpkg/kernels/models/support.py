@@ -1,0 +1,270 @@
+"""Where an NPU would run an operator, read from torch_npu's list of operators without importing it."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from nbpkg.errors import Error, describe
+from nbpkg.runtime import private
+from nbpkg.runtime.files import PathLike, as_path
+
+NATIVE, DECOMPOSED, FALLBACK, UNKNOWN = "native", "decomposed", "cpu fallback", "unknown"
+Call = tuple[Sequence[Any], Mapping[str, Any]]
+
+_LIST, _VERSION = "csrc/aten/npu_native_functions_by_codegen.yaml", "version.py"
+_MAX_BYTES = 8 * 2**20
+_SECTIONS = {  # of the list: the namespace of their operators, and where those run
+    "supported": ("aten", NATIVE),
+    "autograd": ("aten", NATIVE),
+    "custom": ("npu", NATIVE),
+    "tocpu": ("aten", FALLBACK),
+    "unsupported": ("aten", UNKNOWN),
+}
+_COMPOSITES = [  # in the order in which the dispatcher prefers them
+    "CompositeExplicitAutogradNonFunctional",
+    "CompositeExplicitAutograd",
+    "CompositeImplicitAutograd",
+]
+
+# These are listed, but op-plugin's kernel copies to the CPU: always, or on some chips and for some arguments.
+_ALWAYS_ON_THE_CPU = re.compile(r"aten::_embedding_bag_per_sample_weights_backward")
+_AT_TIMES_ON_THE_CPU = re.compile(
+    r"aten::(logit|logit_backward|unfold_backward|_masked_softmax|_fused_adam|scatter_reduce)_?(\..*)?"
+)
+# torch picks these by device, so an NPU is never asked for them.
+_ANOTHER_DEVICES_CHOICE = re.compile(r"aten::.*(mkldnn|cudnn|miopen|_for_cpu|_mps).*")
+# What common composites call, for when there is no call to watch.
+_CALLS = {
+    "_unsafe_view": ["view"],
+    "full_like": ["empty_like", "fill_.Scalar"],
+    "masked_fill.Scalar": ["clone", "masked_fill_.Scalar"],
+    "masked_fill.Tensor": ["clone", "masked_fill_.Tensor"],
+    "mvlgamma": ["lgamma_"],
+    "new_empty": ["empty.memory_format"],
+    "new_full": ["empty.memory_format", "fill_.Scalar"],
+    "new_ones": ["empty.memory_format", "fill_.Scalar"],
+    "new_zeros": ["empty.memory_format", "zero_"],
+    "scalar_tensor": ["empty.memory_format", "fill_.Scalar"],
+    "select_backward": ["zeros", "copy_"],
+    "slice_backward": ["zeros", "copy_"],
+    "zeros_like": ["empty_like", "zero_"],
+}
+
+
+@dataclass(frozen=True)
+class Support:
+    """What one release of torch_npu implements. Operators are named as in a schema: `aten::add.Tensor`."""
+
+    source: str
+    caveat: str
+    listed: Mapping[str, str]
+
+    def of(self, operator: str, call: Call | None = None) -> str:
+        """Returns "native", "decomposed", "cpu fallback" or "unknown".
+
+        Args:
+            operator: As `str` names an overload, such as "aten.addmm.default".
+            call: Its arguments and keywords. Where the name does not tell what the operator is made of, it
+                is run once on copies of them on the CPU, and the operators that it calls decide.
+        """
+        name = _schema_name(operator)
+        answer = self._by_name(name, call)
+        if answer is not None or call is None:
+            return answer or UNKNOWN
+        with private.without_modes(), torch.random.fork_rng(devices=[]), torch.inference_mode():
+            try:
+                with torch.autocast("cpu", enabled=False):
+                    args, kwargs = private.tree_map(_on_the_cpu, (tuple(call[0]), dict(call[1])))
+                    return self._watch(_overload(name), args, kwargs)[0]
+            except Exception:
+                return UNKNOWN
+
+    def _by_name(self, name: str, call: Call | None = None) -> str | None:
+        """Returns None for a composite that has to be run to see what it calls."""
+        if name in self.listed:
+            if _ALWAYS_ON_THE_CPU.fullmatch(name) or (call and _is_scatter_on_the_cpu(name, call)):
+                return FALLBACK
+            return UNKNOWN if _AT_TIMES_ON_THE_CPU.fullmatch(name) else self.listed[name]
+        namespace, _, short = name.partition("::")
+        operator = _overload(name)
+        if operator is None or _ANOTHER_DEVICES_CHOICE.fullmatch(name) or "c10d" in namespace:
+            return UNKNOWN
+        if namespace != "aten":
+            if private.has_kernel(name, "PrivateUse1"):
+                return NATIVE
+            return None if _composite_key(name) else UNKNOWN
+        if _composite_key(name) is None:
+            return FALLBACK if private.has_kernel(name, "CPU") else UNKNOWN
+        if _only_views(operator):
+            return DECOMPOSED
+        parts = [_delegates()[short]] if short in _delegates() else _CALLS.get(short, [])
+        answers = [self._by_name(f"aten::{part}", call if short in _delegates() else None) for part in parts]
+        return _worst(answers) if answers and None not in answers else None
+
+    def _watch(self, operator: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
+        """Runs a composite. Returns where the operators that it calls would run, and its result."""
+        name = _schema_name(str(operator))
+        with _Watcher(self) as watcher:
+            result = private.call_kernel(operator, _composite_key(name) or "", args, kwargs)
+        answers = [answer for _, answer in watcher.seen]
+        if not name.startswith("aten::") and not _computes_with_operators([part for part, _ in watcher.seen]):
+            answers.append(UNKNOWN)
+        return _worst(answers), result
+
+
+class _Watcher(private.TorchDispatchMode):
+    """Notes each operator with where it would run. In inference mode, composites reach it whole."""
+
+    def __init__(self, support: Support) -> None:
+        super().__init__()
+        self.support = support
+        self.seen: list[tuple[Any, str]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = _schema_name(str(func))
+        if "c10d" in name:
+            raise Error("A collective that one rank runs again would wait for ever.")
+        answer = self.support._by_name(name, (args, kwargs))
+        if answer is None:
+            answer, result = self.support._watch(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        self.seen.append((func, answer))
+        return result
+
+
+def _worst(answers: Sequence[str | None]) -> str:
+    return next((answer for answer in (FALLBACK, UNKNOWN) if answer in answers), DECOMPOSED)
+
+
+def _schema_name(operator: str) -> str:
+    return operator.removesuffix(".default").replace(".", "::", 1)
+
+
+def _overload(name: str) -> Any:
+    """Returns the operator, or None if torch's dispatcher has none of that name."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    try:
+        private.has_kernel(name, "CPU")
+        return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def _composite_key(name: str) -> str | None:
+    return next((key for key in _COMPOSITES if private.has_kernel(name, key)), None)
+
+
+def _only_views(operator: Any) -> bool:
+    """Returns whether it changes only sizes and strides. Those like `to` and `reshape` may also copy."""
+    may_copy = _composite_key(_schema_name(str(operator))) == "CompositeImplicitAutograd"
+    return (operator.is_view and not may_copy) or torch.Tag.inplace_view in operator.tags
+
+
+def _computes_with_operators(parts: list[Any]) -> bool:
+    """Returns False where a custom operator may do its work out of sight, as in NumPy or Triton."""
+    takes_outside_values = any(re.match(r"aten\.((new_)?empty|lift_fresh)", str(part)) for part in parts)
+    only_prepares = all(
+        part.is_view or re.match(r"aten\.((new_)?(zeros|ones|full)|clone)", str(part)) for part in parts
+    )
+    return not (takes_outside_values or only_prepares)
+
+
+def _is_scatter_on_the_cpu(name: str, call: Call) -> bool:
+    """Returns whether this is a `scatter_reduce` other than the one that op-plugin has: a plain fp32 sum."""
+    if not re.fullmatch(r"aten::scatter_reduce_?\.two", name) or len(call[0]) < 5:
+        return False
+    args, kwargs = call
+    return not (args[0].dtype == torch.float32 and args[4] == "sum" and kwargs.get("include_self", True))
+
+
+def _on_the_cpu(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone() if value.is_meta else value.detach().to("cpu", copy=True)
+    if isinstance(value, torch.Generator):
+        return torch.Generator()
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+@cache
+def _delegates() -> dict[str, str]:
+    """Returns, for each of torch's structured operators, the `out` form that does its work."""
+    table = Path(torch.__file__).parents[1] / "torchgen/packaged/ATen/native/native_functions.yaml"
+    entries = table.read_text(encoding="utf-8").split("\n- func: ")[1:] if table.is_file() else []
+    return {
+        entry.partition("(")[0]: found[1]
+        for entry in entries
+        if (found := re.search(r"^  structured_delegate: (\S+)", entry, re.MULTILINE))
+    }
+
+
+def read_support(torch_npu: PathLike | None) -> Support | None:
+    """Reads a wheel or an unpacked folder. With None, reads the installed torch_npu, if there is one."""
+    if torch_npu is None:
+        try:
+            spec = find_spec("torch_npu")
+        except ValueError:  # a stand-in among the loaded modules
+            return None
+        if spec is None or spec.origin is None or not spec.submodule_search_locations:
+            return None
+        torch_npu = Path(spec.origin).parent
+    path = as_path(torch_npu)
+    if not path.exists():
+        raise Error(f"{path} does not exist. `torch_npu` is a wheel of torch_npu, or its unpacked folder.")
+    listed = _listed(_member(path, _LIST), path)
+    found = re.search(r"__version__\s*=\s*['\"]((\d+\.\d+)[\w.+]{0,40})['\"]", _member(path, _VERSION))
+    if found is None:
+        raise Error(f"{path} is damaged: its {_VERSION} names no version.")
+    here = ".".join(torch.__version__.split(".")[:2])
+    caveat = "" if found[2] == here else f"it is for torch {found[2]}, and torch {here} chose these operators"
+    return Support(f"torch_npu {found[1]}", caveat, listed)
+
+
+def _member(path: Path, name: str) -> str:
+    """Returns the text of one of the package's files."""
+    try:
+        if path.is_dir():
+            package = path / "torch_npu" if (path / "torch_npu").is_dir() else path
+            with (package / name).open("rb") as file:
+                content = file.read(_MAX_BYTES + 1)
+        elif path.is_file():
+            with zipfile.ZipFile(path) as wheel, wheel.open(f"torch_npu/{name}") as member:
+                content = member.read(_MAX_BYTES + 1)
+        else:
+            raise FileNotFoundError
+    except (KeyError, FileNotFoundError, NotADirectoryError):
+        raise Error(f"{path} is not a wheel or folder of torch_npu 2.7 or later: it has no {name}.") from None
+    except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise Error(f"{path} is not a wheel of torch_npu, or is damaged ({describe(error)}).") from error
+    if len(content) > _MAX_BYTES:
+        raise Error(f"{path} is damaged: its {name} is larger than {_MAX_BYTES // 2**20} MiB.")
+    return content.decode(errors="replace")
+
+
+def _listed(text: str, path: Path) -> dict[str, str]:
+    listed = {}
+    try:
+        sections = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        if not sections["supported"]:
+            raise ValueError("it is empty")
+        for section, (namespace, answer) in _SECTIONS.items():
+            for entry in sections.get(section) or []:
+                fields = {"func": entry} if isinstance(entry, str) else entry
+                is_only_for_sparse = "sparse" in fields and "impl_ns" not in fields
+                if not is_only_for_sparse:
+                    listed[f"{namespace}::{fields['func'].partition('(')[0]}"] = answer
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = describe(error).splitlines()[0]
+        raise Error(f"{path} is damaged: its list of operators cannot be read ({cause}).") from error
+    return listed
