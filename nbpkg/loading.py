@@ -24,7 +24,7 @@ def load(path: PathLike) -> AnyResult:
 
     Args:
         path: A file that `.save` wrote, in this release or an earlier one, or the output of a killed sweep.
-            A `.csv` file is read as the `kernel_details.csv` of Ascend's profiler.
+            A `.csv` file is read as the `kernel_details.csv` or `op_summary_*.csv` of Ascend's profilers.
 
     Returns:
         The result as it was saved: a Profile, Precision, Sweep, Timing, Plan or Audit, or a table of operators.

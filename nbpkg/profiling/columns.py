@@ -124,8 +124,23 @@ class ProfileMeta(Provenance):
     caveats: list[str]  # sentences for the verdict
 
 
+class TraceTime(TypedDict, total=False):
+    """Compute, communication and idle time add up to a trace's length, summed over its devices."""
+
+    devices: int
+    compute_ms: float
+    communication_ms: float  # while nothing computes; all of it where the trace has no start times
+    idle_ms: float  # absent without start times
+    hidden_ms: float  # communication behind compute; absent without start times
+    repeated_rows: int  # left out of the table: the tasks of collectives that have their own rows
+    has_fused_communication: bool
+    stalled: str  # a collective, one call of which is far longer than the others
+    stalled_ms: float
+
+
 class OperatorsMeta(Origin, total=False):
     subject: str  # a block, or a trace's file
+    trace: TraceTime
     point: Point
 
 

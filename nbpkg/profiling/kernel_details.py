@@ -1,4 +1,4 @@
-"""The `kernel_details.csv` that torch_npu.profiler writes, also after a spreadsheet has saved it."""
+"""torch_npu's `kernel_details.csv` and msprof's `op_summary_*.csv`, also as a spreadsheet saves them."""
 
 import csv
 import io
@@ -10,6 +10,7 @@ import pandas as pd
 from nbpkg.errors import Error
 from nbpkg.profiling.columns import OPERATOR_COLUMNS, OperatorsMeta
 from nbpkg.profiling.operators import Operators, summed
+from nbpkg.profiling.trace_time import divide_time, repeats
 from nbpkg.runtime.files import PathLike, as_path, read_text
 from nbpkg.version import __version__
 
@@ -22,25 +23,41 @@ _COLUMNS = {
     "starttimeus": "start",
     "durationus": "duration",
 }
+_MSPROF_COLUMNS = {
+    "opname": "name",
+    "optype": "operator",
+    "tasktype": "core",
+    "taskstarttimeus": "start",
+    "taskdurationus": "duration",
+}
+_HEADINGS = _COLUMNS | _MSPROF_COLUMNS | {"deviceid": "device"}
 _TOTALS = ["", "total", "sum", "grand total", "合计", "总计"]  # what a spreadsheet's last row may be called
 
 
 def load_operators(path: PathLike) -> Operators:
+    kernels = _read_rows(path)
+    repeated = repeats(kernels)
     meta = OperatorsMeta(
         device="npu",
         device_name="as recorded by Ascend's profiler",
         seed=None,
         versions={"nbpkg": __version__},
         subject=as_path(path).name,
+        trace=divide_time(kernels, repeated),
     )
-    return Operators({"table": summed(read_kernels(path))[list(OPERATOR_COLUMNS)]}, meta)
+    return Operators({"table": summed(kernels[~repeated])[list(OPERATOR_COLUMNS)]}, meta)
 
 
 def read_kernels(path: PathLike) -> pd.DataFrame:
-    """Returns a row for each kernel that ran."""
+    """Returns a row for each kernel that ran, and one for each collective."""
+    kernels = _read_rows(path)
+    return kernels[~repeats(kernels)].drop(columns=["name", "device"])
+
+
+def _read_rows(path: PathLike) -> pd.DataFrame:
     text = read_text(path, _MAX_BYTES)
     skipped, separator, names = _header(text[: 2**16], path)
-    wanted = {index: _COLUMNS[name] for index, name in enumerate(names) if name in _COLUMNS}
+    wanted = {index: _HEADINGS[name] for index, name in enumerate(names) if name in _HEADINGS}
     if len(set(wanted.values())) < len(wanted):
         raise Error(f"{path} has two columns of the same name.")
     source = io.BytesIO(text.encode())
@@ -55,6 +72,7 @@ def read_kernels(path: PathLike) -> pd.DataFrame:
     except ValueError as error:
         raise Error(f"{path} is cut short or damaged: {error}") from error
     rows.columns = list(wanted.values())
+    rows = rows.assign(**{name: "" for name in ("core", "device", "start") if name not in rows})
     for name in rows.columns.difference(["start", "duration"]):
         cleaned = {value: value.strip().strip('"').replace("N/A", "") for value in rows[name].unique()}
         rows[name] = rows[name].map(cleaned).astype(str)
@@ -62,10 +80,12 @@ def read_kernels(path: PathLike) -> pd.DataFrame:
         rows.operator.where(rows.operator != "", rows.name) if "operator" in rows else rows.name
     )
     rows = rows[(rows.operator != "") | (rows.duration.str.strip() != "")]
-    if rows.name.str.lower().eq("name").any():  # files joined end to end repeat their header
-        rows = rows[rows.duration.map(_plain) != "durationus"]
+    maybe_headers = rows.duration[rows.name.str.lower().isin(["name", "op name"])]  # of files joined together
+    rows = rows.drop(
+        [row for row, text in maybe_headers.items() if _HEADINGS.get(_plain(text)) == "duration"]
+    )
     is_last = rows.index >= rows.index.max()
-    rows = rows[~(is_last & rows.name.str.lower().isin(_TOTALS))]
+    rows = rows[~(is_last & rows.operator.str.lower().isin(_TOTALS))]
     if rows.empty:
         raise Error(f"{path} has a header, and no kernels.")
     durations = _numbers(rows.duration, separator)
@@ -74,9 +94,22 @@ def read_kernels(path: PathLike) -> pd.DataFrame:
             f"Line {wrong[0] + skipped + 2} of {path} has the duration {rows.duration[wrong[0]]!r:.40}, "
             "which is not a number of microseconds."
         )
-    # A spreadsheet rounds start times to a few digits, so only a fresh trace may be put in order by them.
-    start = pd.to_numeric(rows.start.str.strip(), errors="coerce") if "start" in rows else 0
-    return rows.drop(columns=["name", "duration"]).assign(start=start, time_ms=durations / 1e3)
+    return rows.drop(columns="duration").assign(start=_starts(rows.start, separator), time_ms=durations / 1e3)
+
+
+def _starts(texts: pd.Series, separator: str) -> pd.Series:
+    """Returns microseconds since the first kernel, or NaN throughout if any start is missing or rounded."""
+    unknown = pd.Series(float("nan"), texts.index)
+    texts = texts.str.strip()
+    try:
+        starts = _numbers(texts, separator).astype(float)
+    except Error:
+        return unknown
+    # A spreadsheet writes 1.735E+15, or at best 15 digits, which is to ten microseconds.
+    is_rounded = texts.head(100).str.contains(r"^\d[.,]?\d{0,13}[eE]").any() or (
+        starts.min() >= 1e15 and (starts % 10 == 0).all()
+    )
+    return unknown if is_rounded or not starts.between(0, 1e17).all() else starts - starts.min()
 
 
 def _plain(heading: str) -> str:
@@ -88,10 +121,11 @@ def _header(opening: str, path: PathLike) -> tuple[int, str, list[str]]:
     for number, line in enumerate(opening.split("\n")[:30]):
         for separator in ",;\t|":
             names = [_plain(name) for name in next(csv.reader([line], delimiter=separator), [])]
-            if {"name", "durationus"} <= set(names):
+            if {"name", "duration"} <= {_HEADINGS.get(name) for name in names}:
                 return number, separator, names
     raise Error(
-        f"{path} is not an nbpkg result, nor a kernel_details.csv: it has no header with `Name` and `Duration(us)`."
+        f"{path} is not an nbpkg result, a kernel_details.csv or an op_summary: it has no header with "
+        "`Name` and `Duration(us)`, or with `Op Name` and `Task Duration(us)`."
     )
 
 

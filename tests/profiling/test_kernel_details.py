@@ -70,3 +70,79 @@ def test_what_cannot_be_read_says_why(tmp_path, text, message):
 def test_a_million_rows(tmp_path):
     header, _, rows = TEXT.partition("\n")
     assert load(tmp_path, f"{header}\n{rows * 250_000}").calls.tolist() == [500_000, 250_000, 250_000]
+
+
+MSPROF = "Device_id,Op Name,OP Type,Task Type,Task Start Time(us),Task Duration(us),Task Wait Time(us)\n"
+# Name, type, core, start and duration, in ms. Compute covers 0-5 and 12-14, and communication 4-10.
+STEP = [
+    ("mm1", "MatMulV2", "AI_CORE", 0, 4),
+    ("trans_TransData_1", "TransData", "AI_VECTOR_CORE", 3, 2),
+    ("hcom_allReduce__1_0_1", "hcom_allReduce_", "COMMUNICATION", 4, 3),
+    ("AivKernel", "hcom_allReduce_", "COMMUNICATION", 4, 3),
+    ("allgatherAicpuKernel", "allgatherAicpuKernel", "AI_CPU", 7, 3),
+    ("hcom_allGather__1_1_1", "hcom_allGather_", "HCCL", 8, 2),
+    ("aclnnSort", "Sort", "AI_CPU", 12, 1),
+    ("mm2", "TransposeBatchMatMul", "AI_CORE", 13, 1),
+]
+
+
+def trace(tmp_path, rows, devices=(0,), clock="{:.3f}\t".format):
+    lines = [
+        f"{device},{name},{kind},{core},{clock(1735e12 + 0.5 + start * 1e3)},{ms * 1e3},0\n"
+        for device in devices
+        for name, kind, core, start, ms in rows
+    ]
+    (tmp_path / "op_summary_1.csv").write_text(MSPROF + "".join(lines))
+    return nbpkg.load(tmp_path / "op_summary_1.csv")
+
+
+def test_an_op_summary_reads_as_kernel_details_does(tmp_path):
+    header = MSPROF.strip() + ",Block Dim,Input Shapes\n"
+    assert load(tmp_path, header + TEXT.partition("\n")[2] + header).equals(nbpkg.load(SAMPLE).table)
+
+
+def test_each_moment_counts_once(tmp_path):
+    result = trace(tmp_path, STEP[::-1])
+    assert repr(result) == (
+        "Operators [npu]: Of 14 ms: compute 7 ms (50%), communication 5 ms (36%), idle 2 ms (14%). "
+        "Another 1 ms of communication is hidden behind compute. "
+        "Operators on AI_CPU take 1 ms (7%): Sort. Format conversions take 2 ms (14%): TransData."
+    )
+    times = result.table.set_index("operator").time_ms
+    assert times.filter(regex="hcom|Kernel").to_dict() == {"hcom_allReduce_": 3, "hcom_allGather_": 2}
+    assert nbpkg.load(result.save(tmp_path / "saved.json")) == result
+
+
+def test_a_task_without_its_collective_stays_as_communication(tmp_path):
+    result = trace(tmp_path, [STEP[0], STEP[2], STEP[4]])
+    assert "communication 6 ms" in repr(result) and "AI_CPU" not in repr(result)
+    assert "allgatherAicpuKernel" in set(result.table.operator)
+
+
+def test_devices_do_not_hide_each_other(tmp_path):
+    assert "28 ms, summed over 2 devices: compute 14 ms" in repr(trace(tmp_path, STEP, devices=(0, 1)))
+
+
+@pytest.mark.parametrize("clock", ["{:.5E}".format, "{:.0f}".format, lambda _: "N/A"])
+def test_rounded_start_times_give_no_idle_time(tmp_path, clock):
+    verdict = repr(trace(tmp_path, STEP, clock=clock))
+    assert "compute 8 ms (62%), communication 5 ms (38%). Idle time and overlap are unknown" in verdict
+
+
+def test_a_wait_for_a_peer_is_not_called_the_slowest_kernel(tmp_path):
+    result = trace(tmp_path, [*STEP, ("hcom_broadcast__1_2_1", "hcom_broadcast_", "HCCL", 14, 86)])
+    assert "hcom_broadcast_ lasts 86 ms (86%), and probably waits for another rank" in repr(result)
+    assert "that computes is MatMulV2" in result._repr_html_()
+    legend = [text.get_text() for text in result.plot().get_legend().get_texts()]
+    assert legend == ["compute", "communication", "format conversion", "on AI_CPU"]
+
+
+def test_what_the_trace_cannot_show_is_said(tmp_path):
+    verdict = repr(trace(tmp_path, [("MatmulAllReduce", "N/A", "N/A", 0, 1)]))
+    assert "time on AI_CPU is unknown" in verdict and "fuse communication with compute" in verdict
+
+
+def test_a_trace_saved_without_its_times_still_opens(tmp_path):
+    result = nbpkg.load(SAMPLE)
+    del result.meta["trace"]
+    assert "MatMulV2 takes 80%" in nbpkg.load(result.save(tmp_path / "old.json"))._repr_html_()
