@@ -1,23 +1,27 @@
 """`nbpkg.precision`. docs/precision.md explains the method."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from difflib import get_close_matches
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import nn
 
-from nbpkg.errors import Error, describe
+from nbpkg.errors import Error
+from nbpkg.numerics.comparing import compare, recorded_part, refuse_another_start
 from nbpkg.numerics.dtypes import coarsest, dtypes_of
 from nbpkg.numerics.following import rounds_whole_numbers
 from nbpkg.numerics.judging import Finding, judge
+from nbpkg.numerics.parts import blaming, lies_in, read_part, refuse_split_layers
 from nbpkg.numerics.recording import Recording, Trial, record
 from nbpkg.numerics.reference import refer, shake
 from nbpkg.numerics.repeating import Repeats, blames_anywhere
 from nbpkg.numerics.result import Precision, PrecisionMeta
+from nbpkg.numerics.saved import opened
 from nbpkg.numerics.taps import LOSS
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime import devices
+from nbpkg.runtime.files import PathLike
 from nbpkg.stepping.autocast import choose_autocast
 from nbpkg.stepping.batch import Inputs, read_batch
 from nbpkg.stepping.loan import borrowed
@@ -29,7 +33,7 @@ def precision(
     model: nn.Module | Sequence[nn.Module],
     inputs: Inputs,
     *,
-    reference: nn.Module | None = None,
+    reference: nn.Module | PathLike | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     loss: Loss | None = None,
@@ -41,7 +45,8 @@ def precision(
     Args:
         model: It runs in training mode with dropout off, and is left as it was found.
         inputs: A dict of its keyword arguments, or a tuple, a list or one tensor for its positional ones.
-        reference: A model to trust instead, with the same weights and module names.
+        reference: A model to trust instead, with the same weights and module names. Or the path of a
+            file from `record`, made with the same weights and batch, to compare with another machine.
         device: The device under test. By default `NBPKG_DEVICE`, else npu, cuda or cpu.
         dtype: What to cast the model to, as `model.to` would. By default it is not cast.
         loss: A function of the model's output, or a criterion whose target is the last of `inputs`.
@@ -59,29 +64,50 @@ def precision(
         >>> nbpkg.precision(model, torch.randn(4, 8)).first_failure.module
         '1'
     """
-    tested = as_module(model)
-    trusted = tested if reference is None else as_module(reference)
+    tested, is_recorded = as_module(model), isinstance(reference, str | os.PathLike)
+    trusted = tested if reference is None or is_recorded else as_module(reference)
     chosen = devices.choose_device(device)
     cast = None if dtype is None else devices.choose_dtype(dtype, chosen)
     objective, batch = Objective(loss), read_batch(inputs, tested, loss)
-    mixed, part = choose_autocast(autocast, chosen), _read_part(modules, tested)
-    paths = [path for path, _ in tested.named_modules() if _lies_in(path, part)]
-    unmatched = _unmatched(paths, trusted)
-    if missing := [path for path in part if path in unmatched]:
-        raise Error(f"The reference has no module {missing[0]!r}.")
+    mixed, part = choose_autocast(autocast, chosen), read_part(modules, tested)
+    own_paths = [path for path, _ in tested.named_modules()]
 
-    with borrowed(tested, chosen, cast, beside=[loss], whole=True, keep_weights=False) as loan:
-        _refuse_split_layers(tested)
+    with ExitStack() as stack:
+        saved = stack.enter_context(opened(reference)) if isinstance(reference, str | os.PathLike) else None
+        if saved:
+            part = recorded_part(saved, None if modules is None else part, own_paths)
+        known = set(saved.recording.paths if saved else dict(trusted.named_modules()))
+        unmatched = [path for path in own_paths if lies_in(path, part) and path not in known]
+        if missing := [path for path in part if path in unmatched]:
+            raise Error(f"The reference has no module {missing[0]!r}.")
+        # A module that the reference lacks counts as its caller's code. A recording is followed at all its edges.
+        recording = Recording(
+            [path for path in own_paths if path in known and (saved or lies_in(path, part))]
+        )
+
+        loan = stack.enter_context(
+            borrowed(tested, chosen, cast, beside=[loss], whole=True, keep_weights=False)
+        )
+        refuse_split_layers(tested)
         kept_in = devices.choose_dtype(cast or coarsest(dtypes_of(tested.parameters())), chosen)
-        trial = Trial(loan, batch.placed(chosen, cast), objective, mixed)
-        with _blaming("The model"):
-            recording = record(trial, [path for path in paths if path not in unmatched])
-            repeats = Repeats(trial, recording)
-        with _blaming("On the CPU in float64, the reference"):
-            findings = _compare(trial, trusted, recording)
-        with _blaming("The model"):
+        trial, lead = Trial(loan, batch.placed(chosen, cast), objective, mixed), None
+        if saved:
+            refuse_another_start(trial, saved)
+            lead = saved.recording
+        with blaming("The model"):
+            recording = record(trial, recording, lead)
+            repeats = Repeats(trial, recording, lead)
+        if saved:
+            findings = compare(trial, recording, saved)
+        else:
+            with blaming("On the CPU in float64, the reference"):
+                findings = _compare(trial, trusted, recording)
+        with blaming("The model"):
             unsteady = repeats.review(findings)
 
+    if saved:
+        findings = [finding for finding in findings if lies_in(finding.place.module, part)]
+        recording.never_called = [path for path in recording.never_called if lies_in(path, part)]
     for name, tensor in batch.tensors().items():
         if cast and rounds_whole_numbers(tensor, cast):
             recording.left_out.append(
@@ -92,9 +118,9 @@ def precision(
     meta: PrecisionMeta = {
         **provenance(chosen, 0),
         "model": name_of(tested),
-        "reference": name_of(trusted),
+        "reference": saved.origin["model"] if saved else name_of(trusted),
         "dtype": devices.dtype_name(kept_in),
-        "autocast": " and ".join(sorted(map(devices.dtype_name, recording.autocasts))) or None,
+        "autocast": recording.autocast_names(),
         "loss": objective.name,
         "modules": None if "" in part else part,
         "never_called": recording.never_called,
@@ -102,6 +128,8 @@ def precision(
         "unsteady": unsteady,
         "left_out": recording.left_out,
     }
+    if saved:
+        meta["recording"] = saved.origin
     return Precision._from_rows([finding.row() for finding in findings], meta)
 
 
@@ -126,49 +154,3 @@ def _compare(trial: Trial, trusted: nn.Module, recording: Recording) -> list[Fin
             shake(trial, recording, reference, sign=-1)
             findings = judge(recording, reference)
     return findings
-
-
-def _read_part(modules: str | Sequence[str] | None, model: nn.Module) -> list[str]:
-    """Returns the paths that `modules` names, each as the model first lists its module."""
-    if modules is None:
-        return [""]
-    part = [modules] if isinstance(modules, str) else modules
-    if not isinstance(part, list | tuple) or not part or not all(isinstance(path, str) for path in part):
-        raise Error("`modules` must be a module's path, such as 'model.layers.0', or a list of paths.")
-    known = dict(model.named_modules(remove_duplicate=False))
-    for path in part:
-        if path not in known:
-            near = get_close_matches(path, known, n=5, cutoff=0)
-            raise Error(
-                f"The model has no module {path!r}. The nearest are: {', '.join(filter(None, near))}."
-            )
-    first_names = {module: path for path, module in model.named_modules()}
-    return [first_names[known[path]] for path in part]
-
-
-def _lies_in(path: str, part: list[str]) -> bool:
-    return any(outer in ("", path) or path.startswith(f"{outer}.") for outer in part)
-
-
-def _unmatched(paths: list[str], trusted: nn.Module) -> list[str]:
-    """Returns the paths that the reference lacks. Their code counts as their callers'."""
-    known = dict(trusted.named_modules())
-    return [path for path in paths if path not in known]
-
-
-def _refuse_split_layers(model: nn.Module) -> None:
-    sizes = ("tensor_model_parallel_size", "context_parallel_size", "expert_model_parallel_size")
-    configs = [vars(module).get("config") for module in model.modules()]
-    split = any((getattr(config, size, 1) or 1) > 1 for config in configs for size in sizes)
-    if split or any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
-        raise Error("A model whose layers are split over ranks cannot be checked. Build it on one rank.")
-
-
-@contextmanager
-def _blaming(who: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, Error):
-            raise
-        raise Error(f"{who} fails on these inputs, with {describe(error)}") from error

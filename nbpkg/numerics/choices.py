@@ -1,6 +1,6 @@
 """What a step draws by chance or decides by a hair, taped in one run so that another can do the same."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.private import TorchDispatchMode
 from nbpkg.stepping.tensors import tensors_in
 
-Tape = dict[Hashable, list[Tensor]]
+Tape = MutableMapping[Hashable, list[Tensor]]
 Tie = Callable[[str], float]  # for a module, the relative difference that rounding alone can make
 
 _LAYERS = ("attention", "rnn", "lstm", "gru")  # torch calls these random for their dropout, which is off
@@ -37,6 +37,7 @@ class Draws(TorchDispatchMode):
         super().__init__()
         self.taps, self.earlier = taps, earlier
         self.tape: Tape = {}
+        self.serials: set[Hashable] = set()  # of the draws themselves
         self._drawn = WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,7 +52,10 @@ class Draws(TorchDispatchMode):
             made.append(args[1])  # backward reads the slopes from there
         self._drawn.update(dict.fromkeys(made))
         if made and not func.is_view and name not in _COPIES:
-            self._tape(self.taps.serial(name, tuple(made[0].shape)), made)
+            serial = self.taps.serial(name, tuple(made[0].shape))
+            self._tape(serial, made)
+            if draws:
+                self.serials.add(serial)
         return result
 
     def _tape(self, serial: Hashable, made: list[Tensor]) -> None:
@@ -98,7 +102,7 @@ class Picks(TorchDispatchMode):
                 if near:
                     indices.copy_(earlier)
                     for each in values:
-                        each.copy_(theirs)
+                        each.copy_(torch.where(own == theirs, each, theirs))  # a wrong value stays wrong
         return result
 
 

@@ -17,6 +17,7 @@ from nbpkg.stepping.tensors import tensors_in
 
 HALVES = (torch.float16, torch.bfloat16)
 MARGIN = 4  # how many roundings a sound module may err by
+MASKED = -3e4  # a mask holds its dtype's lowest number, and float16's is the highest of those
 _ACCUMULATION = 2**-19  # long sums in float32 lose more than one rounding
 
 Row = tuple[str, str]  # a module and a direction
@@ -117,6 +118,10 @@ class Dtypes(TorchFunctionMode):
             found = found.union(self._own(module, "backward"))
             found = found.union(*(self._own(each, "forward") for each in self.takers[module]))
         return coarsest(found or self._weights(module))
+
+    def tie_dtype(self, module: str) -> torch.dtype:
+        """Returns the coarsest dtype that a module's scores may have been through so far."""
+        return coarsest({self.of(module, "forward"), *self._rights[module], *self._weights(module)})
 
     def hidden(self, module: str) -> torch.dtype | None:
         """Returns a dtype that a module's forward used with no right to, if it is coarser than its own."""

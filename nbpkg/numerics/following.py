@@ -10,12 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nbpkg.numerics.dtypes import HALVES, is_inexact, unit
+from nbpkg.numerics.dtypes import HALVES, MASKED, is_inexact, unit
 from nbpkg.numerics.recording import Recording
 from nbpkg.numerics.sketch import real, sketch
 from nbpkg.numerics.taps import OUTSIDE, Place
-
-MASKED = -3e4  # a mask holds its dtype's lowest number, and float16's is the highest of those
 
 
 @dataclass
@@ -58,7 +56,7 @@ class Follower:
                 return value
             recorded = torch.zeros(value.shape, dtype=value.dtype)  # this gradient never came
         if place not in self._measures and place.module != OUTSIDE:
-            self._measures[place] = _measure(value.detach().clone().cpu(), recorded)
+            self._measures[place] = measure(value.detach().clone().cpu(), recorded)
         return self.give(place, recorded, value)
 
     def accumulate(self, place: Place, gradient: Tensor) -> None:
@@ -69,11 +67,11 @@ class Follower:
         for place, gradient in self._gradients.items():
             if f"{place.module}.{place.tensor}".lstrip(".") in self.recording.trained:
                 recorded = self.recording.values.get(place, torch.zeros_like(gradient))
-                self._measures[place] = _measure(gradient, recorded, masks=False)
+                self._measures[place] = measure(gradient, recorded, masks=False)
         return self._measures
 
 
-def _measure(own: Tensor, recorded: Tensor, masks: bool = True) -> Measure:
+def measure(own: Tensor, recorded: Tensor, masks: bool = True) -> Measure:
     if not is_inexact(recorded):
         differs = (own != recorded).double()
         return Measure(float(differs.sum()), differs.numel(), sketch(differs), finite=True, counted=True)

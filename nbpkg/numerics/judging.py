@@ -15,6 +15,7 @@ from nbpkg.numerics.taps import OUTSIDE, Place, unobserved
 from nbpkg.runtime.devices import dtype_name
 
 _WRONG = "it errs by more than the dtype allows"
+_DIFFERS = "it differs from the recording by more than the two dtypes explain"
 _FLOAT64_DUST = 1e-10  # what is left, at most, of a sum that is zero on paper
 
 
@@ -95,6 +96,10 @@ def _blame_buffer(findings: list[Finding], module: str, buffer: Rounded) -> None
             )
 
 
+def _smallest(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+
+
 def _is_finite(value: torch.Tensor) -> bool:
     """Minus infinity counts as finite, since masks hold it."""
     return not is_inexact(value) or bool((real(value).double() < math.inf).all())
@@ -115,24 +120,29 @@ class _Rule:
 
     def weigh(self, place: Place) -> Finding:
         dtype, exact = self.recording.dtype(place.module, place.direction), self.reference.exact[place]
+        sides = [dtype]
+        if theirs := self.reference.dtypes.get((place.module, place.direction)):
+            sides.append(theirs)
+        dtype = coarsest(sides)
+        together = math.hypot(*map(unit, sides)) / unit(dtype)  # two sides' errors are independent
         if (buffer := self.reference.rounded.get(place.module)) and buffer.known:
             dtype = coarsest([dtype, buffer.dtype])
         rounding, moved = unit(dtype), self.reference.moved.get(place, math.inf)
         scale = self._scale(place, rounding)
         size = scale if exact.size <= _FLOAT64_DUST * scale else exact.size
-        allowed = MARGIN * (rounding * size + moved) + self._for_row_sums(place, rounding)
+        allowed = together * (MARGIN * (rounding * size + moved) + self._for_row_sums(place, rounding))
         if buffer:  # a buffer may cost what a weight would
             allowed += MARGIN * rounding * scale
         if self._count(place) == 1:  # a lone number's error does not average out
             allowed *= 3
-        info = torch.finfo(dtype)
-        underflow = info.smallest_normal * info.eps * math.sqrt(self._count(place))
+        narrowest = max(sides, key=_smallest) if theirs else dtype
+        underflow = _smallest(narrowest) * math.sqrt(self._count(place))
         widest = math.sqrt(rounding) * scale  # half of the dtype's digits
 
         hidden = self.recording.hidden.get(place.module)
         status, reason, limit = "pass", "", min(allowed + underflow, widest)
         if not exact.gap <= allowed + underflow or exact.gap == math.inf:
-            status, reason, limit = "fail", _WRONG, allowed + underflow
+            status, reason, limit = "fail", _DIFFERS if theirs else _WRONG, allowed + underflow
             if place.direction == "forward" and (givers := self.recording.givers.get(place.module)):
                 others = ", ".join(giver or "the model" for giver in givers[:3])
                 reason += f", or else that of {others} does, whose tensors reach it inside an object"
@@ -148,7 +158,7 @@ class _Rule:
             status, limit = "inconclusive", allowed + underflow
             reason = "its error is large, yet rounding alone could cause it; a finer dtype would tell"
             if exact.gap > allowed:
-                reason = f"its values underflow {dtype_name(dtype)}; a scaled `loss=` may lift them"
+                reason = f"its values underflow {dtype_name(narrowest)}; a scaled `loss=` may lift them"
         scale = scale if 0 < scale < math.inf else 1
         return Finding(place, dtype, status, reason, exact.gap / scale, limit / scale, scale)
 

@@ -1,7 +1,8 @@
 """The step under test, kept as plain data on the host. Nothing here judges it."""
 
 import math
-from collections.abc import Hashable, Iterator
+import zlib
+from collections.abc import Hashable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
@@ -10,11 +11,11 @@ from torch import Tensor, nn
 
 from nbpkg.numerics.choices import Draws, Exports, Picks, Tape, Tie
 from nbpkg.numerics.dropout import WithoutDropout
-from nbpkg.numerics.dtypes import MARGIN, Dtypes, Row, coarsest, unit
+from nbpkg.numerics.dtypes import MARGIN, MASKED, Dtypes, Row, coarsest, unit
 from nbpkg.numerics.taps import LOSS, OUTSIDE, Place, Taps
 from nbpkg.numerics.widening import FillingGaps
 from nbpkg.runtime import private
-from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.devices import CPU, dtype_name
 from nbpkg.runtime.megatron import stand_in as megatron
 from nbpkg.runtime.randomness import seed_everything
 from nbpkg.stepping.batch import Batch
@@ -28,10 +29,11 @@ class Recording:
     """All that a reference needs in order to follow a step, and a judge in order to weigh it."""
 
     paths: list[str]  # the modules whose edges were tapped
-    values: dict[Place, Tensor] = field(default_factory=dict)  # in the order of the step
+    values: MutableMapping[Place, Tensor] = field(default_factory=dict)  # in the order of the step
     sketched: dict[Place, int] = field(default_factory=dict)  # parameters' gradients, with their lengths
     attached: set[Hashable] = field(default_factory=set)  # the edges at which a gradient is expected
     draws: Tape = field(default_factory=dict)
+    drawn: set[Hashable] = field(default_factory=set)  # the serials of the draws themselves
     picks: Tape = field(default_factory=dict)
     dtypes: dict[Row, torch.dtype] = field(default_factory=dict)  # what each row is computed in
     hidden: dict[str, torch.dtype] = field(default_factory=dict)  # by module, a cast that nothing asked for
@@ -42,11 +44,16 @@ class Recording:
     trained: set[str] = field(default_factory=set)
     row_sums: set[tuple[str, str]] = field(default_factory=set)  # parameters whose gradient adds up rows
     autocasts: set[torch.dtype] = field(default_factory=set)
+    settings: dict[str, int] = field(default_factory=dict)  # by module, a checksum of how it was called
+    narrowed: dict[Place, torch.dtype] = field(default_factory=dict)  # what was rounded as it was fed in
     never_called: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # sentences on what was not run as in training
 
     def dtype(self, module: str, direction: str = "forward") -> torch.dtype:
         return self.dtypes.get((module, direction)) or coarsest(self.dtypes.values())
+
+    def autocast_names(self) -> str | None:
+        return " and ".join(sorted(map(dtype_name, self.autocasts))) or None
 
     def tie(self, module: str) -> float:
         """Returns the relative difference between two of a module's scores that rounding alone can make."""
@@ -82,18 +89,27 @@ class Trial:
             taps.step(batch, self.objective, self.loan.device, self.autocast)
 
 
-def record(trial: Trial, paths: list[str]) -> Recording:
-    """Runs the step under test, and copies to the host whatever crosses the edges of these modules."""
-    model, recorder = trial.loan.model, _Recorder(trial, paths)
-    recording, taps, dtypes = recorder.recording, recorder.taps, recorder.dtypes
+def record(trial: Trial, recording: Recording, lead: Recording | None = None) -> Recording:
+    """Runs the step under test, and fills an empty recording with whatever crosses the edges of its modules.
+
+    With a `lead`, the step goes on from each edge with that one's value, and takes its draws and close choices.
+    """
+    model, recorder = trial.loan.model, _Recorder(trial, recording, lead)
+    paths, taps, dtypes = recording.paths, recorder.taps, recorder.dtypes
     recording.stored = {name: tensor.dtype for name, tensor in tensors_of(model).items()}
     recording.trained = {name for name, tensor in tensors_of(model).items() if tensor.requires_grad}
 
     batch, filling, draws = trial.batch.converted(torch.clone), FillingGaps(), Draws(taps)
+    draws.tape, draws.earlier = recording.draws, lead.draws if lead else None
     with trial.rewound(), private.noting_compiled_code() as compiled, filling, draws, dtypes.watching():
-        trial.step(taps, batch, recording.picks)
+        if lead:
+            trial.step(taps, batch, lead.picks, lambda module: max(lead.tie(module), recorder.tie(module)))
+        else:
+            trial.step(taps, batch, recording.picks)
 
-    recording.draws, recording.autocasts = draws.tape, dtypes.autocasts
+    recording.drawn, recording.autocasts = draws.serials, dtypes.autocasts
+    for path, calls in taps.past.items():
+        recording.settings[path] = zlib.crc32("".join(call.settings for call in calls).encode())
     for path in [*paths, LOSS]:
         for direction in ("forward", "backward"):
             recording.dtypes[path, direction] = dtypes.of(path, direction)
@@ -113,9 +129,29 @@ def record(trial: Trial, paths: list[str]) -> Recording:
     return recording
 
 
+def fed(recorded: Tensor | None, own: Tensor) -> Tensor:
+    """Returns another step's value in the dtype, the layout and the place of this one's. NaN is not passed on."""
+    if recorded is None or own.layout != torch.strided:
+        return own
+    if recorded.is_floating_point() and own.is_floating_point():
+        if not (usable := recorded.float() < math.inf).all():
+            recorded = torch.where(usable, recorded.double(), own.detach().cpu().double())
+        recorded = narrow(recorded, own.dtype)
+    return torch.empty_like(own).copy_(recorded.to(own.dtype))
+
+
+def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns a tensor in `dtype`, where a mask's huge negative number stays finite."""
+    cast = tensor.to(dtype)
+    if torch.finfo(dtype).min <= torch.finfo(tensor.dtype).min:
+        return cast
+    return cast.masked_fill((tensor <= MASKED) & tensor.isfinite() & cast.isinf(), torch.finfo(dtype).min)
+
+
 class _Recorder:
-    def __init__(self, trial: Trial, paths: list[str]) -> None:
-        self.recording, self.taps = Recording(paths), Taps(trial.loan.model, paths, self)
+    def __init__(self, trial: Trial, recording: Recording, lead: Recording | None) -> None:
+        self.recording, self.lead = recording, lead
+        self.taps = Taps(trial.loan.model, recording.paths, self)
         self.dtypes = Dtypes(self.taps, trial.loan.device)
         self._last = torch.empty(0)
 
@@ -128,7 +164,11 @@ class _Recorder:
             if not _is_same(copy, self._last):  # what one module returns, the next is often given
                 self._last = copy
             self.recording.values[place] = self._last
-        return value
+        return fed(self.lead.values.get(place), value) if self.lead else value
+
+    def tie(self, module: str) -> float:
+        """Returns what `Recording.tie` will, as far as the step has shown the module's dtype."""
+        return 2 * MARGIN * unit(self.dtypes.tie_dtype(module))
 
     def accumulate(self, place: Place, gradient: Tensor) -> None:
         self.recording.values[place] = self.recording.values.get(place, 0) + gradient

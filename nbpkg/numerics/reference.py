@@ -2,16 +2,16 @@
 
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from nbpkg.numerics.choices import Draws
-from nbpkg.numerics.dtypes import HALVES, is_inexact, unit
-from nbpkg.numerics.following import MASKED, Follower, Give, Measures
-from nbpkg.numerics.recording import Recording, Trial
+from nbpkg.numerics.dtypes import HALVES, MASKED, Row, is_inexact, unit
+from nbpkg.numerics.following import Follower, Give, Measures
+from nbpkg.numerics.recording import Recording, Trial, narrow
 from nbpkg.numerics.sketch import real
 from nbpkg.numerics.taps import OUTSIDE, Place, Taps, unobserved
 from nbpkg.numerics.widening import ExactConstants, InFloat64, Underlying, Widened, on_the_host, shaken, wide
@@ -38,6 +38,7 @@ class Reference:
     exact: Measures
     moved: dict[Place, float]  # how far one rounding of a module's inputs and weights moves each value
     rounded: dict[str, Rounded]  # by module
+    dtypes: dict[Row, torch.dtype] = field(default_factory=dict)  # its own, if it is no run in float64
 
 
 def refer(trial: Trial, recording: Recording) -> Reference:
@@ -54,6 +55,8 @@ def shake(trial: Trial, recording: Recording, reference: Reference, sign: int) -
     """Moves all that each module is given by up to a rounding, and notes the furthest that its results go."""
 
     def give(place: Place, recorded: Tensor, own: Tensor) -> Tensor:
+        if recording.narrowed.get(place) == torch.float16:  # an underflow costs more than one rounding
+            recorded = narrow(recorded, torch.float16)
         if place.taker == OUTSIDE or _is_whole(recorded):
             return wide(recorded).clone()
         by = sign * unit(recording.dtype(place.taker, place.direction))

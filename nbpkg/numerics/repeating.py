@@ -5,11 +5,12 @@ import random
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from nbpkg.numerics.choices import Draws, Tape
 from nbpkg.numerics.following import Follower, Measures
 from nbpkg.numerics.judging import Finding
-from nbpkg.numerics.recording import Recording, Trial
+from nbpkg.numerics.recording import Recording, Trial, fed
 from nbpkg.numerics.taps import Place, Taps
 from nbpkg.numerics.widening import FillingGaps
 from nbpkg.runtime import ranks
@@ -21,16 +22,16 @@ _MORE_TRIES = 2  # before a module is blamed, since two runs may agree by luck
 class Repeats:
     """Further runs of the step under test. The first is made at once, straight after the recording."""
 
-    def __init__(self, trial: Trial, recording: Recording) -> None:
-        self.trial, self.recording = trial, recording
+    def __init__(self, trial: Trial, recording: Recording, lead: Recording | None = None) -> None:
+        self.trial, self.recording, self.lead = trial, recording, lead
         before = _generator_states(trial)
-        self._runs = [_repeat(trial, recording)]
+        self._runs = [repeat(trial, recording, lead)]
         self._generator_moves = _generator_states(trial) != before
 
     def review(self, findings: list[Finding]) -> str | None:
         """Returns how the model strays from itself, if it does, and then takes back the blame in `findings`."""
         if blames_anywhere(findings):
-            self._runs += [_repeat(self.trial, self.recording) for _ in range(_MORE_TRIES)]
+            self._runs += [repeat(self.trial, self.recording, self.lead) for _ in range(_MORE_TRIES)]
         how = self._how(findings)
         for finding in findings:
             if how and finding.status in ("fail", "inconclusive"):
@@ -51,12 +52,19 @@ def blames_anywhere(findings: list[Finding]) -> bool:
     return any(ranks.gather(any(finding.status == "fail" for finding in findings)))
 
 
-def _repeat(trial: Trial, recording: Recording) -> tuple[Measures, Tape]:
+def repeat(trial: Trial, recording: Recording, lead: Recording | None = None) -> tuple[Measures, Tape]:
     """Runs the step under test again. Returns how it differs from the recording, and what it drew."""
-    follower = Follower(recording, lambda place, recorded, own: recorded.to(own, copy=True))
+
+    def give(place: Place, recorded: Tensor, own: Tensor) -> Tensor:
+        return fed(lead.values.get(place), own) if lead else recorded.to(own, copy=True)
+
+    def tie(module: str) -> float:
+        return max(side.tie(module) for side in (recording, lead or recording))
+
+    follower = Follower(recording, give)
     taps, batch = Taps(trial.loan.model, recording.paths, follower), trial.batch.converted(torch.clone)
-    with trial.rewound(), FillingGaps(), Draws(taps) as draws:
-        trial.step(taps, batch, recording.picks, recording.tie)
+    with trial.rewound(), FillingGaps(), Draws(taps, lead.draws if lead else None) as draws:
+        trial.step(taps, batch, (lead or recording).picks, tie)
     return follower.finish(), draws.tape
 
 

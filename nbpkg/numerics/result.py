@@ -42,7 +42,21 @@ class PrecisionRow(TypedDict):
     reason: str
 
 
-class PrecisionMeta(Provenance):
+class Recorded(Provenance):
+    """Where and how a recording was made."""
+
+    model: str
+    dtype: str
+    autocast: str | None
+    loss: str
+    modules: list[str] | None
+
+
+class _Compared(TypedDict, total=False):
+    recording: Recorded  # only if the reference was one
+
+
+class PrecisionMeta(Provenance, _Compared):
     """A file from an earlier version has only the first three of these keys."""
 
     model: str
@@ -141,9 +155,10 @@ class Precision(Result):
         return ["module", "direction"]
 
     def _dtypes(self) -> str:
-        if autocast := self.meta.get("autocast"):
-            return f"{self.meta['dtype']} under {autocast} autocast"
-        return self.meta["dtype"]
+        own = _worded(self.meta)
+        if there := self.meta.get("recording"):
+            return f"{own}, against a recording from {there['device']} in {_worded(there)}"
+        return own
 
     def _verdict(self) -> tuple[str, bool]:
         sentences = [f"{self.meta['model']} in {self._dtypes()}: {self._outcome()}.", *self._limits()]
@@ -163,8 +178,13 @@ class Precision(Result):
             return f"cannot tell for {rows}. The first is the {first.direction} of {first.module}: {first.reason}"
         if "left_out" not in self.meta:
             return "no module that ran in eval mode exceeded its allowance"
+        if self.meta.get("recording"):
+            agrees = "agrees with it, within what the two dtypes explain"
+            if part := self.meta["modules"]:
+                return f"only {listed(part)} was compared, and all of it that ran {agrees}"
+            return f"every module that ran {agrees}"
         if part := self.meta["modules"]:
-            return f"only {_listed(part)} was checked, and all of it that ran is within what its dtype allows"
+            return f"only {listed(part)} was checked, and all of it that ran is within what its dtype allows"
         return "every module that ran is within what its dtype allows"
 
     def _limits(self) -> list[str]:
@@ -176,13 +196,13 @@ class Precision(Result):
             ]
         sentences = [f"The loss is {meta['loss']}."]
         if meta["modules"] and not self.ok:
-            sentences.append(f"Only {_listed(meta['modules'])} was checked.")
+            sentences.append(f"Only {listed(meta['modules'])} was checked.")
         if "backward" not in set(self.table.direction):
             sentences.append("Backward was not checked: no gradient arrives.")
         if meta["never_called"]:
-            sentences.append(f"Never called, and so not checked: {_listed(meta['never_called'])}.")
+            sentences.append(f"Never called, and so not checked: {listed(meta['never_called'])}.")
         if meta["unmatched"]:
-            sentences.append(f"Not in the reference, and so with no rows: {_listed(meta['unmatched'])}.")
+            sentences.append(f"Not in the reference, and so with no rows: {listed(meta['unmatched'])}.")
         if not self.failures.empty and not self.undecided.empty:
             sentences.append(f"{display.plural(len(self.undecided), 'more row')} could not be judged.")
         return sentences + meta["left_out"]
@@ -197,6 +217,12 @@ class Precision(Result):
         return [display.table(shown, ["error", "allowed", "ratio", "tensor"], limit=8)] if len(shown) else []
 
 
-def _listed(paths: list[str]) -> str:
+def _worded(meta: PrecisionMeta | Recorded) -> str:
+    if autocast := meta.get("autocast"):
+        return f"{meta['dtype']} under {autocast} autocast"
+    return meta["dtype"]
+
+
+def listed(paths: list[str], between: str = ", ") -> str:
     more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
-    return ", ".join(paths[:3]) + more
+    return between.join(paths[:3]) + more

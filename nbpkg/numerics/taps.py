@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from nbpkg.numerics.plain import plain_values
 from nbpkg.numerics.sketch import real, sketch
 from nbpkg.numerics.twins import Convert, call_with_twins
 from nbpkg.runtime.private import is_transformed, without_function_modes, without_modes
@@ -54,6 +55,7 @@ class _Past:
 
     caller: str
     fingerprint: float
+    settings: str  # its mode, and its arguments that are not tensors
     repeats: int = 0
 
 
@@ -139,7 +141,7 @@ class Taps:
             is_transformed()
         ):  # under vmap a module's tensors cannot be read, so it counts as its caller's code
             return run(*args, **kwargs)
-        number = self._number(path, _fingerprint((args, kwargs)))
+        number = self._number(path, args, kwargs)
         caller = self.past[path][number].caller
         self._calls.append(_Call(path, number))
         try:
@@ -149,11 +151,13 @@ class Taps:
         finally:
             self._calls.pop()
 
-    def _number(self, path: str, fingerprint: float) -> int:
+    def _number(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         """Returns which of a module's calls this is. A recomputation is the call that had the same inputs."""
-        past = self.past[path]
+        past, fingerprint = self.past[path], _fingerprint((args, kwargs))
         if not (self.in_backward and past):
-            past.append(_Past(self.running, fingerprint))
+            plain = sorted(plain_values(args, kwargs).items())
+            settings = repr((self.modules[path].training, plain)) if path in self.modules else ""
+            past.append(_Past(self.running, fingerprint, settings))
             return len(past) - 1
         latest_first = reversed(range(len(past)))
         number = min(latest_first, key=lambda n: (abs(past[n].fingerprint - fingerprint), past[n].repeats))

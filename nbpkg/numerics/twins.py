@@ -19,7 +19,8 @@ def call_with_twins(
 ) -> Any:
     """Returns the result of a call whose tensors go through `inward` on their way in, and `outward` out.
 
-    What the call writes to an argument, or adds to a list or a dict among them, still reaches the caller.
+    What the call writes to an argument, or adds to a list or a dict among them, still reaches the caller. An
+    argument that was written to counts as a result.
     """
     given, returned = _Twins(inward), _Twins(outward)
     args, kwargs = _mapped(given.twin, (args, dict(kwargs)), in_place=True)
@@ -29,7 +30,7 @@ def call_with_twins(
         _mapped(given.original, (args, kwargs), in_place=True)
     for original, twin in given.pairs.values():
         if twin._version > given.versions[id(twin)] and not (original.is_leaf and original.requires_grad):
-            original.copy_(returned.pairs[id(twin)][1] if id(twin) in returned.pairs else twin)
+            original.copy_(returned.twin(twin))
     return result
 
 

@@ -1,0 +1,245 @@
+"""Judging a step on this device by a recording from another. docs/recordings.md explains the method."""
+
+import zlib
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbpkg.errors import Error, describe
+from nbpkg.numerics.choices import Draws
+from nbpkg.numerics.dtypes import MARGIN, MASKED, Row, coarsest, is_inexact, unit
+from nbpkg.numerics.fingerprints import fingerprints, other_batch, other_weights
+from nbpkg.numerics.following import Follower, Measures, measure
+from nbpkg.numerics.judging import Finding, judge
+from nbpkg.numerics.parts import lies_in
+from nbpkg.numerics.plain import OBJECT
+from nbpkg.numerics.recording import Recording, Trial, fed
+from nbpkg.numerics.reference import Reference, refer, shake
+from nbpkg.numerics.repeating import blames_anywhere
+from nbpkg.numerics.result import listed
+from nbpkg.numerics.saved import Saved
+from nbpkg.numerics.taps import OUTSIDE, Place, Taps, unobserved
+from nbpkg.numerics.widening import FillingGaps, shaken, wide
+
+_NOISE = 1e-6  # what rounding leaves in float64, at most, as a share of what it leaves in float32
+
+
+def recorded_part(saved: Saved, part: list[str] | None, known: list[str]) -> list[str]:
+    """Returns the modules to compare, which are by default all that were recorded."""
+    held = saved.origin["modules"] or [""]
+    for path in part or []:
+        if not lies_in(path, held):
+            raise Error(f"The recording holds only {', '.join(held)}, and not all of {path or 'the model'}.")
+    for path in held:
+        if path not in known:
+            near = ", ".join(filter(None, get_close_matches(path, known, n=3, cutoff=0)))
+            raise Error(f"The recording is of {path}, which this model lacks. The nearest are: {near}.")
+    return part or held
+
+
+def refuse_another_start(trial: Trial, saved: Saved) -> None:
+    """Raises unless the weights and the batch are those that were recorded."""
+    here, sentences = fingerprints(trial.loan.model, trial.batch), []
+    if found := other_weights(here, saved.fingerprints):
+        sentences.append(f"The recording was made with other weights: {listed(found, '; ')}.")
+    if found := other_batch(here, saved.fingerprints):
+        sentences.append(f"The recording was made with another batch: {listed(found, '; ')}.")
+    if sentences:
+        advice = (
+            "Nothing was compared. Copy them from one machine to the other: a seed may not give the same."
+        )
+        raise Error(" ".join([*sentences, advice]))
+
+
+def compare(trial: Trial, here: Recording, saved: Saved) -> list[Finding]:
+    """Returns the findings on a step that was fed from `saved`, and adds to its `left_out`."""
+    there = saved.recording
+    _count_casts(here, there)
+    both = _in_both_dtypes(here, there)
+    here.hidden = {
+        module: dtype for module, dtype in here.hidden.items() if unit(dtype) > unit(both.dtype(module))
+    }
+    measures = _measures(here, there)
+    here.left_out += _limits(trial, here, saved)
+    try:
+        float64 = refer(trial, both)
+    except Exception as error:
+        float64 = Reference({}, {}, {})
+        here.left_out.append(
+            f"The model does not run on the CPU in float64 ({describe(error).splitlines()[0]}), so no module "
+            "was allowed more than a few roundings."
+        )
+    for place, exact in float64.exact.items():
+        if place.direction == "backward" and place in measures and exact.size < _NOISE * measures[place].size:
+            measures[place].size = exact.size  # it is zero on paper, and the recording holds only rounding
+    rounded = {  # a buffer that both sides round alike makes no difference between them
+        module: buffer
+        for module, buffer in float64.rounded.items()
+        if len({side.stored.get(f"{module}.{buffer.name}".lstrip(".")) for side in (here, there)}) > 1
+    }
+
+    def judged(moved: dict[Place, float]) -> list[Finding]:
+        known = dict.fromkeys(measures, 0.0) | moved | float64.moved
+        return judge(here, Reference(measures, known, rounded, there.dtypes))
+
+    findings = judged({})
+    if blames_anywhere(findings):
+        if float64.exact:  # a kink, such as a maximum's, may lie on the other side
+            shake(trial, both, float64, sign=-1)
+            findings = judged({})
+        if blames_anywhere([finding for finding in findings if finding.place not in float64.moved]):
+            _spare_the_sensitive(findings, judged(_moved_on_the_device(trial, here, both)))
+    for finding in findings:
+        _explain(finding, here, saved, float64)
+    return findings + _only_recorded(here, there)
+
+
+def _count_casts(here: Recording, there: Recording) -> None:
+    """Has a module judged by the dtype that its inputs or weights were rounded to, even if it works in a finer."""
+
+    def coarsen(side: Recording, row: Row, dtype: torch.dtype) -> None:
+        if row in side.dtypes:
+            side.dtypes[row] = coarsest([side.dtypes[row], dtype])
+
+    for place, value in here.values.items():
+        if value.is_floating_point() and place in there.values and place not in here.sketched:
+            theirs = there.values[place]
+            if not torch.equal(theirs.to(value.dtype).to(theirs.dtype), theirs):
+                here.narrowed[place] = value.dtype
+                for direction in {place.direction, "backward"}:
+                    coarsen(here, (place.taker, direction), value.dtype)
+    for name in here.trained | {name for name in here.stored if name.endswith(("weight", "bias"))}:
+        for side, other in [(here, there), (there, here)]:
+            dtype = side.stored.get(name, torch.int64)
+            if dtype.is_floating_point and dtype != other.stored.get(name):
+                for direction in ("forward", "backward"):
+                    coarsen(side, (name.rpartition(".")[0], direction), dtype)
+
+
+def _in_both_dtypes(here: Recording, there: Recording) -> Recording:
+    """Returns the recorded step as float64 is to follow it, to learn how far the two dtypes move each result."""
+    dtypes = {row: coarsest([dtype, there.dtypes.get(row, dtype)]) for row, dtype in here.dtypes.items()}
+    stored = dict(here.stored)
+    for name, dtype in there.stored.items():
+        if name in stored and dtype.is_floating_point and stored[name].is_floating_point:
+            stored[name] = coarsest([stored[name], dtype])
+    return replace(
+        there, paths=here.paths, dtypes=dtypes, stored=stored, trained=here.trained, narrowed=here.narrowed
+    )
+
+
+@unobserved()
+def _measures(here: Recording, there: Recording) -> Measures:
+    """Measures each recorded value against this step's. A gradient that came on one side only is zero on the other."""
+    found = {}
+    for place in dict.fromkeys([*there.values, *here.values]):
+        own, theirs = here.values.get(place), there.values.get(place)
+        if place.module == OUTSIDE:
+            continue
+        if own is None or theirs is None:
+            lacking = here if own is None else there
+            if place.direction == "forward" or not _is_reached(place, lacking):
+                continue
+            own = torch.zeros_like(there.values[place]) if own is None else own
+            theirs = torch.zeros_like(own) if theirs is None else theirs
+        if theirs.dtype == torch.float16 and own.dtype != torch.float16:  # its masks have a smaller number
+            theirs = torch.where((theirs <= MASKED) & (own < -1e30), own.float(), theirs.float())
+        found[place] = measure(theirs, own, masks=place not in here.sketched and place not in there.sketched)
+    return found
+
+
+def _is_reached(place: Place, side: Recording) -> bool:
+    """Returns whether a step expects this gradient. If not, the cause lies upstream, and shows there."""
+    ahead = place.edge in side.attached or place.edge[0] in side.stored  # type: ignore[index]
+    return ahead and (place.module, "backward") in side.dtypes
+
+
+def _only_recorded(here: Recording, there: Recording) -> list[Finding]:
+    reason = "the recording has this tensor, and this step does not compute it"
+    return [
+        Finding(place, there.dtype(place.module, place.direction), "unchecked", reason)
+        for place in there.values
+        if place.module != OUTSIDE and place not in here.values
+        if place.direction == "forward" or not _is_reached(place, here)
+    ]
+
+
+def _moved_on_the_device(trial: Trial, here: Recording, both: Recording) -> dict[Place, float]:
+    """Returns how far results move here when inputs are shaken. It can excuse a module, but earns no pass."""
+
+    def give(place: Place, _: Tensor, own: Tensor) -> Tensor:
+        recorded = both.values.get(place)
+        if recorded is not None and is_inexact(recorded):
+            by = 2 * unit(both.dtype(place.taker, place.direction))
+            recorded = shaken(wide(recorded), by, zlib.crc32(repr(place).encode()))
+        return fed(recorded, own)
+
+    follower = Follower(here, give)
+    taps = Taps(trial.loan.model, here.paths, follower)
+    with trial.rewound(), FillingGaps(), Draws(taps, both.draws):
+        trial.step(taps, trial.batch.converted(torch.clone), both.picks, both.tie)
+    return {place: each.gap for place, each in follower.finish().items()}
+
+
+def _spare_the_sensitive(findings: list[Finding], lenient: list[Finding]) -> None:
+    failing = {finding.place for finding in lenient if finding.status == "fail"}
+    for finding in findings:
+        if finding.status == "fail" and finding.place not in failing:
+            finding.status = "inconclusive"
+            finding.reason = (
+                "it differs from the recording, and only a run in float64 could tell rounding from a fault"
+            )
+
+
+def _explain(finding: Finding, here: Recording, saved: Saved, float64: Reference) -> None:
+    """Takes back the blame that chance explains, and adds what else differs to the rest."""
+    if finding.status != "fail":
+        return
+    place, there = finding.place, saved.recording
+    if place.module in _drawing(here.drawn ^ there.drawn):
+        finding.status, finding.reason = (
+            "inconclusive",
+            "its random numbers are not drawn as they were recorded",
+        )
+    elif MARGIN * saved.strays.get(place, 0) >= finding.error * finding.scale > 0:
+        finding.status, finding.reason = "inconclusive", "it did not repeat itself where it was recorded"
+    elif place.module in _otherwise_called(here, there):
+        finding.reason += ", but its mode or its arguments other than tensors are not the recorded ones"
+    elif place in float64.exact and float64.exact[place].gap > finding.allowed * finding.scale:
+        finding.reason += (
+            "; the recording also differs from this model in float64 on the CPU, so either the code differs "
+            "or the fault is on the recorded side"
+        )
+
+
+def _drawing(serials: set[Any]) -> set[str]:
+    return {serial[0] for serial in serials} - {OUTSIDE}
+
+
+def _otherwise_called(here: Recording, there: Recording) -> list[str]:
+    return [
+        path for path, settings in here.settings.items() if there.settings.get(path, settings) != settings
+    ]
+
+
+def _limits(trial: Trial, here: Recording, saved: Saved) -> list[str]:
+    """Returns sentences on what the comparison does not cover."""
+
+    def names(paths: list[str]) -> str:
+        return listed([path or "the model" for path in paths])
+
+    there, sentences = saved.recording, ["Dropout was off on both sides."]
+    if drawing := sorted(_drawing(here.drawn | there.drawn)):
+        sentences.append(
+            f"Random numbers were taken from the recording, and not checked, in {names(drawing)}."
+        )
+    if called := _otherwise_called(here, there):
+        sentences.append(f"Called otherwise than recorded, apart from tensors: {names(called)}.")
+    if objects := [name for name, text in saved.fingerprints["arguments"].items() if text == OBJECT]:
+        sentences.append(f"Objects in the batch were not compared: {listed(objects)}.")
+    if trial.objective.name != saved.origin["loss"]:
+        sentences.append(f"The recorded loss was {saved.origin['loss']}.")
+    return sentences + [f"In the recording: {each}" for each in there.left_out if each not in here.left_out]

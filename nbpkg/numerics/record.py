@@ -1,0 +1,112 @@
+"""`nbpkg.record`. docs/recordings.md explains it."""
+
+import tempfile
+from collections.abc import Sequence
+from numbers import Real
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from nbpkg.errors import Error
+from nbpkg.numerics.dtypes import coarsest, dtypes_of
+from nbpkg.numerics.fingerprints import fingerprints
+from nbpkg.numerics.parts import blaming, lies_in, read_part, refuse_split_layers
+from nbpkg.numerics.recording import Recording, Trial
+from nbpkg.numerics.recording import record as record_step
+from nbpkg.numerics.repeating import repeat
+from nbpkg.numerics.result import Recorded
+from nbpkg.numerics.saved import Saved, on_shelf, refuse_other_files, write
+from nbpkg.numerics.shelf import Shelf, TooLarge
+from nbpkg.numerics.taps import OUTSIDE
+from nbpkg.results.provenance import provenance
+from nbpkg.runtime import devices
+from nbpkg.runtime.files import PathLike, as_path, check_writable, replacing
+from nbpkg.stepping.autocast import choose_autocast
+from nbpkg.stepping.batch import Inputs, read_batch
+from nbpkg.stepping.loan import borrowed
+from nbpkg.stepping.loss import Loss, Objective
+from nbpkg.stepping.wrappers import as_module, name_of
+
+
+def record(
+    model: nn.Module | Sequence[nn.Module],
+    inputs: Inputs,
+    path: PathLike,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    loss: Loss | None = None,
+    autocast: str | torch.dtype | None = None,
+    modules: str | Sequence[str] | None = None,
+    max_gib: float = 2.0,
+) -> Path:
+    """Writes one step's values and gradients at every module's edge, for `precision` on another machine.
+
+    Args:
+        model: It runs in training mode with dropout off, and is left as it was found.
+        inputs: A dict of its keyword arguments, or a tuple, a list or one tensor for its positional ones.
+        path: The safetensors file to write. It holds the batch, and of the weights only fingerprints.
+        device: The device to record on. By default `NBPKG_DEVICE`, else npu, cuda or cpu.
+        dtype: What to cast the model to, as `model.to` would. By default it is not cast.
+        loss: A function of the model's output, or a criterion whose target is the last of `inputs`.
+        autocast: "bfloat16" or "float16". By default, that of an autocast which is on already.
+        modules: The path of a module to record with all that it holds, or a list of paths. By default, all.
+        max_gib: The most that the file may take. A step that needs more is an error, and nothing is written.
+
+    Returns:
+        The file's path, to pass as `precision(model, inputs, reference=path)`.
+
+    Example:
+        >>> import tempfile
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()), torch.randn(4, 8)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = nbpkg.record(model, x, f"{folder}/step.safetensors")
+        ...     nbpkg.precision(model, x, reference=path, dtype="bfloat16").ok
+        True
+    """
+    if isinstance(max_gib, bool) or not isinstance(max_gib, Real) or not max_gib > 0:
+        raise Error(f"`max_gib` must be a number above 0. Got {max_gib!r}.")
+    tested, chosen = as_module(model), devices.choose_device(device)
+    cast = None if dtype is None else devices.choose_dtype(dtype, chosen)
+    objective, batch = Objective(loss), read_batch(inputs, tested, loss)
+    mixed, part = choose_autocast(autocast, chosen), read_part(modules, tested)
+    paths = [name for name, _ in tested.named_modules() if lies_in(name, part)]
+    check_writable(path)
+    refuse_other_files(path)
+
+    with replacing(path) as draft, tempfile.TemporaryFile(dir=draft.parent) as spool:
+        shelf = Shelf(spool, max_gib * 2**30)
+        recording = on_shelf(paths, shelf)
+        try:
+            with borrowed(tested, chosen, cast, beside=[loss], whole=True, keep_weights=False) as loan:
+                refuse_split_layers(tested)
+                kept_in = devices.choose_dtype(cast or coarsest(dtypes_of(tested.parameters())), chosen)
+                trial = Trial(loan, batch.placed(chosen, cast), objective, mixed)
+                prints = fingerprints(tested, trial.batch)
+                with blaming("The model"):
+                    record_step(trial, recording)
+                    again, _ = repeat(trial, recording)
+            if all(place.module == OUTSIDE for place in recording.values):
+                raise Error(f"Nothing was recorded: this step never calls {', '.join(part)}.")
+            origin: Recorded = {
+                **provenance(chosen, 0),
+                "model": name_of(tested),
+                "dtype": devices.dtype_name(kept_in),
+                "autocast": recording.autocast_names(),
+                "loss": objective.name,
+                "modules": None if "" in part else part,
+            }
+            strays = {place: measure.gap for place, measure in again.items()}
+            write(Saved(recording, origin, prints, strays), shelf, draft)
+        except TooLarge:
+            raise Error(
+                f"The recording would exceed max_gib={max_gib:g}{_how_far(recording)}, so nothing was written. "
+                "Record a part with `modules=`, shorten the batch, or raise `max_gib`."
+            ) from None
+    return as_path(path)
+
+
+def _how_far(recording: Recording) -> str:
+    places = [place for place in recording.values if place.module != OUTSIDE]
+    return f" after the {places[-1].direction} of {places[-1].module or 'the model'}" if places else ""

@@ -1,0 +1,62 @@
+"""Models for the two ends of a recording, some with a fault that only an NPU shows."""
+
+from argparse import ArgumentParser
+
+import torch
+from torch import nn
+
+from nbpkg.cli import recordings
+
+
+def command(words):
+    """Runs `nbpkg record …` or `nbpkg precision …`, and returns its exit code."""
+    parser = ArgumentParser()
+    getattr(recordings, f"{words[0]}_arguments")(parser)
+    return getattr(recordings, words[0])(parser.parse_args(words[1:]))
+
+
+class Skewed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, ahead, back):
+        ctx.back = back
+        return x * ahead
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.back, None, None
+
+
+def skew(module, ahead=1.0, back=1.0, only_on=None):
+    """Plants a fault: the module's output, or the gradient that it passes back, is off by a factor."""
+
+    def hook(_, args, output):
+        return Skewed.apply(output, ahead, back) if only_on in (None, output.device.type) else output
+
+    return module.register_forward_hook(hook)
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x * (torch.rand_like(x) + 0.5)
+
+
+def sound():
+    """Its numbers come from a formula, so that they are the same with every torch."""
+    layers = [nn.Embedding(12, 8), nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Dropout(0.5), Noise()]
+    model = nn.Sequential(*layers, nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 3))
+    for index, parameter in enumerate(model.parameters()):
+        steps = torch.arange(parameter.numel()).view(parameter.shape) + index
+        parameter.data = (steps * steps * 37 % 101 - 50) / 71
+    return model, torch.arange(10).view(2, 5)
+
+
+def wrong_forward():
+    model, inputs = sound()
+    skew(model[5], ahead=1.001, only_on="npu")
+    return model, inputs
+
+
+def wrong_backward():
+    model, inputs = sound()
+    skew(model[6], back=1.2, only_on="npu")
+    return model, inputs
