@@ -10,6 +10,7 @@ from nbpkg.errors import Unsupported as Unsupported
 from nbpkg.examples.catalogue import example as example
 from nbpkg.extraction.extract import extract as extract
 from nbpkg.kernels.golden.cache import golden_data_cache as golden_data_cache
+from nbpkg.kernels.models.sweep import sweep_model as sweep_model
 from nbpkg.kernels.ops.group_points.operator import AdsGroupPoints as AdsGroupPoints
 from nbpkg.kernels.ops.group_points.operator import group_points as group_points
 from nbpkg.kernels.ops.scatter_max import scatter_max as scatter_max
@@ -23,6 +24,7 @@ from nbpkg.kernels.timing import time_kernel as time_kernel
 from nbpkg.kernels.timing_result import Timing as Timing
 from nbpkg.loading import load as load
 from nbpkg.numerics.check import precision as precision
+from nbpkg.numerics.record import record as record
 from nbpkg.numerics.result import Precision as Precision
 from nbpkg.optimizer.audit import audit as audit
 from nbpkg.optimizer.config import load_config as load_config

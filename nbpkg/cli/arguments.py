@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import nbpkg
-from nbpkg.cli import commands
+from nbpkg.cli import commands, recordings
 from nbpkg.errors import Error
 from nbpkg.results.literals import typed_value
 
@@ -102,7 +102,10 @@ def _plan_arguments(parser: argparse.ArgumentParser) -> None:
 def _sweep_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     _add_device(parser)
-    add("kernel", help="a built-in's name, or MODULE:NAME of a Kernel")
+    add("kernel", help="a built-in's name or MODULE:NAME of a Kernel; or a model, named as for `profile`")
+    add("--dtype", help="for a model: what to cast it to")
+    add("--autocast", metavar="DTYPE", help="for a model: that of an autocast round its step")
+    add("--torch-npu", metavar="WHEEL", help="for a model: where to read which operators an NPU has")
     add(
         "-o", "--out", default="sweep.json", help="where to keep the rows as they finish (default sweep.json)"
     )
@@ -140,7 +143,16 @@ def _parser() -> argparse.ArgumentParser:
     _plan_arguments(
         command(commands.plan, "rank parallel strategies; the exit code is 1 unless one is known to fit")
     )
-    _sweep_arguments(command(commands.sweep, "check an operator; the exit code is 1 unless it is accepted"))
+    recordings.record_arguments(command(recordings.record, "write one step's values at each module's edge"))
+    recordings.precision_arguments(
+        command(recordings.precision, "find the first module that goes wrong; the exit code is 1 if one does")
+    )
+    _sweep_arguments(
+        command(
+            commands.sweep,
+            "check an operator, or each that a model calls; the exit code is 1 unless it is accepted",
+        )
+    )
     return parser
 
 

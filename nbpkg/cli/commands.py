@@ -28,30 +28,61 @@ def report(args: Namespace) -> int:
 
 
 def sweep(args: Namespace) -> int:
-    from nbpkg.cli.naming import name_or_object
+    from nbpkg.cli.naming import kernel_or_model
     from nbpkg.runtime import ranks
 
     with ranks.joined(args.device) as device:
-        result = nbpkg.sweep(
-            name_or_object(args.kernel),
-            implementation=name_or_object(args.implementation),
-            grid=dict(args.grid) or None,
-            device=device,
-            seed=args.seed,
-            accumulate=args.accumulate,
-            rules=args.rules,
-            deterministic=args.deterministic,
-            isolate=args.isolate,
-            timeout=args.timeout,
-            resume=args.resume,
-            out=args.out,
-        )
+        options = {name: getattr(args, name) for name in ("seed", "accumulate", "isolate", "timeout")}
+        subject = kernel_or_model(args.kernel)
+        sweep_of = _sweep_of_a_model if isinstance(subject, tuple) else _sweep_of_a_kernel
+        result = sweep_of(subject, args, device=device, **options)
         if ranks.index() != 0:
             return 0
         print(f"Saved {as_path(args.out)}")
     result.assert_ok()
     print(result)
     return 0
+
+
+def _refuse_options(args: Namespace, names: tuple[str, ...], subject: str) -> None:
+    if given := [name for name in names if getattr(args, name)]:
+        raise Error(f"--{given[0].replace('_', '-')} is not for the sweep of a {subject}.")
+
+
+def _sweep_of_a_kernel(kernel: Any, args: Namespace, **options: Any) -> Any:
+    from nbpkg.cli.naming import name_or_object
+
+    _refuse_options(args, ("dtype", "autocast", "torch_npu"), "kernel")
+    return nbpkg.sweep(
+        kernel,
+        implementation=name_or_object(args.implementation),
+        grid=dict(args.grid) or None,
+        rules=args.rules,
+        deterministic=args.deterministic,
+        resume=args.resume,
+        out=args.out,
+        **options,
+    )
+
+
+def _sweep_of_a_model(subject: Any, args: Namespace, **options: Any) -> Any:
+    from nbpkg.runtime import ranks
+
+    _refuse_options(args, ("implementation", "grid", "rules", "deterministic", "resume"), "model")
+    if ranks.index() == 0:
+        _check_output(args.out, args.torch_npu)
+    model, inputs = subject
+    result = nbpkg.sweep_model(
+        model,
+        inputs() if callable(inputs) else inputs,
+        dtype=args.dtype,
+        autocast=args.autocast,
+        torch_npu=args.torch_npu,
+        **options,
+    )
+    if ranks.index() == 0:
+        result.save(args.out)
+    return result
 
 
 def profile(args: Namespace) -> int:

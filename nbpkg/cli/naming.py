@@ -9,6 +9,8 @@ from torch import nn
 
 from nbpkg.errors import Error, describe
 from nbpkg.examples.catalogue import NAMES, example
+from nbpkg.kernels.record import Kernel
+from nbpkg.kernels.request import BUILT_IN
 
 
 def find_object(name: str) -> Any:
@@ -39,7 +41,22 @@ def named_model(name: str) -> tuple[nn.Module, Any]:
         from nbpkg.examples.pretrained import open_model  # which needs transformers
 
         return open_model(name)
-    found = find_object(name)
+    return _as_a_model(name, find_object(name))
+
+
+def kernel_or_model(name: str) -> Any:
+    """Returns a Kernel or its name, or else what `named_model` does."""
+    if ":" in name and not Path(name).is_dir():
+        found = find_object(name)
+        return found if isinstance(found, Kernel | str) else _as_a_model(name, found)
+    return (
+        named_model(name)
+        if name not in BUILT_IN and (name in NAMES or "/" in name or Path(name).is_dir())
+        else name
+    )
+
+
+def _as_a_model(name: str, found: Any) -> tuple[nn.Module, Any]:
     if callable(found) and not isinstance(found, nn.Module):
         found = found()
     if not isinstance(found, tuple | list) or len(found) != 2:

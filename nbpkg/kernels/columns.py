@@ -13,6 +13,11 @@ COLUMNS = {
     "deterministic": "boolean",
     "message": "str",
 }
+NOT_JUDGED = "not judged: "  # how the message of a model's call begins, if nothing could judge it
+HALF_SUMS = "only as exact as a sum in half precision"
+# What the sweep of a model has in place of a kernel's axes, and those of them that tell its rows apart.
+CALL_COLUMNS = ["operator", "module", "shapes", "dtype", "direction", "calls", "npu", "arguments"]
+CALL_AXES = ["operator", "shapes", "dtype", "direction", "arguments"]
 MEASURES = ("error", "allowed", "ratio")
 
 

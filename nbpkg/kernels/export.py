@@ -62,7 +62,7 @@ def export(request: SweepRequest, point: Mapping[str, Any], folder: PathLike) ->
         "case": subject,
         "found": f"{row.status}: {without_paths(row.message)}",
         "found_with": provenance(checker.device, checker.seed),
-        "implementation": _importable_name(checker.implementation),
+        "implementation": checker.importable_name or _importable_name(checker.implementation),
         "device": checker.device.type,
         "deterministic": checker.deterministic,
         **call,

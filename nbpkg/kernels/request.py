@@ -47,6 +47,14 @@ def _choose_backend(kernel: Kernel, name: str | None, device: torch.device) -> s
     return backend
 
 
+def check_settings(seed: int, accumulate: str, timeout: float) -> None:
+    check_count("seed", seed, least=0)
+    if accumulate not in ("float32", "input"):
+        raise Error(f"`accumulate` cannot be {accumulate!r}. {suggest(accumulate, ['float32', 'input'])}")
+    if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
+        raise Error(f"`timeout` must be a positive number of seconds. Got {timeout!r}.")
+
+
 @dataclass
 class SweepRequest:
     """The validated arguments of `sweep`, apart from its grid. A Sweep keeps them, to replay a case."""
@@ -64,21 +72,17 @@ class SweepRequest:
         *,
         seed: int,
         accumulate: str,
-        rules: Sequence[str],
-        deterministic: bool,
-        isolate: bool,
-        timeout: float,
+        rules: Sequence[str] = (),
+        deterministic: bool = False,
+        isolate: bool = False,
+        timeout: float = 300,
     ) -> "SweepRequest":
         built_in = isinstance(kernel, str)
         kernel, device = find_kernel(kernel), choose_device(device)
-        check_count("seed", seed, least=0)
-        if accumulate not in ("float32", "input"):
-            raise Error(f"`accumulate` cannot be {accumulate!r}. {suggest(accumulate, ['float32', 'input'])}")
+        check_settings(seed, accumulate, timeout)
         rules = [rules] if isinstance(rules, str) else list(rules)
         if unknown := [rule for rule in rules if rule not in RULES]:
             raise Error(f"There is no rule {unknown[0]!r}. {suggest(unknown[0], RULES)}")
-        if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
-            raise Error(f"`timeout` must be a positive number of seconds. Got {timeout!r}.")
         backend = None
         if not callable(implementation):
             backend = _choose_backend(kernel, implementation, device)

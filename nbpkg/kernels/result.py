@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from html import escape
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
 import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.kernels import changes, journal, views
-from nbpkg.kernels.columns import COLUMNS, EMPTY, MEASURES, STATUSES, measure_columns
+from nbpkg.kernels.columns import CALL_COLUMNS, COLUMNS, EMPTY, MEASURES, STATUSES, measure_columns
 from nbpkg.kernels.explain import common_ground
+from nbpkg.kernels.models import verdict as of_a_model
 from nbpkg.results import display, store
 from nbpkg.results.base import Result, typed_table
 from nbpkg.results.origin import Provenance
@@ -21,13 +22,27 @@ if TYPE_CHECKING:
     import torch
     from matplotlib.axes import Axes
 
+    from nbpkg.kernels.models.judging import Calls
     from nbpkg.kernels.record import Function, Kernel
     from nbpkg.kernels.replay import Replay
     from nbpkg.kernels.request import SweepRequest
     from nbpkg.results.explorer import Explorer
 
 
-class SweepMeta(Provenance):
+class AboutAModel(TypedDict):
+    """What only the sweep of a model has."""
+
+    torch_npu: str | None  # what the `npu` column was read from
+    stopped: str  # the error at which the step stopped, if it did
+    own_reference: list[str]  # custom operators that nothing judges but their own code
+    left_out: list[str]
+
+
+class _OfAModel(TypedDict, total=False):
+    model: AboutAModel
+
+
+class SweepMeta(Provenance, _OfAModel):
     """What a sweep checked, and how."""
 
     kernel: str
@@ -55,6 +70,7 @@ class Sweep(Result):
     _columns: ClassVar = {"table": COLUMNS | dict.fromkeys(MEASURES, "float64")}
     _compared = ("status", "max_abs_err", "time_ms")
     _request: "SweepRequest | None" = None  # None once it has been saved and loaded
+    _calls: "Calls | None" = None  # in its place, for a model
     meta: SweepMeta
 
     @classmethod
@@ -63,7 +79,9 @@ class Sweep(Result):
     ) -> "Sweep":
         measures = dict.fromkeys(measure_columns(meta["axes"]).values(), "float64")
         columns = COLUMNS | measures | dict.fromkeys(meta["rules"], "str")
-        result = cls({"table": typed_table(rows, meta["axes"], columns)}, meta)
+        result = cls(
+            {"table": typed_table(rows, CALL_COLUMNS if "model" in meta else meta["axes"], columns)}, meta
+        )
         result._request = request
         return result
 
@@ -93,6 +111,9 @@ class Sweep(Result):
             real = (rows.status == "pass") & (rows.message != EMPTY)
             if not real.any():
                 found.append(direction)
+            if (
+                not real.any() or "model" in self.meta
+            ):  # whose verdict names each operator that it cannot tell of
                 continue
             ran = rows.status != "unsupported"
             passes = real[ran].groupby(rows["dtype"][ran], sort=False).any()
@@ -129,6 +150,8 @@ class Sweep(Result):
         """
         from nbpkg.kernels.replay import replay
 
+        if "model" in self.meta:
+            return replay(self._of_a_call(case, implementation, device), {}, shrink=False)
         return replay(self._asked(implementation, kernel, device), self._point(case), shrink)
 
     def export(
@@ -155,6 +178,8 @@ class Sweep(Result):
         """
         from nbpkg.kernels.export import export
 
+        if "model" in self.meta:
+            return export(self._of_a_call(case, implementation, device), {}, folder)
         return export(self._asked(implementation, kernel, device), self._point(case), folder)
 
     def compare(self, other: Result) -> pd.DataFrame:
@@ -186,6 +211,29 @@ class Sweep(Result):
                 implementation = implementation or request.backend or request.checker.implementation
             request = request_from(self.meta, kernel, implementation, device or self.meta["device"])
         return request
+
+    def _of_a_call(
+        self, case: Any, implementation: "str | Function | None", device: "str | torch.device | None"
+    ) -> "SweepRequest":
+        """Returns the request to check one of a model's calls again."""
+        from nbpkg.kernels.request import SweepRequest
+        from nbpkg.runtime.devices import choose_device
+
+        point = self._point(case)
+        rows = self.table.index[(self.table[list(point)] == pd.Series(point, dtype=object)).all(axis=1)]
+        if self._calls is None:
+            raise Error(
+                "A saved sweep of a model holds no tensors. Run `sweep_model` again to replay or export a call."
+            )
+        if not len(rows) or rows[0] not in self._calls.calls:
+            raise Error("This process holds no such call." if len(rows) else f"No call has {point}.")
+        if why_not := self._calls.calls[rows[0]].not_judged:
+            raise Error(f"That call cannot be made again: {why_not}.")
+        if isinstance(implementation, str):
+            raise Error("A model's call has no back ends. Pass a function as `implementation`.")
+        checker = self._calls.checker(rows[0], implementation)
+        checker.device = choose_device(device or checker.device)
+        return SweepRequest(checker, None, self.meta["timeout"])
 
     def _point(self, case: Any) -> dict[str, Any]:
         """Returns the axis values that the argument of `replay` stands for."""
@@ -228,6 +276,8 @@ class Sweep(Result):
         return list(self.meta["axes"])
 
     def _verdict(self) -> tuple[str, bool]:
+        if "model" in self.meta:
+            return of_a_model.verdict(self)
         counts = self.table.status.value_counts()
         subject = self.meta["kernel"]
         if not self.meta["backend"]:
@@ -257,7 +307,7 @@ class Sweep(Result):
         remarks = []
         if varying := int((~self.table.deterministic).sum()):
             remarks.append(f"Not deterministic in {display.plural(varying, 'case')}.")
-        for status in ("inconclusive", "unsupported"):
+        for status in ("inconclusive", "unsupported") if "model" not in self.meta else ():
             for reason, count in (
                 self.table.message[self.table.status == status].value_counts().head(3).items()
             ):
@@ -271,6 +321,8 @@ class Sweep(Result):
         if len(failures):
             measures = measure_columns(self.meta["axes"]).values()
             parts += [views.case_table(self, failures, ["status", *rules, *measures, "message"])]
+        if "model" in self.meta:
+            parts.append(views.calls_to_mind(self))
         for rule in rules:
             missed = ((self.table.status == "fail") & self.table[rule].isin(["pass", "warning"])).sum()
             alarms = ((self.table.status == "pass") & (self.table[rule] == "fail")).sum()

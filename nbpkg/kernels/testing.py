@@ -55,7 +55,6 @@ def sweep_tests(
         device,
         seed=seed,
         accumulate=accumulate,
-        rules=(),
         deterministic=deterministic,
         isolate=isolate,
         timeout=timeout,

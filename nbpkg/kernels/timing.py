@@ -79,17 +79,7 @@ def time_kernel(
     check_count("warmup", warmup, least=0)
     record = find_kernel(kernel)
     checkers = {
-        name: SweepRequest.of(
-            kernel,
-            implementation,
-            device,
-            seed=seed,
-            accumulate=accumulate,
-            rules=(),
-            deterministic=False,
-            isolate=False,
-            timeout=1,
-        ).checker
+        name: SweepRequest.of(kernel, implementation, device, seed=seed, accumulate=accumulate).checker
         for name, implementation in _named(record, implementations).items()
     }
     axes, cases = list(axes_of(record)), cases_of(record, {} if grid is None else grid)

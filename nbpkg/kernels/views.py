@@ -41,6 +41,8 @@ def case_table(sweep: "Sweep", rows: pd.DataFrame, results: list[str]) -> str:
     shown = rows.head(_MAX_ROWS)
     apart = varied(sweep, shown)
     same = [f"{axis}={shown[axis].iloc[0]}" for axis in varied(sweep) if axis not in apart and len(shown)]
+    if "model" in sweep.meta:
+        apart, same = ["operator", "module", "shapes", "dtype", "direction"], []
     frame = rows[apart + results].reset_index(names="case")
     table = display.table(
         frame,
@@ -50,6 +52,15 @@ def case_table(sweep: "Sweep", rows: pd.DataFrame, results: list[str]) -> str:
     if not same:
         return table
     return display.note(escape(f"With {', '.join(same)}:")) + table
+
+
+def calls_to_mind(sweep: "Sweep") -> str:
+    """Returns a model's operators that an NPU may not run itself, or that were not judged, as HTML."""
+    table = sweep.table
+    is_placed = table.npu.isin(["native", "decomposed"]) | (sweep.meta["model"]["torch_npu"] is None)
+    rows = table[~is_placed | (table["dtype"] == "float64") | table.status.isin(UNJUDGED)]
+    frame = rows.drop_duplicates("operator")[["operator", "module", "dtype", "npu", "status", "message"]]
+    return display.measured_table(frame.reset_index(names="case"), limit=10) if len(frame) else ""
 
 
 def _ran(sweep: "Sweep") -> pd.DataFrame:
@@ -66,6 +77,8 @@ def _most_telling(sweep: "Sweep") -> list[str]:
         spread = ran.groupby(axis).status.transform("mean").var() if len(ran) > 1 else 0
         return round(spread, 9), sweep.table[axis].nunique()
 
+    if "model" in sweep.meta:
+        return ["direction", "operator", "dtype", "shapes", "arguments"]
     return sorted(sweep.meta["axes"], key=merit, reverse=True)
 
 

@@ -34,6 +34,7 @@ try:
     Dropout = nn.modules.dropout._DropoutNd
     FunctionBase = torch.autograd.function._SingleLevelFunction
     backward_task = torch._C._current_graph_task_id
+    current_node = torch._C._current_autograd_node
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     has_storage = torch._C._has_storage
     higher_order_operators = torch._ops._higher_order_ops

@@ -12,7 +12,11 @@ from torch.utils import backend_registration
     reason="this torch cannot make a device in Python",
 )
 @pytest.mark.parametrize(
-    "names", [["test_on_a_card.py", "on_the_simulator.py"], ["fused_on_the_simulator.py"]]
+    "names",
+    [
+        ["test_on_a_card.py", "on_the_simulator.py", "model_on_the_simulator.py"],
+        ["fused_on_the_simulator.py"],
+    ],
 )
 def test_everything_runs_on_a_simulated_npu(names):
     files = [Path(__file__).with_name(name) for name in names]

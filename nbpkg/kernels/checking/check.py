@@ -45,6 +45,7 @@ class Checker:
     rules: Sequence[str]
     deterministic: bool
     caches: bool = False  # only a built-in's reference is known to depend on nothing but its arguments
+    importable_name: str | None = None  # of an implementation that does not know its own
 
     def check(self, case: Case) -> Row:
         """Returns the case's row. No exception gets out."""

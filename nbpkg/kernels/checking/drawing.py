@@ -91,8 +91,25 @@ LAYOUTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-def laid_out(tensor: torch.Tensor, layout: str, device: torch.device) -> torch.Tensor:
-    """Moves a tensor to the device and lays it out there, since a transfer would undo the layout."""
+def with_strides(tensor: torch.Tensor, strides: Sequence[int], device: torch.device) -> torch.Tensor:
+    """Returns a copy on the device, with these strides. What lies between its elements is 0."""
+    span = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, strides, strict=True))
+    buffer = torch.zeros(span if tensor.numel() else 0, dtype=tensor.dtype, device=device)
+    view = buffer.as_strided(tensor.shape, strides)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    view[distinct].copy_(tensor[distinct].to(device))
+    return view
+
+
+def laid_out(
+    tensor: torch.Tensor, layout: str, device: torch.device, like: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Moves a tensor to the device and lays it out there, since a transfer would undo the layout.
+
+    The layout "recorded" is the tensor's own, or that of the one that it is `like`.
+    """
+    if layout == "recorded":
+        return with_strides(tensor, (tensor if like is None else like).stride(), device)
     if not tensor.ndim or not tensor.numel():
         return tensor.to(device)
     if layout == "expanded":  # what `.sum().backward()` sends: one number, with strides of 0

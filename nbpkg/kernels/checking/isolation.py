@@ -7,13 +7,13 @@ import sys
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from typing import Protocol
 
 import cloudpickle
 import torch
 
 from nbpkg.errors import Error, describe
 from nbpkg.kernels.cases import Case
-from nbpkg.kernels.checking.check import Checker
 from nbpkg.kernels.checking.row import Row
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import choose_device
@@ -22,10 +22,18 @@ from nbpkg.runtime.processes import die_with_parent, end_process
 _STARTUP_S = 600  # importing torch_npu and opening a card is slow, and is not the case's fault
 
 
+class Checks(Protocol):
+    """A Checker, or whatever else gives a row for a case."""
+
+    device: torch.device
+
+    def check(self, case: Case) -> Row: ...
+
+
 class Worker:
     """Checks cases in a fresh interpreter, since a card does not survive a fork. It restarts after a crash."""
 
-    def __init__(self, checker: Checker, timeout: float) -> None:
+    def __init__(self, checker: Checks, timeout: float) -> None:
         self._timeout, self._device = timeout, str(checker.device)
         self._process: subprocess.Popen[bytes] | None = None
         try:

@@ -48,7 +48,7 @@ class Placed:
             takes_gradient = place in (sample.wanted or ())
             if place in self._scratch:  # nothing may write to a leaf
                 leaf = tensor.to(device).detach().requires_grad_(takes_gradient)
-                given = laid_out(leaf.clone(), case["layout"], device)
+                given = laid_out(leaf.clone(), case["layout"], device, like=tensor)
             else:
                 given = laid_out(tensor, case["layout"], device)
                 leaf = given.detach().requires_grad_(takes_gradient)

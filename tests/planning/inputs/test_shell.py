@@ -31,8 +31,7 @@ SNIPPETS = [
     'declare -A m=([tp]=2 [pp]=4 ["a b"]=1); m[cp]=8; unset "m[pp]"\n'
     'for k in "${!m[@]}"; do r+=" $k=${m[$k]}"; done; run $r',
     "p=/a/b.c.sh; run ${p##*/} ${p%.*} ${p%%.*} ${p/b/x} ${p//./_} ${p:1:3} ${p: -2} ${#p} ${p^^} ${p/#\\//x}",
-    'IFS=, read -ra d <<< "0,1,,3"; read a b <<EOF\n 1 2 ${#d[@]}\nEOF\n'
-    'n=b; run "${d[@]}" $a "$b" "${!n}"',
+    'IFS=, read -ra d <<< "0,1,,3"; read a b <<EOF\n 1 2 ${#d[@]}\nEOF\nn=b; run "${d[@]}" $a "$b" "${!n}"',
     "n=7; eval \"v$n=\\$((n * 2))\"; export E=1; H=2; bash -c 'run $0 $1 $E $H '$v7 zero one",
     "for ((i = 0; i < 5; i++)); do ((i % 2)) && continue; r+=$i; done; until ((i < 2)); do i=$((i - 2)); done; run $r $i",
     'set -- -t 4 -v rest; while getopts "t:v" o; do r+=$o$OPTARG; done; shift $((OPTIND - 1)); run $r $# $1',

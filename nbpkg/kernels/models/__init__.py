@@ -1,0 +1,1 @@
+"""Sweeping the operator calls that a model makes."""

@@ -1,0 +1,96 @@
+"""One operator call of a model, kept so that it can be made again."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbpkg.kernels.checking.arguments import Arguments, is_inexact
+from nbpkg.kernels.checking.bounds import roundoff
+from nbpkg.kernels.checking.operations import mapped, tensors_in
+from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
+
+# What tells one call from another: its operator, its shapes, the rest of its arguments, and its direction.
+Identity = tuple[str, str, str, str]
+
+
+@dataclass
+class Call:
+    """The first of the calls that are alike but for their values. Its tensors lie on the CPU."""
+
+    operator: str  # as in "aten.mm.default", or the name of an autograd Function
+    module: str
+    direction: str  # the pass of the step that it belongs to
+    arguments: Arguments
+    outputs: list[Tensor | None] | None = None  # with no data. None if the call raised
+    function: Callable[..., Any] | None = None  # an autograd Function's `apply`
+    differentiated: tuple[int, ...] = ()  # if any, it stands for its own backward, to these of its tensors
+    not_judged: str = ""  # why
+    count: int = 1
+
+    @property
+    def implementation(self) -> Callable[..., Any]:
+        return self.function or pkgutil.resolve_name(self.importable_name)
+
+    @property
+    def importable_name(self) -> str:
+        return f"torch:ops.{self.operator}"
+
+    @property
+    def is_torchs(self) -> bool:
+        return self.operator.startswith("aten.")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """float64 if it has any, and else its coarsest floating type, or the type of its first tensor."""
+        tensors = [*self.arguments.tensors, *(each for each in self.outputs or () if each is not None)]
+        floats = [each.dtype.to_real() for each in tensors if is_inexact(each)]
+        if torch.float64 in floats:
+            return torch.float64
+        return max(floats, key=roundoff) if floats else next((each.dtype for each in tensors), torch.float32)
+
+    @property
+    def case(self) -> dict[str, Any]:
+        """Its values on the axes of a Kernel of its own."""
+        return {
+            "operator": self.operator,
+            "shapes": shapes_of(self.arguments.values),
+            "dtype": dtype_name(self.dtype) if dtype_name(self.dtype) in FLOAT_TYPES else "float32",
+            "direction": "backward" if self.differentiated else "forward",
+            "layout": "recorded",
+            "grad_layout": "contiguous",
+        }
+
+    def named(self) -> dict[str, Any]:
+        """Returns an operator's arguments by name, with the defaults of those that were left out."""
+        declared = self.implementation._schema.arguments  # type: ignore[attr-defined]
+        given = {
+            declared[key].name if isinstance(key, int) else key: value
+            for key, value in self.arguments.values.items()
+        }
+        return {each.name: each.default_value for each in declared} | given
+
+
+def shapes_of(values: Any) -> str:
+    return ", ".join("×".join(map(str, each.shape)) or "scalar" for each in tensors_in(values))
+
+
+def described(arguments: Arguments) -> str:
+    """Returns all of a call's arguments but their shapes and their values."""
+
+    def tensor(each: Tensor) -> _Shown:
+        strides = "" if each.is_contiguous() else f" with strides {each.stride()}"
+        return _Shown(dtype_name(each.dtype) + strides)
+
+    values = mapped(torch.device, lambda _: _Shown("the device"), mapped(Tensor, tensor, arguments.values))
+    return ", ".join(
+        repr(value) if isinstance(key, int) else f"{key}={value!r}" for key, value in values.items()
+    )
+
+
+class _Shown(str):
+    def __repr__(self) -> str:
+        return str(self)
