@@ -166,7 +166,7 @@ class Collector(Meter, OperatorMode):
     def _keep(self, operator: str, args: Any, kwargs: dict[str, Any], why_not: str = "") -> Call:
         """Counts a call, and copies its arguments if it is the first of its kind."""
         module, direction = self._whereabouts()
-        values = {**dict(enumerate(args)), **kwargs}
+        values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         if not _is_plain(values):
             values = dict(enumerate(tensors_in(values)))
             why_not = why_not or "its arguments are not all plain tensors and numbers"

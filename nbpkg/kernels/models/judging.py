@@ -189,8 +189,9 @@ def _in_order(dim: int, topk: Function, /, *args: Any, **kwargs: Any) -> tuple[T
 
 
 def _judged_outputs(call: Call, first_only: bool) -> list[Tensor | None]:
-    outputs = call.outputs if call.outputs is not None else [torch.empty((), dtype=call.dtype, device="meta")]
-    return outputs[:1] if first_only else outputs
+    if call.outputs is None:  # it raised, and is expected to again
+        return [torch.empty((), dtype=call.dtype, device="meta")]
+    return call.outputs[:1] if first_only else call.outputs
 
 
 def _overwritten(call: Call) -> list[int | str]:

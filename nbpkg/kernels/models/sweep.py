@@ -50,7 +50,7 @@ def sweep_model(
     timeout: float = 300,
     progress: bool = True,
 ) -> Sweep:
-    """Checks each distinct operator call of one training step against float64 on the CPU, and says where an NPU runs it.
+    """Checks each distinct operator call of a training step against float64, and says where an NPU would run it.
 
     Args:
         model: Any module, bare or wrapped. It is left as it was.

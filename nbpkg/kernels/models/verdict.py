@@ -54,11 +54,13 @@ def _on_an_npu(table: pd.DataFrame, source: str | None) -> str:
 def _outcome(sweep: "Sweep") -> str:
     table, failures, counts = sweep.table, sweep.failures, sweep.table.status.value_counts()
     tally = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if status in counts)
-    text = f"Of {sweep.meta['kernel']}'s {display.plural(len(table), 'distinct call')} on {sweep.meta['device']}: {tally or 'none'}."
+    calls = display.plural(len(table), "distinct call")
+    text = f"Of {sweep.meta['kernel']}'s {calls} on {sweep.meta['device']}: {tally or 'none'}."
     if failures.empty:
         return text
     first = failures.iloc[0]
-    text += f" The first that goes wrong is {short(first.operator)} on {first.shapes or 'no tensor'}, in the {first.direction} of {first.module}."
+    text += f" The first that goes wrong is {short(first.operator)} on {first.shapes or 'no tensor'},"
+    text += f" in the {first.direction} of {first.module}."
     others = failures.operator[failures.operator != first.operator]
     return f"{text} Also wrong: {_listed(others)}." if len(others) else text
 
@@ -86,6 +88,6 @@ def _gaps(sweep: "Sweep") -> list[str]:
     passed = set(table.operator[table.status == "pass"])
     if own := [name for name in about["own_reference"] if name in passed]:
         gaps.append(
-            f"With no `references=`, {_listed(own)} met only its own code in float64, which would share a wrong formula."
+            f"{_listed(own)} met only its own code in float64, so a wrong formula would pass: see `references=`."
         )
     return gaps

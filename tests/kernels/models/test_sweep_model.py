@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,7 @@ class Then(nn.Module):
 
 def net(*functions, widths=(16, 16, 16)):
     torch.manual_seed(0)
-    layers = [nn.Linear(*pair) for pair in zip(widths, widths[1:], strict=False)]
+    layers = [nn.Linear(*pair) for pair in pairwise(widths)]
     return nn.Sequential(*(each for layer in layers for each in (layer, *map(Then, functions))))
 
 
@@ -184,7 +185,7 @@ def test_ties_batch_norms_and_recurrent_layers():
 def test_an_operator_that_raises_is_a_row_and_a_model_that_does_is_an_error():
     result = swept(net(lambda x: x @ torch.ones(16, 16, dtype=torch.float16)))
     assert result.failures.operator.tolist() == ["aten.mm.default"] and "The step stopped" in repr(result)
-    with pytest.raises(nbpkg.Error, match="The model fails .* ZeroDivisionError"):
+    with pytest.raises(nbpkg.Error, match=r"The model fails .* ZeroDivisionError"):
         swept(net(lambda x: 1 / 0))
 
 

@@ -33,7 +33,8 @@ SNIPPETS = [
     "p=/a/b.c.sh; run ${p##*/} ${p%.*} ${p%%.*} ${p/b/x} ${p//./_} ${p:1:3} ${p: -2} ${#p} ${p^^} ${p/#\\//x}",
     'IFS=, read -ra d <<< "0,1,,3"; read a b <<EOF\n 1 2 ${#d[@]}\nEOF\nn=b; run "${d[@]}" $a "$b" "${!n}"',
     "n=7; eval \"v$n=\\$((n * 2))\"; export E=1; H=2; bash -c 'run $0 $1 $E $H '$v7 zero one",
-    "for ((i = 0; i < 5; i++)); do ((i % 2)) && continue; r+=$i; done; until ((i < 2)); do i=$((i - 2)); done; run $r $i",
+    "for ((i = 0; i < 5; i++)); do ((i % 2)) && continue; r+=$i; done\n"
+    "until ((i < 2)); do i=$((i - 2)); done; run $r $i",
     'set -- -t 4 -v rest; while getopts "t:v" o; do r+=$o$OPTARG; done; shift $((OPTIND - 1)); run $r $# $1',
     'declare -i n=2+3; n+=1; printf -v s "%s-%d" a $n; run $s $(seq -s, 0 3) {1..3} $(echo a,b | cut -d, -f2)',
     '[[ llama-13b =~ -([0-9]+)b$ ]] && run ${BASH_REMATCH[1]} $(echo 0,1 | awk -F, "{print NF}")',

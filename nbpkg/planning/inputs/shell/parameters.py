@@ -162,9 +162,9 @@ def _or_else(
     mode, sign = QUOTED if quoted else EXPANDED, operator[0][-1]
     surely_filled = any(piece.text and not piece.doubt for value in found.values for piece in value)
     if not surely_filled and (doubt := found.doubt or doubt_in(*found.values)):
-        operand = shell.source.string[operator.end() : end]
-        changed = assigned_names(operand) if "((" in operand or "$[" in operand else []
-        for each in changed + re.findall(r"\$\{(\w+):?=", operand) + ([name] if sign == "=" else []):
+        code = shell.source.string[operator.end() : end]
+        changed = assigned_names(code) if "((" in code or "$[" in code else []
+        for each in changed + re.findall(r"\$\{(\w+):?=", code) + ([name] if sign == "=" else []):
             shell.now.forget(each, doubt)
         return _parts(shell, name, found, quoted) if sign == "?" else parts_of(unknown(doubt), mode)
     is_set = surely_filled if operator[0][0] == ":" else bool(found.values)
