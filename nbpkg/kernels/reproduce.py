@@ -24,10 +24,10 @@ RIGHT, WRONG, CANNOT_TELL = 0, 1, 2
 Tensors = dict[str, torch.Tensor]
 
 
-def decoded(value: Any, tensors: Tensors) -> Any:
+def decoded(value: Any, tensors: Tensors, devices: dict[str, str]) -> Any:
     """Returns an argument of case.json, in which whatever JSON lacks is written as {kind: content}."""
     if isinstance(value, list):
-        return [decoded(each, tensors) for each in value]
+        return [decoded(each, tensors, devices) for each in value]
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
@@ -40,9 +40,9 @@ def decoded(value: Any, tensors: Tensors) -> Any:
         "slice": lambda parts: slice(*parts),
         "ellipsis": lambda _: ...,
         "torch": lambda name: getattr(torch, name),
-        "device": torch.device,
+        "device": lambda name: torch.device(devices.get(name.partition(":")[0], str(name))),
     }
-    return makers[kind](decoded(content, tensors))
+    return makers[kind](decoded(content, tensors, devices))
 
 
 def flat(value: Any) -> list[Any]:
@@ -69,7 +69,8 @@ def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple
         leaves[name] = (
             whole if whole.requires_grad else given[name].requires_grad_(name in case["gradients_of"])
         )
-    outputs = flat(kernel(*decoded(case["arguments"], given), **decoded(case["keywords"], given)))
+    arguments, keywords = decoded([case["arguments"], case["keywords"]], given, {case["device"]: device})
+    outputs = flat(kernel(*arguments, **keywords))
     present = [each is not None for each in outputs]
     if present != case["outputs"] and any(present + case["outputs"]):
         raise ValueError(

@@ -34,6 +34,7 @@ class AboutAModel(TypedDict):
 
     torch_npu: str | None  # what the `npu` column was read from
     stopped: str  # the error at which the step stopped, if it did
+    finite: bool  # whether its loss was
     own_reference: list[str]  # custom operators that nothing judges but their own code
     left_out: list[str]
 
@@ -102,6 +103,8 @@ class Sweep(Result):
     def ok(self) -> bool:
         """Whether the sweep finished, nothing failed, and each direction and dtype that ran has a real pass."""
         passed = (self.table.status == "pass").any()
+        if "model" in self.meta and not self.meta["model"]["finite"]:
+            return False
         return bool(passed and self.failures.empty and not self._unproven() and not self.meta["interrupted"])
 
     def _unproven(self) -> list[str]:
@@ -231,7 +234,7 @@ class Sweep(Result):
             raise Error(f"That call cannot be made again: {why_not}.")
         if isinstance(implementation, str):
             raise Error("A model's call has no back ends. Pass a function as `implementation`.")
-        checker = self._calls.checker(rows[0], implementation)
+        checker = self._calls.checker(rows[0], implementation).as_for(self.table.message[rows[0]])
         checker.device = choose_device(device or checker.device)
         return SweepRequest(checker, None, self.meta["timeout"])
 

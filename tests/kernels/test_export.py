@@ -221,6 +221,6 @@ def nested(inner):
 
 @given(st.recursive(PLAIN | OTHERS, nested, max_leaves=6))
 def test_an_argument_arrives_as_it_was(value):
-    assert repr(decoded(json.loads(json.dumps(_encoded(value, iter([])), allow_nan=False)), {})) == repr(
+    assert repr(decoded(json.loads(json.dumps(_encoded(value, iter([])), allow_nan=False)), {}, {})) == repr(
         value
     )

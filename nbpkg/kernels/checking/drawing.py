@@ -10,6 +10,7 @@ from nbpkg.kernels.pages import empty_on_huge_pages
 # Drawing numbers costs more than most kernels do, so a large tensor repeats this many. It is a prime, so that
 # no stride of a tensor falls in step with it.
 _PERIOD = 131_071
+_ALIGNMENT = 512  # elements; no kernel asks for more
 _GUARD = 64  # elements after an offset tensor, for a kernel that runs over its end to spoil
 
 
@@ -91,11 +92,14 @@ LAYOUTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-def with_strides(tensor: torch.Tensor, strides: Sequence[int], device: torch.device) -> torch.Tensor:
-    """Returns a copy on the device, with these strides. What lies between its elements is 0."""
+def laid_out_like(tensor: torch.Tensor, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns a copy on the device, with another's strides and its alignment. Floating gaps hold NaN."""
+    strides, offset = like.stride(), like.storage_offset()
+    offset = offset and (offset % _ALIGNMENT or _ALIGNMENT)
     span = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, strides, strict=True))
-    buffer = torch.zeros(span if tensor.numel() else 0, dtype=tensor.dtype, device=device)
-    view = buffer.as_strided(tensor.shape, strides)
+    filler = math.nan if tensor.is_floating_point() else 0
+    buffer = torch.full([offset + (span if tensor.numel() else 0)], filler, dtype=tensor.dtype, device=device)
+    view = buffer.as_strided(tensor.shape, strides, offset)
     distinct = tuple(slice(None if stride else 1) for stride in strides)
     view[distinct].copy_(tensor[distinct].to(device))
     return view
@@ -109,7 +113,7 @@ def laid_out(
     The layout "recorded" is the tensor's own, or that of the one that it is `like`.
     """
     if layout == "recorded":
-        return with_strides(tensor, (tensor if like is None else like).stride(), device)
+        return laid_out_like(tensor, tensor if like is None else like, device)
     if not tensor.ndim or not tensor.numel():
         return tensor.to(device)
     if layout == "expanded":  # what `.sum().backward()` sends: one number, with strides of 0

@@ -40,6 +40,11 @@ class Call:
         return f"torch:ops.{self.operator}"
 
     @property
+    def has_zeros(self) -> bool:
+        """Whether an operand is all zeros, as a fresh adapter's weight is. Many wrong kernels are right on those."""
+        return any(map(is_all_zeros, self.arguments.tensors))
+
+    @property
     def is_torchs(self) -> bool:
         return self.operator.startswith("aten.")
 
@@ -74,6 +79,10 @@ class Call:
         return {each.name: each.default_value for each in declared} | given
 
 
+def is_all_zeros(tensor: Tensor) -> bool:
+    return is_inexact(tensor) and tensor.numel() > 0 and not tensor.any()
+
+
 def shapes_of(values: Any) -> str:
     return ", ".join("×".join(map(str, each.shape)) or "scalar" for each in tensors_in(values))
 
@@ -83,7 +92,7 @@ def described(arguments: Arguments) -> str:
 
     def tensor(each: Tensor) -> _Shown:
         strides = "" if each.is_contiguous() else f" with strides {each.stride()}"
-        return _Shown(dtype_name(each.dtype) + strides)
+        return _Shown(dtype_name(each.dtype) + strides + (" at an offset" if each.storage_offset() else ""))
 
     values = mapped(torch.device, lambda _: _Shown("the device"), mapped(Tensor, tensor, arguments.values))
     return ", ".join(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nbpkg.kernels.checking.arguments import Arguments, is_inexact
-from nbpkg.kernels.checking.drawing import with_strides
+from nbpkg.kernels.checking.drawing import laid_out_like
 from nbpkg.kernels.checking.operations import FRESH, is_view, mapped, name_of, tensors_in, written_by
 from nbpkg.kernels.models.call import Call, Identity, described, shapes_of
 from nbpkg.runtime import private
@@ -231,7 +231,7 @@ class Collector(Meter, OperatorMode):
 
     def _look_for_unseen_work(self, operands: list[Tensor]) -> None:
         """Notes values that no operator wrote, as when an extension is called with no autograd Function round it."""
-        for storage in _storages([each for each in operands if each.numel()]):
+        for storage in _storages([each for each in operands if each.numel() and is_inexact(each)]):
             if storage in self._blank and storage not in self._written:
                 self._written.add(storage)
                 self._keep(UNSEEN, (), {}, "an operator reads values that no operator wrote")
@@ -268,7 +268,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _on_the_host(tensor: Tensor) -> Tensor:
-    return with_strides(tensor.detach().to(CPU), tensor.stride(), CPU)
+    return laid_out_like(tensor.detach().to(CPU), tensor, CPU)
 
 
 def _blank_like(tensor: Tensor) -> Tensor:

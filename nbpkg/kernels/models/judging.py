@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from nbpkg.kernels.cases import Case
-from nbpkg.kernels.checking.arguments import is_inexact
+from nbpkg.kernels.checking.arguments import Arguments, is_inexact
 from nbpkg.kernels.checking.check import Checker
-from nbpkg.kernels.checking.drawing import draw, with_strides
+from nbpkg.kernels.checking.drawing import draw, laid_out_like
 from nbpkg.kernels.checking.operations import mapped
 from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.checking.sample import Sample
-from nbpkg.kernels.columns import HALF_SUMS, NOT_JUDGED
-from nbpkg.kernels.models.call import Call
+from nbpkg.kernels.columns import HALF_SUMS, NOT_JUDGED, ZEROS_FILLED
+from nbpkg.kernels.models.call import Call, is_all_zeros
 from nbpkg.kernels.models.collecting import ATTENTION
 from nbpkg.kernels.models.references import BUILT_IN, plain_attention
 from nbpkg.kernels.record import Function, Kernel
@@ -52,24 +52,31 @@ class CallChecker(Checker):
     """The checker of one call, whose sample is the call's own arguments."""
 
     call: Call | None = None
+    fills_zeros: bool = False  # whether operands that are all zeros get random values
 
     def sample(self, case: Case) -> Sample:
         call = self.call
         assert call
-        arguments = call.arguments.holding(
-            [with_strides(each, each.stride(), CPU) for each in call.arguments.tensors]
-        )
-        arguments = replace(arguments, values=_on(self.device, arguments.values))
+        seed_everything(self.seed, CPU)
+        tensors = [laid_out_like(self._values_of(each), each, CPU) for each in call.arguments.tensors]
+        arguments = Arguments(_on(self.device, call.arguments.holding(tensors).values))
         outputs = _judged_outputs(call, first_only=self.kernel.reference in BUILT_IN.values())
         if not call.differentiated:
-            # Running statistics are not compared: no part of the pass rule can see that they are written to.
-            written = [] if "_norm" in call.operator else arguments.places(self.kernel.overwrites)
-            return Sample(arguments, outputs, written, None, [])
-        seed_everything(self.seed, CPU)
+            return Sample(arguments, outputs, arguments.places(self.kernel.overwrites), None, [])
         gradients = [
             draw(each.shape, each.dtype) for each in outputs if each is not None and is_inexact(each)
         ]
         return Sample(arguments, outputs, [], list(call.differentiated), gradients)
+
+    def _values_of(self, tensor: Tensor) -> Tensor:
+        if self.fills_zeros and is_all_zeros(tensor):
+            return (0.1 + 0.8 * torch.rand(tensor.shape)).to(tensor.dtype)  # which few functions refuse
+        return tensor
+
+    def as_for(self, message: str) -> "CallChecker":
+        """Returns the checker that gave a row with this message."""
+        accumulate = "input" if HALF_SUMS in message else self.accumulate
+        return replace(self, accumulate=accumulate, fills_zeros=ZEROS_FILLED in message)
 
 
 @dataclass
@@ -87,6 +94,11 @@ class Calls:
         call = self.calls[row]
         own = self._implementation(call)
         reference = reference_for(call.operator, self.references)
+        absent = [number for number, each in enumerate(call.outputs or ()) if each is None]
+        if call.function and absent:  # it returns other things too
+            own = partial(_without, absent, own)
+        if reference and absent and reference not in BUILT_IN.values():
+            reference = partial(_without, absent, reference)
         has_extra_outputs = reference in BUILT_IN.values() and len(call.outputs or ()) > 1
         if implementation is None:
             implementation = partial(_first_output, own) if has_extra_outputs else own
@@ -95,7 +107,6 @@ class Calls:
                 partial(_in_order, call.named()["dim"], own),
                 partial(_in_order, call.named()["dim"], implementation),
             )
-        absent = [number for number, each in enumerate(call.outputs or ()) if each is None]
         kernel = Kernel(
             call.operator,
             inputs=lambda: dict(call.arguments.values),
@@ -142,11 +153,11 @@ class Calls:
                 "inconclusive",
                 f"{NOT_JUDGED}a process of its own does not know it, as no module registers it",
             )
-        row = checker.check(call.case)
-        if row.status == "fail" and checker.accumulate != "input" and _may_sum_in_halves(call):
-            lenient = replace(checker, accumulate="input").check(call.case)
-            if lenient.status in ("pass", "inconclusive"):
-                row = replace(lenient, message="; ".join(filter(None, [HALF_SUMS, lenient.message])))
+        row = _row_of(checker, call)
+        if row.status == "pass" and call.has_zeros:
+            filled = _row_of(replace(checker, fills_zeros=True), call)
+            if filled.status != "pass":
+                row = replace(filled, message=f"{filled.message}; {ZEROS_FILLED}")
         if row.status == "inconclusive" and row.message.startswith("The reference fails: "):
             has_reference = reference_for(call.operator, self.references)
             what = (
@@ -156,6 +167,15 @@ class Calls:
             )
             row.message = f"{NOT_JUDGED}{what} ({row.message.partition(': ')[2].splitlines()[0]:.120})"
         return row
+
+
+def _row_of(checker: CallChecker, call: Call) -> Row:
+    row = checker.check(call.case)
+    if row.status == "fail" and checker.accumulate != "input" and _may_sum_in_halves(call):
+        lenient = replace(checker, accumulate="input").check(call.case)
+        if lenient.status in ("pass", "inconclusive"):
+            return replace(lenient, message="; ".join(filter(None, [HALF_SUMS, lenient.message])))
+    return row
 
 
 def reference_for(operator: str, references: Mapping[str, Function]) -> Function | None:
@@ -173,8 +193,12 @@ def _on(device: torch.device, values: Any) -> Any:
 
 
 def _on_the_cpu(operator: Function, absent: list[int], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls an operator on the CPU. Outputs that the device does not make are left out."""
-    outputs = private.tree_leaves(operator(*_on(CPU, args), **_on(CPU, kwargs)))
+    return _without(absent, operator, *_on(CPU, args), **_on(CPU, kwargs))
+
+
+def _without(absent: list[int], operator: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Returns an operator's outputs, with None where the model's call gave no tensor."""
+    outputs = private.tree_leaves(operator(*args, **kwargs))
     return [None if number in absent else each for number, each in enumerate(outputs)]
 
 

@@ -103,9 +103,24 @@ def _grouped_product(
     return torch.cat([matrix @ right[:, group] for group, matrix in zip(groups, left, strict=True)], 1)
 
 
-# Each gives the operator's first output. The others are statistics for its backward, which is judged as a whole.
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
+) -> Tensor:
+    """torch's own updates the running statistics where the pass rule cannot see it."""
+    if not training:
+        return torch.native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)[0]
+    if mean is not None:
+        channels = x.movedim(1, 0).flatten(1).to(mean.dtype)
+        mean.mul_(1 - momentum).add_(channels.mean(1) * momentum)
+        variance.mul_(1 - momentum).add_(channels.var(1) * momentum)
+    return torch.native_batch_norm(x, weight, bias, None, None, True, momentum, eps)[0]
+
+
+# Each gives the operator's first output. The others are statistics for its backward.
 BUILT_IN: dict[str, Function] = {
     "aten._grouped_mm.default": _grouped_product,
+    "aten.native_batch_norm.default": _batch_norm,
+    "aten._native_batch_norm_legit.default": _batch_norm,
     "npu.npu_rms_norm.default": _rms_norm,
     "npu.npu_swiglu.default": _swiglu,
     "npu.npu_rotary_mul.default": _rotary,

@@ -33,6 +33,14 @@ from nbpkg.stepping.loss import Loss
 from nbpkg.stepping.step import Step
 from nbpkg.stepping.wrappers import as_module, name_of
 
+# Operators that torch chooses only while it is watched, or only on the CPU, with those that an NPU is asked for.
+_ASKED_FOR = {
+    "aten._ctc_loss.Tensor": "aten._ctc_loss.default",
+    "aten._ctc_loss_backward.Tensor": "aten._ctc_loss_backward.default",
+    "aten._weight_norm_interface.default": "aten._weight_norm.default",
+    "aten._weight_norm_interface_backward.default": "aten._weight_norm.default",
+}
+
 
 def sweep_model(
     model: Any,
@@ -88,7 +96,7 @@ def sweep_model(
     collector = Collector(module, chosen, lambda operator: reference_for(operator, given) is not None)
     with borrowed(module, chosen, cast, beside=[loss], whole=True, keep_weights=False) as loan:
         seed_everything(seed, chosen)
-        stopped = _take_step(Step(loan, batch.placed(chosen, cast), loss, mixed), collector)
+        stopped, finite = _take_step(Step(loan, batch.placed(chosen, cast), loss, mixed), collector)
     names = {
         name
         for call in collector.calls.values()
@@ -131,6 +139,7 @@ def sweep_model(
             if support
             else None,
             "stopped": stopped,
+            "finite": finite,
             "own_reference": sorted(
                 {
                     call.operator
@@ -153,18 +162,18 @@ def sweep_model(
     return result
 
 
-def _take_step(step: Step, collector: Collector) -> str:
-    """Takes the step. Returns the error of the operator at which it stopped, if it did."""
+def _take_step(step: Step, collector: Collector) -> tuple[str, bool]:
+    """Takes the step. Returns the error of the operator at which it stopped, if any, and if its loss was finite."""
     try:
-        step.run(step.uncut, collector)
+        loss = step.run(step.uncut, collector)
     except Exception as error:
         if isinstance(error, Error):
             raise
         if collector.raised_in is None or collector.error is not error:
             raise Error(f"The model fails on these inputs, with {describe(error)}") from error
-        return without_paths(describe(error))[:500]
+        return without_paths(describe(error))[:500], True
     collector.raised_in = None  # the model caught it
-    return ""
+    return "", bool(loss.isfinite().all())
 
 
 def _shared_out(calls: dict[Identity, Call]) -> tuple[int, dict[int, tuple[Identity, Call]]]:
@@ -214,7 +223,9 @@ def _place_on_an_npu(call: Call, support: Support | None) -> str:
         return (
             "unknown" if support is None or call.not_judged else "decomposed"
         )  # into the calls that it makes
+    if call.operator in _ASKED_FOR:
+        return support.of(_ASKED_FOR[call.operator])
     values = call.arguments.values
     args = tuple(value for key, value in values.items() if isinstance(key, int))
     kwargs = {key: value for key, value in values.items() if isinstance(key, str)}
-    return support.of(call.operator, None if call.not_judged else (args, kwargs))
+    return support.of(call.operator, None if call.not_judged and call.arguments.tensors else (args, kwargs))

@@ -55,7 +55,8 @@ def _outcome(sweep: "Sweep") -> str:
     table, failures, counts = sweep.table, sweep.failures, sweep.table.status.value_counts()
     tally = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if status in counts)
     calls = display.plural(len(table), "distinct call")
-    text = f"Of {sweep.meta['kernel']}'s {calls} on {sweep.meta['device']}: {tally or 'none'}."
+    text = f"Of {sweep.meta['kernel']}'s {calls} on {sweep.meta['device']}, each on the first values that it got:"
+    text += f" {tally or 'none'}."
     if failures.empty:
         return text
     first = failures.iloc[0]
@@ -71,6 +72,10 @@ def _gaps(sweep: "Sweep") -> list[str]:
         gaps.append("The step stopped at an error, so later calls were not seen.")
     elif not (table.direction == "backward").any():
         gaps.append("No backward ran.")
+    if not about["finite"]:
+        gaps.append(
+            "The step's loss is not finite, so calls may have been judged on NaN, which shows little."
+        )
     if sweep.meta["interrupted"]:
         gaps.append(f"Interrupted, with {sweep.meta['cases'] - len(table):,} to go.")
     skipped = table[table.message.str.startswith(NOT_JUDGED)]

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import nbpkg
 from nbpkg.cli import main
@@ -146,6 +147,52 @@ def test_a_wrong_formula_needs_a_reference_and_the_verdict_says_so():
     assert result.failures[["operator", "direction"]].to_numpy().tolist() == [["Cube", "backward"]]
     with pytest.raises(nbpkg.Error, match="never calls"):
         swept(net(), references={"Cube": abs})
+
+
+class Spoiling(TorchDispatchMode):
+    """Stands for a device on which one operator is wrong, in all but float64."""
+
+    def __init__(self, operator, spoil):
+        super().__init__()
+        self.operator, self.spoil = operator, spoil
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func is self.operator and args[0].dtype == torch.float32:
+            self.spoil(result, *args)
+        return result
+
+
+@pytest.mark.parametrize(
+    ("function", "operator", "spoil"),
+    [
+        (
+            lambda x: x + x @ torch.zeros(16, 16),
+            "mm",
+            lambda y, _, b: y.mul_(-5) if len(y) == 6 and b.is_contiguous() and (b >= 0).all() else 0,
+        ),
+        (lambda x: x[2:].sin(), "sin", lambda y, x: y.mul_(1.1 if x.storage_offset() else 1)),
+        (nn.BatchNorm1d(16), "native_batch_norm", lambda _, x, w, b, mean, *__: mean is None or mean.add_(1)),
+    ],
+    ids=["behind zeros", "at an offset", "running statistics"],
+)
+def test_faults_that_the_steps_own_outputs_would_hide(function, operator, spoil):
+    assert swept(net(function)).ok
+    with Spoiling(getattr(torch.ops.aten, operator).default, spoil):
+        result = swept(net(function))
+        assert (
+            set(result.failures.operator) == {f"aten.{operator}.default"} and result.replay().status == "fail"
+        )
+
+
+def test_a_function_may_return_other_things_and_a_loss_must_be_finite():
+    class Labelled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (x * 2, 3, "a"))
+        backward = staticmethod(lambda ctx, gradient, *_: gradient * 2)
+
+    assert swept(net(lambda x: Labelled.apply(x)[0])).ok
+    result = swept(net(torch.log))
+    assert not result.ok and "loss is not finite" in repr(result)
 
 
 def filled_out_of_sight(x):
