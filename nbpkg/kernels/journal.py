@@ -11,7 +11,7 @@ from typing import Any
 
 from nbpkg.errors import Error
 from nbpkg.results import store
-from nbpkg.runtime.files import PathLike, as_path, read_bytes, write_text
+from nbpkg.runtime.files import PathLike, as_path, read_bytes, starts_with, write_text
 
 Cells = dict[str, Any]  # one row of a sweep's table, by column
 _OPENING = '{"format": "nbpkg-unfinished-sweep", "meta": '
@@ -56,11 +56,3 @@ def read(path: PathLike) -> tuple[list[Cells], Any]:
 
 def _line(number: int, row: Cells) -> str:
     return json.dumps([number, row]) + "\n"
-
-
-def starts_with(path: PathLike, text: str) -> bool:
-    with suppress(OSError):
-        if as_path(path).is_file():  # a pipe can be read only once
-            with as_path(path).open("rb") as file:
-                return file.read(len(text)) == text.encode()
-    return False

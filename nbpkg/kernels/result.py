@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 import pandas as pd
 
 from nbpkg.errors import Error
-from nbpkg.kernels import changes, journal, views
+from nbpkg.kernels import changes, heat, journal, views
 from nbpkg.kernels.columns import CALL_COLUMNS, COLUMNS, EMPTY, MEASURES, STATUSES, measure_columns
 from nbpkg.kernels.explain import common_ground
 from nbpkg.kernels.models import verdict as of_a_model
@@ -269,11 +269,21 @@ class Sweep(Result):
         Returns:
             The Axes that it drew on.
         """
-        return views.plot(self, ax, x, y, metric)
+        return heat.plot(self, ax, x, y, metric)
 
-    def explore(self) -> "Explorer":
-        """Returns a widget that maps the failures over any two axes, and replays a case."""
-        return views.explore(self)
+    def explore(
+        self, *, implementation: "str | Function | None" = None, kernel: "Kernel | None" = None
+    ) -> "Explorer":
+        """Returns a widget that maps the failures over any two axes, lists the cases, and replays one.
+
+        Args:
+            implementation: What to replay. A loaded sweep needs it again, unless it was a back end.
+            kernel: A loaded sweep needs it again to replay a case, unless it is built in.
+
+        Returns:
+            The widget.
+        """
+        return views.explore(self, implementation=implementation, kernel=kernel)
 
     def _keys(self) -> list[str]:
         return list(self.meta["axes"])

@@ -18,7 +18,7 @@ from nbpkg.results.grid import cell
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime import ranks
-from nbpkg.runtime.files import PathLike, as_path, check_writable
+from nbpkg.runtime.files import PathLike, as_path, check_writable, starts_with
 
 # What must not change between a sweep and its resumption.
 _SETTINGS = (
@@ -133,7 +133,7 @@ def _begin_journal(out: PathLike, meta: SweepMeta, done: dict[int, Cells]) -> Pa
     if ranks.index() == 0:
         check_writable(out)
         heading = journal.begin(out, meta, done)
-    return as_path(out).resolve() if journal.starts_with(out, ranks.gather(heading)[0]) else None
+    return as_path(out).resolve() if starts_with(out, ranks.gather(heading)[0]) else None
 
 
 def name_of(function: Function) -> str:

@@ -250,7 +250,7 @@ class Plan(Result):
         return views.plot(self, ax, view, self._row(row))
 
     def explore(self) -> "Explorer":
-        """Returns a widget that ranks the strategies under any memory limit, and gives their flags."""
+        """Returns a widget that ranks the strategies under any memory limit, and gives any row's flags."""
         return views.explore(self)
 
     def compare(self, other: Result) -> pd.DataFrame:

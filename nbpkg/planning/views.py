@@ -60,7 +60,10 @@ class _Labels(NamedTuple):
 def ranking(rows: pd.DataFrame) -> str:
     """Returns the first of these rows as an HTML table, and the script's own wherever it is among them."""
     first = rows.head(_MAX_SHOWN)
-    first = pd.concat([first, rows[rows.current].drop(first.index, errors="ignore")])
+    return _strategy_table(pd.concat([first, rows[rows.current].drop(first.index, errors="ignore")]))
+
+
+def _strategy_table(rows: pd.DataFrame) -> str:
     plain = {
         "ep": 1,
         "cp": 1,
@@ -71,11 +74,12 @@ def ranking(rows: pd.DataFrame) -> str:
         "reason": "",
     }
     wanted = [*_SHOWN, "peak_bytes", "step_ms", "time_source", "reason"]
-    shown = [key for key in wanted if key in first and (key not in plain or (first[key] != plain[key]).any())]
-    frame = first[shown].rename(columns={"peak_bytes": "simulated_peak_bytes"}).reset_index(names="row")
+    shown = [key for key in wanted if key in rows and (key not in plain or (rows[key] != plain[key]).any())]
+    frame = rows[shown].rename(columns={"peak_bytes": "simulated_peak_bytes"}).reset_index(names="row")
     if "current" in frame:
         frame["current"] = frame.current.map({True: "current", False: ""})
-    return display.measured_table(frame.rename(columns={"current": ""}))
+    frame["step_ms"] = frame.step_ms.map(display.duration)
+    return display.measured_table(frame.rename(columns={"current": "", "step_ms": "step"}))
 
 
 def flags(row: pd.Series) -> str:
@@ -185,35 +189,60 @@ def plot(plan: "Plan", ax: "Axes | None", view: str, row: pd.Series) -> "Axes":
     return plots.finish(ax, title, labels.x, labels.y, plan.meta, how)
 
 
-def explore(plan: "Plan") -> "Explorer":
-    import ipywidgets as widgets
+def _script_call(plan: "Plan", number: int) -> str:
+    """Returns the call that writes a copy of the launch script with this row's strategy, as HTML."""
+    script = "" if plan._script else ', script="your_script.sh"'
+    call = f'plan.write_script("tuned.sh", row={number}{script})'
+    return f'<p class="flags"><code>{display.measured(call)}</code></p>'
 
+
+def explore(plan: "Plan") -> "Explorer":
+    from nbpkg.results.choosing import NumberField, Pager, filters, kept
     from nbpkg.results.explorer import Explorer
 
-    starting = plan._strategies[~plan.table.reason.str.startswith("cannot start")]
+    table = plan._strategies
+    cannot_start = table.reason.str.startswith("cannot start")
+    limit = NumberField("Memory (GiB)", f"{plan.meta['memory_gib']:.10g}")
+    menus = filters(table, ["tp", "pp", "cp", "vpp", "ep", "micro_batch", "recompute"])
+    pager, picked = Pager(limit, *menus.values()), NumberField("Row", "", "fastest")
 
-    def view(memory_gib: float, rank: int) -> list[str]:
-        rows = starting[starting.peak_bytes <= memory_gib * _GIB].sort_values("step_ms", kind="stable")
-        if rows.empty:
-            leanest = display.size(plan.table.peak_bytes.min())
-            return [display.paragraph(f"Nothing fits: the leanest needs {leanest}.")]
-        rows = rows.drop(columns="reason").iloc[min(rank, len(rows)) - 1 :]
-        advice = display.note("The first row's flags. Click to select them, and copy:")
-        if undecided := plan.meta.get("undecided"):
-            advice = display.note(escape(f"These figures leave out {', '.join(undecided)}.")) + advice
+    def chosen(number: int) -> list[str]:
+        row = table.loc[number]
+        problem = row.reason if cannot_start[number] else ""
+        if not problem and (over := row.peak_bytes - limit.number() * _GIB) > 0:
+            problem = f"is {display.size(over)} over the limit"
+        advice = f"Row {number} {problem}. Its flags," if problem else f"Row {number}'s flags,"
         return [
-            ranking(rows),
-            advice,
-            flags(rows.iloc[0]),
-            display.note(display.measured(display.origin(plan.meta))),
+            display.note(
+                display.measured(f"{advice} and the call that writes them. Click to select either:")
+            ),
+            flags(row),
+            _script_call(plan, number),
         ]
 
-    limit = plan.meta["memory_gib"]
-    return Explorer(
-        f"Explorer of {plan.meta['model']}'s plan",
-        view,
-        memory_gib=widgets.FloatSlider(limit, max=2 * limit, step=limit / 128, description="Memory (GiB)"),
-        rank=widgets.BoundedIntText(
-            1, min=1, max=len(plan.table), description="From rank", layout={"width": "11em"}
-        ),
-    )
+    def view(memory_gib: str, page: str, row: str, **only: str | None) -> list[str]:
+        starting = kept(table[~cannot_start], only)
+        rows = starting[starting.peak_bytes <= limit.number() * _GIB].sort_values("step_ms", kind="stable")
+        if starting.empty:
+            parts = [display.paragraph("No such strategy can start.")]
+        elif rows.empty:
+            parts = [
+                display.paragraph(
+                    f"Nothing fits: the leanest needs {display.size(starting.peak_bytes.min())}."
+                )
+            ]
+        else:
+            shown, count = pager.page(rows)
+            parts = [_strategy_table(shown.drop(columns="reason")), count]
+        if row.strip():
+            number = picked.whole(range(len(table)))
+            parts += [_strategy_table(table.loc[[number]].drop(columns="reason")), *chosen(number)]
+        elif len(rows):
+            parts += chosen(rows.index[0])
+        if undecided := plan.meta.get("undecided"):
+            told = f"Cannot tell what fits: these figures leave out {', '.join(undecided)}."
+            parts.insert(0, display.paragraph(escape(told)))
+        return [*parts, display.note(display.measured(display.origin(plan.meta)))]
+
+    title = f"Explorer of {plan.meta['model']}'s plan"
+    return Explorer(title, view, memory_gib=limit, **menus, page=pager, row=picked)

@@ -125,7 +125,8 @@ def _header(opening: str, path: PathLike) -> tuple[int, str, list[str]]:
                 return number, separator, names
     raise Error(
         f"{path} is not an nbpkg result, a kernel_details.csv or an op_summary: it has no header with "
-        "`Name` and `Duration(us)`, or with `Op Name` and `Task Duration(us)`."
+        "`Name` and `Duration(us)`, or with `Op Name` and `Task Duration(us)`. "
+        "What `.to_csv` writes is for spreadsheets: use `.save` for a file that opens again."
     )
 
 

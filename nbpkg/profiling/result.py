@@ -217,7 +217,10 @@ class Profile(Result):
         return views.plot(self, ax, metric, point)
 
     def explore(self) -> "Explorer":
-        """Returns a widget to pick a metric or a point, read a block's source, or measure a new point."""
+        """Returns a widget to pick a metric or a point, read a block's source, or measure a new point.
+
+        A point that is measured there is added to this profile.
+        """
         return views.explore(self)
 
     def _keys(self) -> list[str]:

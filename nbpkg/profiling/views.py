@@ -1,6 +1,8 @@
 """A Profile's tables, plot and explorer."""
 
-from typing import TYPE_CHECKING
+import base64
+import io
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -162,9 +164,20 @@ def _unit(metric: str, largest: float) -> tuple[float, str]:
     return scale, f"{prefix}FLOP" if metric == "flops" else prefix
 
 
-def explore(profile: "Profile") -> "Explorer":
-    import ipywidgets as widgets
+def _picture(profile: "Profile", metric: str) -> str:
+    """Returns the plot of a metric as HTML. pyplot never hears of it, or it would turn up under another cell."""
+    from matplotlib.figure import Figure
 
+    height = max(1.5 + 0.36 * len(profile.totals), 1 + 0.25 * len(profile.meta["sources"]))
+    figure, png = Figure((8, height), layout="constrained"), io.BytesIO()
+    plot(profile, figure.subplots(), metric, {})
+    figure.savefig(png, format="png")
+    source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return f'<img alt="{METRICS[metric]} by block" style="max-width:100%" src="{source}">'
+
+
+def explore(profile: "Profile") -> "Explorer":
+    from nbpkg.results.choosing import NumberField
     from nbpkg.results.explorer import Explorer, choice
 
     def view(metric: str, point: str, block: str | None) -> list[str]:
@@ -187,20 +200,24 @@ def explore(profile: "Profile") -> "Explorer":
         ),
     )
     *_, last = _points(profile).values()
-    fields = {
-        axis: widgets.Text(str(v), description=axis, layout={"width": "13em"}) for axis, v in last.items()
-    }
+    fields = {axis: NumberField(axis, value) for axis, value in last.items()}
+
+    def typed(axis: str) -> Any:
+        if pd.api.types.is_integer_dtype(profile.totals[axis]):
+            return fields[axis].whole()
+        if pd.api.types.is_float_dtype(profile.totals[axis]):
+            return fields[axis].number()
+        return typed_value(fields[axis].value)
 
     def measure() -> list[str]:
-        nonlocal profile
-        profile = explorer.result = profile.measure(
-            **{axis: typed_value(f.value) for axis, f in fields.items()}
-        )
+        wider = profile.measure(**{axis: typed(axis) for axis in fields})
+        profile._tables, profile.meta = wider._tables, wider.meta
         menu = explorer.controls["point"]
         menu.options = list(_points(profile))
         menu.value = menu.options[-1]
         explorer.refresh()
-        return [display.note("Measured. The explorer's <code>.result</code> has the new point.")]
+        told = "Measured. The profile now has this point: plot it or save it again to include it."
+        return [display.note(told), _picture(profile, explorer.controls["metric"].value)]
 
     explorer.result = profile
     if profile._request:

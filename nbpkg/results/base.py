@@ -1,5 +1,6 @@
 """The base of every result."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -11,7 +12,7 @@ import pandas as pd
 from nbpkg.errors import Error
 from nbpkg.results import display, store
 from nbpkg.results.origin import Origin
-from nbpkg.runtime.files import PathLike, write_text
+from nbpkg.runtime.files import PathLike, as_path, write_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,6 +85,10 @@ class Result(ABC):
 
     def save(self, path: PathLike) -> Path:
         """Writes one JSON file, which `nbpkg.load` opens on any machine."""
+        if as_path(path).suffix.lower() in (".csv", ".tsv", ".xlsx"):
+            warnings.warn(
+                f"{as_path(path).name} will hold JSON. For a spreadsheet, use `.to_csv`.", stacklevel=2
+            )
         return write_text(path, store.dumps(self._kind, self._tables, self.meta))
 
     def to_csv(self, path: PathLike) -> Path:

@@ -142,10 +142,17 @@ def heading_of(column: str) -> str:
 
 
 def table(
-    frame: pd.DataFrame, varying: Collection[str] = (), bars: Collection[str] = (), limit: int = 40
+    frame: pd.DataFrame,
+    varying: Collection[str] = (),
+    bars: Collection[str] = (),
+    limit: int = 40,
+    whole: pd.DataFrame | None = None,
 ) -> str:
-    """Returns a table of at most `limit` rows. `varying` columns are measured; `bars` ones are drawn as well."""
-    shown = frame.head(limit)
+    """Returns a table of at most `limit` rows. `varying` columns are measured; `bars` ones are drawn as well.
+
+    If `frame` is a page of a longer table, that is `whole`, and sets the scale of the bars.
+    """
+    shown, whole = frame.head(limit), frame if whole is None else whole
     heads, columns = [], []
     for name in frame.columns:
         texts = [text_of(name, value) for value in shown[name].tolist()]
@@ -155,7 +162,7 @@ def table(
         style = ' class="text long"' if long else head_style
         cells = [escape(" ".join(text.split())) for text in texts]
         if name in bars:
-            widths = (shown[name].astype(float) / frame[name].astype(float).max()).fillna(0) * 9
+            widths = (shown[name].astype(float) / whole[name].astype(float).max()).fillna(0) * 9
             cells = [f'<i style="width:{w:.2f}em"></i>{cell}' for w, cell in zip(widths, cells, strict=True)]
         heads.append(f"<th{head_style}>{escape(heading_of(name))}</th>")
         columns.append([f"<td{style}>{_masked(cell) if name in varying else cell}</td>" for cell in cells])
@@ -186,7 +193,8 @@ def lines(steps: Sequence[int], rows: Collection[Any], x_label: str, y_label: st
         f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(text)}</text>' for x, y, anchor, text in labels
     )
     frame = '<path d="M60 20V150H520" fill="none" stroke="#888"/>'
-    return f'<svg width="530" height="172" font-size="12" fill="currentColor">{frame}{drawn}{texts}</svg>'
+    box = 'viewBox="0 0 530 172" width="530" style="max-width:100%"'
+    return f'<svg {box} font-size="12" fill="currentColor">{frame}{drawn}{texts}</svg>'
 
 
 def device_of(meta: Origin) -> str:

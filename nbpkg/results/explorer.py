@@ -5,10 +5,17 @@ from html import escape
 from typing import Any
 
 import ipywidgets as widgets
+from IPython.display import publish_display_data
 
 from nbpkg.errors import describe
 from nbpkg.results import display
+from nbpkg.results.choosing import Pager
 from nbpkg.results.origin import Origin
+
+# Above a still view, JupyterLab's "model not found" has nothing to add.
+_HIDE_THE_DEAD = (
+    ".jp-OutputArea-child:has(+ * .nbpkg-still):not(:has(.jupyter-widgets .nbpkg)) {display: none}"
+)
 
 
 class Explorer(widgets.VBox):
@@ -21,7 +28,9 @@ class Explorer(widgets.VBox):
             control.style.description_width = "initial"
             control.layout.margin = "2px 16px 2px 0"
             control.observe(self.refresh, "value")
-        super().__init__([_row(controls.values()), self.output])
+        hides_the_still = widgets.HTML(layout={"display": "none"})
+        super().__init__([hides_the_still, _row(controls.values()), self.output])
+        hides_the_still.value = f"<style>.nbpkg-still:has(.of-{self.model_id}) {{display: none}}</style>"
         self.refresh()
 
     def refresh(self, _: Any = None) -> None:
@@ -36,6 +45,8 @@ class Explorer(widgets.VBox):
             button.disabled, answer.value = True, "Working…"
             try:
                 answer.value = _attempt(act)
+            except KeyboardInterrupt:
+                answer.value = display.panel([display.note("Interrupted.")])
             finally:
                 button.disabled = False
 
@@ -44,20 +55,42 @@ class Explorer(widgets.VBox):
         button.on_click(click)
         self.children += (_row([*fields, button]), answer)
 
+    def _still(self) -> str:
+        """Returns the view and its settings, which stand in for the widget where there is no kernel."""
+        settings = "; ".join(
+            f"{control.description}: {text}"
+            for control in self.controls.values()
+            if (text := _setting(control))
+        )
+        told = f"In JupyterLab, this view has controls. {display.measured(settings)}"
+        return display.panel([display.note(told)]) + self.output.value
+
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        """Adds the view, which stands in for the widget where there is no kernel, as in a report."""
-        still = display.panel([display.note("In JupyterLab, this view has controls.")]) + self.output.value
-        return super()._repr_mimebundle_(**kwargs) | {"text/plain": self.title, "text/html": still}
+        return super()._repr_mimebundle_(**kwargs) | {"text/plain": self.title, "text/html": self._still()}
+
+    def _ipython_display_(self) -> None:
+        """Shows the widget, and then its still view, which the widget hides for as long as it lives.
+
+        They are two outputs, since JupyterLab never falls back from a widget that has lost its kernel.
+        """
+        publish_display_data(self._repr_mimebundle_() | {"text/html": "<span hidden></span>"})
+        owner = f'<span class="measured"><b class="of-{self.model_id}"></b></span>'
+        still = f'<div class="nbpkg-still"><style>{_HIDE_THE_DEAD}</style>{owner}{self._still()}</div>'
+        publish_display_data({"text/plain": self.title, "text/html": still})
 
 
 def table_explorer(title: str, rows: Callable[..., Any], meta: Origin, bar: str, **controls: Any) -> Explorer:
     """Returns an explorer of the table that `rows` makes of the controls' values, with bars for one column."""
 
-    def view(**values: Any) -> list[str]:
-        table = display.measured_table(rows(**values), bars=[bar], limit=15)
-        return [table, display.note(display.measured(display.origin(meta)))]
+    pager = Pager(*controls.values())
 
-    return Explorer(title, view, **controls)
+    def view(page: str, **values: Any) -> list[str]:
+        every = rows(**values)
+        shown, count = pager.page(every)
+        table = display.measured_table(shown, bars=[bar], whole=every)
+        return [table, count, display.note(display.measured(display.origin(meta)))]
+
+    return Explorer(title, view, **controls, page=pager)
 
 
 def search(label: str) -> widgets.Text:
@@ -66,6 +99,13 @@ def search(label: str) -> widgets.Text:
 
 def choice(label: str, options: Any, **more: Any) -> widgets.Dropdown:
     return widgets.Dropdown(description=label, options=options, layout={"width": "auto"}, **more)
+
+
+def _setting(control: widgets.Widget) -> str:
+    """Returns a control's value as the control shows it, or "" if it is empty or filters nothing."""
+    if control.value is None:
+        return ""
+    return str(getattr(control, "label", control.value))
 
 
 def _row(children: Iterable[widgets.Widget]) -> widgets.HBox:

@@ -10,9 +10,10 @@ import pandas as pd
 
 from nbpkg.errors import Error, describe
 from nbpkg.results.migrations import migrate
-from nbpkg.runtime.files import PathLike, read_text
+from nbpkg.runtime.files import PathLike, read_text, starts_with
 
 FORMAT, VERSION = "nbpkg-result", 3
+_OPENING = '{"format": "nbpkg-result"'
 MAX_BYTES = 512 * 2**20
 _DTYPES = {"int64", "Int64", "float64", "bool", "boolean", "str", "object"}
 
@@ -41,6 +42,10 @@ class Saved(NamedTuple):
     kind: str
     tables: dict[str, pd.DataFrame]
     meta: dict[str, Any]
+
+
+def is_saved_result(path: PathLike) -> bool:
+    return starts_with(path, _OPENING)
 
 
 def read(path: PathLike) -> Saved:

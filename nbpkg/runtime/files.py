@@ -100,3 +100,11 @@ def decoded(content: bytes, path: PathLike) -> str:
     if text is None or guess.contains_replacement_characters or "\0" in text:
         raise Error(f"{path} is not a text file. If it is meant to be one, save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def starts_with(path: PathLike, text: str) -> bool:
+    with suppress(OSError):
+        if as_path(path).is_file():  # a pipe can be read only once
+            with as_path(path).open("rb") as file:
+                return file.read(len(text)) == text.encode()
+    return False

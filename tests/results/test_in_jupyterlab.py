@@ -64,7 +64,7 @@ def lab(page, tmp_path):
         end_process(server)
 
 
-def test_moving_a_control_changes_the_output(lab):
+def test_controls_change_the_output_and_a_still_view_outlives_the_kernel(lab):
     from playwright.sync_api import expect
 
     expect.set_options(timeout=40_000)
@@ -96,4 +96,16 @@ def test_moving_a_control_changes_the_output(lab):
         )
         lab.wait_for_timeout(3000)
         lab.locator(".jp-Notebook").screenshot(path=f"{folder}/{theme}.png")
-    shows_after(plan, "Nothing fits", lambda: slide(plan, "0"))
+    shows_after(plan, "row=3", lambda: plan.get_by_label("Row").fill("3"))
+    shows_after(plan, "Nothing fits", lambda: plan.get_by_label("Memory (GiB)").fill("0"))
+    shows_after(plan, "Memory (GiB): '1,024'", lambda: plan.get_by_label("Memory (GiB)").fill("1,024"))
+
+    stills = lab.locator(".nbpkg-still:visible")
+    expect(stills).to_have_count(0)
+    lab.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => null)")
+    lab.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    lab.reload()
+    expect(stills).to_have_count(len(KINDS))
+    expect(stills.nth(KINDS.index("plan"))).to_contain_text("Memory (GiB): ")
+    expect(lab.get_by_text("model not found").first).to_be_attached()
+    expect(lab.get_by_text("model not found").locator("visible=true")).to_have_count(0)

@@ -1,0 +1,157 @@
+"""A Sweep's heat map over two axes, as a plot and as HTML. Every judged case is in one of its cells."""
+
+import math
+from html import escape
+from typing import TYPE_CHECKING, NamedTuple
+
+import pandas as pd
+
+from nbpkg.errors import Error, suggest
+from nbpkg.kernels.columns import UNJUDGED
+from nbpkg.results import plots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.collections import QuadMesh
+
+    from nbpkg.kernels.result import Sweep
+
+
+class _Metric(NamedTuple):
+    label: str
+    aggregate: str  # how the cases of one cell are combined
+
+
+_METRICS = {
+    "status": _Metric("share failing", "mean"),
+    "max_abs_err": _Metric("largest error", "max"),
+    "time_ms": _Metric("median time (ms)", "median"),
+}
+_MAX_ACROSS, _MAX_DOWN = 40, 64  # with more values than this, neighbours share a cell
+_SHARES = {  # of a cell's cases that fail: the top of each band, and its colour
+    "none": (0, "#d5e9f5"),
+    "up to 25%": (0.25, "#fbd9a5"),
+    "up to 50%": (0.5, "#f2ba7c"),
+    "over 50%": (math.nextafter(1, 0), "#e8985a"),
+    "all": (1, plots.RED),
+}
+
+
+def _judged(rows: pd.DataFrame) -> pd.DataFrame:
+    """Returns the cases that were judged, with `status` as whether each failed."""
+    judged = rows[~rows.status.isin(UNJUDGED)]
+    return judged.assign(status=judged.status != "pass")
+
+
+def most_telling(sweep: "Sweep") -> list[str]:
+    """Returns the axes by how much of the failures they explain, and then by how many values they have."""
+    if "model" in sweep.meta:
+        return ["direction", "operator", "dtype", "shapes", "arguments"]
+    judged = _judged(sweep.table)
+
+    def merit(axis: str) -> tuple[float, int]:
+        spread = judged.groupby(axis, dropna=False).status.transform("mean").var() if len(judged) > 1 else 0
+        return round(spread, 9), sweep.table[axis].nunique()
+
+    return sorted(sweep.meta["axes"], key=merit, reverse=True)
+
+
+def _side(values: pd.Series, most: int) -> tuple[pd.Series, list[str]]:
+    """Returns each case's place along one side of the map, and the label of each place."""
+    places, distinct = pd.factorize(values, sort=pd.api.types.is_numeric_dtype(values), use_na_sentinel=False)
+    each = math.ceil(len(distinct) / most)
+    groups = [distinct[start : start + each] for start in range(0, len(distinct), each)]
+    labels = [f"{group[0]} to {group[-1]}" if len(group) > 1 else str(group[0]) for group in groups]
+    return pd.Series(places // each, values.index), labels
+
+
+def _cells(rows: pd.DataFrame, x: str, y: str, column: str, aggregate: str) -> pd.DataFrame:
+    (across, columns), (down, index) = _side(rows[x], _MAX_ACROSS), _side(rows[y], _MAX_DOWN)
+    judged = _judged(rows)
+    cells = judged[column].groupby([down[judged.index], across[judged.index]]).agg(aggregate).unstack()
+    cells = cells.reindex(index=range(len(index)), columns=range(len(columns))).astype(float)
+    return cells.set_axis(index).set_axis(columns, axis="columns")
+
+
+def _draw_shares(ax: "Axes", cells: pd.DataFrame) -> "QuadMesh":
+    from matplotlib import colors
+
+    tops, shades = zip(*_SHARES.values(), strict=True)
+    bands = cells.apply(pd.cut, bins=[-1, *tops], labels=False).astype(float)
+    mesh = ax.pcolormesh(bands, cmap=colors.ListedColormap(shades), vmin=-0.5, vmax=len(tops) - 0.5)
+    ax.figure.colorbar(mesh, ax=ax, label=_METRICS["status"].label).set_ticks(
+        range(len(tops)), labels=list(_SHARES)
+    )
+    return mesh
+
+
+def _draw_sizes(ax: "Axes", cells: pd.DataFrame, label: str) -> "QuadMesh":
+    """Draws on a logarithmic scale. Zero and infinity, which are off it, get the bar's two tips."""
+    from matplotlib import colors
+
+    palette = colors.LinearSegmentedColormap.from_list("", ["#e3f1fa", plots.SKY])
+    finite = cells.where((cells > 0) & (cells < math.inf)).stack().dropna()
+    low, high = (finite.min() / 1.1, finite.max() * 1.1) if len(finite) else (1, 10)
+    mesh = ax.pcolormesh(
+        cells.clip(low / 10, high * 10),
+        cmap=palette.with_extremes(under="#f4f4f4", over=plots.RED),
+        norm=colors.LogNorm(low, high),
+    )
+    ax.figure.colorbar(mesh, ax=ax, label=label, format="%.2g", extend="both").minorticks_off()
+    return mesh
+
+
+def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric: str) -> "Axes":
+    for name, known in [(x, sweep.meta["axes"]), (y, sweep.meta["axes"]), (metric, _METRICS)]:
+        if name is not None and name not in known:
+            raise Error(f"Cannot plot {name!r}. {suggest(name, known)}")
+    if sweep.table.empty:
+        raise Error("This sweep has no cases to plot.")
+    spare = (axis for axis in most_telling(sweep) if axis not in (x, y))
+    x, y = x or next(spare), y or next(spare)
+    cells = _cells(sweep.table, x, y, metric, _METRICS[metric].aggregate)
+    crowded = cells.shape[1] > 12  # the labels then stand upright
+    ax = plots.canvas(ax, max(1.6 + (0.6 if crowded else 0.42) * len(cells), 2.8))
+    if metric == "status":
+        mesh, counts = _draw_shares(ax, cells), _cells(sweep.table, x, y, metric, "size")
+        labels = (cells * counts).map("{:.0f}".format) + "/" + counts.map("{:.0f}".format)
+    else:
+        mesh, labels = _draw_sizes(ax, cells, _METRICS[metric].label), cells.map("{:.2g}".format)
+    mesh.set(edgecolor="white", linewidth=1.5)
+
+    style = {
+        "ha": "center",
+        "va": "center",
+        "fontsize": 8 if crowded else 9,
+        "rotation": 90 if crowded else 0,
+    }
+    for row, column in zip(*cells.notna().to_numpy().nonzero(), strict=True):
+        ax.text(column + 0.5, row + 0.5, labels.iloc[row, column], style)
+    too_wide = sum(len(label) + 2 for label in cells.columns) > 80
+    centres = [n + 0.5 for n in range(cells.shape[1])]
+    ax.set_xticks(centres, map(plots.plain, cells.columns), rotation=90 if too_wide else 0)
+    ax.set_yticks([n + 0.5 for n in range(len(cells))], map(plots.plain, cells.index))
+    ax.invert_yaxis()
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    what = "failing cases, of those judged" if metric == "status" else _METRICS[metric].label
+    return plots.finish(ax, f"{sweep.meta['kernel']}: {what}", x, y, sweep.meta)
+
+
+def table(rows: pd.DataFrame, x: str, y: str) -> str:
+    """Returns how many of these cases fail in each cell, as HTML."""
+    if rows.empty:
+        return ""
+    failed, counts = (_cells(rows, x, y, "status", aggregate) for aggregate in ("sum", "size"))
+    headings = "".join(f"<th>{escape(label)}</th>" for label in failed.columns)
+    html = f"<tr><th>{escape(y)} ╲ {escape(x)}</th>{headings}</tr>"
+    for label, failures, totals in zip(failed.index, failed.to_numpy(), counts.to_numpy(), strict=True):
+        html += f"<tr><th>{escape(label)}</th>{''.join(map(_cell, failures, totals))}</tr>"
+    return f'<div class="scroll"><table>{html}</table></div>'
+
+
+def _cell(failed: float, total: float) -> str:
+    if pd.isna(total):  # no such case ran
+        return "<td></td>"
+    shade = f"rgba(213,94,0,{0.25 + 0.6 * failed / total:.2f})" if failed > 0 else "rgba(86,180,233,.25)"
+    return f'<td style="background:{shade}">{failed:.0f}/{total:.0f}</td>'
