@@ -47,8 +47,9 @@ test-torch-2.7: $(OLD_TORCH)/ready  ## The unit tests on mx_driving's torch, bes
 compile-ascend: $(ASCEND_TRITON)/ready  ## Compile the Triton kernels for Ascend910B, as far as one can without CANN
 	$(ASCEND_TRITON)/bin/python -m tests.ascend.compile_triton
 
-lab: $(READY)  ## Open the notebooks in JupyterLab
-	$(PYTHON) -m jupyterlab --ip 127.0.0.1 notebooks
+lab: $(READY)  ## Open the notebooks in JupyterLab. ARGS goes to it, as in ARGS="--port 9000".
+	$(PYTHON) -m jupyterlab notebooks $(if $(filter --ip --ip=% --ServerApp.ip%,$(ARGS)),,--ip 127.0.0.1) \
+		$(if $(filter 0,$(shell id -u)),$(if $(filter --allow-root,$(ARGS)),,--allow-root)) $(ARGS)
 
 bench: $(READY)  ## The benchmarks, each beside its peer. ARGS picks some. MINDSPEED_LLM, MEGATRON_LM and SIMUMAX name clones.
 	$(PYTHON) -m tests.benchmarks $(ARGS)

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bs4 import BeautifulSoup
 from jinja2 import Environment, FileSystemLoader, pass_context
 from nbconvert import HTMLExporter
+from nbconvert.filters.markdown_mistune import MarkdownWithMath, markdown2html_mistune
 from nbformat import NotebookNode
 
+from nbpkg.reporting.formulas import MathRenderer, latex_output
 from nbpkg.results.sharing import without_paths
 
 _TEMPLATES = Path(__file__).with_name("template")
@@ -30,6 +33,7 @@ class Headline:
     """The verdict of a result that a cell shows."""
 
     cell: str  # its id
+    section: str  # the last heading above the cell
     verdict: str
     good: bool
     origin: str
@@ -47,25 +51,43 @@ class Summary:
 class _Exporter(HTMLExporter):
     @pass_context
     def markdown2html(self, context: Any, source: str) -> str:
-        """Renders markdown with its paths cut.
+        """Renders markdown with its formulas drawn and its paths cut.
 
-        They are cut in the source, since emphasis and highlighting would break them up. Those of images are
+        Paths are cut in the source, since emphasis and highlighting would break them up. Those of images are
         cut afterwards, once the files have been embedded.
         """
         pieces = _IMAGE.split(source)
         pieces[::2] = [without_paths(text) for text in pieces[::2]]
-        return without_paths(super().markdown2html(context, "".join(pieces)))
+        renderer = MathRenderer(
+            escape=False,
+            attachments=context.get("cell", {}).get("attachments", {}),
+            embed_images=True,
+            path=context["resources"]["metadata"]["path"],
+            exclude_anchor_links=True,
+        )
+        return without_paths(MarkdownWithMath(renderer=renderer).render("".join(pieces)))
+
+
+def _last_heading(markdown: str) -> str:
+    html = BeautifulSoup(markdown2html_mistune(without_paths(markdown)), "html.parser")
+    headings = html.select("h1, h2, h3, h4, h5, h6")
+    return headings[-1].get_text().removesuffix("¶").strip() if headings else ""
 
 
 def summarise(notebook: NotebookNode, name: str) -> Summary:
     prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
     heading = re.search(r"^# +(.+)", prose, re.MULTILINE)
     findings = []
+    section = ""
     for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            section = _last_heading(cell.source) or section
         for output in cell.get("outputs", []):
             if shown := output.get("metadata", {}).get("nbpkg"):
                 verdict = without_paths(shown["verdict"])
-                findings.append(Headline(cell.get("id", ""), verdict, shown["good"], shown["origin"]))
+                findings.append(
+                    Headline(cell.get("id", ""), section, verdict, shown["good"], shown["origin"])
+                )
     origins = list(dict.fromkeys(finding.origin for finding in findings))
     # Versions are added as packages load, so a later origin often holds all that an earlier one does.
     parts = {origin: set(origin.split(" · ")) for origin in origins}
@@ -73,7 +95,8 @@ def summarise(notebook: NotebookNode, name: str) -> Summary:
     return Summary(without_paths(heading[1]) if heading else name, findings, origins)
 
 
-def render(notebook: NotebookNode, summary: Summary, folder: Path) -> str:
+def render(notebook: NotebookNode, summary: Summary, folder: Path, index: str | None = None) -> str:
+    """Returns the page. `folder` is where its images are, and `index` is a page that it links back to."""
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         if cell.cell_type == "code":
@@ -86,7 +109,9 @@ def render(notebook: NotebookNode, summary: Summary, folder: Path) -> str:
         embed_images=True,
     )
     exporter.exclude_input_prompt = exporter.exclude_output_prompt = exporter.exclude_anchor_links = True
-    html, _ = exporter.from_notebook_node(notebook, {"metadata": {"path": str(folder)}, "summary": summary})
+    exporter.register_filter("latex_output", latex_output)
+    resources = {"metadata": {"path": str(folder)}, "summary": summary, "index": index}
+    html, _ = exporter.from_notebook_node(notebook, resources)
     return html.replace("No description has been provided for this image", "A plot")
 
 

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from nbpkg.errors import Error, check_count, suggest
 from nbpkg.reporting import page, running
 from nbpkg.results.progress import progress_bar
 from nbpkg.runtime.files import PathLike, as_path, same_file, write_text
+
+_INDEX = "index.html"
 
 
 def report(
@@ -48,17 +51,28 @@ def report(
     if unknown := [name for name in parameters or {} if name not in known]:
         raise Error(f"No cell tagged `parameters` sets {unknown[0]!r}. {suggest(unknown[0], known)}")
 
+    index = _INDEX if source.is_dir() or _is_in_an_index(out) else None
+    needs_first_index = source.is_dir() and not (out / _INDEX).exists()
     summaries = {}
     with progress_bar(len(targets), "reporting", "notebook", progress) as bar:
         for path, target in targets.items():
             running.set_parameters(notebooks[path], parameters or {})
             running.execute(notebooks[path], path, str(device) if device else None, timeout)
             summary = summaries[target.name] = page.summarise(notebooks[path], path.stem)
-            write_text(target, page.render(notebooks[path], summary, path.parent))
+            write_text(target, page.render(notebooks[path], summary, path.parent, index))
+            if needs_first_index:  # so that the link works even if a later notebook fails
+                write_text(out / _INDEX, page.render_index(summaries))
             bar.update()
     if source.is_dir():
-        return write_text(out / "index.html", page.render_index(summaries))
+        return write_text(out / _INDEX, page.render_index(summaries))
     return out
+
+
+def _is_in_an_index(target: Path) -> bool:
+    try:
+        return f'href="{quote(target.name)}"'.encode() in target.with_name(_INDEX).read_bytes()
+    except OSError:
+        return False
 
 
 def _targets(source: Path, out: Path) -> dict[Path, Path]:

@@ -1,9 +1,12 @@
 """Reading a notebook, giving it parameters, and running it."""
 
 import ast
+import asyncio
 import os
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ from nbpkg.errors import Error, describe
 from nbpkg.runtime.files import read_text
 
 _MAX_BYTES = 256 * 2**20
+_SECONDS_TO_STOP = 5
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -70,6 +74,39 @@ class _ThisPython(AsyncKernelManager):
         super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
 
 
+def _refuse_cell(**_: Any) -> None:
+    raise asyncio.CancelledError
+
+
+async def _stop_kernel(client: NotebookClient, running: asyncio.Future) -> None:
+    """Interrupts the cell, so that it can end its own processes. A kernel that stays is killed."""
+    client.on_cell_start = _refuse_cell  # A cell may swallow the interrupt.
+    kernel: Any = client.km
+    await kernel.interrupt_kernel()
+    await asyncio.wait([running], timeout=_SECONDS_TO_STOP)
+    if kernel.has_kernel:
+        await kernel.provisioner.kill()
+
+
+def _run_interruptibly(client: NotebookClient, kernel_is_up: Callable[[], bool], **options: Any) -> None:
+    """Runs the client in a thread, since in the main one it takes over Ctrl-C and reports a dead kernel."""
+    stop = threading.Event()
+
+    async def run() -> None:
+        task = asyncio.ensure_future(client.async_execute(**options))
+        while not task.done() and not (stop.is_set() and kernel_is_up()):
+            await asyncio.wait([task], timeout=0.1)
+        if not task.done():
+            await _stop_kernel(client, task)
+        await task
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            thread.submit(asyncio.run, run()).result()
+        finally:
+            stop.set()
+
+
 def execute(notebook: NotebookNode, path: Path, device: str | None, timeout: int) -> None:
     """Runs a notebook in its own folder. `timeout` is for each cell."""
     started: list[int] = []
@@ -89,7 +126,7 @@ def execute(notebook: NotebookNode, path: Path, device: str | None, timeout: int
     if device:
         environment["NBPKG_DEVICE"] = device
     try:
-        client.execute(cwd=str(path.parent), env=environment)
+        _run_interruptibly(client, lambda: bool(started), cwd=str(path.parent), env=environment)
     except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
         if isinstance(error, CellExecutionError):
             cause = f"raised {error.ename}: {_COLOURS.sub('', error.evalue)}"

@@ -48,10 +48,13 @@ def canvas(ax: "Axes | None", height: float = 3.6) -> "Axes":
 
 def finish(ax: "Axes", title: str, x: str, y: str, meta: Origin, how: str = "measured on") -> "Axes":
     """Labels the plot, and names the device in a way that keeps the Axes' repr the same on every machine."""
+    from nbpkg.results.fonts import cover_cjk  # only now, since it imports matplotlib
+
     ax.set_title(plain(title), loc="left", fontweight="bold", fontsize=11, pad=18)
     where = textwrap.shorten(f"{how} {device_of(meta)}", 100)
     ax.annotate(plain(where), (0, 1), (0, 5), "axes fraction", "offset points", fontsize=8, color="#555555")
     ax.set(xlabel=plain(x), ylabel=plain(y))
     if ax.get_legend_handles_labels()[0]:
         ax.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    cover_cjk(ax)
     return ax

@@ -1,6 +1,7 @@
 import base64
 
-from nbformat.v4 import new_markdown_cell, new_notebook
+from bs4 import BeautifulSoup
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from nbpkg.reporting import page
 
@@ -28,6 +29,26 @@ def test_paths_in_markdown_are_cut(tmp_path):
     assert "alice" not in html
     for kept in ("tokens /s/card", "<code>…/span.py</code>", "run.log", "https://example.org/data/a/b"):
         assert kept in html
+
+
+def test_each_finding_has_the_heading_above_it():
+    shown = {"nbpkg": {"verdict": "Right", "good": True, "origin": "cpu"}}
+    outputs = [new_output("display_data", metadata=shown)]
+    cells = [new_code_cell(outputs=outputs)]
+    for prose in ["# Study\n## The `sound` one", "```python\n# a comment\n```", "A planted bug\n---"]:
+        cells += [new_markdown_cell(prose), new_code_cell(outputs=outputs)]
+    findings = page.summarise(new_notebook(cells=cells), "study").findings
+    assert [each.section for each in findings] == ["", "The sound one", "The sound one", "A planted bug"]
+
+
+def test_formulas_are_drawn_and_all_else_stays_as_typed(tmp_path):
+    drawn = [r"$a<\alpha$", r"$$\text{<script>}$$", r"$$\begin{aligned}a&=b\\c&=d\end{aligned}$$"]
+    typed = ["$5 or $6", "$HOME/$USER", r"$\unknown{<b>}$", r"$\frac{1}$", "$x^$"]
+    html = rendered("\n\n".join([*drawn, *typed, "`$x$`"]), tmp_path)
+    main = BeautifulSoup(html, "html.parser").main
+    assert [math.get_text() for math in main.select("math")] == ["a<α", "<script>", "a=bc=d"]
+    assert [each.get_text() for each in main.select("p")][len(drawn) :] == [*typed, "$x$"]
+    assert "<script" not in html
 
 
 def test_images_in_markdown_are_embedded(tmp_path):

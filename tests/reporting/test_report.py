@@ -1,4 +1,8 @@
+import os
+import signal
+
 import nbformat
+import psutil
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
@@ -30,6 +34,7 @@ def reports(tmp_path_factory):
         "print(os.getcwd(), size + 1, os.environ['NBPKG_DEVICE'])\nresult.meta['kernel'] = name\nresult",
         "result.plot()",
         "result.explore()",
+        r"from IPython.display import Math; Math(r'\sqrt{x}')",
     )
     before = path.read_bytes()
     arguments = ["-p", f"name={HOSTILE}", "size=41", "--device", "npu:3"]
@@ -62,6 +67,38 @@ def test_in_a_browser(reports, page):
     page.check("#hide-code")
     assert "result.plot()" not in page.inner_text("main")
     assert all(url.startswith("file:") for url in answered)
+
+    assert page.locator(".jp-RenderedLatex msqrt").is_visible()
+    assert page.inner_text("header .section") == "A small study"
+
+    page.set_viewport_size({"width": 375, "height": 700})
+    plot = page.locator("img[alt='A plot']").bounding_box()
+    assert plot["width"] > 340 and plot["x"] + plot["width"] <= 375
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    page.click("nav a")
+    assert page.title() == "Reports"
+
+
+def test_one_report_links_only_to_an_index_that_lists_it(reports, tmp_path, monkeypatch):
+    monkeypatch.setattr("nbpkg.reporting.running.execute", lambda *_: None)
+    (tmp_path / "index.html").write_bytes((reports / "index.html").read_bytes())
+    for name, linked in [("a #1.html", True), ("other.html", False)]:
+        out = nbpkg.report(notebook(tmp_path / "a.ipynb"), tmp_path / name)
+        assert ('href="index.html"' in out.read_text()) == linked
+
+
+def test_an_interrupt_leaves_no_kernel_and_no_file(tmp_path, capfd):
+    source = f"import os, time\nos.kill({os.getpid()}, {signal.SIGINT:d})\ntime.sleep(600)"
+    path = notebook(tmp_path / "a.ipynb", source)
+    before = set(psutil.Process().children(recursive=True))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    try:
+        assert main(["report", str(path), "-o", str(tmp_path / "a.html")]) == 130
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert set(psutil.Process().children(recursive=True)) <= before
+    assert list(tmp_path.iterdir()) == [path]
+    assert capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize(
