@@ -35,7 +35,11 @@ class Settings(TypedDict, total=False):
     learning_rate: float
     weight_decay: float
     betas: list[float]
+    eps: float
+    amsgrad: bool
     momentum: float
+    nesterov: bool
+    include_frozen: bool
     head_lr: float
     layer_decay: float
     no_weight_decay: bool
@@ -43,7 +47,10 @@ class Settings(TypedDict, total=False):
     fused: bool
     lr_scheduler: str
     epochs: float
+    max_steps: float
     warmup_epochs: float
+    warmup_steps: float
+    warmup_ratio: float
     min_lr: float
     accum_iter: float
 
@@ -96,23 +103,34 @@ OPTIMIZER: dict[str, Key] = {
     "learning_rate": Key(_POSITIVE, "1e-4"),
     "weight_decay": Key(_NOT_NEGATIVE, "0.05"),
     "betas": Key(_betas, "[0.9, 0.999]"),
+    "eps": Key(_NOT_NEGATIVE),
+    "amsgrad": Key(_switch),
     "momentum": Key(_FRACTION),
+    "nesterov": Key(_switch),
     "head_lr": Key(_NOT_NEGATIVE),
     "layer_decay": Key(_number("above 0 and at most 1", lambda x: 0 < x <= 1)),
     "no_weight_decay": Key(_switch),
     "mae_assignment": Key(_switch),
     "fused": Key(_switch),
+    "include_frozen": Key(_switch),
 }
 SCHEDULE: dict[str, Key] = {
     "lr_scheduler": Key(_one_of("scheduler", SHAPES), "cosine"),
     "learning_rate": OPTIMIZER["learning_rate"],
+    "max_steps": Key(
+        _number("that is whole, and 1 or more, or -1", lambda x: x % 1 == 0 and (x > 0 or x == -1))
+    ),
+    "warmup_steps": Key(_number("that is whole, and 0 or more", lambda x: x >= 0 and x % 1 == 0)),
+    "warmup_ratio": Key(_number("from 0 to 1", lambda x: 0 <= x <= 1)),
     "epochs": Key(_POSITIVE, "100"),
     "warmup_epochs": Key(_NOT_NEGATIVE, "5"),
     "min_lr": Key(_NOT_NEGATIVE, "1e-6"),
     "accum_iter": Key(_number("that is whole, and 1 or more", lambda x: x >= 1 and x % 1 == 0)),
 }
-# A key is not needed where another has this value.
-_NOT_NEEDED = {"betas": ("optimizer", "sgd"), "min_lr": ("lr_scheduler", "constant")}
+KNOWN = {*OPTIMIZER, *SCHEDULE}
+# A key that resembles one of these may be the user's own, so it gets a warning and not an error.
+_LENIENT = {"eps", "amsgrad", "nesterov", "include_frozen", "max_steps", "warmup_steps", "warmup_ratio"}
+_IN_STEPS = {"epochs": "max_steps", "warmup_epochs": "warmup_steps"}
 _OTHER_NAMES = {
     "learning_rate": "lr base_lr",
     "weight_decay": "wd",
@@ -162,32 +180,45 @@ def _with_section(document: Any) -> dict[str, Any]:
 
 def _misspelling_of(key: str, given: Iterable[Any]) -> str | None:
     others = {
-        str(name).lower().replace("-", "_"): str(name)
-        for name in given
-        if name not in {key, *OPTIMIZER, *SCHEDULE}
+        str(name).lower().replace("-", "_"): str(name) for name in given if name != key and name not in KNOWN
     }
     known = [name for name in _OTHER_NAMES.get(key, "").split() if name in others]
     found = get_close_matches(key, others, 1, 0.85) + known
     return others[found[0]] if found else None
 
 
-def settings(config: Config, keys: dict[str, Key]) -> Settings:
-    """Returns those of `keys` that the config sets, checked."""
-    document = _with_section(read_document(config) if isinstance(config, str | os.PathLike) else config)
+def as_document(config: Config) -> dict[str, Any]:
+    """Returns the config as a mapping that has a `training` section."""
+    return _with_section(read_document(config) if isinstance(config, str | os.PathLike) else config)
+
+
+def _is_replaced(key: str, found: dict[str, Any]) -> bool:
+    """Tells whether the keys found so far make this one needless."""
+    return {
+        "betas": found.get("optimizer") == "sgd",
+        "min_lr": found.get("lr_scheduler") == "constant",
+        "epochs": found.get("max_steps", -1) > 0,
+        "warmup_epochs": "warmup_steps" in found or "warmup_ratio" in found,
+    }.get(key, False)
+
+
+def settings(document: dict[str, Any], keys: dict[str, Key]) -> Settings:
+    """Returns those of `keys` that the document sets, checked."""
     section = document["training"]
     found: dict[str, Any] = {}
     for key, (read, example) in keys.items():
-        other, choice = _NOT_NEEDED.get(key, (key, ""))
-        needed = example and found.get(other) != choice
+        needed = example and not _is_replaced(key, found)
         if section.get(key) is not None:
             found[key] = read(key, section[key])
-        elif near := _misspelling_of(key, section):
+        elif key not in _LENIENT and (near := _misspelling_of(key, section)):
             raise ConfigError(f"`training` has `{near}` but no `{key}`. Rename it to `{key}`.")
         elif key in document and (needed or key in ("layer_decay", "head_lr")):
             raise ConfigError(f"`{key}` lies outside the `training` section. Indent it under `training`.")
         elif needed:
-            raise ConfigError(f"`training` is missing `{key}`. Add it, as in `{key}: {example}`.")
-    for low, high in [("min_lr", "learning_rate"), ("warmup_epochs", "epochs")]:
+            other = f", or give `{_IN_STEPS[key]}`" if key in _IN_STEPS else ""
+            raise ConfigError(f"`training` is missing `{key}`. Add it, as in `{key}: {example}`{other}.")
+    length = ("warmup_steps", "max_steps") if _is_replaced("epochs", found) else ("warmup_epochs", "epochs")
+    for low, high in [("min_lr", "learning_rate"), length]:
         if found.get(low, 0) > found.get(high, math.inf):
             raise ConfigError(
                 f"`{low}` is {found[low]:g}. It must be at most `{high}`, which is {found[high]:g}."

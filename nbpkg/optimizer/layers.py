@@ -1,7 +1,7 @@
 """Finding a model's layers from its structure, without running it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -10,7 +10,8 @@ from torch import nn
 
 from nbpkg.errors import Error, suggest
 
-Stated = str | nn.Module | Sequence[str | nn.Module]
+Stack = str | nn.Module | Sequence[str | nn.Module]
+Stated = Stack | Mapping[str, Stack] | Callable[..., Any]  # one stack, towers, or a group_matcher
 Named = list[tuple[str, nn.Module]]
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 _INNER_STACK = re.compile(r"(\w+_)?(blocks?|layers?|units|resnets)")
@@ -23,6 +24,7 @@ class Layers:
     paths: list[str]
     stages: list[str] = field(default_factory=list)  # modules that hold some of the layers, and little else
     guess: str = ""
+    remark: str = ""
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -32,12 +34,28 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
-def find_layers(model: nn.Module, stated: Stated | None) -> Layers:
+def reusable(stated: Any) -> Any:
+    """Returns what was stated with lists for its iterators, which one use would spend."""
+    if isinstance(stated, Mapping):
+        return {tower: reusable(stack) for tower, stack in stated.items()}
+    if isinstance(stated, Iterable) and not isinstance(stated, str | nn.Module):
+        return list(stated)
+    return stated
+
+
+def find_layers(model: nn.Module, stated: Stack | None) -> Layers:
     if stated is not None:
-        return Layers(_stated_paths(model, stated))
+        return Layers(stated_paths(model, stated))
     blocks = getattr(model, "blocks", None)
     if isinstance(blocks, nn.ModuleList | nn.Sequential):
-        return Layers(_stated_paths(model, blocks) if len(blocks) else [])
+        found = Layers(stated_paths(model, blocks) if len(blocks) else [])
+        inner = [len(_layers_of_stage(block, "")) for block in blocks]
+        if any(count > 1 for count in inner):
+            found.remark = (
+                f"The {len(blocks)} `blocks` look like stages, and each was taken as one layer. "
+                'State the layers inside them, or keep this with `layers="blocks"`.'
+            )
+        return found
     stacks = list(_stacks(model, ""))
     if not stacks:
         leaves = [
@@ -53,7 +71,9 @@ def find_layers(model: nn.Module, stated: Stated | None) -> Layers:
         found.paths += _open_stages(stack, found.stages)
     owners = list(dict.fromkeys(stack[0][0].rpartition(".")[0] for stack in stacks))
     if len({re.sub(r"\d+", "", owner) for owner in owners}) > 1:
-        found.guess = f"The stacks {', '.join(owners)} were taken to run in that order."
+        found.guess = (
+            f"The stacks {', '.join(owners)} were taken to run in that order, and not side by side as towers."
+        )
     return found
 
 
@@ -123,19 +143,20 @@ def _layers_of_stage(stage: nn.Module, path: str) -> Named:
     return []
 
 
-def _stated_paths(model: nn.Module, stated: Any) -> list[str]:
+def stated_paths(model: nn.Module, stated: Any) -> list[str]:
     modules = dict(model.named_modules(remove_duplicate=False))
     paths = {id(module): path for path, module in reversed(modules.items())}
     single = isinstance(stated, str | nn.Module)
-    entries = [stated] if single else stated
+    entries = stated if isinstance(stated, Sequence) and not single else [stated]
     found: list[str] = []
     for each in entries:
         path = re.sub(r"^((module|_orig_mod)\.)+", "", each) if isinstance(each, str) else paths.get(id(each))
         if not path or path not in modules:
             shallow = [name for name in modules if name and name.count(".") < 2][:40]
-            raise Error(
-                f"`layers` names {each!r:.60}, which is no part of the model. {suggest(each, shallow)}"
-            )
+            advice = suggest(each, shallow)
+            if hasattr(model, "group_matcher"):
+                advice += " For timm's layers, pass `layers=model.group_matcher`, without calling it."
+            raise Error(f"`layers` names {each!r:.60}, which is no part of the model. {advice}")
         if single or isinstance(modules[path], nn.ModuleList):
             found += [f"{path}.{name}" for name in modules[path]._modules]
         else:

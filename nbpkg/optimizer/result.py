@@ -17,11 +17,12 @@ if TYPE_CHECKING:
 
 # The gravest first.
 FINDINGS = {
-    "left out": "It is trainable but in no group, so it never changes.",
+    "left out": "It is trainable but in no group, so it never changes. If it was unfrozen since, see `include_frozen`.",
     "not in the model": "The optimizer holds a tensor that the model does not. Was a module replaced later?",
     "duplicated": "It is listed twice, so each step updates it twice.",
     "frozen": "It has requires_grad=False.",
-    "zero rate": "Its rate is 0, so it never changes.",
+    "zero rate": "Its rate is 0, so it stands still unless a scheduler raises that later.",
+    "raised by the scheduler": "The scheduler lifts it above its group's own rate: it trains at up to `lr`.",
     "late layer at the lowest rate": "It is near the output, and trains more slowly than layers before it.",
     "unapplied lr_scale": "Its group has an lr_scale, which torch's own schedulers ignore.",
     "below min_lr": "Even its peak rate is below min_lr.",
@@ -53,7 +54,16 @@ class CurveFields(TypedDict):
     floor: float
 
 
-class AuditMeta(Provenance):
+class _LaterMeta(TypedDict, total=False):
+    """What the earliest saved audits lack."""
+
+    scheduler: str | None
+    powers: dict[str, int]  # of the layer decay, by the name of a layer
+    learning_rate: float | None  # this and the decay are known if the optimizer is ours
+    layer_decay: float | None
+
+
+class AuditMeta(Provenance, _LaterMeta):
     """What an Audit records beside its tables."""
 
     model: str
@@ -101,7 +111,9 @@ class Audit(Result):
 
     def explore(self) -> "Explorer":
         """Returns a widget that shows what another layer decay or warm-up would give."""
-        return views.explore(self)
+        from nbpkg.optimizer.explorer import explore
+
+        return explore(self)
 
     def _keys(self) -> list[str]:
         return ["parameter"]

@@ -1,7 +1,9 @@
 """`nbpkg.create_lr_scheduler`, and a look ahead at any scheduler."""
 
 import copy
+import math
 import warnings
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from nbpkg.errors import Error, check_count, describe
-from nbpkg.optimizer.config import SCHEDULE, Config, settings
+from nbpkg.optimizer.config import KNOWN, SCHEDULE, Config, ConfigError, Settings, as_document, settings
 from nbpkg.optimizer.curves import Curve
+from nbpkg.optimizer.unused import SCHEDULE_WORDS, warn_of_unknown_keys
 
 _POINTS, _MAX_STEPS = 200, 200_000
 
@@ -20,19 +23,48 @@ class Schedule(LambdaLR):
     """The scheduler that `create_lr_scheduler` returns."""
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Sets the rates too, so that it does not matter whether the optimizer was loaded first."""
-        super().load_state_dict(state_dict)
-        for group, rate in zip(self.optimizer.param_groups, self.get_last_lr(), strict=True):
+        """Resumes at the saved step, on the curve that this scheduler was created with.
+
+        It sets the rates too, so that it does not matter whether the optimizer was loaded first.
+        """
+        curve, peaks = curve_of(self), list(self.base_lrs)
+        saved = state_dict["lr_lambdas"][0]
+        if len(state_dict["base_lrs"]) != len(peaks):
+            raise Error(
+                f"The checkpoint has {len(state_dict['base_lrs'])} groups, and this optimizer {len(peaks)}. "
+                "Create it with the same layers frozen, or with `include_frozen: true` in both runs."
+            )
+        super().load_state_dict(state_dict | {"lr_lambdas": [None] * len(peaks)})
+        if curve and saved and saved != asdict(curve):
+            changes = [
+                f"{key} {saved.get(key)} → {value}"
+                for key, value in asdict(curve).items()
+                if saved.get(key) != value
+            ]
+            warnings.warn(
+                f"The config's schedule differs from the checkpoint's ({', '.join(changes)}). "
+                f"The config's is followed from step {self.last_epoch:,}.",
+                stacklevel=2,
+            )
+        if peaks != self.base_lrs:
+            warnings.warn(
+                "The config's learning rates differ from the checkpoint's, and the checkpoint's are kept.",
+                stacklevel=2,
+            )
+        pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
+        self._last_lr = [peak * factor(self.last_epoch) for peak, factor in pairs]
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = rate
 
 
-def create_lr_scheduler(optimizer: Optimizer, config: Config, steps_per_epoch: int) -> LambdaLR:
+def create_lr_scheduler(optimizer: Optimizer, config: Config, steps_per_epoch: int | None = None) -> LambdaLR:
     """Creates a warm-up and a decay that scale every group alike, so that the layers keep their ratios.
 
     Args:
         optimizer: Any torch optimizer.
         config: A mapping or a file. docs/optimizer.md lists its keys.
         steps_per_epoch: Optimizer updates, not batches. Call `step()` once after each.
+            It is not needed if the config gives the schedule in steps.
 
     Returns:
         A `LambdaLR`, whose state opens with a default `torch.load`.
@@ -46,21 +78,46 @@ def create_lr_scheduler(optimizer: Optimizer, config: Config, steps_per_epoch: i
         >>> scheduler.get_last_lr()
         [0.25]
     """
-    whole = isinstance(steps_per_epoch, float) and steps_per_epoch % 1 == 0
-    check_count("steps_per_epoch", int(steps_per_epoch) if whole else steps_per_epoch)
-    chosen = settings(config, SCHEDULE)
+    if steps_per_epoch is not None:
+        whole = isinstance(steps_per_epoch, float) and steps_per_epoch % 1 == 0
+        check_count("steps_per_epoch", int(steps_per_epoch) if whole else steps_per_epoch)
+    document = as_document(config)
+    chosen = settings(document, SCHEDULE)
+    warn_of_unknown_keys(document, SCHEDULE_WORDS, SCHEDULE, KNOWN)
     batches = chosen.get("accum_iter", 1)
-    if batches > 1:
+    if batches > 1 and steps_per_epoch is None:
+        warnings.warn(
+            f"accum_iter is {batches:g}, and the steps count optimizer updates, not batches.", stacklevel=2
+        )
+    elif batches > 1:
         warnings.warn(
             f"accum_iter is {batches:g}, and steps_per_epoch ({steps_per_epoch}) counts optimizer updates. "
             f"If it is your number of batches, divide it by {batches:g}, or the run ends 1/{batches:g} of "
             "the way through the schedule.",
             stacklevel=2,
         )
-    warmup = float(chosen["warmup_epochs"] * steps_per_epoch)
-    total = float(chosen["epochs"] * steps_per_epoch)
+    total = _in_steps(chosen, {"max_steps": 1, "epochs": steps_per_epoch})
+    warmup = _in_steps(chosen, {"warmup_steps": 1, "warmup_ratio": total, "warmup_epochs": steps_per_epoch})
+    if warmup > total:
+        raise ConfigError(f"The warm-up of {warmup:,.0f} steps is longer than the run of {total:,.0f}.")
     floor = chosen.get("min_lr", 0) / chosen["learning_rate"]
     return Schedule(optimizer, Curve(chosen["lr_scheduler"], warmup, total, floor))
+
+
+def _in_steps(chosen: Settings, units: dict[str, float | None]) -> float:
+    """Returns the length that the first key above 0 gives. `units` has each key's unit, in steps."""
+    values: dict[str, Any] = dict(chosen)
+    given = [key for key in units if values.get(key, 0) > 0]
+    if not given:
+        return 0.0
+    first, *others = given
+    if (unit := units[first]) is None:
+        raise ConfigError(f"`{first}` needs `steps_per_epoch`. Pass it, or give `{next(iter(units))}`.")
+    steps = float(values[first] * unit)
+    for key in others:
+        if not math.isclose(values[key] * (units[key] or 0), steps):
+            warnings.warn(f"Not applied: `{key}`, since `{first}` gives {steps:,.0f} steps.", stacklevel=3)
+    return steps
 
 
 def curve_of(scheduler: Any) -> Curve | None:
@@ -71,6 +128,8 @@ def curve_of(scheduler: Any) -> Curve | None:
 def look_ahead(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
     """Returns each group's rate at some of the steps. The scheduler and its optimizer are not touched."""
     lengths = [getattr(scheduler, name, None) for name in ("total_steps", "T_max", "total_iters")]
+    for factor in getattr(scheduler, "lr_lambdas", [])[:1]:  # transformers keeps the length in a partial
+        lengths.append(getattr(factor, "keywords", {}).get("num_training_steps"))
     curve = curve_of(scheduler)
     steps = steps or int(curve.total if curve else next(filter(None, lengths), 1000))
     wanted = {*np.linspace(0, steps, _POINTS + 1).astype(int).tolist(), int(curve.warmup) if curve else 0}

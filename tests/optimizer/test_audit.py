@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import nbpkg
@@ -67,3 +68,30 @@ def test_any_scheduler_is_followed_and_left_alone(make):
     scheduler = make(optimizer)
     foreseen = nbpkg.audit(model, optimizer, scheduler).schedule.query("layer == 'head'").lr.tolist()
     assert foreseen[:50] == [rates[0] for rates in run(optimizer, scheduler, 50)]
+
+
+@pytest.mark.parametrize("rate", [0, 0.001])
+def test_a_rate_that_the_scheduler_raises(rate):
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD([{"params": [model.weight], "lr": rate}, {"params": [model.bias]}], 1.0)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10, eta_min=0.01)
+    rows = nbpkg.audit(model, optimizer, scheduler).table.set_index("parameter")
+    assert rows.findings.to_dict() == {"weight": "raised by the scheduler", "bias": ""}
+    assert rows.lr["weight"] == pytest.approx(0.01) == max(each[0] for each in run(optimizer, scheduler, 11))
+
+
+def test_a_trainers_wrappers_are_looked_through():
+    accelerate = pytest.importorskip("accelerate")
+    model = Classifier()
+    optimizer = nbpkg.create_optimizer(model, config(), layers=["blocks.1"])
+    scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 2, 30)
+    try:
+        wrapped, wrapped_scheduler = accelerate.Accelerator(cpu=True).prepare(optimizer, scheduler)
+        for each in (scheduler, wrapped_scheduler):
+            audit = nbpkg.audit(model, wrapped, each)
+            assert audit.ok and audit.schedule.step.max() == 30
+            assert (audit.meta["optimizer"], audit.meta["layers"]) == ("AdamW", ["stem", "blocks.1", "head"])
+        with pytest.raises(nbpkg.Error, match="does not drive"):
+            nbpkg.audit(model, torch.optim.SGD(model.parameters()), wrapped_scheduler)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -37,7 +37,8 @@ def test_other_keys_and_sections_are_kept(tmp_path):
     others = "  clip_grad: 1e0\n  use_amp: true\n  warmup_lr: 0\n  bn_momentum: 3\nmodel: {layers: 010}\n"
     loaded = load(tmp_path, YAML + others)
     assert (loaded["model"], loaded["training"]["clip_grad"]) == ({"layers": 10}, 1.0)
-    assert nbpkg.create_optimizer(Classifier(), tmp_path / "a.yaml").defaults["lr"] == 1e-4
+    with pytest.warns(UserWarning, match="Not applied: `training.clip_grad`"):
+        assert nbpkg.create_optimizer(Classifier(), tmp_path / "a.yaml").defaults["lr"] == 1e-4
 
 
 @pytest.mark.parametrize(
