@@ -30,12 +30,14 @@ def explore(audit: "Audit") -> Explorer:
             raise Error(f"Layer decay is {layer_decay:g}. It must be above 0 and at most 1.")
         if curve and not 0 <= warmup <= curve.total:
             raise Error(f"Warm-up steps is {warmup:g}. It must be from 0 to {curve.total:,.0f}.")
+        if now.empty:
+            return [display.note("The optimizer trains no parameter of the model.")]
         rows = now.assign(new=_rates(now, base, layer_decay))
         drawn = rows.iloc[:: -1 - len(rows) // _MAX_LINES]
         about = f"What a layer decay of {layer_decay:g} would give. The optimizer is not changed. {remark}"
         if curve:
             chart = _our_schedule(drawn, replace(curve, warmup=warmup))
-        elif len(audit.schedule) and len(rows):
+        elif len(audit.schedule):
             chart = _their_schedule(drawn, audit)
         else:
             chart = [display.note("The audit followed no scheduler, so no rates by step are drawn.")]

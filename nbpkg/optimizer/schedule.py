@@ -145,7 +145,9 @@ def look_ahead(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
             warnings.simplefilter("ignore")
             return _stepped(scheduler, wanted)
     except Exception as error:
-        raise Error(f"Cannot look ahead at this {type(scheduler).__name__}: {describe(error)}") from error
+        raise Error(
+            f"Cannot look ahead at this {type(scheduler).__name__}: {describe(error)}. Audit without it."
+        ) from error
 
 
 def _stepped(scheduler: Any, wanted: set[int]) -> dict[int, list[float]]:
