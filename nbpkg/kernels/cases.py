@@ -8,7 +8,7 @@ from nbpkg.errors import Error, suggest
 from nbpkg.kernels.checking.drawing import LAYOUTS
 from nbpkg.kernels.columns import COLUMNS
 from nbpkg.kernels.record import Kernel
-from nbpkg.results.grid import axis_values, cell, expand
+from nbpkg.results.grid import axis_values, cell, check_apart, expand
 from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
 
 Case = dict[str, Any]  # a value for each axis; the axes differ from kernel to kernel
@@ -53,6 +53,8 @@ def cases_of(kernel: Kernel, grid: Grid | None) -> list[Case]:
     else:
         grids = [grid]
     cases = [_completed(point, known) for each in grids for point in expand(each)]
+    for axis in axes:
+        check_apart(axis, (case[axis] for case in cases))
     return list({identity(case): case for case in cases}.values())
 
 

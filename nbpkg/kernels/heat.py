@@ -58,7 +58,8 @@ def most_telling(sweep: "Sweep") -> list[str]:
 
 def _side(values: pd.Series, most: int) -> tuple[pd.Series, list[str]]:
     """Returns each case's place along one side of the map, and the label of each place."""
-    places, distinct = pd.factorize(values, sort=pd.api.types.is_numeric_dtype(values), use_na_sentinel=False)
+    has_numbers = any(isinstance(value, int | float) for value in values.drop_duplicates().tolist())
+    places, distinct = pd.factorize(values, sort=has_numbers, use_na_sentinel=False)
     each = math.ceil(len(distinct) / most)
     groups = [distinct[start : start + each] for start in range(0, len(distinct), each)]
     labels = [f"{group[0]} to {group[-1]}" if len(group) > 1 else str(group[0]) for group in groups]
@@ -101,6 +102,10 @@ def _draw_sizes(ax: "Axes", cells: pd.DataFrame, label: str) -> "QuadMesh":
     return mesh
 
 
+def _tick(label: str) -> str:
+    return plots.plain(label if len(label) <= 44 else f"{label[:21]}…{label[-21:]}")
+
+
 def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric: str) -> "Axes":
     for name, known in [(x, sweep.meta["axes"]), (y, sweep.meta["axes"]), (metric, _METRICS)]:
         if name is not None and name not in known:
@@ -129,8 +134,8 @@ def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric
         ax.text(column + 0.5, row + 0.5, labels.iloc[row, column], style)
     too_wide = sum(len(label) + 2 for label in cells.columns) > 80
     centres = [n + 0.5 for n in range(cells.shape[1])]
-    ax.set_xticks(centres, map(plots.plain, cells.columns), rotation=90 if too_wide else 0)
-    ax.set_yticks([n + 0.5 for n in range(len(cells))], map(plots.plain, cells.index))
+    ax.set_xticks(centres, map(_tick, cells.columns), rotation=90 if too_wide else 0)
+    ax.set_yticks([n + 0.5 for n in range(len(cells))], map(_tick, cells.index))
     ax.invert_yaxis()
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)

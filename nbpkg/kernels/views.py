@@ -48,7 +48,7 @@ def calls_to_mind(sweep: "Sweep") -> str:
 
 
 def explore(sweep: "Sweep", **for_replay: Any) -> "Explorer":
-    from nbpkg.results.choosing import ANY, NumberField, Pager, filters, kept
+    from nbpkg.results.choosing import ANY, Field, Pager, filters, kept
     from nbpkg.results.explorer import Explorer, choice
 
     axes = heat.most_telling(sweep)
@@ -59,7 +59,7 @@ def explore(sweep: "Sweep", **for_replay: Any) -> "Explorer":
     )
     pager = Pager(listed, *menus.values())
 
-    def view(x: str, y: str, status: str, page: str, **only: str | None) -> list[str]:
+    def view(x: str, y: str, status: str, page: str, **only: Any) -> list[str]:
         rows = kept(sweep.table, only)
         parts = [display.note("Failing cases, of those judged:"), heat.table(rows, x, y)]
         if status != ANY:
@@ -77,7 +77,7 @@ def explore(sweep: "Sweep", **for_replay: Any) -> "Explorer":
         **menus,
         page=pager,
     )
-    case = NumberField("Case", next(iter(sweep.failures.index), 0))
+    case = Field("Case", next(iter(sweep.failures.index), 0))
 
     def replay() -> list[str]:
         return [sweep.replay(case.whole(range(len(sweep.table))), **for_replay)._repr_html_()]

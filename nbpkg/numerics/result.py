@@ -141,7 +141,9 @@ class Precision(Result):
 
         def rows(direction: str, name: str) -> pd.DataFrame:
             table = self.table if direction == "both" else self.table[self.table.direction == direction]
-            return table[table.module.str.contains(name, regex=False)].sort_values("ratio", ascending=False)
+            return table[table.module.str.contains(name.strip(), regex=False)].sort_values(
+                "ratio", ascending=False
+            )
 
         controls = {
             "direction": choice("Direction", ["both", "forward", "backward"]),

@@ -4,7 +4,6 @@ from dataclasses import replace
 from html import escape
 from typing import TYPE_CHECKING
 
-import ipywidgets as widgets
 import numpy as np
 import pandas as pd
 
@@ -12,6 +11,7 @@ from nbpkg.errors import Error
 from nbpkg.optimizer.curves import Curve
 from nbpkg.optimizer.views import trained
 from nbpkg.results import display
+from nbpkg.results.choosing import Field
 from nbpkg.results.explorer import Explorer
 
 if TYPE_CHECKING:
@@ -25,7 +25,12 @@ def explore(audit: "Audit") -> Explorer:
     base, decay, remark = _base_and_decay(audit, now)
     curve = Curve(**audit.meta["curve"]) if audit.meta["curve"] else None
 
-    def view(layer_decay: float, warmup: float = 0) -> list[str]:
+    controls = {"layer_decay": Field("Layer decay", decay)}
+    if curve:
+        controls["warmup"] = Field("Warm-up steps", f"{curve.warmup:.12g}")
+
+    def view(**_: str) -> list[str]:
+        layer_decay, warmup = controls["layer_decay"].number(), controls["warmup"].number() if curve else 0
         if not 0 < layer_decay <= 1:
             raise Error(f"Layer decay is {layer_decay:g}. It must be above 0 and at most 1.")
         if curve and not 0 <= warmup <= curve.total:
@@ -44,10 +49,6 @@ def explore(audit: "Audit") -> Explorer:
         table = rows[["layer", "lr", "new"]].rename(columns={"lr": "lr now", "new": "lr"})
         return [display.note(escape(about.strip())), *chart, display.table(table, bars=["lr"], limit=200)]
 
-    # These are fields, since a slider moves its value to the nearest of its steps.
-    controls = {"layer_decay": widgets.FloatText(decay, step=0.025, description="Layer decay")}
-    if curve:
-        controls["warmup"] = widgets.FloatText(curve.warmup, step=1, description="Warm-up steps")
     return Explorer(f"Explorer of {audit.meta['model']}'s learning rates", view, **controls)
 
 

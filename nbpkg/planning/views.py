@@ -1,7 +1,7 @@
 """A Plan's ranking, plots and explorer."""
 
 from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
@@ -197,14 +197,14 @@ def _script_call(plan: "Plan", number: int) -> str:
 
 
 def explore(plan: "Plan") -> "Explorer":
-    from nbpkg.results.choosing import NumberField, Pager, filters, kept
+    from nbpkg.results.choosing import Field, Pager, filters, kept
     from nbpkg.results.explorer import Explorer
 
     table = plan._strategies
     cannot_start = table.reason.str.startswith("cannot start")
-    limit = NumberField("Memory (GiB)", f"{plan.meta['memory_gib']:.10g}")
+    limit = Field("Memory (GiB)", f"{plan.meta['memory_gib']:.10g}")
     menus = filters(table, ["tp", "pp", "cp", "vpp", "ep", "micro_batch", "recompute"])
-    pager, picked = Pager(limit, *menus.values()), NumberField("Row", "", "fastest")
+    pager, picked = Pager(limit, *menus.values()), Field("Row", "", "fastest")
 
     def chosen(number: int) -> list[str]:
         row = table.loc[number]
@@ -220,7 +220,9 @@ def explore(plan: "Plan") -> "Explorer":
             _script_call(plan, number),
         ]
 
-    def view(memory_gib: str, page: str, row: str, **only: str | None) -> list[str]:
+    def view(memory_gib: str, page: str, row: str, **only: Any) -> list[str]:
+        if limit.number() < 0:
+            raise Error(f"{limit.description}: {memory_gib} is below 0.")
         starting = kept(table[~cannot_start], only)
         rows = starting[starting.peak_bytes <= limit.number() * _GIB].sort_values("step_ms", kind="stable")
         if starting.empty:

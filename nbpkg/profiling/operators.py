@@ -115,7 +115,9 @@ class Operators(Result):
         views = {"operator and shapes": self._by(_KEYS), "operator": self._by(["operator"])}
         return table_explorer(
             "Explorer of operators",
-            lambda by, name: views[by][views[by].operator.str.contains(name, case=False, regex=False)],
+            lambda by, name: views[by][
+                views[by].operator.str.contains(name.strip(), case=False, regex=False)
+            ],
             self.meta,
             "share",
             by=choice("Group by", list(views)),

@@ -9,7 +9,7 @@ import pandas as pd
 from nbpkg.errors import Error, suggest
 from nbpkg.profiling.columns import KINDS, Point
 from nbpkg.results import display, plots
-from nbpkg.results.grid import at
+from nbpkg.results.grid import at, cell
 from nbpkg.results.literals import typed_value
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ def _picture(profile: "Profile", metric: str) -> str:
 
 
 def explore(profile: "Profile") -> "Explorer":
-    from nbpkg.results.choosing import NumberField
+    from nbpkg.results.choosing import Field
     from nbpkg.results.explorer import Explorer, choice
 
     def view(metric: str, point: str, block: str | None) -> list[str]:
@@ -200,14 +200,21 @@ def explore(profile: "Profile") -> "Explorer":
         ),
     )
     *_, last = _points(profile).values()
-    fields = {axis: NumberField(axis, value) for axis, value in last.items()}
+    fields = {axis: Field(axis, value) for axis, value in last.items()}
 
     def typed(axis: str) -> Any:
-        if pd.api.types.is_integer_dtype(profile.totals[axis]):
-            return fields[axis].whole()
-        if pd.api.types.is_float_dtype(profile.totals[axis]):
-            return fields[axis].number()
-        return typed_value(fields[axis].value)
+        """Returns a field's value, of the type that the grid gave its axis."""
+        field, given = fields[axis], [point[axis] for point in profile._live().points.values()]
+        kinds = set(map(type, given))
+        if known := [value for value in given if str(cell(value)) == field.value.strip()]:
+            return known[0]
+        if not field.value.strip():
+            raise Error(f"{axis}: the field is empty.")
+        if kinds == {bool}:
+            return field.truth()
+        if kinds <= {int, float}:
+            return field.number() if float in kinds else field.whole()
+        return field.value.strip() if kinds == {str} else typed_value(field.value)
 
     def measure() -> list[str]:
         wider = profile.measure(**{axis: typed(axis) for axis in fields})

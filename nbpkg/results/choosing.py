@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
@@ -14,8 +15,8 @@ ANY = "any"
 PAGE_ROWS = 10
 
 
-class NumberField(widgets.Text):
-    """A number as it was typed. ipywidgets' own fields round and clamp it without a word."""
+class Field(widgets.Text):
+    """A value as it was typed. ipywidgets' own fields round and clamp a number without a word."""
 
     value = traitlets.CUnicode().tag(sync=True)
 
@@ -32,6 +33,11 @@ class NumberField(widgets.Text):
             hint = " Leave out commas: write 1024, or 0.5." if "," in self.value else ""
             raise Error(f"{self.description}: {self.value!r} is not a number.{hint}")
         return number
+
+    def truth(self) -> bool:
+        if self.value.strip().lower() not in ("true", "false"):
+            raise Error(f"{self.description}: {self.value!r} is neither True nor False.")
+        return self.value.strip().lower() == "true"
 
     def whole(self, allowed: range | None = None) -> int:
         number = self.number()
@@ -51,22 +57,22 @@ def filters(table: pd.DataFrame, columns: Iterable[str]) -> dict[str, widgets.Dr
         if pd.api.types.is_numeric_dtype(values):
             values = values.sort_values()
         if len(values) > 1:
-            options = [(ANY, None), *((str(value), str(value)) for value in values)]
+            options = [(ANY, None), *((str(value), (value,)) for value in values)]
             menus[f"only {column}"] = widgets.Dropdown(
                 description=column, options=options, layout={"width": "auto"}
             )
     return menus
 
 
-def kept(table: pd.DataFrame, chosen: Mapping[str, str | None]) -> pd.DataFrame:
+def kept(table: pd.DataFrame, chosen: Mapping[str, Any]) -> pd.DataFrame:
     """Returns the rows that have the values chosen in the menus of `filters`."""
     for name, value in chosen.items():
         if value is not None:
-            table = table[table[name.removeprefix("only ")].astype(object).map(str) == value]
+            table = table[table[name.removeprefix("only ")].isin(value)]
     return table
 
 
-class Pager(NumberField):
+class Pager(Field):
     """The page of a long list. It goes back to the first when one of the controls that make the list changes."""
 
     def __init__(self, *controls: widgets.Widget) -> None:

@@ -29,7 +29,27 @@ def axis_values(name: str, given: Any) -> list[Any]:
     plain = [value.item() if isinstance(value, np.generic) else value for value in values]
     if not plain:
         raise Error(f"The grid's axis {name!r} has no values.")
+    check_apart(name, plain)
     return list({repr(value): value for value in plain}.values())
+
+
+def check_apart(axis: str, values: Iterable[Any]) -> None:
+    """Refuses values that differ, and that a table would hold as one, such as True and 1, or None and "None"."""
+    seen: dict[Any, Any] = {}
+    for value in values:
+        first = seen.setdefault(cell(value), value)
+        if first is not value and not _alike(first, value):
+            raise Error(
+                f"The axis {axis!r} has {first!r:.40} and {value!r:.40}, which a table cannot tell apart. "
+                "Give them names, and look the values up from those."
+            )
+
+
+def _alike(one: Any, other: Any) -> bool:
+    """Returns whether two values that make the same cell mean the same, as "float16" and torch.float16 do."""
+    if isinstance(getattr(one, "shape", None), tuple):  # arrays print only their first digits
+        return type(one) is type(other) and one.shape == other.shape and bool((one == other).all())
+    return repr(one) == repr(other) or any(repr(each).startswith("torch.") for each in (one, other))
 
 
 def cell(value: Any) -> Any:

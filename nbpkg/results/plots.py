@@ -3,6 +3,7 @@
 import textwrap
 from typing import TYPE_CHECKING, Any
 
+from nbpkg.errors import Error
 from nbpkg.results.display import device_of
 from nbpkg.results.origin import Origin
 
@@ -41,6 +42,11 @@ def canvas(ax: "Axes | None", height: float = 3.6) -> "Axes":
         _, ax = pyplot.subplots(
             figsize=(8, min(height, 14)), dpi=110, layout="constrained", facecolor="white"
         )
+    if not hasattr(ax, "spines"):
+        raise Error(
+            f"A plot's first argument is the Axes to draw on, not {ax!r:.40}. Say what to draw by keyword, as in "
+            '`profile.plot(metric="activation_bytes")` or `plan.plot(view="memory")`.'
+        )
     ax.spines[["top", "right"]].set_visible(False)
     ax.set_axisbelow(True)
     return ax
@@ -54,6 +60,9 @@ def finish(ax: "Axes", title: str, x: str, y: str, meta: Origin, how: str = "mea
     where = textwrap.shorten(f"{how} {device_of(meta)}", 100)
     ax.annotate(plain(where), (0, 1), (0, 5), "axes fraction", "offset points", fontsize=8, color="#555555")
     ax.set(xlabel=plain(x), ylabel=plain(y))
+    for axis, label in ((ax.xaxis, x), (ax.yaxis, y)):
+        if label.endswith(("(ms)", "(s)")):  # never with an exponent
+            axis.set_major_formatter("{x:,.10g}")
     if ax.get_legend_handles_labels()[0]:
         ax.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
     cover_cjk(ax)

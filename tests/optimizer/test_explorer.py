@@ -22,7 +22,7 @@ def test_it_opens_at_todays_settings(trainable, tmp_path):
     optimizer = nbpkg.create_optimizer(model, settings)
     nbpkg.audit(model, optimizer, nbpkg.create_lr_scheduler(optimizer, settings, 7)).save(tmp_path / "a.json")
     explorer = nbpkg.load(tmp_path / "a.json").explore()
-    assert [control.value for control in explorer.controls.values()] == [0.875, 10.5]
+    assert [control.number() for control in explorer.controls.values()] == [0.875, 10.5]
     now, given = columns(explorer)
     assert now == given
     explorer.controls["layer_decay"].value = 75
@@ -38,7 +38,7 @@ def test_it_keeps_the_users_scheduler():
     assert "your StepLR, followed to step 9" in shown and "cosine" not in shown
     heights = [point.split(",")[1] for point in re.findall(r'points="(.*?)"', shown)[0].split()]
     assert heights == ["20.0"] * 5 + ["137.0"] * 5
-    assert {name: control.value for name, control in explorer.controls.items()} == {"layer_decay": 0.5}
+    assert {name: control.number() for name, control in explorer.controls.items()} == {"layer_decay": 0.5}
     without = nbpkg.audit(model, optimizer).explore().output.value
     assert "no scheduler" in without and "<polyline" not in without
 
