@@ -111,7 +111,8 @@ def _place_outside_towers(outside: Parameters, places: dict[str, list[Place]], d
         key = id(parameter)
         if key in depths.of:
             continue
-        likely = [tower for tower in places if tower in name] or bare
+        named = [tower for tower in places if re.search(rf"(^|[._]){re.escape(tower)}([._]|$)", name)]
+        likely = named or [tower for tower in places if tower in name.rpartition(".")[0]] or bare
         depths.of[key] = depths.head
         if _HEAD.search(name) or (_JOINS_TOWERS.search(name) and not _STEM.search(name)):
             continue

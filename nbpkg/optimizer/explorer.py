@@ -39,7 +39,8 @@ def explore(audit: "Audit") -> Explorer:
             return [display.note("The optimizer trains no parameter of the model.")]
         rows = now.assign(new=_rates(now, base, layer_decay))
         drawn = rows.iloc[:: -1 - len(rows) // _MAX_LINES]
-        about = f"What a layer decay of {layer_decay:g} would give. The optimizer is not changed. {remark}"
+        about = f"What a layer decay of {layer_decay:g} would give, at each rate's peak. "
+        about += f"The optimizer is not changed. {remark}"
         if curve:
             chart = _our_schedule(drawn, replace(curve, warmup=warmup))
         elif len(audit.schedule):

@@ -127,11 +127,8 @@ def curve_of(scheduler: Any) -> Curve | None:
 
 def look_ahead(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
     """Returns each group's rate at some of the steps. The scheduler and its optimizer are not touched."""
-    lengths = [getattr(scheduler, name, None) for name in ("total_steps", "T_max", "total_iters")]
-    for factor in getattr(scheduler, "lr_lambdas", [])[:1]:  # transformers keeps the length in a partial
-        lengths.append(getattr(factor, "keywords", {}).get("num_training_steps"))
     curve = curve_of(scheduler)
-    steps = steps or int(curve.total if curve else next(filter(None, lengths), 1000))
+    steps = steps or int(curve.total if curve else _length(scheduler) or 1000)
     wanted = {*np.linspace(0, steps, _POINTS + 1).astype(int).tolist(), int(curve.warmup) if curve else 0}
     if isinstance(scheduler, LambdaLR):
         pairs = list(zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True))
@@ -148,6 +145,18 @@ def look_ahead(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
         raise Error(
             f"Cannot look ahead at this {type(scheduler).__name__}: {describe(error)}. Audit without it."
         ) from error
+
+
+def _length(scheduler: Any) -> int:
+    """Returns the steps that somebody else's scheduler was made for, or 0 if it does not say."""
+    if parts := getattr(scheduler, "_schedulers", None):  # a SequentialLR or a ChainedScheduler
+        if milestones := getattr(scheduler, "_milestones", None):
+            return _length(parts[-1]) and milestones[-1] + _length(parts[-1])
+        return max(map(_length, parts)) if all(map(_length, parts)) else 0
+    lengths = [getattr(scheduler, name, None) for name in ("total_steps", "T_max", "total_iters")]
+    for factor in getattr(scheduler, "lr_lambdas", [])[:1]:  # transformers keeps the length in a partial
+        lengths.append(getattr(factor, "keywords", {}).get("num_training_steps"))
+    return int(next(filter(None, lengths), 0))
 
 
 def _stepped(scheduler: Any, wanted: set[int]) -> dict[int, list[float]]:

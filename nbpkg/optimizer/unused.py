@@ -10,18 +10,22 @@ from typing import Any
 OPTIMIZER_WORDS = (
     r"opt|optim\w*|adam\w*|sgd|lrs?|blr|learning_rates?|llrd|wd|l2|decay|betas?\d?|eps|epsilon|momentum|"
     r"nesterov|amsgrad|dampening|maximize|foreach|fused|capturable|differentiable|rho|param\w*_(groups?|cfg)|"
-    r"clip_\w*(grad\w*|norm|value)|grad\w*_(clip\w*|norm)|max_norm|freeze|frozen|filter_bias"
+    r"clip_\w*(grad\w*|norm|value)|grad\w*_(clip\w*|norm)|max_norm|freeze|frozen|filter_bias|"
+    r"clip_mode|caution|ada(factor|grad|delta)|bias_correction|(min|max)_coeff|trust_\w*(ratio|coef\w*|clip)|"
+    r"custom_keys|bypass_duplicate|^layers$"
 )
 SCHEDULE_WORDS = (
     r"sched\w*|warm\w*|cooldown|anneal\w*|cosine|cycles?|restarts?|milestones?|gamma|power|patience|plateau|"
     r"step_size|t_(max|mult|0|initial)|eta_min|pct_start|div_factor|accum\w*|update_freq|lr_policy|"
     r"(min|end|final)_(lr|learning_rate)|lr_(min|end)|decay_(style|rate)|epochs?|^(steps|iters|iterations)|"
-    r"(max|total|num|n|train|training|decay|stable)_(steps?|iters?|iterations|updates?)"
+    r"(max|total|num|n|train|training|decay|stable)_(steps?|iters?|iterations|updates?)|train_samples|"
+    r"(start|end)_factor|min_ratio|^train_cfg"
 )
 _OTHER_SUBJECTS = (
     r"bn|(batch|layer|rms)_?norm|norm_eps\w*|ema|loss|focal|label|eval|val|test|save|log|logging|early|"
     r"amp|opt_level|noise"
 )
+_OURS_EVEN_SO = r"lr_noise|filter_bias|clip_val"
 
 
 def _has(words: str, key: str) -> bool:
@@ -32,7 +36,7 @@ def _keys(section: Mapping[Any, Any], prefix: str, levels: int) -> Iterator[tupl
     """Yields the path of each key that is set, and its name in snake case."""
     for key, value in section.items():
         plain = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", str(key)).lower()
-        if value is None or _has(_OTHER_SUBJECTS, plain):
+        if value is None or (_has(_OTHER_SUBJECTS, plain) and not _has(_OURS_EVEN_SO, plain)):
             continue
         yield f"{prefix}{key}", plain
         if isinstance(value, Mapping) and levels > 1:

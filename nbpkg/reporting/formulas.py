@@ -5,13 +5,25 @@ from html import escape, unescape
 from xml.etree.ElementTree import Element, tostring
 
 from latex2mathml.converter import convert_to_element
-from nbconvert.filters.markdown_mistune import IPythonRenderer
+from nbconvert.filters.markdown_mistune import IPythonRenderer, MathInlineParser
 
 _ENTITY = re.compile(r"&#x[0-9A-Fa-f]+;")
 _CHILD_COUNTS = {"mfrac": 2, "mroot": 2, "msub": 2, "msup": 2, "msubsup": 3}
 # The start of `$5 or $6`, `$5-$6` and `$HOME/$USER`, up to the second dollar sign.
 _NOT_A_FORMULA = re.compile(r"\w.*\s|[\w.,]+[-–/:]", re.DOTALL)
 _WHOLE_OUTPUT = re.compile(r"\$\$([^$]+)\$\$|\$([^$]+)\$|\\\[(.+)\\\]|(\\begin\{.+\})", re.DOTALL)
+
+
+class MathParser(MathInlineParser):
+    """Finds inline formulas, and takes no price for the start or the end of one."""
+
+    _OPENING = (
+        r"(?<![$\\])(?:(?<![A-Za-z0-9])\$|\$(?=[_^\\]))"  # not as in `US$5` or `5$`, but as in `H$_2$O`
+    )
+    _BODY = r"(?!\s)(?:\\.|[^$\\])+(?<!\s)| [^$]+ "  # with a space at both ends, or at neither
+    SPECIFICATION = MathInlineParser.SPECIFICATION | {
+        "inline_math_tex": rf"{_OPENING}(?P<math_inline_tex>{_BODY})\$(?!\d)"
+    }
 
 
 class MathRenderer(IPythonRenderer):

@@ -11,7 +11,7 @@ from nbconvert import HTMLExporter
 from nbconvert.filters.markdown_mistune import MarkdownWithMath, markdown2html_mistune
 from nbformat import NotebookNode
 
-from nbpkg.reporting.formulas import MathRenderer, latex_output
+from nbpkg.reporting.formulas import MathParser, MathRenderer, latex_output
 from nbpkg.results.sharing import without_paths
 
 _TEMPLATES = Path(__file__).with_name("template")
@@ -65,7 +65,8 @@ class _Exporter(HTMLExporter):
             path=context["resources"]["metadata"]["path"],
             exclude_anchor_links=True,
         )
-        return without_paths(MarkdownWithMath(renderer=renderer).render("".join(pieces)))
+        markdown = MarkdownWithMath(renderer=renderer, inline=MathParser(hard_wrap=False))
+        return without_paths(markdown.render("".join(pieces)))
 
 
 def _last_heading(markdown: str) -> str:
@@ -83,6 +84,8 @@ def summarise(notebook: NotebookNode, name: str) -> Summary:
         if cell.cell_type == "markdown":
             section = _last_heading(cell.source) or section
         for output in cell.get("outputs", []):
+            if written := output.get("data", {}).get("text/markdown"):
+                section = _last_heading(written) or section
             if shown := output.get("metadata", {}).get("nbpkg"):
                 verdict = without_paths(shown["verdict"])
                 findings.append(

@@ -95,3 +95,24 @@ def test_a_trainers_wrappers_are_looked_through():
             nbpkg.audit(model, torch.optim.SGD(model.parameters()), wrapped_scheduler)
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_a_sequence_of_schedulers_is_followed_to_its_end():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    optimizer, schedulers = torch.optim.SGD(model.parameters(), 1.0), torch.optim.lr_scheduler
+    parts = [schedulers.LinearLR(optimizer, total_iters=3), schedulers.CosineAnnealingLR(optimizer, T_max=7)]
+    audit = nbpkg.audit(model, optimizer, schedulers.SequentialLR(optimizer, parts, [3]))
+    assert sorted(set(audit.schedule.step)) == list(range(11))
+
+
+def test_a_stem_goes_whole_to_the_tower_that_it_names():
+    def stack(count):
+        return torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(count))
+
+    stems = {"a_stem": torch.nn.Linear(2, 2), "b_stem": torch.nn.Linear(2, 2)}
+    model = torch.nn.ModuleDict(stems | {"a_layers": stack(4), "b_layers": stack(2)})
+    config = {"optimizer": "sgd", "learning_rate": 1.0, "weight_decay": 0.0, "layer_decay": 0.5}
+    optimizer = nbpkg.create_optimizer(model, {"training": config}, layers={"a": "a_layers", "b": "b_layers"})
+    rate = {id(each): group["lr"] for group in optimizer.param_groups for each in group["params"]}
+    found = [rate[id(each)] for stem in stems.values() for each in stem.parameters()]
+    assert found == [0.5**5, 0.5**5, 0.5**3, 0.5**3]

@@ -52,6 +52,15 @@ def test_lengths_that_cannot_be_met():
             "max_grad_norm",
             "optimizer_kwargs",
         ],
+        *["lr_noise", "filter_bias_and_bn", "clip_mode", "caution", "adafactor", "train_samples", "layers"],
+        *[
+            "cos_min_ratio",
+            "bias_correction",
+            "start_factor",
+            "custom_keys",
+            "gradient_clip_val",
+            "trust_ratio",
+        ],
         *["warmup_lr", "warmupIters", "total_steps", "T_max", "milestones", "gradient_accumulation_steps"],
     ],
 )

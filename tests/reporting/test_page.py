@@ -43,12 +43,28 @@ def test_each_finding_has_the_heading_above_it():
 
 def test_formulas_are_drawn_and_all_else_stays_as_typed(tmp_path):
     drawn = [r"$a<\alpha$", r"$$\text{<script>}$$", r"$$\begin{aligned}a&=b\\c&=d\end{aligned}$$"]
-    typed = ["$5 or $6", "$HOME/$USER", r"$\unknown{<b>}$", r"$\frac{1}$", "$x^$"]
+    typed = [
+        "$5 or $6",
+        "US$5 or US$6",
+        "pay 5$ or 6$.",
+        "$HOME/$USER",
+        r"$\unknown{<b>}$",
+        r"$\frac{1}$",
+        "$x^$",
+    ]
     html = rendered("\n\n".join([*drawn, *typed, "`$x$`"]), tmp_path)
     main = BeautifulSoup(html, "html.parser").main
     assert [math.get_text() for math in main.select("math")] == ["a<α", "<script>", "a=bc=d"]
     assert [each.get_text() for each in main.select("p")][len(drawn) :] == [*typed, "$x$"]
     assert "<script" not in html
+
+
+def test_a_price_does_not_hide_the_formula_after_it(tmp_path):
+    main = BeautifulSoup(
+        rendered("It costs $5, with $x^2$ of H$_2$O and $ y $.", tmp_path), "html.parser"
+    ).main
+    assert [math.get_text() for math in main.select("math")] == ["x2", "2", "y"]
+    assert "It costs $5, with" in main.get_text()
 
 
 def test_images_in_markdown_are_embedded(tmp_path):
