@@ -84,8 +84,8 @@ def _strategy_table(rows: pd.DataFrame) -> str:
 
 def flags(row: pd.Series) -> str:
     """Returns a row's flags, with what else a launch with them has to mind."""
-    notes = [display.note(display.measured(text)) for text in cautions(row)]
-    return "".join([display.flags(spelled(unspelled(row.strategy_flags))), *notes])
+    notes = display.note(display.measured(" ".join(cautions(row))))
+    return display.flags(spelled(unspelled(row.strategy_flags))) + notes
 
 
 def _log_rows(plan: "Plan") -> list[dict[str, str]]:

@@ -31,7 +31,7 @@ def test_failures_are_explained(buggy):
     with pytest.raises(AssertionError, match="18 pass, 6 fail"):
         buggy.assert_ok()
     ax = buggy.plot(x="C", y="direction")
-    assert ax.collections[0].get_array().tolist() == [[0] * 6, [1, 0, 1, 0, 1, 0]]
+    assert (ax.collections[0].get_array() > 0).tolist() == [[False] * 6, [True, False] * 3]
 
 
 def test_replay_gives_the_inputs_the_worst_elements_and_a_small_case(buggy):

@@ -74,7 +74,7 @@ class Collector(Meter, OperatorMode):
         with (
             intercepted(dict(self._model.named_modules()), self._module),
             mock.patch.object(private.FunctionBase, "apply", classmethod(apply)),
-            _without_mkldnn(),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # no card has its kernels
             self,
         ):
             yield
@@ -235,17 +235,6 @@ class Collector(Meter, OperatorMode):
             if storage in self._blank and storage not in self._written:
                 self._written.add(storage)
                 self._keep(UNSEEN, (), {}, "an operator reads values that no operator wrote")
-
-
-@contextmanager
-def _without_mkldnn() -> Iterator[None]:
-    """Keeps torch from choosing kernels that no card has."""
-    mkldnn: Any = torch.backends.mkldnn
-    before, mkldnn.enabled = mkldnn.enabled, False
-    try:
-        yield
-    finally:
-        mkldnn.enabled = before
 
 
 def _gives_tensors(func: Any) -> bool:

@@ -283,3 +283,11 @@ def test_isolation_and_ranks_give_the_same_rows():
     plain = nbpkg.sweep_model(*with_a_loss(), progress=False).table[columns]
     assert nbpkg.sweep_model(*with_a_loss(), isolate=True, progress=False).table[columns].equals(plain)
     assert nbpkg.launch("sweep", f"{__name__}:with_a_loss", processes=2).table[columns].equals(plain)
+
+
+def test_it_runs_where_torchs_test_helpers_have_frozen_the_global_flags(monkeypatch):
+    monkeypatch.setitem(
+        torch.backends.disable_global_flags.__globals__, "__allow_nonbracketed_mutation_flag", False
+    )
+    assert nbpkg.sweep_model(torch.nn.Linear(4, 4), torch.randn(2, 4), loss=torch.sum).ok
+    assert torch.backends.mkldnn.enabled
