@@ -86,9 +86,13 @@ def _draw_shares(ax: "Axes", cells: pd.DataFrame) -> "QuadMesh":
     return mesh
 
 
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if 10 <= value < 1e7 else f"{value:.2g}"
+
+
 def _draw_sizes(ax: "Axes", cells: pd.DataFrame, label: str) -> "QuadMesh":
-    """Draws on a logarithmic scale. Zero and infinity, which are off it, get the bar's two tips."""
-    from matplotlib import colors
+    """Draws on a logarithmic scale. Zero and infinity, which are off it, get the bar's tips."""
+    from matplotlib import colors, ticker
 
     palette = colors.LinearSegmentedColormap.from_list("", ["#e3f1fa", plots.SKY])
     finite = cells.where((cells > 0) & (cells < math.inf)).stack().dropna()
@@ -98,7 +102,9 @@ def _draw_sizes(ax: "Axes", cells: pd.DataFrame, label: str) -> "QuadMesh":
         cmap=palette.with_extremes(under="#f4f4f4", over=plots.RED),
         norm=colors.LogNorm(low, high),
     )
-    ax.figure.colorbar(mesh, ax=ax, label=label, format="%.2g", extend="both").minorticks_off()
+    tips = "both" if (cells == math.inf).any(axis=None) else "min"
+    figures = ticker.FuncFormatter(lambda value, _: _figure(value))
+    ax.figure.colorbar(mesh, ax=ax, label=label, format=figures, extend=tips).minorticks_off()
     return mesh
 
 
@@ -121,7 +127,7 @@ def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric
         mesh, counts = _draw_shares(ax, cells), _cells(sweep.table, x, y, metric, "size")
         labels = (cells * counts).map("{:.0f}".format) + "/" + counts.map("{:.0f}".format)
     else:
-        mesh, labels = _draw_sizes(ax, cells, _METRICS[metric].label), cells.map("{:.2g}".format)
+        mesh, labels = _draw_sizes(ax, cells, _METRICS[metric].label), cells.map(_figure)
     mesh.set(edgecolor="white", linewidth=1.5)
 
     style = {

@@ -173,7 +173,7 @@ def table(
 
 
 def lines(steps: Sequence[int], rows: Collection[Any], x_label: str, y_label: str) -> str:
-    """Draws a line for each of `rows`. Unlike matplotlib, it keeps up with a slider and follows the theme."""
+    """Draws a line for each of `rows`. Unlike matplotlib, it keeps up with typing and follows the theme."""
     right = max(steps[-1], 1)
     top = max((max(row) for row in rows), default=0) or 1
 

@@ -63,6 +63,12 @@ def test_a_cell_has_the_colour_that_the_bar_gives_its_share(wide):
     assert len(set(map(tuple, bar.values()))) == len(bar)
 
 
+def test_a_long_time_in_a_heat_map_has_no_exponent():
+    sweep = nbpkg.load(SAMPLES / "v3" / "sweep.json")
+    sweep.table["time_ms"] = 1410.0
+    assert "1,410" in [label.get_text() for label in sweep.plot(metric="time_ms").texts]
+
+
 def test_every_failure_can_be_found(wide):
     explorer = wide.explore()
     pages = [shown(explorer, page=page) for page in (1, 2)]
