@@ -1,17 +1,20 @@
 """group_points' cpu back end, checks included, against torch and one plain pass over the same bytes."""
 
+import random
 import statistics
 from functools import partial
 from types import SimpleNamespace
 
 import pandas as pd
 import torch
+from numba.core import registry
 
 import nbpkg
 from nbpkg.kernels.pages import empty_on_huge_pages
 from tests.benchmarks.peers import race
 
 LARGE = [(32, 64, 64, 100, 50), (64, 512, 64, 100, 50), (16, 128, 1024, 256, 32), (8, 64, 16384, 2048, 32)]
+ODD = [(64, 33, 64, 100, 50), (32, 67, 512, 128, 64), (16, 131, 1024, 256, 32), (8, 63, 16384, 2048, 32)]
 SMALL = [
     (8, 3, 16384, 2048, 32),
     (16, 4, 1024, 256, 32),
@@ -60,11 +63,62 @@ def ratios(shape):
     }
 
 
+def drawn_calls(seed):
+    """Yields calls of many shapes, dtypes and layouts, each with its twin in torch, which also sums in float32."""
+    choose = random.Random(seed).choice
+    B, C = choose([1, 1, 2, 3, 8, 32]), choose([1, 2, 3, 3, 3, 4, 5, 6, 9, 16, 31, 64, 131])
+    N = choose([16, 64, 1000, 4096, 16384, 10**5, 10**6])
+    npoints, nsample = choose([16, 100, 512, 2048, 8192]), choose([1, 3, 16, 32, 64])
+    dtype = choose([torch.float32] * 3 + [torch.float16, torch.bfloat16, torch.float64])
+    if not 10**5 < B * C * max(N, npoints * nsample) < 10**7:
+        return
+    features, gradient = torch.randn(B, C, N).to(dtype), torch.randn(B, C, npoints, nsample).to(dtype)
+    indices = torch.randint(N, (B, npoints, nsample), dtype=choose([torch.int32, torch.int64]))
+    if choose([False, False, True]):
+        features = features.mT.contiguous().mT
+        gradient = gradient.contiguous(memory_format=torch.channels_last)
+    expanded = indices.view(B, 1, -1).long().expand(B, C, -1)
+    context, wide = SimpleNamespace(for_backwards=(indices, N)), torch.promote_types(dtype, torch.float32)
+
+    def scatter():
+        return (
+            torch.zeros(B, C, N, dtype=wide).scatter_add_(2, expanded, gradient.flatten(2).to(wide)).to(dtype)
+        )
+
+    kind = "N over 16 times the indices" if 16 * npoints * nsample < N else "others"
+    yield (
+        kind,
+        "forward",
+        C,
+        lambda: nbpkg.group_points(features, indices),
+        lambda: features.gather(2, expanded),
+    )
+    yield kind, "backward", C, lambda: nbpkg.AdsGroupPoints.backward(context, gradient), scatter
+
+
+def survey():
+    rows = []
+    for seed in range(1000):
+        for kind, direction, channels, ours, torchs in drawn_calls(seed):
+            took = race({"ours": ours, "torch": torchs}, 21)
+            if took["ours"] > 0.2e-3:
+                rows.append((kind, direction, channels, took["torch"] / took["ours"]))
+    table = pd.DataFrame(rows, columns=["kind", "direction", "C", "ratio"])
+    three = table.query("C == 3 and kind == 'others'").assign(kind="others, C = 3")
+    ratios = pd.concat([table, three]).groupby(["kind", "direction"]).ratio
+    return ratios.agg(calls="size", median="median", worst="min", under_09=lambda each: (each < 0.9).sum())
+
+
 def main():
-    large = pd.DataFrame({str(shape): ratios(shape) for shape in LARGE}).T
-    small = pd.DataFrame({str(shape): ratios(shape) for shape in SMALL}).T
-    large.loc["geometric mean"] = large.apply(statistics.geometric_mean)
-    print(pd.concat([large, small]).to_string(float_format="{:.3g}".format))
+    features = registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    print(f"torch: {torch.backends.cpu.get_cpu_capability()}; numba: AVX-512 {'+avx512f' in features}")
+    for shapes in (LARGE, ODD, SMALL):
+        table = pd.DataFrame({str(shape): ratios(shape) for shape in shapes}).T
+        if shapes is not SMALL:
+            table.loc["geometric mean"] = table.apply(statistics.geometric_mean)
+        print(table.to_string(float_format="{:.3g}".format))
+    print("Drawn calls that take over 0.2 ms, as times torch's speed")
+    print(survey().round(2).to_string())
 
 
 if __name__ == "__main__":

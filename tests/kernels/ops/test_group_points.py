@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import subprocess
@@ -15,7 +16,7 @@ from llvmlite import binding as llvm
 import nbpkg
 from nbpkg import AdsGroupPoints, group_points
 from nbpkg.kernels.checking.drawing import LAYOUTS
-from nbpkg.kernels.ops.group_points import on_cpu
+from nbpkg.kernels.ops.group_points import loops, on_cpu
 
 FEATURES = torch.tensor([[[10.0, 20, 30]]])
 on_the_host = pytest.mark.parametrize("backend", ["torch", "cpu"])
@@ -62,6 +63,48 @@ def test_the_cpu_kernel_equals_numpy(sizes, layout):
         sums = np.zeros(features.shape[1:])
         np.add.at(sums, (slice(None), points), gradient[b].numpy())
         assert np.array_equal(features.grad[b], sums)
+
+
+@pytest.fixture(params=[1, 4, 8])
+def height(request, monkeypatch):
+    """Has the cpu back end take this many channels at a time, on two threads, whatever the sizes."""
+    monkeypatch.setattr(on_cpu, "_height", lambda *_: request.param)
+    monkeypatch.setattr(on_cpu, "_job", on_cpu._job.__wrapped__)
+    monkeypatch.setattr(on_cpu, "_GRAIN", 1)
+    monkeypatch.setattr(on_cpu.threads, "team", lambda: 2)
+    return request.param
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+def test_every_loop_equals_torch_bit_for_bit(height, dtype):
+    for channels, size, npoints in [(1, 5, 1), (3, 37, 23), (17, 16, 16), (35, 50, 7)]:
+        features, indices = batch(dtype, 3, channels, size, npoints, 3)
+        gradient = torch.randn(3, channels, npoints, 3).to(dtype)
+        expected = group_points(features, indices, backend="torch")
+        if height * dtype.itemsize >= 16 or height == 1:  # lower tiles are never chosen
+            assert torch.equal(on_cpu.forward(features.detach(), indices), expected)
+        (sums,) = torch.autograd.grad(expected, features, gradient)
+        assert torch.equal(on_cpu.backward(gradient, indices, size), sums)
+
+
+@pytest.mark.parametrize(("dtype", "bad"), [(torch.int32, -1), (torch.int32, 37), (torch.int64, 2**32 + 1)])
+def test_every_loop_finds_a_bad_index_wherever_it_lies(height, dtype, bad):
+    features, sound = batch(B=3, C=5, npoints=5, nsample=7)
+    for b, p, s in itertools.product(range(3), range(5), range(7)):
+        indices = sound.to(dtype, copy=True)
+        indices[b, p, s] = bad
+        message = re.escape(f"indices{[b, p, s]} is {bad}")
+        with pytest.raises(nbpkg.Error, match=message):
+            on_cpu.forward(features.detach(), indices)
+        with pytest.raises(nbpkg.Error, match=message):
+            on_cpu.backward(torch.ones(3, 5, 5, 7), indices, 37)
+
+
+@on_the_host
+@pytest.mark.parametrize("shape", [(1, 0, 3), (1, 2, 0)])
+def test_indices_are_checked_against_empty_features(backend, shape):
+    with pytest.raises(nbpkg.Error, match="is 3, outside"):
+        group_points(torch.empty(shape), indices_of(*[3] * 40), backend=backend)
 
 
 @on_the_host
@@ -130,6 +173,17 @@ def test_the_thread_count_changes_no_bit():
     assert all(torch.equal(results[0], other) for other in results)
 
 
+def test_fewer_threads_than_were_asked_for_do_all_the_work():
+    program = """
+import nbpkg, torch
+features, indices = torch.randn(4, 32, 64), torch.randint(64, (4, 100, 50))
+expected = features[torch.arange(4)[:, None, None], :, indices].permute(0, 3, 1, 2).clone()
+torch.set_num_threads(4)
+assert (nbpkg.group_points(features, indices).numpy() == expected.numpy()).all()
+"""
+    python(program, OMP_THREAD_LIMIT="1")
+
+
 def grouped(seed):
     features, indices = batch(C=64, npoints=100)
     return group_points(features.detach(), indices, backend="cpu")
@@ -146,10 +200,10 @@ def test_in_dataloader_workers(request):
 def test_compiled_code_is_cached_and_needs_no_special_instructions(tmp_path):
     program = """
 import nbpkg, os
-from nbpkg.kernels.ops.group_points import on_cpu
-grid = {"C": 19, "dtype": "float16", "direction": ["forward", "backward"], "values": ["normal", "extreme"]}
+from nbpkg.kernels.ops.group_points import loops
+grid = {"C": [1, 7], "N": 17, "dtype": "float16", "direction": ["forward", "backward"], "values": ["normal", "extreme"]}
 nbpkg.sweep("group_points", implementation="cpu", grid=grid).assert_ok()
-assert on_cpu._gather(16).cache_hits == int(os.environ["HITS"])
+assert loops.gather_tiles(2, 4, 8).cache_hits == int(os.environ["HITS"])
 """
     for hits in "01":
         python(program, HITS=hits, NBPKG_CACHE=str(tmp_path), NUMBA_CPU_NAME="generic")
@@ -161,8 +215,8 @@ def test_the_kernels_compile_to_vector_code_for_aarch64(tmp_path, monkeypatch):
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
     for kernel, wanted in [
-        (on_cpu._gather.__wrapped__(32), r"zip1\s+v\d+\.4s"),
-        (on_cpu._scatter.__wrapped__(torch.float16), r"fadd\s+v\d+\.4s"),
+        (loops.gather_tiles.__wrapped__(4, 4, 8), r"zip1\s+v\d+\.4s"),
+        (loops.scatter_tiles.__wrapped__(torch.float16, 4, 8), r"fadd\s+v\d+\.4s"),
     ]:
         module = llvm.parse_assembly(kernel.inspect_llvm())
         module.triple, module.data_layout = machine.triple, str(machine.target_data)

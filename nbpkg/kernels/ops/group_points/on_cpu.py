@@ -1,132 +1,107 @@
 """The `cpu` back end: numba kernels on torch's own threads.
 
-An item of work is HEIGHT channels of one batch entry. A *table* holds them side by side, point by point, so
-that one vector load or addition serves them all. Tiles are transposed in registers on their way in and out.
-
 Each sum is made by one thread, in the order of the indices, so results do not depend on the thread count.
 """
 
 import math
-from functools import cache
-from typing import Any
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nbpkg.errors import Unsupported
-from nbpkg.kernels.ops.group_points import simd, threads
-from nbpkg.kernels.ops.group_points.simd import HEIGHT, LANES
+from nbpkg.errors import Error, Unsupported
+from nbpkg.kernels.ops.contract import check_range
+from nbpkg.kernels.ops.group_points import loops, simd, threads
 from nbpkg.kernels.pages import empty_on_huge_pages
-from nbpkg.runtime.devices import dtype_name
 
-_GRAIN = 2**15  # elements that are worth a thread
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    """Returns the tensor as (B, C, ·), dense in its last dimension. Repeats along B or C are not copied."""
-    if tensor.device.type != "cpu":
-        raise Unsupported(f"The cpu back end cannot run on {tensor.device}.")
-    if tensor.is_contiguous() and not tensor.is_neg():
-        return tensor.flatten(2)
-    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:2])]
-    dense = empty_on_huge_pages(distinct.shape, tensor.dtype).copy_(distinct)
-    return dense.flatten(2).expand(*tensor.shape[:2], -1)
+_GRAIN = 2**13  # elements that are worth a thread
+_READS_WORTH_A_COPY = 6  # of each point, before strided features are made dense
 
 
-def _launch(kernel: Any, rows: Tensor, indices: Tensor, out: Tensor, size: int) -> None:
+class _Tile(NamedTuple):
+    """What a tile of this many channels costs, as timed with AVX2, where an element of a row loop costs 1."""
+
+    height: int
+    an_index: float
+    a_byte: float  # of one channel, to put in the table or take out
+    largest_table: float  # in bytes: past this it leaves the cache that made this height worthwhile
+
+
+# A height of 16 was no faster.
+_TILES = (_Tile(8, 3.4, 1.0, 2**19), _Tile(4, 1.9, 0.45, math.inf))
+
+
+def _height(batch: int, channels: int, size: int, count: int, width: int, workers: int) -> int:
+    """Returns how many channels to take at a time, so that the busiest thread is done soonest."""
+    costs = {1: math.ceil(batch * channels / workers) * float(count)}
+    for tile in _TILES:
+        point_bytes = tile.height * width
+        if point_bytes >= simd.PIECE_BYTES and size * point_bytes <= tile.largest_table:
+            turns = math.ceil(batch * math.ceil(channels / tile.height) / workers)
+            costs[tile.height] = turns * (tile.an_index * count + tile.a_byte * size * width)
+    return min(costs, key=costs.__getitem__)
+
+
+@lru_cache(maxsize=256)
+def _job(
+    is_forward: bool, dtype: torch.dtype, index_width: int, sizes: tuple[int, ...], is_dense: bool, team: int
+) -> threads.Job:
+    """Returns the loop that suits these sizes, and how to share it out."""
+    batch, channels, size, count = sizes
     if size >= 2**31:
         raise Unsupported("The cpu back end needs N below 2³¹.")
-    points, width = indices.to(torch.int32).contiguous(), rows.element_size()
-    batch, channels, _ = rows.shape
-    batch_step, step, _ = rows.stride()
-    count = points.numel() // batch
-    arguments = (
-        rows.data_ptr(),
-        points.data_ptr(),
-        out.data_ptr(),
-        batch_step * width,
-        step * width,
-        channels,
-        size,
-        count,
-    )
-    worthwhile = batch * channels * max(size, count) // _GRAIN
-    items = batch * math.ceil(channels / HEIGHT)
-    table_bytes = size * HEIGHT * out.element_size()
-    threads.run(kernel, arguments, items, worthwhile, table_bytes)
+    width = dtype.itemsize if is_forward else max(4, dtype.itemsize)
+    elements = batch * channels * (count if is_forward else count + size)
+    workers = max(1, min(team, elements // _GRAIN))
+    height = _height(batch, channels, size, count, width, workers) if is_dense else 1
+    if height == 1 and is_forward:
+        return threads.Job(loops.gather_rows(width, index_width), elements, workers)
+    if height == 1:
+        return threads.Job(loops.scatter_rows(dtype, index_width), batch * channels, workers)
+    if is_forward:
+        kernel = loops.gather_tiles(width, index_width, height)
+    else:
+        kernel = loops.scatter_tiles(dtype, index_width, height)
+    return threads.Job(kernel, batch * math.ceil(channels / height), workers, scratch=size * height * width)
+
+
+def _launch(values: Tensor, indices: Tensor, out: Tensor, size: int, is_forward: bool) -> None:
+    """Fills `out` from `values`, which are (B, C, ·) with any strides."""
+    values, points = values.resolve_neg(), indices.resolve_neg().contiguous()
+    (batch, channels, _), width = values.shape, values.element_size()
+    batch_step, step, gap = values.stride()
+    sizes = (batch, channels, size, points.numel() // batch)
+    job = _job(is_forward, values.dtype, points.element_size(), sizes, gap == 1, threads.team())
+    addresses = (values.data_ptr(), points.data_ptr(), out.data_ptr())
+    if not job.run((*addresses, batch_step * width, step * width, gap * width, *sizes[1:])):
+        check_range(indices, size)
+        raise Error("The indices changed while group_points was reading them.")
+
+
+def _refuse_cards(tensor: Tensor) -> None:
+    if not tensor.is_cpu:
+        raise Unsupported(f"The cpu back end cannot run on {tensor.device}.")
 
 
 def forward(features: Tensor, indices: Tensor) -> Tensor:
-    rows = _rows(features)
-    out = empty_on_huge_pages((*features.shape[:2], *indices.shape[1:]), features.dtype)
-    if out.numel():
-        _launch(_gather(8 * features.element_size()), rows, indices, out, features.shape[2])
+    _refuse_cards(features)
+    (batch, channels, size), (_, npoints, nsample) = features.shape, indices.shape
+    out = empty_on_huge_pages((batch, channels, npoints, nsample), features.dtype)
+    if not out.numel():
+        check_range(indices, size)
+        return out
+    if npoints * nsample > _READS_WORTH_A_COPY * size and features.stride(2) != 1:
+        features = features.contiguous()
+    _launch(features, indices, out, size, is_forward=True)
     return out
 
 
 def backward(gradient: Tensor, indices: Tensor, size: int) -> Tensor:
+    _refuse_cards(gradient)
     must_widen = gradient.dtype == torch.float16 and not simd.converts_float16()
-    rows = _rows(gradient.float() if must_widen else gradient)
-    out = empty_on_huge_pages((*gradient.shape[:2], size), torch.promote_types(gradient.dtype, torch.float32))
-    _launch(_scatter(rows.dtype), rows, indices, out, size)
-    return out.to(gradient.dtype)
-
-
-@cache
-def _gather(bits: int) -> Any:
-    width, point_bytes = bits // 8, HEIGHT * bits // 8
-
-    def kernel(task: Any) -> None:
-        first, stop, table, arguments = threads.claim(task)
-        source, indices, out, batch_step, step, channels, size, count = arguments
-        groups = (channels + HEIGHT - 1) // HEIGHT
-        tiled = count - count % LANES if 4 * count > size else 0  # a few reads do not repay making the table
-        for item in range(first, stop):
-            b, c = item // groups, item % groups * HEIGHT
-            points, rows = indices + 4 * b * count, min(HEIGHT, channels - c)
-            read, write = source + b * batch_step + c * step, out + (b * channels + c) * count * width
-            if tiled:
-                for n in range(0, size - size % LANES, LANES):
-                    simd.rows_to_table(bits, read + n * width, step, rows, table + n * point_bytes)
-                for n in range(size - size % LANES, size):
-                    simd.move_column(bits, read + n * width, step, rows, table + n * point_bytes, width)
-                for k in range(0, tiled, LANES):
-                    simd.gather_tile(bits, table, points + 4 * k, write + k * width, count * width, rows)
-            for k in range(tiled, count):
-                simd.move_column(
-                    bits, read + simd.index(points, k) * width, step, rows, write + k * width, count * width
-                )
-
-    return threads.compile_kernel(kernel, f"gather_{bits}")
-
-
-@cache
-def _scatter(kind: torch.dtype) -> Any:
-    dtype, width, sum_width = dtype_name(kind), kind.itemsize, max(4, kind.itemsize)
-    bits, point_bytes = 8 * sum_width, HEIGHT * sum_width
-
-    def kernel(task: Any) -> None:
-        first, stop, table, arguments = threads.claim(task)
-        source, indices, out, batch_step, step, channels, size, count = arguments
-        groups = (channels + HEIGHT - 1) // HEIGHT
-        for item in range(first, stop):
-            b, c = item // groups, item % groups * HEIGHT
-            points, rows = indices + 4 * b * count, min(HEIGHT, channels - c)
-            read, write = source + b * batch_step + c * step, out + (b * channels + c) * size * sum_width
-            simd.clear(table, size * point_bytes)
-            for k in range(0, count - count % LANES, LANES):
-                simd.add_tile(dtype, read + k * width, step, rows, points + 4 * k, table)
-            for k in range(count - count % LANES, count):
-                simd.add_column(
-                    dtype, read + k * width, step, rows, table + simd.index(points, k) * point_bytes
-                )
-            for n in range(0, size - size % LANES, LANES):
-                simd.table_to_rows(
-                    bits, table + n * point_bytes, write + n * sum_width, size * sum_width, rows
-                )
-            for n in range(size - size % LANES, size):
-                simd.move_column(
-                    bits, table + n * point_bytes, sum_width, rows, write + n * sum_width, size * sum_width
-                )
-
-    return threads.compile_kernel(kernel, f"scatter_{dtype}")
+    addends = (gradient.float() if must_widen else gradient).flatten(2)
+    wide = torch.float64 if gradient.dtype == torch.float64 else torch.float32
+    out = empty_on_huge_pages((*gradient.shape[:2], size), wide)
+    _launch(addends, indices, out, size, is_forward=False)
+    return out if gradient.dtype == wide else out.to(gradient.dtype)

@@ -14,7 +14,7 @@ from nbpkg.kernels.record import default_backend
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
 
-# Each module has `forward(features, indices)` and `backward(gradient, indices, N)`, for checked inputs.
+# Each module has `forward(features, indices)` and `backward(gradient, indices, N)`.
 BACKENDS = {"torch": "portable", "cpu": "on_cpu", "triton": "on_triton", "mx_driving": "on_ascend"}
 EMPTY_GRADIENT = "Error! Input Tensor can not be a empty Tensor.\n"  # mx_driving's words, which tests compare
 _FEATURES = ("B", "C", "N")
@@ -86,20 +86,25 @@ def _module(backend: str) -> ModuleType:
     return import_module(f"{__package__}.{BACKENDS[backend]}")
 
 
-def _launch(direction: str, backend: str | None, values: Tensor, indices: Tensor, *more: int) -> Tensor:
-    tiny = values.is_cpu and values.shape[1] * indices.numel() <= _TINY
-    chosen = backend or ("torch" if tiny else default_backend(BACKENDS, values.device))
+def _launch(direction: str, backend: str | None, values: Tensor, indices: Tensor, size: int) -> Tensor:
+    def run(name: str) -> Tensor:
+        if name != "cpu":  # which checks the indices as it reads them, to save a pass
+            check_range(indices, size)
+        if direction == "forward":
+            return _module(name).forward(values, indices)
+        return _module(name).backward(values, indices, size)
+
+    tiny = values.is_cpu and max(values.shape[1] * indices.numel(), values.shape[:2].numel() * size) <= _TINY
     try:
-        return getattr(_module(chosen), direction)(values, indices, *more)
+        return run(backend or ("torch" if tiny else default_backend(BACKENDS, values.device)))
     except Unsupported:
         if backend:
             raise
-        return getattr(_module("torch"), direction)(values, indices, *more)
+        return run("torch")
 
 
 def _forward(features: Tensor, indices: Tensor, backend: str | None = None) -> Tensor:
-    check_range(indices, features.shape[2])
-    return _launch("forward", backend, features, indices)
+    return _launch("forward", backend, features, indices, features.shape[2])
 
 
 def _backward(gradient: Tensor, indices: Tensor, size: int, backend: str | None = None) -> Tensor:
@@ -110,7 +115,6 @@ def _backward(gradient: Tensor, indices: Tensor, size: int, backend: str | None 
         raise Error(
             f"A gradient of shape {tuple(gradient.shape)} does not fit indices of {tuple(indices.shape)}."
         )
-    check_range(indices, size)
     return _launch("backward", backend, gradient, indices, size)
 
 

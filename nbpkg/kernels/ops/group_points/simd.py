@@ -1,11 +1,13 @@
 """Vector operations for numba kernels, on raw addresses.
 
-They are written as LLVM's generic vectors, which it turns into AVX-512, AVX2, SSE or NEON as the host allows.
-Arguments named `dtype` and `bits` must be compile-time constants.
+They are written as LLVM's generic vectors, which it turns into AVX, SSE or NEON as the host allows. Data is shuffled
+only within *pieces* of 128 bits, where each of those has one cheap instruction for it. Shuffles across a whole AVX2
+register take several.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -13,9 +15,9 @@ from numba import types
 from numba.core import cgutils, registry
 from numba.extending import intrinsic
 
-# A tile is HEIGHT rows of LANES elements. Heights of 4 and 16 were both slower, by up to a third.
-HEIGHT, LANES = 8, 16
-_AHEAD = 512  # bytes
+LANES = 16  # a tile is `height` rows of this many elements
+PIECE_BYTES = 16
+_AHEAD = 384  # bytes
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _STORED = {
     "float64": ir.DoubleType(),
@@ -23,10 +25,12 @@ _STORED = {
     "float16": ir.IntType(16),
     "bfloat16": ir.IntType(16),
 }
+_MOVED = {16: ir.IntType(16), 32: ir.FloatType(), 64: ir.DoubleType()}
 _BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
-_CONSTANTS = ("dtype", "bits")
+_CONSTANTS = ("dtype", "bits", "index_bits", "height")  # arguments that must be known at compile time
 
 
+@cache
 def converts_float16() -> bool:
     """Returns whether this processor converts float16 by itself.
 
@@ -89,42 +93,118 @@ def _add_to(builder: Any, vector: Any, address: Any) -> None:
     _store(builder, builder.fadd(_load(builder, vector.type, address), vector), address)
 
 
-def _transposed(builder: Any, vectors: list[Any], rows: int) -> list[Any]:
-    """Puts a matrix of `rows` rows, spread over the vectors, in column order: a perfect shuffle for each bit."""
-    half = len(vectors) // 2
-    zips = [[lane // 2 + start + lane % 2 * LANES for lane in range(LANES)] for start in (0, LANES // 2)]
-    for _ in range(rows.bit_length() - 1):
-        vectors = [
-            _pick(builder, a, b, lanes)
-            for a, b in zip(vectors[:half], vectors[half:], strict=True)
-            for lanes in zips
-        ]
+def _collected(builder: Any, element: Any, addresses: list[Any]) -> Any:
+    """Returns a vector with an element from each address."""
+    vector = ir.VectorType(element, len(addresses))(None)
+    for lane, address in enumerate(addresses):
+        vector = builder.insert_element(vector, _load(builder, element, address), _I32(lane))
+    return vector
+
+
+def _pieces(builder: Any, element: Any, lanes: int, width: int, address: Any, count: int) -> list[Any]:
+    """Loads `count` elements of `width` bytes, as vectors of `lanes` each."""
+    starts = [builder.add(address, _I64(n * width)) for n in range(0, count, lanes)]
+    return [_load(builder, ir.VectorType(element, lanes), start) for start in starts]
+
+
+def _joined(builder: Any, pieces: Sequence[Any]) -> Any:
+    while len(pieces) > 1:
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        pieces = [_pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return pieces[0]
+
+
+def _two_squares_transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Transposes two square matrices that lie side by side, with a perfect shuffle for each bit of their size."""
+    side = len(vectors)
+    half = side // 2
+    zips = [
+        [square + start + n + other for square in (0, side) for n in range(half) for other in (0, 2 * side)]
+        for start in (0, half)
+    ]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [_pick(builder, a, b, lanes) for a, b in pairs for lanes in zips]
     return vectors
 
 
-def _row_addresses(builder: Any, address: Any, step: Any, rows: Any) -> list[Any]:
+def _transposed(builder: Any, lines: list[list[Any]], dtype: str | None = None) -> list[Any]:
+    """Returns the columns of a matrix whose rows are lists of pieces. With `dtype`, half types become float32."""
+    side = lines[0][0].type.count
+    squares = [(top, piece) for piece in range(len(lines[0])) for top in range(0, len(lines), side)]
+    columns: list[list[Any]] = [[] for _ in range(side * len(lines[0]))]
+    for pair in zip(squares[::2], squares[1::2], strict=True):
+        vectors = [_joined(builder, [lines[top + n][piece] for top, piece in pair]) for n in range(side)]
+        if dtype:
+            vectors = [_widened(builder, dtype, vector) for vector in vectors]
+        for n, vector in enumerate(_two_squares_transposed(builder, vectors)):
+            for start, (_, piece) in zip((0, side), pair, strict=True):
+                columns[piece * side + n].append(_pick(builder, vector, vector, range(start, start + side)))
+    return [_joined(builder, column) for column in columns]
+
+
+def _moved(builder: Any, bits: int, sources: Sequence[Any], targets: Sequence[Any]) -> None:
+    """Copies a matrix with a row at each source to its transpose, with a row at each target.
+
+    The first targets are written last, so that a real row overwrites those that stand for it.
+    """
+    side, width = 8 * PIECE_BYTES // bits, bits // 8
+    step = side if len(sources) > side else 2 * side
+    for first in reversed(range(0, len(targets), step)):  # a few rows at a time, which stay in registers
+        starts = [builder.add(source, _I64(first * width)) for source in sources]
+        lines = [_pieces(builder, _MOVED[bits], side, width, start, step) for start in starts]
+        for vector, target in reversed(list(zip(_transposed(builder, lines), targets[first:], strict=False))):
+            _store(builder, vector, target)
+
+
+def _row_addresses(builder: Any, height: int, address: Any, step: Any, rows: Any) -> list[Any]:
     """Returns the address of each row of a tile.
 
     Rows past the last real one stand for it, so that a short tile needs no code of its own.
     """
     last = builder.sub(rows, _I64(1))
-    numbers = [builder.select(builder.icmp_signed("<", _I64(n), rows), _I64(n), last) for n in range(HEIGHT)]
+    numbers = [builder.select(builder.icmp_signed("<", _I64(n), rows), _I64(n), last) for n in range(height)]
     return [builder.add(address, builder.mul(number, step)) for number in numbers]
 
 
-def _index(builder: Any, indices: Any, position: Any) -> Any:
-    return builder.zext(_load(builder, _I32, builder.add(indices, builder.mul(position, _I64(4)))), _I64)
+def _index(builder: Any, index_bits: int, indices: Any, position: Any) -> Any:
+    address = builder.add(indices, builder.mul(position, _I64(index_bits // 8)))
+    return builder.sext(_load(builder, ir.IntType(index_bits), address), _I64)
 
 
 index = _operation(_index)
 
 
+def _named(builder: Any, index_bits: int, indices: Any, positions: range, table: Any, gap: Any) -> list[Any]:
+    """Returns the addresses of the points of a table that the indices at these positions name."""
+    points = [_index(builder, index_bits, indices, _I64(n)) for n in positions]
+    return [builder.add(table, builder.mul(point, gap)) for point in points]
+
+
+def _consecutive(builder: Any, table: Any, point_bytes: int) -> list[Any]:
+    return [builder.add(table, _I64(n * point_bytes)) for n in range(LANES)]
+
+
 @_operation
-def move_column(
-    builder: Any, bits: int, source: Any, step: Any, rows: Any, target: Any, target_step: Any
-) -> None:
-    column = [_load(builder, ir.IntType(bits), row) for row in _row_addresses(builder, source, step, rows)]
-    _store_rows(builder, column, target, target_step, rows)
+def any_outside(builder: Any, index_bits: int, indices: Any, count: Any, size: Any) -> Any:
+    """Returns 1 if an index lies outside [0, size), for then it or `size - 1 - index` has its sign bit set."""
+    kind = ir.IntType(index_bits)
+    last, signs = builder.trunc(builder.sub(size, _I64(1)), kind), cgutils.alloca_once_value(builder, kind(0))
+    with cgutils.for_range(builder, count) as loop:
+        point = builder.trunc(_index(builder, index_bits, indices, loop.index), kind)
+        builder.store(builder.or_(builder.load(signs), builder.or_(point, builder.sub(last, point))), signs)
+    return builder.zext(builder.icmp_signed("<", builder.load(signs), kind(0)), _I64)
+
+
+@_operation
+def tile_outside(builder: Any, index_bits: int, indices: Any, size: Any) -> Any:
+    """Returns 1 if one of the next LANES indices lies outside [0, size). A negative one counts as huge."""
+    kind = ir.VectorType(ir.IntType(index_bits), LANES)
+    limit = builder.insert_element(kind(None), builder.trunc(size, kind.element), _I32(0))
+    outside = builder.icmp_unsigned(
+        ">=", _load(builder, kind, indices), _pick(builder, limit, limit, [0] * LANES)
+    )
+    return builder.zext(builder.bitcast(outside, ir.IntType(LANES)), _I64)
 
 
 @_operation
@@ -133,61 +213,104 @@ def clear(builder: Any, address: Any, size: Any) -> None:
 
 
 @_operation
-def add_column(builder: Any, dtype: str, source: Any, step: Any, rows: Any, sums: Any) -> None:
-    column = ir.VectorType(_STORED[dtype], HEIGHT)(ir.Undefined)
-    for lane, row in enumerate(_row_addresses(builder, source, step, rows)):
-        column = builder.insert_element(column, _load(builder, _STORED[dtype], row), _I32(lane))
+def move_column(
+    builder: Any, bits: int, height: int, source: Any, step: Any, rows: Any, target: Any, target_step: Any
+) -> None:
+    sources = _row_addresses(builder, height, source, step, rows)
+    column = [_load(builder, ir.IntType(bits), row) for row in sources]
+    for value, address in zip(
+        column, _row_addresses(builder, height, target, target_step, rows), strict=True
+    ):
+        _store(builder, value, address)
+
+
+@_operation
+def add_column(builder: Any, dtype: str, height: int, source: Any, step: Any, rows: Any, sums: Any) -> None:
+    column = _collected(builder, _STORED[dtype], _row_addresses(builder, height, source, step, rows))
     _add_to(builder, _widened(builder, dtype, column), sums)
 
 
 @_operation
-def add_tile(builder: Any, dtype: str, source: Any, step: Any, rows: Any, indices: Any, sums: Any) -> None:
-    """Adds each column of a HEIGHT × LANES tile to the vector of `sums` that its index names."""
-    addresses = _row_addresses(builder, source, step, rows)
-    tile = [
-        _widened(builder, dtype, _load(builder, ir.VectorType(_STORED[dtype], LANES), at)) for at in addresses
-    ]
+def add_tile(
+    builder: Any,
+    dtype: str,
+    index_bits: int,
+    height: int,
+    source: Any,
+    step: Any,
+    rows: Any,
+    indices: Any,
+    sums: Any,
+) -> None:
+    """Adds each column of a tile to the point of `sums` that its index names."""
+    width = _BYTES[dtype]
+    sum_width = max(4, width)
+    side = PIECE_BYTES // sum_width
+    addresses = _row_addresses(builder, height, source, step, rows)
     for address in addresses:  # the hardware's own prefetcher loses track of this many rows
         _prefetch(builder, builder.add(address, _I64(_AHEAD)))
-    columns = _transposed(builder, tile, HEIGHT)
-    for column in range(LANES):
-        which, start = divmod(column * HEIGHT, LANES)
-        offset = builder.mul(_index(builder, indices, _I64(column)), _I64(HEIGHT * max(4, _BYTES[dtype])))
-        vector = _pick(builder, columns[which], columns[which], range(start, start + HEIGHT))
-        _add_to(builder, vector, builder.add(sums, offset))
-
-
-def _store_rows(builder: Any, tile: list[Any], target: Any, step: Any, rows: Any) -> None:
-    pairs = list(zip(tile, _row_addresses(builder, target, step, rows), strict=True))
-    for vector, address in reversed(pairs):  # the last real row is written after those that stand for it
-        _store(builder, vector, address)
+    for first in range(0, LANES, 2 * side):
+        starts = [builder.add(address, _I64(first * width)) for address in addresses]
+        lines = [_pieces(builder, _STORED[dtype], side, width, start, 2 * side) for start in starts]
+        targets = _named(
+            builder, index_bits, indices, range(first, first + 2 * side), sums, _I64(height * sum_width)
+        )
+        for column, target in zip(_transposed(builder, lines, dtype), targets, strict=True):
+            _add_to(builder, column, target)
 
 
 @_operation
-def rows_to_table(builder: Any, bits: int, source: Any, step: Any, rows: Any, table: Any) -> None:
-    """Writes the columns of a HEIGHT × LANES tile one after another."""
-    kind = ir.VectorType(ir.IntType(bits), LANES)
-    tile = [_load(builder, kind, row) for row in _row_addresses(builder, source, step, rows)]
-    for n, vector in enumerate(_transposed(builder, tile, HEIGHT)):
-        _store(builder, vector, builder.add(table, _I64(n * LANES * bits // 8)))
+def rows_to_table(
+    builder: Any, bits: int, height: int, source: Any, step: Any, rows: Any, table: Any
+) -> None:
+    """Writes the columns of a tile one after another."""
+    sources = _row_addresses(builder, height, source, step, rows)
+    _moved(builder, bits, sources, _consecutive(builder, table, height * bits // 8))
 
 
 @_operation
-def table_to_rows(builder: Any, bits: int, table: Any, target: Any, step: Any, rows: Any) -> None:
-    """Reads columns that lie one after another, and writes them as a HEIGHT × LANES tile."""
-    kind = ir.VectorType(ir.IntType(bits), LANES)
-    vectors = [_load(builder, kind, builder.add(table, _I64(n * LANES * bits // 8))) for n in range(HEIGHT)]
-    _store_rows(builder, _transposed(builder, vectors, LANES), target, step, rows)
+def table_to_rows(
+    builder: Any, bits: int, height: int, table: Any, target: Any, step: Any, rows: Any
+) -> None:
+    """Reads columns that lie one after another, and writes them as a tile."""
+    targets = _row_addresses(builder, height, target, step, rows)
+    _moved(builder, bits, _consecutive(builder, table, height * bits // 8), targets)
 
 
 @_operation
-def gather_tile(builder: Any, bits: int, table: Any, indices: Any, target: Any, step: Any, rows: Any) -> None:
-    """Writes a HEIGHT × LANES tile whose columns are the vectors of `table` that the indices name."""
-    offsets = [builder.mul(_index(builder, indices, _I64(n)), _I64(HEIGHT * bits // 8)) for n in range(LANES)]
-    vectors = [
-        _load(builder, ir.VectorType(ir.IntType(bits), HEIGHT), builder.add(table, at)) for at in offsets
-    ]
-    while len(vectors) > HEIGHT:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [_pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
-    _store_rows(builder, _transposed(builder, vectors, LANES), target, step, rows)
+def gather_tile(
+    builder: Any,
+    bits: int,
+    index_bits: int,
+    height: int,
+    table: Any,
+    indices: Any,
+    target: Any,
+    step: Any,
+    rows: Any,
+) -> None:
+    """Writes a tile whose columns are the points of `table` that the indices name."""
+    sources = _named(builder, index_bits, indices, range(LANES), table, _I64(height * bits // 8))
+    _moved(builder, bits, sources, _row_addresses(builder, height, target, step, rows))
+
+
+@_operation
+def gather_row(
+    builder: Any, bits: int, index_bits: int, source: Any, gap: Any, indices: Any, target: Any
+) -> None:
+    """Writes the LANES elements of `source` that the indices name."""
+    addresses = _named(builder, index_bits, indices, range(LANES), source, gap)
+    _store(builder, _collected(builder, _MOVED[bits], addresses), target)
+
+
+@_operation
+def add_row(
+    builder: Any, dtype: str, index_bits: int, source: Any, gap: Any, indices: Any, sums: Any
+) -> None:
+    """Adds each of LANES elements to the element of `sums` that its index names."""
+    addresses = [builder.add(source, builder.mul(gap, _I64(n))) for n in range(LANES)]
+    row = _widened(builder, dtype, _collected(builder, _STORED[dtype], addresses))
+    sum_width = _I64(max(4, _BYTES[dtype]))
+    for lane in range(LANES):
+        (target,) = _named(builder, index_bits, indices, range(lane, lane + 1), sums, sum_width)
+        _add_to(builder, builder.extract_element(row, _I32(lane)), target)

@@ -7,51 +7,99 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numba
 import torch
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nbpkg.kernels.pages import empty_on_huge_pages
 from nbpkg.runtime.files import cache_folder
 
-_ARGUMENTS = 8
-# Shares taken so far, shares, items, the scratch memory and each share's part of it, the kernel's arguments.
-_Task = ctypes.c_int64 * (5 + _ARGUMENTS)
+_ARGUMENTS = 9
+_LINE = 64  # bytes of a cache line, which threads should not share
+# Whether a thread gave up, the addresses of omp_get_thread_num and omp_get_num_threads (0 if one thread works),
+# shares, items, the scratch memory and each share's part of it, and the kernel's arguments.
+_FIELDS = 7 + _ARGUMENTS
+_Task = ctypes.c_int64 * _FIELDS
 
 
-def _find_openmp() -> Any:
-    """Returns GNU's entry point, which LLVM's and Intel's runtimes offer too. Without it, one thread works."""
-    for library in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"):
-        if entry := getattr(ctypes.CDLL(str(library)), "GOMP_parallel", None):
+def _find_openmp() -> tuple[Any, list[Any]]:
+    """Returns GNU's entry point, which LLVM's and Intel's runtimes offer too, and the addresses that a task needs.
+
+    Without it, one thread works.
+    """
+    for path in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"):
+        library = ctypes.CDLL(str(path))
+        if entry := getattr(library, "GOMP_parallel", None):
             entry.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
             entry.restype = None
-            return entry
-    return None
+            questions = (library.omp_get_thread_num, library.omp_get_num_threads)
+            return entry, [ctypes.cast(each, ctypes.c_void_p).value for each in questions]
+    return None, []
 
 
-_parallel = _find_openmp()
+_parallel, _questions = _find_openmp()
 _importing_process = os.getpid()  # a forked child has lost the threads
 
 
-def run(kernel: Any, arguments: Sequence[int], items: int, worthwhile: int, scratch: int) -> None:
-    """Splits `items` evenly over torch's threads, or over `worthwhile` if that is fewer.
+def team() -> int:
+    return torch.get_num_threads() if _parallel and os.getpid() == _importing_process else 1
 
-    Each thread gets `scratch` bytes of its own.
+
+class Job(NamedTuple):
+    """A kernel whose items are split evenly over some of torch's threads.
+
+    Thread n takes share n, as in torch's own operators, so that the next of those finds its part in its own cache.
     """
-    team = torch.get_num_threads()
-    has_threads = _parallel and os.getpid() == _importing_process
-    shares = max(1, min(team, items, worthwhile)) if has_threads else 1
-    scratch += -scratch % 64  # whole cache lines
-    memory = empty_on_huge_pages([shares * scratch], torch.uint8) if scratch else None
-    task = _Task(0, shares, items, 0 if memory is None else memory.data_ptr(), scratch, *arguments)
-    if shares > 1:  # always the whole team, since OpenMP restarts threads when its size changes
-        _parallel(kernel.address, task, team, 0)
-    while task[0] < shares:  # OpenMP may have granted fewer threads
-        kernel.ctypes(ctypes.addressof(task))
+
+    kernel: Any
+    items: int
+    workers: int
+    scratch: int = 0  # bytes that each thread gets for itself
+
+    def run(self, arguments: Sequence[int]) -> bool:
+        """Returns whether the work was done, with no thread giving up."""
+        shares = min(self.workers, self.items)
+        scratch = self.scratch + -self.scratch % _LINE
+        memory = empty_on_huge_pages([shares * scratch], torch.uint8) if scratch else None
+        work = (shares, self.items, 0 if memory is None else memory.data_ptr(), scratch, *arguments)
+        if shares > 1:  # always the whole team, since OpenMP restarts threads when its size changes
+            task = _Task(0, *_questions, *work)
+            _parallel(self.kernel.address, task, torch.get_num_threads(), 0)
+        else:
+            task = _Task(0, 0, 0, *work)
+            self.kernel.ctypes(ctypes.addressof(task))
+        return not task[0]
+
+
+@intrinsic
+def give_up(typing_context: Any, task: Any) -> Any:
+    """Tells `Job.run` that this thread leaves its items undone."""
+
+    def generate(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        word = given[0].type
+        return builder.atomic_rmw("or", builder.inttoptr(given[0], word.as_pointer()), word(1), "monotonic")
+
+    return types.int64(task), generate
+
+
+def _ask(builder: Any, address: Any, otherwise: int) -> Any:
+    """Returns what the C function `int f(void)` at an address gives, if there is one."""
+    word = address.type
+    answer = cgutils.alloca_once_value(builder, word(otherwise))
+    with builder.if_then(builder.icmp_unsigned("!=", address, word(0))):
+        function = builder.inttoptr(address, ir.FunctionType(ir.IntType(32), []).as_pointer())
+        builder.store(builder.sext(builder.call(function, []), word), answer)
+    return builder.load(answer)
+
+
+def _least(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", first, second), first, second)
 
 
 @intrinsic
@@ -63,14 +111,14 @@ def claim(typing_context: Any, task: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, given: Any) -> Any:
         word = given[0].type
         fields = builder.inttoptr(given[0], word.as_pointer())
-        _, shares, items, memory, step, *rest = (
-            builder.load(builder.gep(fields, [word(n)])) for n in range(5 + _ARGUMENTS)
+        thread_number, thread_count, shares, items, memory, step, *rest = (
+            builder.load(builder.gep(fields, [word(n)])) for n in range(1, _FIELDS)
         )
-        mine = builder.atomic_rmw("add", fields, word(1), "monotonic")
-        ends = [
-            builder.select(builder.icmp_signed("<", n, shares), n, shares)
-            for n in (mine, builder.add(mine, word(1)))
-        ]
+        mine = _ask(builder, thread_number, 0)
+        shares = _least(
+            builder, shares, _ask(builder, thread_count, 1)
+        )  # OpenMP may have granted fewer threads
+        ends = [_least(builder, n, shares) for n in (mine, builder.add(mine, word(1)))]
         bounds = [builder.sdiv(builder.mul(items, end), shares) for end in ends]
         own = [
             *bounds,
