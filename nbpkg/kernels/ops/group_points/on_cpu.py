@@ -28,8 +28,8 @@ class _Tile(NamedTuple):
     largest_table: float  # in bytes: past this it leaves the cache that made this height worthwhile
 
 
-# A height of 16 was no faster.
-_TILES = (_Tile(8, 3.4, 1.0, 2**19), _Tile(4, 1.9, 0.45, math.inf))
+# A height of 16 was no faster, nor was prefetching the rows.
+_TILES = (_Tile(8, 3.2, 1.0, 2**19), _Tile(4, 1.9, 0.45, math.inf))
 
 
 def _height(batch: int, channels: int, size: int, count: int, width: int, workers: int) -> int:

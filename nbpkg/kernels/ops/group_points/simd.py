@@ -17,7 +17,6 @@ from numba.extending import intrinsic
 
 LANES = 16  # a tile is `height` rows of this many elements
 PIECE_BYTES = 16
-_AHEAD = 384  # bytes
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _STORED = {
     "float64": ir.DoubleType(),
@@ -66,12 +65,6 @@ def _load(builder: Any, kind: Any, address: Any) -> Any:
 
 def _store(builder: Any, value: Any, address: Any) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
-
-
-def _prefetch(builder: Any, address: Any) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)])
 
 
 def _pick(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
@@ -247,8 +240,6 @@ def add_tile(
     sum_width = max(4, width)
     side = PIECE_BYTES // sum_width
     addresses = _row_addresses(builder, height, source, step, rows)
-    for address in addresses:  # the hardware's own prefetcher loses track of this many rows
-        _prefetch(builder, builder.add(address, _I64(_AHEAD)))
     for first in range(0, LANES, 2 * side):
         starts = [builder.add(address, _I64(first * width)) for address in addresses]
         lines = [_pieces(builder, _STORED[dtype], side, width, start, 2 * side) for start in starts]
