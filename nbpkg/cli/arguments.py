@@ -68,7 +68,7 @@ def _profile_arguments(parser: argparse.ArgumentParser) -> None:
     add("--grid", **_MANY, type=_axis, metavar="AXIS=A,B", help="such as micro_batch=1,2 seq_length=512")
     _add_script_inputs(parser)
     add("--dtype", help="such as bfloat16; by default the model's own")
-    add("--repeats", type=int, help="steps to time; by default 3 to 30")
+    add("--repeats", type=int, help="steps to time; by default up to 30, fewer of a slow step")
     add("--seed", type=int, default=0)
     add("--no-operators", dest="operators", action="store_false", help="leave out each block's operators")
 

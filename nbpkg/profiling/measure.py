@@ -23,17 +23,18 @@ from nbpkg.stepping.step import UPDATE, Step
 Times = Mapping[Hashable, float]
 DIRECTIONS = ("forward", "backward")
 _FEWEST, _MOST, _BUDGET_S = 3, 30, 1.5  # by default, as many repeats as fit the budget
+_SLOW_MS, _AGREEMENT = 250, 0.05  # a step this long is timed only until the blocks sum to it this closely
 _AMONG_STRANGERS = 5  # where a clock must not decide
 
 
-def measure(step: Step, blocks: Blocks, spans: list[Span], repeats: int | None) -> Measured:
-    """Returns the rows of one point. The proof has warmed the model up, and measured the chain's `spans`."""
+def measure(step: Step, blocks: Blocks, spans: list[Span], proof_ms: Times, repeats: int | None) -> Measured:
+    """Returns the rows of one point. The proof has warmed the model up, and given `spans` and `proof_ms`."""
     owners = {name: part.block for part in blocks.parts for name in part.parameters}
     peak = peak_of(spans) if blocks.in_place else _peak(step, updating=False)
     chained, uncut = _times(step, blocks, repeats)
     totals = TotalsRow(
         step_ms=median(uncut),
-        step_spread_ms=_spread(uncut),
+        step_spread_ms=_spread(uncut, sum(chained[0].values())),
         cold_ms=sum(blocks.cold_ms.values()),
         peak_bytes=peak,
         repeats=len(uncut),
@@ -46,13 +47,15 @@ def measure(step: Step, blocks: Blocks, spans: list[Span], repeats: int | None) 
         _peak(step, updating)  # a first update makes the optimizer's state
         held = sum(each.size for each in resident(step, owners))
         totals["training_peak_bytes"] = peak = held + _peak(step, updating)
-    counted = _Counted(FlopCounter(step.model), SavedBytes(step.model), spans, chained, blocks.cold_ms)
+    counted = _Counted(
+        FlopCounter(step.model), SavedBytes(step.model), spans, chained, proof_ms, blocks.cold_ms
+    )
     names = {part.label: part.block for part in blocks.parts}
     ledger = Ledger(step, names, owners, resident(step, owners) if updating else [])
     # Entered first, the ledger sees the operators last: a DTensor's local ones, and not the DTensor's own.
     step.run(blocks.chain, Meters(ledger, counted.work, counted.saved), updating)
     if updating:
-        updates = [_update_ms(step) for _ in uncut]
+        updates = [_update_ms(step) for _ in range(max(len(uncut), _FEWEST))]
         totals["update_ms"], totals["update_spread_ms"] = median(updates), _spread(updates)
 
     groups: dict[str, list[Part]] = {}
@@ -78,6 +81,7 @@ class _Counted:
     saved: SavedBytes
     spans: list[Span]
     runs: list[Times]
+    proof_ms: Times
     cold_ms: Times
 
     def samples(self, parts: list[Part]) -> list[SampleRow]:
@@ -104,9 +108,9 @@ class _Counted:
             flops=flops,
             forward_flops=_summed(self.work.flops, parts, "forward"),
             forward_ms=median(forward),
-            forward_spread_ms=_spread(forward),
+            forward_spread_ms=_spread(forward, _summed(self.proof_ms, parts, "forward")),
             backward_ms=median(backward),
-            backward_spread_ms=_spread(backward),
+            backward_spread_ms=_spread(backward, _summed(self.proof_ms, parts, "backward")),
             cold_ms=_summed(self.cold_ms, parts),
             flops_per_s=flops / seconds if seconds else math.nan,
             activation_bytes=_summed(self.saved.by_label, parts),
@@ -141,7 +145,7 @@ def _times(step: Step, blocks: Blocks, repeats: int | None) -> tuple[list[Times]
     chained: list[Times] = []
     uncut: list[float] = []
     deadline = time.perf_counter() + _BUDGET_S
-    while len(uncut) < (repeats or _wanted(deadline)):
+    while len(uncut) < (repeats or _wanted(deadline, chained, uncut)):
         parts, whole = Stopwatch(step.device), Stopwatch(step.device)
         step.run(blocks.chain, parts)
         step.run(step.uncut, whole)
@@ -150,11 +154,19 @@ def _times(step: Step, blocks: Blocks, repeats: int | None) -> tuple[list[Times]
     return _of_the_slowest_rank(chained, uncut)
 
 
-def _wanted(deadline: float) -> int:
+def _wanted(deadline: float, chained: list[Times], uncut: list[float]) -> int:
     """Returns how many repeats to take, which is the same on every rank."""
     if ranks.has_strangers():
         return _AMONG_STRANGERS
+    if uncut and all(ranks.gather(_is_slow_and_steady(chained, uncut))):
+        return len(uncut)
     return _MOST if all(ranks.gather(time.perf_counter() < deadline)) else _FEWEST
+
+
+def _is_slow_and_steady(chained: list[Times], uncut: list[float]) -> bool:
+    """A long step averages out brief disturbances, and two timings that agree rule out a long one."""
+    blocks_ms, step_ms = median(sum(run.values()) for run in chained), median(uncut)
+    return step_ms >= _SLOW_MS and abs(blocks_ms / step_ms - 1) <= _AGREEMENT
 
 
 def _of_the_slowest_rank(chained: list[Times], uncut: list[float]) -> tuple[list[Times], list[float]]:
@@ -172,7 +184,9 @@ def _of_the_slowest_rank(chained: list[Times], uncut: list[float]) -> tuple[list
     return [dict(zip(labels, run, strict=True)) for run in slowest["chained"]], slowest["uncut"]
 
 
-def _spread(samples: list[float]) -> float:
-    """Returns the interquartile range."""
+def _spread(samples: list[float], rougher: float = 0.0) -> float:
+    """Returns the interquartile range, or for a lone sample its distance from a `rougher` timing of that work."""
+    if len(samples) == 1:
+        return abs(samples[0] - rougher)
     low, high = np.percentile(samples, [25, 75])
     return float(high - low)

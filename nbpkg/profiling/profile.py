@@ -21,7 +21,7 @@ from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import without_paths
 from nbpkg.runtime import devices, ranks
-from nbpkg.runtime.meters import Meter, memory_meter
+from nbpkg.runtime.meters import Meter, Meters, Stopwatch, memory_meter
 from nbpkg.runtime.randomness import seed_everything
 from nbpkg.stepping.autocast import choose_autocast
 from nbpkg.stepping.batch import Inputs, read_batch
@@ -59,7 +59,7 @@ def profile(
         grid: Axes and their values, such as `{"micro_batch": [1, 2], "seq_length": [512, 1024]}`.
         device: Where to measure. By default `NBPKG_DEVICE`, else npu, cuda or cpu, whichever is present.
         dtype: Casts weights and floating inputs, for instance to "bfloat16".
-        repeats: How many steps to time. By default 3 to 30, fewer for slow steps.
+        repeats: How many steps to time. By default up to 30, and as few as one of a slow, steady step.
         seed: For dropout, and for whatever `inputs` draws.
         operators: Record every block's operators now, so that a saved profile has them too.
         progress: Whether to show a progress bar.
@@ -170,11 +170,13 @@ class ProfileRequest:
         try:
             with ranks.failing_as_one():
                 step = self._step(point, loan)
-                blocks = proven_blocks(step, self.adapters, memory := memory_meter(self.device))
+                memory, clock = memory_meter(self.device), Stopwatch(self.device)
+                blocks = proven_blocks(step, self.adapters, Meters(memory, clock))
                 meta["sources"] |= {name: block.source for name, block in blocks.items()}
                 meta["caveats"] = list(dict.fromkeys(meta["caveats"] + blocks.caveats))
                 operators = operator_rows(step, blocks) if self.operators else []
-                return replace(measure(step, blocks, memory.spans, self.repeats), operators=operators)
+                measured = measure(step, blocks, memory.spans, clock.ms, self.repeats)
+                return replace(measured, operators=operators)
         except Exception as error:
             if not devices.is_out_of_memory(error):
                 raise

@@ -1,5 +1,6 @@
 """Do the blocks' times add up to the step, and is its peak memory the allocator's?"""
 
+import time
 from functools import partial
 
 import pandas as pd
@@ -7,7 +8,7 @@ import torch
 
 import nbpkg
 from nbpkg.stepping.loss import Objective
-from tests.benchmarks.peers import allocator_peak, race, seconds
+from tests.benchmarks.peers import allocator_peak, race
 from tests.stepping.training import plain_loop, training_peak_ratio
 
 MODELS = {
@@ -48,11 +49,15 @@ def row(build):
 def cost(layers):
     """In training steps of a Llama of hidden size 256, on a batch of 2 × 256."""
     model, inputs = nbpkg.example("llama", num_hidden_layers=layers, seq_length=256)
-    step = race({"step": lambda: (model(**inputs).loss.backward(), model.zero_grad())}, rounds=3)["step"]
-    return seconds(lambda: nbpkg.profile(model, inputs, device="cpu", progress=False)) / step
+    for _ in range(5):
+        step = race({"step": lambda: (model(**inputs).loss.backward(), model.zero_grad())}, rounds=3)["step"]
+        start = time.perf_counter()
+        totals = nbpkg.profile(model, inputs, device="cpu", progress=False).totals.iloc[0]
+        steps = (time.perf_counter() - start) / step
+        yield {"steps": steps, "repeats": totals.repeats, "blocks/step": totals.explained}
 
 
 if __name__ == "__main__":
     print(pd.DataFrame({name: row(build) for name, build in MODELS.items()}).T.round(3).to_string())
-    for layers in (32, 320):
-        print(f"Profiling {layers} layers, proof included, costs {cost(layers):.1f} steps")
+    print("Five profiles of 32 layers, proof included")
+    print(pd.DataFrame(cost(32)).round(2).to_string())

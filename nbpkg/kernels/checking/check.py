@@ -128,6 +128,8 @@ class Checker:
                 runs.append(
                     [each if each is None else each.detach().to(CPU, copy=not runs) for each in run.results]
                 )
+                if len(runs) == 1:  # a backward case's outputs are not compared, and may be large
+                    run.outputs.clear()
             problems += [what for what, after in placed.fingerprints().items() if after != before[what]]
         elsewhere = [each.device for each in run.results if each is not None and each.device != self.device]
         problems = [f"the result lies on {device}" for device in elsewhere] + problems

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from nbpkg.kernels.checking.yardstick import FEWEST_SPREADS, real_parts
 
 A_FEW_PERCENT = 0.02  # a check that would accept a result this far off could not have failed
 _CHUNK = 2**17  # elements judged at a time, so that the temporaries stay in cache
+_GLANCE = 2**10  # elements, which nearly always show that a scaled result would fail
 _WORST = 10
 # How many times a sound result's error a large result may have; one element may have twice that
 MARGIN = 2.5
@@ -114,6 +115,9 @@ def _accepts_scaled(expected: Expected, factor: float, dtype: torch.dtype) -> bo
         right = exact.to(dtype)
         return (exact * factor).to(dtype).where(right.isfinite(), right)
 
+    value, bound = expected.value.reshape(-1), cast(Tensor, expected.bound).reshape(-1)
+    if not _is_within(scaled(value[:_GLANCE]), value[:_GLANCE], bound[:_GLANCE]).all():
+        return False
     differs = False
     for _, (exact, slack) in _chunks(expected.value, expected.bound):
         wrong = scaled(exact)

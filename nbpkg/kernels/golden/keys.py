@@ -6,6 +6,7 @@ import random
 import sys
 import uuid
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -36,6 +37,7 @@ _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.
 _SCALARS = {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range}
 _PLAIN = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, np.dtype)
 _MAX_VISITS = 200_000
+_PART = 2**23  # bytes
 
 
 @dataclass
@@ -73,7 +75,13 @@ def raw_bytes(array: torch.Tensor | np.ndarray) -> np.ndarray:
 
 
 def contents(array: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(raw_bytes(np.asarray(array) if np.isscalar(array) else array).data)
+    """Returns a digest of an array's bytes. Threads share a large one, in parts that do not depend on their number."""
+    data = raw_bytes(np.asarray(array) if np.isscalar(array) else array).data
+    if len(data) <= 2 * _PART:
+        return xxhash.xxh3_128_hexdigest(data)
+    parts = [data[start : start + _PART] for start in range(0, len(data), _PART)]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return xxhash.xxh3_128_hexdigest(b"".join(pool.map(xxhash.xxh3_128_digest, parts)))
 
 
 class Survey:

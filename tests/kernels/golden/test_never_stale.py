@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import nbpkg
-from nbpkg.kernels.golden.keys import code_digest
+from nbpkg.kernels.golden.keys import code_digest, digest
 
 IMPORTS = """
 import collections, dataclasses, datetime, enum, functools, math, operator, os, pathlib, random, sys, time
@@ -258,3 +258,13 @@ def test_another_process_hits(tmp_path):
     command = [sys.executable, "-c", textwrap.dedent(script).replace("FOLDER", repr(str(tmp_path)))]
     first, second = (subprocess.run(command, capture_output=True, text=True, check=True).stdout for _ in "12")
     assert first == "ran\n" + second
+
+
+@pytest.mark.parametrize("at", [0, 2**23 - 1, 2**23, 3 * 2**23])
+def test_one_byte_of_a_large_array_changes_its_digest_and_threads_do_not(at, monkeypatch):
+    array = np.zeros(3 * 2**23 + 1, np.uint8)
+    before = digest(array)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert digest(array) == before
+    array[at] = 1
+    assert digest(array) != before
