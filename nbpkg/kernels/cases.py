@@ -9,7 +9,8 @@ from nbpkg.kernels.checking.drawing import LAYOUTS
 from nbpkg.kernels.columns import COLUMNS
 from nbpkg.kernels.record import Kernel
 from nbpkg.results.grid import axis_values, cell, check_apart, expand
-from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
+from nbpkg.runtime.devices import FLOAT_TYPES
+from nbpkg.runtime.dtypes import dtype_name
 
 Case = dict[str, Any]  # a value for each axis; the axes differ from kernel to kernel
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]

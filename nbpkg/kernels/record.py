@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbpkg.errors import Error
-from nbpkg.runtime.devices import dtype_name
+from nbpkg.runtime.dtypes import dtype_name
 
 Function = Callable[..., Any]
 GRADIENT = "gradient"  # among the arguments that are overwritten, the incoming gradient

@@ -21,6 +21,7 @@ from nbpkg.numerics.saved import opened
 from nbpkg.numerics.taps import LOSS
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime import devices
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike
 from nbpkg.stepping.autocast import choose_autocast
 from nbpkg.stepping.batch import Inputs, read_batch
@@ -119,7 +120,7 @@ def precision(
         **provenance(chosen, 0),
         "model": name_of(tested),
         "reference": saved.origin["model"] if saved else name_of(trusted),
-        "dtype": devices.dtype_name(kept_in),
+        "dtype": dtype_name(kept_in),
         "autocast": recording.autocast_names(),
         "loss": objective.name,
         "modules": None if "" in part else part,

@@ -14,7 +14,8 @@ from nbpkg.numerics.dtypes import HALVES, MASKED, coarsest, is_inexact, unit
 from nbpkg.numerics.plain import plain_values
 from nbpkg.numerics.sketch import real, sketch
 from nbpkg.numerics.taps import unobserved
-from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
+from nbpkg.runtime.devices import FLOAT_TYPES
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.stepping.batch import Batch
 
 _SUMS = 16

@@ -12,7 +12,7 @@ from nbpkg.numerics.reference import Reference, Rounded
 from nbpkg.numerics.result import PrecisionRow
 from nbpkg.numerics.sketch import real
 from nbpkg.numerics.taps import OUTSIDE, Place, unobserved
-from nbpkg.runtime.devices import dtype_name
+from nbpkg.runtime.dtypes import dtype_name
 
 _WRONG = "it errs by more than the dtype allows"
 _DIFFERS = "it differs from the recording by more than the two dtypes explain"

@@ -21,6 +21,7 @@ from nbpkg.numerics.shelf import Shelf, TooLarge
 from nbpkg.numerics.taps import OUTSIDE
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime import devices
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike, as_path, check_writable, replacing
 from nbpkg.stepping.autocast import choose_autocast
 from nbpkg.stepping.batch import Inputs, read_batch
@@ -92,7 +93,7 @@ def record(
             origin: Recorded = {
                 **provenance(chosen, 0),
                 "model": name_of(tested),
-                "dtype": devices.dtype_name(kept_in),
+                "dtype": dtype_name(kept_in),
                 "autocast": recording.autocast_names(),
                 "loss": objective.name,
                 "modules": None if "" in part else part,

@@ -15,7 +15,8 @@ from nbpkg.numerics.dtypes import MARGIN, MASKED, Dtypes, Row, coarsest, unit
 from nbpkg.numerics.taps import LOSS, OUTSIDE, Place, Taps
 from nbpkg.numerics.widening import FillingGaps
 from nbpkg.runtime import private
-from nbpkg.runtime.devices import CPU, dtype_name
+from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.megatron import stand_in as megatron
 from nbpkg.runtime.randomness import seed_everything
 from nbpkg.stepping.batch import Batch

@@ -16,7 +16,7 @@ from nbpkg.numerics.recording import Recording
 from nbpkg.numerics.result import Recorded
 from nbpkg.numerics.shelf import Shelf, Shelved, Ticket, read_header
 from nbpkg.numerics.taps import Place
-from nbpkg.runtime.devices import dtype_name
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike, as_path
 
 VERSION = 1

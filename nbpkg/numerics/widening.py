@@ -13,7 +13,8 @@ from nbpkg.numerics.dtypes import HALVES, dtypes_of, is_inexact, unit
 from nbpkg.numerics.taps import unobserved
 from nbpkg.numerics.twins import Convert
 from nbpkg.runtime import private
-from nbpkg.runtime.devices import CPU, dtype_name
+from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.private import TorchDispatchMode, tree_map_only
 from nbpkg.stepping.tensors import tensors_in
 

@@ -1,16 +1,16 @@
 """What one strategy costs, and whether it can start."""
 
 import math
-from collections import deque
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from nbpkg.planning import rules
 from nbpkg.planning.costs.attention import visible_share
-from nbpkg.planning.costs.blocks import Blocks, Layer
+from nbpkg.planning.costs.blocks import Blocks, Layer, Repeated, in_runs
 from nbpkg.planning.costs.memory import memory_of
 from nbpkg.planning.costs.options import Options
-from nbpkg.planning.costs.part import Part, in_turn
+from nbpkg.planning.costs.pipeline import Pipeline, when_done
 from nbpkg.planning.costs.profiled import ProfiledTimes, traced_parts
 from nbpkg.planning.costs.recompute import treatments
 from nbpkg.planning.costs.setting import Setting
@@ -24,27 +24,14 @@ from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.tracing.traces import Shard, ShardTrace
 
 
-@dataclass
-class Costed:
-    """A strategy's chunks in the model's order, with what they were worked out from."""
+class Costed(NamedTuple):
+    """A strategy's pipeline and its memory, with what they were worked out from."""
 
     strategy: Strategy
     flags: Flags  # that it runs with
     start_up: rules.StartUp
-    blocks: Blocks
-    chunks: list[Part]
-
-    @cached_property
-    def stages(self) -> list[Part]:
-        pp = self.strategy.pp
-        return self.chunks if self.strategy.vpp == 1 else [in_turn(self.chunks[n::pp]) for n in range(pp)]
-
-    @cached_property
-    def memory(self) -> list[StageMemory]:
-        return [
-            memory_of(self.blocks, self.strategy, index, self.chunks[index :: self.strategy.pp], stage)
-            for index, stage in enumerate(self.stages)
-        ]
+    pipeline: Pipeline
+    memory: list[StageMemory]
 
     @property
     def peak_bytes(self) -> int:
@@ -63,14 +50,11 @@ class Evaluator:
     profile: ProfiledTimes | None
     peak_tflops: float | None  # None if the times are of a device whose peak is not known
     _blocks: dict[tuple[object, ...], Blocks] = field(default_factory=dict)
-    _recent: deque[Costed] = field(default_factory=lambda: deque(maxlen=8))
-    _layouts: dict[tuple[object, ...], list[tuple[Layer, ...]]] = field(default_factory=dict)
+    _layouts: dict[tuple[object, ...], list[tuple[Repeated, ...]]] = field(default_factory=dict)
+    _pipelines: dict[tuple[object, ...], Pipeline] = field(default_factory=dict)
 
     def cost(self, strategy: Strategy) -> Costed:
-        """Returns a strategy's chunks under the flags that its start-up rules leave it."""
-        for costed in self._recent:  # a search asks whether a strategy fits, and then for its row
-            if costed.strategy is strategy:
-                return costed
+        """Returns what a strategy holds, under the flags that its start-up rules leave it."""
         workload, flags, is_own = self.recipe.workload, self.flags, strategy is self.own
         if not is_own:
             flags = flags.with_strategy(
@@ -79,14 +63,21 @@ class Evaluator:
         start_up = rules.start_up(flags, strategy, workload, may_drop=not is_own, old=self.recipe.old)
         if start_up.dropped:
             flags = flags.without(start_up.dropped)
-        options = self.options(flags)
-        blocks, last = self.blocks(strategy, options), len(strategy.chunks) - 1
-        chunks = [
-            blocks.chunk(layers, index == 0, index == last, last == 0)
-            for index, layers in enumerate(self._layout(strategy, options))
-        ]
-        self._recent.append(Costed(strategy, flags, start_up, blocks, chunks))
-        return self._recent[-1]
+        pipeline = self._pipeline(strategy, self.options(flags))
+        return Costed(strategy, flags, start_up, pipeline, memory_of(pipeline, strategy))
+
+    def _pipeline(self, strategy: Strategy, options: Options) -> Pipeline:
+        blocks = self.blocks(strategy, options)
+        shape = (strategy.layers, strategy.empty_layers, strategy.vpp, strategy.recompute)
+        key = (blocks, shape, strategy.micro_batches, strategy.cards_per_stage)
+        if key not in self._pipelines:
+            if (options, shape) not in self._layouts:
+                self._layouts[options, shape] = self._layout(strategy, options)
+            layout = self._layouts[options, shape]
+            last = len(layout) - 1
+            chunks = [blocks.chunk(runs, at == 0, at == last, last == 0) for at, runs in enumerate(layout)]
+            self._pipelines[key] = Pipeline(blocks, strategy, chunks)
+        return self._pipelines[key]
 
     def options(self, flags: Flags) -> Options:
         return _options(flags.with_strategy(_recompute_count(flags)), self.recipe.old)
@@ -94,7 +85,7 @@ class Evaluator:
     def count_params(self) -> int:
         """Returns the parameters of the whole model, with its vocabulary padded for the script's own `tp`."""
         workload = self.recipe.workload
-        (whole,) = self.cost(Strategy((workload.layers,))).chunks
+        (whole,) = self.cost(Strategy((workload.layers,))).pipeline.chunks
         tp = self.own.tp if self.own else self.flags.number("tensor-model-parallel-size") or 1
         padding = (workload.padded_vocab(tp) - workload.padded_vocab(1)) * workload.hidden
         return whole.weights.total + padding * (1 if workload.tied else 2)
@@ -109,33 +100,31 @@ class Evaluator:
             )
         return self._blocks[key]
 
-    def _layout(self, strategy: Strategy, options: Options) -> list[tuple[Layer, ...]]:
+    def _layout(self, strategy: Strategy, options: Options) -> list[tuple[Repeated, ...]]:
         """Returns the layers of each chunk."""
-        key = (options, strategy.layers, strategy.empty_layers, strategy.vpp, strategy.recompute)
-        if key not in self._layouts:
-            workload = self.recipe.workload
-            real = ((kind, index in workload.windowed_layers) for index, kind in enumerate(workload.kinds))
-            self._layouts[key] = [
-                tuple(
-                    Layer("empty", False, treatment)
-                    if number in strategy.empty_layers
-                    else Layer(*next(real), treatment)
-                    for number, treatment in zip(chunk, treatments(strategy, options, index), strict=True)
-                )
-                for index, chunk in enumerate(strategy.chunks)
-            ]
-        return self._layouts[key]
-
-    def evaluate(self, strategy: Strategy) -> Evaluation:
-        """Returns a strategy's row, and those of its stages."""
-        costed, workload = self.cost(strategy), self.recipe.workload
-        flags, start_up = costed.flags, costed.start_up
-        step = step_time(costed.blocks, strategy, costed.chunks, costed.stages)
-        layers = strategy.real_layers
-        stages = [
-            StageRow(
-                index, layers[index], memory, *map(sum, zip(*step.passes[index :: strategy.pp], strict=True))
+        workload = self.recipe.workload
+        real = ((kind, index in workload.windowed_layers) for index, kind in enumerate(workload.kinds))
+        return [
+            in_runs(
+                Layer("empty", False, treatment)
+                if number in strategy.empty_layers
+                else Layer(*next(real), treatment)
+                for number, treatment in zip(chunk, treatments(strategy, options, index), strict=True)
             )
+            for index, chunk in enumerate(strategy.chunks)
+        ]
+
+    def evaluate(self, candidates: list[Costed]) -> list[Evaluation]:
+        """Returns each strategy's row, and those of its stages."""
+        ends = when_done({each.pipeline for each in candidates})
+        return [self._evaluation(each, ends[each.pipeline]) for each in candidates]
+
+    def _evaluation(self, costed: Costed, ends: list[float]) -> Evaluation:
+        strategy, flags, start_up, pipeline, _ = costed
+        workload, layers = self.recipe.workload, strategy.real_layers
+        step = step_time(pipeline, strategy, ends)
+        stages = [
+            StageRow(index, layers[index], memory, *pipeline.stage_passes[index])
             for index, memory in enumerate(costed.memory)
         ]
         sequences_per_s = strategy.global_batch / step.ms * 1e3

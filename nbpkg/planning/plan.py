@@ -2,13 +2,13 @@
 
 import math
 import os
+import platform
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from importlib import metadata
 from numbers import Real
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from nbpkg.errors import Error, check_count, suggest
 from nbpkg.planning.costs.cards import card_named
@@ -30,9 +30,13 @@ from nbpkg.planning.tracing.traces import Shard, trace_all
 from nbpkg.planning.workload import Lora, Workload
 from nbpkg.profiling.result import Profile
 from nbpkg.results.origin import Provenance
-from nbpkg.results.provenance import provenance
-from nbpkg.runtime.devices import CPU, dtype_name
+from nbpkg.results.progress import progress_bar
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike
+from nbpkg.version import __version__
+
+if TYPE_CHECKING:  # a plan whose dry runs are in the cache need not wait for torch
+    import torch
 
 _MAX_DEVICES = 2**17
 _DTYPE_FLAGS = {"float32": {}, "bfloat16": {"bf16": ""}, "float16": {"fp16": ""}}
@@ -58,11 +62,12 @@ def plan(
     global_batch: int | None = None,
     seq_length: int | None = None,
     profile: Profile | PathLike | None = None,
-    dtype: str | torch.dtype | None = None,
+    dtype: "str | torch.dtype | None" = None,
     vocab_size: int | None = None,
     lora: int | None = None,
     megatron: str | None = None,
     hardware: Mapping[str, float] | None = None,
+    progress: bool = True,
 ) -> Plan:
     """Says whether a script will run as it stands, and ranks the other ways to split its model. It needs no card.
 
@@ -84,6 +89,7 @@ def plan(
         lora: For a config, the rank of adapters on attention's and the MLP's projections. The rest is frozen.
         megatron: The version under MindSpeed-LLM, such as "0.8" or "0.12". By default it is told from the flags.
         hardware: Changes to the card's specification. docs/plan-costs.md lists its keys.
+        progress: Whether to show a progress bar.
 
     Returns:
         A Plan, with a row for each strategy: those that fit by speed, and then the others by memory. Its
@@ -120,7 +126,7 @@ def plan(
 
     tried = shardings(workload, devices, int(specification.cards_per_node), own) if search else []
     shards = [Shard.of(workload, each) for each in [*tried, own] if each]
-    traces = trace_all(workload, [Shard.whole(workload), *shards], on_cpu)
+    traces = trace_all(workload, [Shard.whole(workload), *shards], on_cpu, progress)
     peak_is_known = not measured or card or "tflops" in (hardware or {})
     evaluator = Evaluator(
         recipe,
@@ -132,7 +138,12 @@ def plan(
         specification.tflops if peak_is_known else None,
     )
     searching = Search(evaluator, tried, global_batch, memory_gib * 2**30)
-    found = [evaluator.evaluate(each) for each in [own, *searching.strategies(devices)] if each]
+    candidates = [evaluator.cost(own)] if own else []
+    with progress_bar(len(tried), "searching", "sharding", progress and search) as bar:
+        for sharding in tried:
+            candidates += searching.strategies(sharding, devices)
+            bar.update()
+        found = evaluator.evaluate(candidates)
     if not found:
         raise Error(
             f"A global batch of {global_batch} cannot be shared by {devices} cards. Make it a multiple."
@@ -166,7 +177,7 @@ def plan(
     return Plan._from_evaluations(found, meta, recipe.script)
 
 
-def set_dtype(workload: Workload, dtype: str | torch.dtype | None) -> None:
+def set_dtype(workload: Workload, dtype: "str | torch.dtype | None") -> None:
     """Gives a workload another dtype, if one is given, and checks that Megatron trains in it."""
     workload.dtype = dtype_name(dtype or workload.dtype)
     if workload.dtype not in _DTYPE_FLAGS:
@@ -200,7 +211,7 @@ def _opened(profile: Profile | PathLike | None) -> Profile | None:
 
 
 def _adapt(
-    recipe: Recipe, dtype: str | torch.dtype | None, lora: int | None, card: str, on_cpu: bool
+    recipe: Recipe, dtype: "str | torch.dtype | None", lora: int | None, card: str, on_cpu: bool
 ) -> None:
     """Gives a recipe's workload the dtype, the adapters and the kernels that were asked for."""
     set_dtype(recipe.workload, dtype)
@@ -306,11 +317,8 @@ def _log_of(path: PathLike, workload: Workload, own: Strategy) -> Log:
 
 def _provenance(card: str, tflops: float, profile: Profile | None) -> Provenance:
     """Returns a plan's origin, in which the device is the one that its times are for."""
-    origin = provenance(CPU, None)
-    if profile is None:
-        origin["device"] = "assumed card"
-        origin["device_name"] = f"{card if card == 'H100' else f'Atlas {card}'}, {tflops:g} TFLOP/s"
-    else:
-        origin["device"] = profile.meta["device"]
-        origin["device_name"] = profile.meta["device_name"]
-    return origin
+    device, name = "assumed card", f"{card if card == 'H100' else f'Atlas {card}'}, {tflops:g} TFLOP/s"
+    if profile is not None:
+        device, name = profile.meta["device"], profile.meta["device_name"]
+    versions = {"nbpkg": __version__, "python": platform.python_version(), "torch": metadata.version("torch")}
+    return Provenance(device=device, device_name=name, threads=1, ranks=1, seed=None, versions=versions)

@@ -6,7 +6,9 @@
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 Times = Sequence[
     tuple[float, float]
@@ -95,7 +97,7 @@ def _in_causal_order(pp: int, vpp: int, count: int) -> list[tuple[int, Event, in
         while queues[stage]:
             event = queues[stage][0]
             direction = -1 if event.backward else 1
-            giver = event._replace(chunk=event.chunk - direction)
+            giver = Event(event.chunk - direction, event.backward, event.micro_batch)
             if 0 <= giver.chunk < pp * vpp and giver not in positions:
                 break
             positions[queues[stage].popleft()] = len(ordered)
@@ -104,15 +106,17 @@ def _in_causal_order(pp: int, vpp: int, count: int) -> list[tuple[int, Event, in
     return ordered
 
 
-def _play(times: Times, pp: int, count: int) -> tuple[list[float], list[float]]:
-    """Returns when each event of `_in_causal_order` ends, and when each stage does."""
-    ends: list[float] = []
-    free_at = [0.0] * pp
+def _play(times: np.ndarray, pp: int, count: int) -> tuple[list[Any], list[Any]]:
+    """Returns when each event of `_in_causal_order` ends, and when each stage does.
+
+    `times` has a chunk and a direction as its first two dimensions. Any further one is of separate pipelines.
+    """
+    durations = [list(chunk) for chunk in times]
+    ends: list[Any] = []
+    free_at: list[Any] = [0.0] * pp
     for stage, (chunk, backward, _), giver in _in_causal_order(pp, len(times) // pp, count):
-        start = free_at[stage]
-        if giver >= 0 and ends[giver] > start:
-            start = ends[giver]
-        free_at[stage] = start + times[chunk][backward]
+        start = free_at[stage] if giver < 0 else np.maximum(free_at[stage], ends[giver])
+        free_at[stage] = start + durations[chunk][backward]
         ends.append(free_at[stage])
     return ends, free_at
 
@@ -120,17 +124,21 @@ def _play(times: Times, pp: int, count: int) -> tuple[list[float], list[float]]:
 def timeline(times: Times, pp: int, count: int) -> list[Slot]:
     """Returns every pass. Each starts once its stage is free and its neighbour has delivered."""
     events = _in_causal_order(pp, len(times) // pp, count)
+    ends = map(float, _play(np.array(times, float), pp, count)[0])
     return [
         Slot(stage, *event, end - times[event.chunk][event.backward], end)
-        for (stage, event, _), end in zip(events, _play(times, pp, count)[0], strict=True)
+        for (stage, event, _), end in zip(events, ends, strict=True)
     ]
 
 
-def finish_times(times: Times, pp: int, count: int) -> list[float]:
-    """Returns when each stage is done with `count` micro-batches.
+def played(pp: int, count: int) -> int:
+    """Returns how many micro-batches fill the pipeline. Each further one adds the slowest stage's time."""
+    return min(count, 2 * pp)
 
-    Once the pipeline is full, each further micro-batch adds the slowest stage's time.
-    """
-    played = min(count, 2 * pp)
-    slowest = max(sum(map(sum, times[stage::pp])) for stage in range(pp))
-    return [end + (count - played) * slowest for end in _play(times, pp, played)[1]]
+
+def finish_times(times: Sequence[Times], pp: int, counts: Sequence[int]) -> np.ndarray:
+    """Returns when each stage is done, in a row for each of several pipelines that have the same `played`."""
+    table, filling = np.array(times, float), played(pp, counts[0])
+    slowest = table.reshape(len(table), -1, pp, 2).sum(axis=(1, 3)).max(axis=1)
+    ends = np.array(_play(np.ascontiguousarray(table.transpose(1, 2, 0)), pp, filling)[1])
+    return (ends + (np.array(counts) - filling) * slowest).T

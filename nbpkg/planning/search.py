@@ -3,12 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import product
 
 from nbpkg.planning.costs.blocks import Layer
 from nbpkg.planning.costs.recompute import Treatment
-from nbpkg.planning.evaluation import Evaluator
+from nbpkg.planning.evaluation import Costed, Evaluator
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.verdict import MARGIN
 from nbpkg.planning.workload import Workload
@@ -75,13 +75,12 @@ class Search:
     global_batch: int
     limit: float  # of a card's memory, in bytes
 
-    def strategies(self, devices: int) -> Iterator[Strategy]:
+    def strategies(self, sharding: Strategy, devices: int) -> Iterator[Costed]:
         """Yields every strategy that uses all the cards and shares the global batch evenly among them."""
-        for sharding in self.shardings:
-            for strategy in self._spread(sharding, devices):
-                yield strategy
-                if strategy.recompute == "none":
-                    yield from self._recomputing(strategy)
+        for plain in map(self.evaluator.cost, self._spread(sharding, devices)):
+            yield plain
+            if sharding.recompute == "none":
+                yield from self._recomputing(plain)
 
     def _spread(self, sharding: Strategy, devices: int) -> Iterator[Strategy]:
         workload, flags = self.evaluator.recipe.workload, self.evaluator.flags
@@ -133,34 +132,35 @@ class Search:
             pipelines += [((each,) * pp, vpp) for vpp in divisors(each, MAX_VIRTUAL)[1:]]
         return pipelines
 
-    def _fits(self, strategy: Strategy) -> bool:
+    def _fits(self, costed: Costed) -> bool:
         """Returns whether it fits with room for the simulation's error."""
-        return self.evaluator.cost(strategy).peak_bytes <= (1 - MARGIN) * self.limit
+        return costed.peak_bytes <= (1 - MARGIN) * self.limit
 
-    def _recomputing(self, plain: Strategy) -> Iterator[Strategy]:
+    def _recomputed(self, plain: Strategy, method: str, layers: int) -> Costed:
+        return self.evaluator.cost(replace(plain, recompute=method, recompute_layers=layers))
+
+    def _recomputing(self, plain: Costed) -> Iterator[Costed]:
         """Yields a strategy with every layer recomputed and, if that is what makes it fit, with the fewest that do."""
-        full = replace(plain, recompute="full", recompute_layers=1)
+        strategy = plain.strategy
+        full = self._recomputed(strategy, "full", 1)
         yield full
         if self._fits(plain) or not self._fits(full):
             return
         per_stage = self.evaluator.options(self.evaluator.flags).per_stage_priority
-        counts = range(1, max(plain.layers) // (1 if per_stage else plain.vpp))
-        fewest = bisect_left(
-            counts,
-            True,
-            key=lambda count: self._fits(replace(plain, recompute="block", recompute_layers=count)),
-        )
+        counts = range(1, max(strategy.layers) // (1 if per_stage else strategy.vpp))
+        partly = cache(partial(self._recomputed, strategy, "block"))
+        fewest = bisect_left(counts, True, key=lambda count: self._fits(partly(count)))
         if fewest < len(counts):
-            yield replace(plain, recompute="block", recompute_layers=counts[fewest])
+            yield partly(counts[fewest])
 
     def cards_needed(self, devices: int) -> int | None:
         """Returns the fewest cards above `devices` that fit, of the powers of two and one and a half times each."""
         leanest = [each for each in self.shardings if each.micro_batch == 1 and each.recompute == "none"]
         for count in sorted(base * 2**power for base in (2, 3) for power in range(16)):
             for sharding in leanest if count > devices else ():
-                for plain in self._spread(sharding, count):
-                    full = replace(plain, recompute="full", recompute_layers=1)
-                    if full.vpp == 1 and self._fits(full) and not self.evaluator.cost(full).start_up.broken:
+                plain = (each for each in self._spread(sharding, count) if each.vpp == 1)
+                for full in (self._recomputed(each, "full", 1) for each in plain):
+                    if self._fits(full) and not full.start_up.broken:
                         return count
         return None
 

@@ -96,10 +96,6 @@ class Strategy:
         return {1: "ring", self.cp: "ulysses"}.get(self.ulysses, "hybrid")
 
     @property
-    def tensor_group(self) -> Group:
-        return Group(self.tp)
-
-    @property
     def ulysses_group(self) -> Group:
         return Group(self.ulysses, self.tp)
 

@@ -16,7 +16,7 @@ from nbpkg.profiling.ledger import Ledger
 from nbpkg.profiling.resident import resident
 from nbpkg.profiling.saved import SavedBytes
 from nbpkg.runtime import ranks
-from nbpkg.runtime.devices import dtype_name
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.meters import Meters, Span, Stopwatch, memory_meter, peak_of
 from nbpkg.stepping.step import UPDATE, Step
 

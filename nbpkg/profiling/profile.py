@@ -21,6 +21,7 @@ from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import without_paths
 from nbpkg.runtime import devices, ranks
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.meters import Meter, Meters, Stopwatch, memory_meter
 from nbpkg.runtime.randomness import seed_everything
 from nbpkg.stepping.autocast import choose_autocast
@@ -137,7 +138,7 @@ class ProfileRequest:
         )
         try:
             with self._borrowed() as loan, progress_bar(len(points), "profiling", "point", progress) as bar:
-                dtypes = {devices.dtype_name(parameter.dtype) for parameter in self.model.parameters()}
+                dtypes = {dtype_name(parameter.dtype) for parameter in self.model.parameters()}
                 meta["dtype"], meta["ranks"] = ", ".join(sorted(dtypes)), len(ranks.gather(None))
                 for point in points:
                     place = {axis: cell(value) for axis, value in point.items()}

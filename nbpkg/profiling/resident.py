@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nbpkg.runtime.devices import backend, dtype_name
+from nbpkg.runtime.devices import backend
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.megatron.stand_in import is_megatron, scratch_space
 from nbpkg.stepping.reach import is_composite, reach
 from nbpkg.stepping.step import WHOLE, Step

@@ -16,6 +16,7 @@ import torch
 
 from nbpkg.errors import Error, describe, suggest
 from nbpkg.runtime.cann import NO_CANN, torch_npu_is_hidden
+from nbpkg.runtime.dtypes import dtype_name
 
 # An NPU comes first: importing mx_driving makes `torch.cuda.is_available()` true on one.
 KINDS = ("npu", "cuda", "cpu")
@@ -25,7 +26,6 @@ FLOAT_TYPES = {
     "float16": torch.float16,
     "bfloat16": torch.bfloat16,
 }
-_SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 CPU = torch.device("cpu")
 
 
@@ -132,12 +132,6 @@ def device_name(device: torch.device) -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return models[0] if models else platform.machine()
-
-
-def dtype_name(dtype: object) -> str:
-    """Returns 'float16' for torch.float16, 'fp16' and 'float16' alike."""
-    name = str(dtype).lower().removeprefix("torch.")
-    return _SHORT_NAMES.get(name, name)
 
 
 def choose_dtype(dtype: str | torch.dtype, device: torch.device = CPU) -> torch.dtype:

@@ -7,13 +7,14 @@ import torch
 
 from nbpkg.errors import Error
 from nbpkg.runtime import devices
+from nbpkg.runtime.dtypes import dtype_name
 
 
 def choose_autocast(wanted: str | torch.dtype | None, device: torch.device) -> torch.dtype | None:
     """Returns the dtype that was asked for, else that of an autocast which is on already."""
     if wanted is None:
         return active_autocast(device)
-    if devices.dtype_name(wanted) not in ("bfloat16", "float16"):
+    if dtype_name(wanted) not in ("bfloat16", "float16"):
         raise Error(f"`autocast` must be 'bfloat16' or 'float16', not {wanted!r}.")
     return devices.choose_dtype(wanted, device)
 

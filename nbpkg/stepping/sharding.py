@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from nbpkg.errors import Error
-from nbpkg.runtime.devices import dtype_name
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.private import tree_map_only
 from nbpkg.stepping.stand_ins import StandIns, stand_in_for
 

@@ -22,7 +22,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from nbpkg.kernels.cases import cases_of
 from nbpkg.kernels.checking.arguments import is_inexact, outputs_of
 from nbpkg.kernels.checking.check import Checker
-from nbpkg.runtime.devices import CPU, dtype_name
+from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.randomness import seed_everything
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

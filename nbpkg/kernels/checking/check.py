@@ -21,7 +21,8 @@ from nbpkg.kernels.golden.keys import digest
 from nbpkg.kernels.record import Function, Kernel
 from nbpkg.results.sharing import without_paths
 from nbpkg.runtime import devices
-from nbpkg.runtime.devices import CPU, FLOAT_TYPES, dtype_name
+from nbpkg.runtime.devices import CPU, FLOAT_TYPES
+from nbpkg.runtime.dtypes import dtype_name
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from nbpkg.kernels.checking.reference import gradients_of
 from nbpkg.kernels.checking.sample import Sample
 from nbpkg.kernels.golden.keys import digest
 from nbpkg.kernels.record import GRADIENT, Function, Kernel
-from nbpkg.runtime.devices import CPU, dtype_name
+from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.meters import Stopwatch
 
 _LARGEST_SPOILED = 2**23  # elements; a larger tensor gets fresh pages from the system

@@ -9,7 +9,7 @@ from nbpkg.errors import describe
 from nbpkg.kernels.checking.arguments import Arguments, is_inexact
 from nbpkg.kernels.checking.rule import A_FEW_PERCENT, Judgement
 from nbpkg.kernels.record import Function, Kernel
-from nbpkg.runtime.devices import dtype_name
+from nbpkg.runtime.dtypes import dtype_name
 
 
 def tolerance_for(kernel: Kernel, dtype: torch.dtype) -> tuple[float, float] | None:

@@ -11,7 +11,8 @@ from torch import Tensor
 from nbpkg.kernels.checking.arguments import Arguments, is_inexact
 from nbpkg.kernels.checking.bounds import roundoff
 from nbpkg.kernels.checking.operations import mapped, tensors_in
-from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
+from nbpkg.runtime.devices import FLOAT_TYPES
+from nbpkg.runtime.dtypes import dtype_name
 
 # What tells one call from another: its operator, its shapes, the rest of its arguments, and its direction.
 Identity = tuple[str, str, str, str]

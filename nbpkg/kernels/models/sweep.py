@@ -24,6 +24,7 @@ from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import without_paths
 from nbpkg.runtime import devices, ranks
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike
 from nbpkg.runtime.randomness import save_random_state, seed_everything
 from nbpkg.stepping.autocast import choose_autocast
@@ -210,7 +211,7 @@ def _cells(identity: Identity, call: Call, support: Support | None) -> Cells:
         "operator": operator,
         "module": call.module,
         "shapes": shapes,
-        "dtype": devices.dtype_name(call.dtype),
+        "dtype": dtype_name(call.dtype),
         "direction": direction,
         "calls": call.count,
         "npu": _place_on_an_npu(call, support),

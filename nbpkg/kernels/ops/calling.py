@@ -7,7 +7,8 @@ from torch import Tensor
 
 from nbpkg.errors import Error, Unsupported, suggest
 from nbpkg.kernels.record import Kernel, default_backend
-from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
+from nbpkg.runtime.devices import FLOAT_TYPES
+from nbpkg.runtime.dtypes import dtype_name
 
 
 def check_tensors(indices: Tensor, floats: dict[str, Tensor]) -> None:

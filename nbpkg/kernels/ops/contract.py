@@ -5,7 +5,7 @@ from types import ModuleType
 import torch
 
 from nbpkg.errors import Error, Unsupported, require
-from nbpkg.runtime.devices import dtype_name
+from nbpkg.runtime.dtypes import dtype_name
 
 HALF_OR_SINGLE = (torch.float16, torch.float32)
 TRAINING_DTYPES = ("float32", "float16", "bfloat16")

@@ -1,6 +1,8 @@
 """From the traced blocks of one setting to the chunks of a pipeline."""
 
+from collections.abc import Iterable
 from functools import cache
+from itertools import groupby
 from typing import NamedTuple
 
 from nbpkg.planning.costs import experts
@@ -21,6 +23,20 @@ class Layer(NamedTuple):
     treatment: Treatment
 
 
+class Repeated(NamedTuple):
+    """Layers that share a checkpoint, or else one layer, and how many of their like follow each other."""
+
+    layers: tuple[Layer, ...]
+    repeats: int
+
+
+def in_runs(layers: Iterable[Layer]) -> tuple[Repeated, ...]:
+    checkpoints: list[tuple[Layer, ...]] = []
+    for layer in layers:
+        checkpoints.append((*checkpoints.pop(), layer) if layer.treatment.joined else (layer,))
+    return tuple(Repeated(together, len(list(alike))) for together, alike in groupby(checkpoints))
+
+
 class Blocks:
     """The costs of one setting's layers and chunks, each worked out once."""
 
@@ -28,6 +44,9 @@ class Blocks:
         self.setting, self.trace, self._profile = setting, trace, profile
         self.chunk = cache(self._chunk)
         self.layer = cache(self._layer)
+        self._start = cache(self._one_start)
+        self._together = cache(self._one_checkpoint)
+        self._end = cache(self._one_end)
 
     @property
     def word_params(self) -> int:
@@ -35,23 +54,25 @@ class Blocks:
         workload, tp = self.setting.workload, self.setting.shard.tp
         return workload.padded_vocab(tp) // tp * workload.hidden
 
-    def _chunk(self, layers: tuple[Layer, ...], first: bool, last: bool, alone: bool) -> Part:
+    def _chunk(self, runs: tuple[Repeated, ...], first: bool, last: bool, alone: bool) -> Part:
         """Returns a chunk, with the model's `first` or `last` blocks. One that is `alone` has both on one card."""
+        layers = [self._together(run.layers).times(run.repeats) for run in runs]
+        return in_turn([self._start(first), *layers, self._end(last, alone)])
+
+    def _one_start(self, first: bool) -> Part:
         hidden = self.setting.hidden_bytes
-        checkpoints: list[list[Layer]] = []
-        for layer in layers:
-            if not layer.treatment.joined:
-                checkpoints.append([])
-            checkpoints[-1].append(layer)
-        parts = [self._traced("embedding", "embedding")[0] if first else Part(Effort(hidden, hidden))]
-        for together in checkpoints:
-            part = in_turn([self.layer(layer) for layer in together])
-            parts.append(part.checkpointed(hidden) if together[0].treatment.whole else part)
+        return self._traced("embedding", "embedding")[0] if first else Part(Effort(hidden, hidden))
+
+    def _one_checkpoint(self, layers: tuple[Layer, ...]) -> Part:
+        part = in_turn([self.layer(layer) for layer in layers])
+        return part.checkpointed(self.setting.hidden_bytes) if layers[0].treatment.whole else part
+
+    def _one_end(self, last: bool, alone: bool) -> Part:
         if last:
-            parts.append(self._ending(alone))
-        else:  # it frees its output once sent, and keeps the gradient that it receives until backward ends
-            parts.append(Part(Effort(-hidden), Effort(2 * hidden, 2 * hidden)))
-        return in_turn(parts)
+            return self._ending(alone)
+        # It frees its output once sent, and keeps the gradient that it receives until backward ends.
+        hidden = self.setting.hidden_bytes
+        return Part(Effort(-hidden), Effort(2 * hidden, 2 * hidden))
 
     def _traced(self, name: str, row: str, window: int = 0) -> tuple[Part, Timed]:
         setting, block = self.setting, self.trace.blocks[name]

@@ -1,5 +1,6 @@
 """What a stretch of the model costs one card for one micro-batch, and how stretches add up."""
 
+from functools import reduce
 from typing import NamedTuple
 
 
@@ -16,6 +17,9 @@ class Params(NamedTuple):
     def plus(self, other: "Params") -> "Params":
         return Params(self.dense + other.dense, self.expert + other.expert)
 
+    def times(self, count: int) -> "Params":
+        return Params(count * self.dense, count * self.expert)
+
 
 class Effort(NamedTuple):
     """One direction of a stretch. Bytes are counted from its start."""
@@ -26,6 +30,9 @@ class Effort(NamedTuple):
 
     def then(self, later: "Effort") -> "Effort":
         return Effort(self.net + later.net, max(self.peak, self.net + later.peak), self.ms + later.ms)
+
+    def times(self, count: int) -> "Effort":
+        return Effort(count * self.net, self.peak + max(0, (count - 1) * self.net), count * self.ms)
 
 
 def holding(size: int) -> Effort:
@@ -51,6 +58,16 @@ class Part(NamedTuple):
             self.measured and later.measured,
         )
 
+    def times(self, count: int) -> "Part":
+        """Returns `count` such stretches in a row, which must be one or more."""
+        return Part(
+            self.forward.times(count),
+            self.backward.times(count),
+            self.weights.times(count),
+            self.trained.times(count),
+            self.measured,
+        )
+
     def keeping(self, size: int) -> "Part":
         """Returns this stretch with `size` more bytes held from its forward to its backward."""
         return self._replace(
@@ -74,11 +91,11 @@ class Part(NamedTuple):
         """Returns this stretch with more time in each pass."""
         if not forward_ms and not backward_ms:
             return self
-        return self._replace(
-            forward=self.forward.then(Effort(ms=forward_ms)),
-            backward=self.backward.then(Effort(ms=backward_ms)),
-            measured=self.measured and measured,
+        forward, backward = (
+            self.forward.then(Effort(ms=forward_ms)),
+            self.backward.then(Effort(ms=backward_ms)),
         )
+        return Part(forward, backward, self.weights, self.trained, self.measured and measured)
 
     def checkpointed(self, hidden: int) -> "Part":
         """Returns this stretch when it keeps only its input, of `hidden` bytes, and runs again in backward."""
@@ -91,7 +108,4 @@ class Part(NamedTuple):
 
 
 def in_turn(parts: list[Part]) -> Part:
-    whole = Part()
-    for part in parts:
-        whole = whole.then(part)
-    return whole
+    return reduce(Part.then, parts) if parts else Part()

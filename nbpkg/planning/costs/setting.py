@@ -1,6 +1,7 @@
 """All that the cost of a block depends on, but for the block."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from nbpkg.planning.costs.options import Options
 from nbpkg.planning.costs.transfers import Transfers
@@ -21,7 +22,7 @@ class Setting:
     ring: Group
     experts: Group
 
-    @property
+    @cached_property
     def hidden_bytes(self) -> int:
         """The size of the states that pass between layers."""
         return self.shard.own_tokens * self.workload.hidden * self.workload.element_bytes

@@ -16,7 +16,8 @@ from nbpkg.errors import describe
 from nbpkg.planning.tracing import model
 from nbpkg.planning.tracing.kernels import a_cards_kernels
 from nbpkg.planning.tracing.ledger import Ledger
-from nbpkg.planning.tracing.traces import ANSWER, FAILURE, Shard, ShardTrace, TracedBlock
+from nbpkg.planning.tracing.traces import Shard, ShardTrace, TracedBlock
+from nbpkg.planning.tracing.worker import ANSWER, DONE, FAILURE
 from nbpkg.planning.workload import Workload
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU
@@ -120,20 +121,22 @@ def _traces(workload: Workload, shards: list[Shard]) -> Iterator[ShardTrace]:
         distributed.destroy_process_group()
 
 
-def _answer(question: dict[str, Any]) -> list[dict[str, Any]]:
+def _answer(question: dict[str, Any]) -> None:
     workload = replace(Workload(**question["workload"]), tied=False)
     shards, on_cpu = [Shard(*each) for each in question["shards"]], question["on_cpu"]
     with a_cards_kernels(workload, on_cpu), megatron.standing_in_for_cuda(META):
         if workload.gated and not on_cpu:  # so that Megatron calls the gate that was just put in
             workload.fused_activation = True
-        return [asdict(trace) for trace in _traces(workload, shards)]
+        for trace in _traces(workload, shards):
+            print(f"\n{ANSWER}{json.dumps(asdict(trace))}", flush=True)
 
 
 def main() -> None:
-    """Answers each line of standard input with the traces of its shards, both as JSON. It ends at the first error."""
+    """Answers each line of standard input with a line for each of its shards, all JSON. It ends at the first error."""
     for line in sys.stdin:
         try:
-            print(f"\n{ANSWER}{json.dumps(_answer(json.loads(line)))}", flush=True)
+            _answer(json.loads(line))
+            print(f"\n{DONE}", flush=True)
         except Exception as error:
             print(f"\n{FAILURE}{' '.join(describe(error).split())}", flush=True)
             return

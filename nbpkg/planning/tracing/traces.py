@@ -2,23 +2,14 @@
 
 import json
 import math
-import os
-import subprocess
-import sys
-import threading
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from nbpkg.errors import Error
 from nbpkg.planning.strategy import Strategy
+from nbpkg.planning.tracing import kept, worker
 from nbpkg.planning.workload import Workload
-from nbpkg.runtime.cann import AUTOLOAD
-
-ANSWER, FAILURE = "traces: ", "failure: "  # how the line with a dry run's result begins
-_ONE_AT_A_TIME = threading.Lock()
+from nbpkg.results.progress import progress_bar
 
 
 class Shard(NamedTuple):
@@ -89,12 +80,29 @@ class ShardTrace:
     persistent: int  # bytes of scratch buffers, tables and the batch
 
 
-def trace_all(workload: Workload, shards: Iterable[Shard], on_cpu: bool) -> dict[Shard, ShardTrace]:
+def trace_all(
+    workload: Workload, shards: Iterable[Shard], on_cpu: bool, progress: bool
+) -> dict[Shard, ShardTrace]:
     """Returns the trace of each shard. With `on_cpu`, the kernels are the CPU's, and not a card's."""
+    subject = {"workload": asdict(workload), "on_cpu": on_cpu}
+
+    def question(*about: Shard) -> str:
+        return json.dumps(subject | {"shards": about})
+
     shards = sorted(set(shards))
-    question = json.dumps({"workload": asdict(workload), "shards": shards, "on_cpu": on_cpu})
-    answers = json.loads(_dry_run(question))
-    return {shard: _from_json(answer) for shard, answer in zip(shards, answers, strict=True)}
+    answers = {shard: answer for shard in shards if (answer := kept.read(question(shard)))}
+    if missing := [shard for shard in shards if shard not in answers]:
+        with progress_bar(len(missing), "dry runs", "sharding", progress) as bar:
+            waiting = iter(missing)
+
+            def take(answer: str) -> None:
+                shard = next(waiting)
+                answers[shard] = answer
+                kept.write(question(shard), answer)
+                bar.update()
+
+            worker.ask(question(*missing), take)
+    return {shard: _from_json(json.loads(answers[shard])) for shard in shards}
 
 
 def _from_json(trace: dict[str, Any]) -> ShardTrace:
@@ -103,51 +111,3 @@ def _from_json(trace: dict[str, Any]) -> ShardTrace:
         for kind, block in trace["blocks"].items()
     }
     return ShardTrace(blocks, trace["persistent"])
-
-
-@cache
-def _worker(owner: int) -> "subprocess.Popen[str]":
-    """Returns the process for dry runs, which need their own process groups and must touch no card.
-
-    It stays for the next question, since importing Megatron takes longer than most, and ends with its `owner`.
-    """
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), AUTOLOAD: "0"}
-    return subprocess.Popen(
-        [sys.executable, "-m", "nbpkg.planning.tracing.dry_run"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        env=environment,
-        start_new_session=True,  # so that a notebook's interrupt of another cell does not reach it
-    )
-
-
-def _end_worker() -> None:
-    worker = _worker(os.getpid())
-    _worker.cache_clear()
-    with suppress(BrokenPipeError), worker:
-        worker.kill()
-
-
-@lru_cache(maxsize=64)
-def _dry_run(question: str) -> str:
-    with _ONE_AT_A_TIME:
-        if _worker(os.getpid()).poll() is not None:
-            _end_worker()
-        worker, cause = _worker(os.getpid()), "its process ended"
-        assert worker.stdin and worker.stdout
-        try:
-            with suppress(BrokenPipeError):  # what it printed says why
-                print(question, file=worker.stdin, flush=True)
-            for line in worker.stdout:
-                if line.startswith(ANSWER):
-                    return line.removeprefix(ANSWER)
-                cause = line.removeprefix(FAILURE).removeprefix("nbpkg.Error: ").strip() or cause
-                if line.startswith(FAILURE):
-                    break
-            raise Error(f"Megatron's blocks cannot be run: {cause}")
-        except BaseException:
-            _end_worker()
-            raise

@@ -15,7 +15,7 @@ import torch
 
 from nbpkg.kernels.ops.group_points import simd, threads
 from nbpkg.kernels.ops.group_points.simd import LANES
-from nbpkg.runtime.devices import dtype_name
+from nbpkg.runtime.dtypes import dtype_name
 
 
 @cache

@@ -12,7 +12,8 @@ from nbpkg.errors import Error, Unsupported, suggest
 from nbpkg.kernels.ops.contract import check_range
 from nbpkg.kernels.record import default_backend
 from nbpkg.runtime import private
-from nbpkg.runtime.devices import FLOAT_TYPES, dtype_name
+from nbpkg.runtime.devices import FLOAT_TYPES
+from nbpkg.runtime.dtypes import dtype_name
 
 # Each module has `forward(features, indices)` and `backward(gradient, indices, N)`.
 BACKENDS = {"torch": "portable", "cpu": "on_cpu", "triton": "on_triton", "mx_driving": "on_ascend"}

@@ -1,0 +1,59 @@
+"""Dry runs in the cache, each under a digest of its question and of the code that would answer it."""
+
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from xxhash import xxh3_128_hexdigest
+
+from nbpkg.errors import Error
+from nbpkg.runtime.files import cache_folder, replacing
+
+_OPTIONAL = ("transformer_engine", "apex", "mindspeed", "triton", "flash_attn")  # Megatron uses what it finds
+_VARIABLES = ("NVTE_", "MEGATRON_", "TORCH_", "PYTORCH_", "CUDA_DEVICE_MAX_CONNECTIONS")
+
+
+def _places(package: str) -> list[Path]:
+    spec = find_spec(package)
+    return [] if spec is None else [Path(each) for each in spec.submodule_search_locations or ()]
+
+
+@cache
+def _code() -> str:
+    """Returns a digest of nbpkg's and Megatron's source, and of what else is installed."""
+    files = [place / "version.py" for place in _places("torch")]
+    for folder in [Path(__file__).parents[2], *(place / "core" for place in _places("megatron"))]:
+        files += sorted(folder.rglob("*.py"))
+    source = [xxh3_128_hexdigest(file.read_bytes()) for file in files if file.is_file()]
+    installed = sorted({each.name for folder in sys.path for each in Path(folder).glob("*.dist-info")})
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+    optional = [_places(package) for package in _OPTIONAL]
+    return xxh3_128_hexdigest(ascii([sys.version, source, installed, variables, optional]).encode())
+
+
+def _path(question: str) -> Path:
+    return cache_folder("dry-runs") / xxh3_128_hexdigest(f"{_code()} {question}".encode())
+
+
+def _checksum(path: Path, answer: bytes) -> bytes:
+    return xxh3_128_hexdigest(path.name.encode() + answer).encode()
+
+
+def read(question: str) -> str | None:
+    """Returns the answer, or None if it is absent or damaged."""
+    path = _path(question)
+    try:
+        checksum, _, answer = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    return answer.decode() if checksum == _checksum(path, answer) else None
+
+
+def write(question: str, answer: str) -> None:
+    """Keeps the answer, if the cache can be written to."""
+    path = _path(question)
+    with suppress(Error), replacing(path) as draft:
+        draft.write_bytes(_checksum(path, answer.encode()) + b"\n" + answer.encode())
