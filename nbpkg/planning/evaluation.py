@@ -19,7 +19,7 @@ from nbpkg.planning.costs.transfers import Transfers
 from nbpkg.planning.inputs.flags import Flags
 from nbpkg.planning.inputs.recipe import Recipe
 from nbpkg.planning.inputs.spelling import run_flags, spelled
-from nbpkg.planning.records import Evaluation, StageMemory, StageRow, StrategyRow
+from nbpkg.planning.records import Evaluation, StageMemory, StrategyRow
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.tracing.traces import Shard, ShardTrace
 
@@ -51,6 +51,7 @@ class Evaluator:
     peak_tflops: float | None  # None if the times are of a device whose peak is not known
     _blocks: dict[tuple[object, ...], Blocks] = field(default_factory=dict)
     _layouts: dict[tuple[object, ...], list[tuple[Repeated, ...]]] = field(default_factory=dict)
+    _options: dict[tuple[object, ...], Options] = field(default_factory=dict)
     _pipelines: dict[tuple[object, ...], Pipeline] = field(default_factory=dict)
 
     def cost(self, strategy: Strategy) -> Costed:
@@ -63,7 +64,10 @@ class Evaluator:
         start_up = rules.start_up(flags, strategy, workload, may_drop=not is_own, old=self.recipe.old)
         if start_up.dropped:
             flags = flags.without(start_up.dropped)
-        pipeline = self._pipeline(strategy, self.options(flags))
+        asked = (is_own, strategy.recompute_layers, *start_up.dropped)  # all that the options depend on
+        if asked not in self._options:
+            self._options[asked] = self.options(flags)
+        pipeline = self._pipeline(strategy, self._options[asked])
         return Costed(strategy, flags, start_up, pipeline, memory_of(pipeline, strategy))
 
     def _pipeline(self, strategy: Strategy, options: Options) -> Pipeline:
@@ -123,10 +127,6 @@ class Evaluator:
         strategy, flags, start_up, pipeline, _ = costed
         workload, layers = self.recipe.workload, strategy.real_layers
         step = step_time(pipeline, strategy, ends)
-        stages = [
-            StageRow(index, layers[index], memory, *pipeline.stage_passes[index])
-            for index, memory in enumerate(costed.memory)
-        ]
         sequences_per_s = strategy.global_batch / step.ms * 1e3
         peak_flops = (self.peak_tflops or math.nan) * 1e12 * strategy.devices
         time_source = "scaled from profile" if self.profile else "estimated"
@@ -157,7 +157,9 @@ class Evaluator:
             dropped="; ".join(f"--{name} {why}" for name, why in start_up.dropped.items()),
             warning=self._warning(flags, strategy),
         )
-        return Evaluation(row, stages, self.recipe.faults + start_up.broken)
+        return Evaluation(
+            row, layers, costed.memory, pipeline.stage_passes, self.recipe.faults + start_up.broken
+        )
 
     def _warning(self, flags: Flags, strategy: Strategy) -> str:
         if self.recipe.flags is None:

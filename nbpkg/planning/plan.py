@@ -33,6 +33,7 @@ from nbpkg.results.origin import Provenance
 from nbpkg.results.progress import progress_bar
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike
+from nbpkg.runtime.garbage import collection_paused
 from nbpkg.version import __version__
 
 if TYPE_CHECKING:  # a plan whose dry runs are in the cache need not wait for torch
@@ -49,6 +50,7 @@ _CONFIG_FLAGS = {
 }
 
 
+@collection_paused()  # a search makes a million tuples and next to no garbage, so collecting adds a third
 def plan(
     path: PathLike | Any,
     *,

@@ -85,19 +85,11 @@ class StageMemory(NamedTuple):
     first_step_peak_bytes: int
 
 
-class StageRow(NamedTuple):
-    """One card of a pipeline stage. Times are those of one micro-batch."""
-
-    stage: int
-    layers: int
-    memory: StageMemory
-    forward_ms: float
-    backward_ms: float
-
-
 class Evaluation(NamedTuple):
     """What a strategy costs, as a whole and stage by stage."""
 
     row: StrategyRow
-    stages: list[StageRow]
+    layers: list[int]
+    memory: list[StageMemory]
+    passes: list[tuple[float, float]]  # the forward and backward time of one micro-batch
     broken: list[str]  # the start-up rules that it breaks

@@ -78,12 +78,12 @@ def _why_not(evaluation: Evaluation, limit: float, undecided: list[str]) -> str:
         return f"cannot tell: {undecided[0]} is not modelled"
     if evaluation.row["peak_bytes"] <= limit:
         return ""
-    fullest = max(evaluation.stages, key=lambda stage: stage.memory.peak_bytes)
-    largest = max(views.PARTS, key=lambda part: getattr(fullest.memory, part))
+    stage, fullest = max(enumerate(evaluation.memory), key=lambda each: each[1].peak_bytes)
+    largest = max(views.PARTS, key=lambda part: getattr(fullest, part))
     when = " from step 2 on" if evaluation.row["first_step_peak_bytes"] <= limit else ""
     return (
-        f"stage {fullest.stage} is {display.size(fullest.memory.peak_bytes - limit)} over{when}, "
-        f"with {display.size(getattr(fullest.memory, largest))} of {views.PARTS[largest]}"
+        f"stage {stage} is {display.size(fullest.peak_bytes - limit)} over{when}, "
+        f"with {display.size(getattr(fullest, largest))} of {views.PARTS[largest]}"
     )
 
 
@@ -133,9 +133,9 @@ class Plan(Result):
             for each, reason in zip(ranked, reasons, strict=True)
         ]
         stages = [
-            (number, stage.stage, stage.layers, *stage.memory, stage.forward_ms, stage.backward_ms)
+            (number, stage, each.layers[stage], *memory, *each.passes[stage])
             for number, each in enumerate(ranked)
-            for stage in each.stages
+            for stage, memory in enumerate(each.memory)
         ]
         tables = {
             "table": typed_table(rows, [], COLUMNS["table"]),

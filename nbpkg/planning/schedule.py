@@ -58,28 +58,50 @@ def passes(stage: int, pp: int, vpp: int, count: int) -> list[Event]:
     return forward[:warm_up] + steady + backward[len(steady) // 2 :]
 
 
-@lru_cache(maxsize=4096)
-def _moments(stage: int, pp: int, vpp: int, count: int) -> list[Moment]:
-    in_flight = [0] * vpp
-    fullest: dict[tuple[int, bool], set[tuple[int, ...]]] = {}
-    for event in passes(stage, pp, vpp, count):
-        virtual = event.chunk // pp
-        if not event.backward:
-            in_flight[virtual] += 1
-        fullest.setdefault((virtual, event.backward), set()).add(tuple(in_flight))
-        if event.backward:
-            in_flight[virtual] -= 1
-    return [
-        Moment(virtual, backward, one)
-        for (virtual, backward), seen in fullest.items()
-        for one in sorted(seen)
-        if not any(one != other and all(map(int.__le__, one, other)) for other in seen)
-    ]
-
-
 def fullest_moments(stage: int, pp: int, vpp: int, count: int) -> list[Moment]:
     """Returns the moments at which a stage may be at its fullest, whatever its chunks' sizes."""
-    return _moments(stage, pp, vpp, min(count, 4 * pp))  # later ones repeat these
+    in_flight = [0] * vpp
+    seen: set[tuple[int, bool, tuple[int, ...]]] = set()
+    for chunk, backward, _ in passes(stage, pp, vpp, _telling(pp, vpp, count)):
+        virtual = chunk // pp
+        if not backward:
+            in_flight[virtual] += 1
+        seen.add((virtual, backward, tuple(in_flight)))
+        if backward:
+            in_flight[virtual] -= 1
+    return [Moment(*each) for each in sorted(seen)]
+
+
+def _telling(pp: int, vpp: int, count: int) -> int:
+    """Returns how many micro-batches it takes to see every such moment. Later ones repeat these."""
+    return min(count, pp if vpp == 1 else 4 * pp)
+
+
+@lru_cache(maxsize=256)
+def _moment_table(pp: int, vpp: int, count: int) -> np.ndarray:
+    """Returns (stage, moment, column), where the columns are the chunk, the direction, and what is in flight."""
+    stages = [
+        [
+            (virtual * pp + stage, backward, *held)
+            for virtual, backward, held in fullest_moments(stage, pp, vpp, count)
+        ]
+        for stage in range(pp)
+    ]
+    most = max(map(len, stages))
+    return np.array([moments + moments[:1] * (most - len(moments)) for moments in stages])
+
+
+def fullest(kept: Sequence[int], added: Sequence[tuple[int, int]], pp: int, count: int) -> tuple[Any, Any]:
+    """Returns two arrays: what each stage has in flight at its fullest moment, and what the pass at work adds.
+
+    Each chunk keeps `kept` bytes of a micro-batch, and has `added` more during its forward and its backward.
+    """
+    vpp, stages = len(kept) // pp, np.arange(pp)
+    moments = _moment_table(pp, vpp, _telling(pp, vpp, count))
+    in_flight = np.einsum("smv,vs->sm", moments[..., 2:], np.array(kept).reshape(vpp, pp))
+    at_work = np.array(added)[moments[..., 0], moments[..., 1]]
+    worst = (in_flight + at_work).argmax(axis=1)
+    return in_flight[stages, worst], at_work[stages, worst]
 
 
 @lru_cache(maxsize=256)

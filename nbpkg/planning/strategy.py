@@ -103,17 +103,17 @@ class Strategy:
     def ring_group(self) -> Group:
         return Group(self.cp // self.ulysses, self.tp * self.ulysses)
 
-    @property
+    @cached_property
     def replica_group(self) -> Group:
         """The cards with the same weights, which sum their gradients and may share their optimizer state."""
         return Group(self.dp * self.cp, self.tp)
 
-    @property
+    @cached_property
     def expert_group(self) -> Group:
         """The cards that one set of experts is dealt out to."""
         return Group(self.ep * self.tp if self.tp_extends_ep else self.ep, self.etp)
 
-    @property
+    @cached_property
     def expert_replica_group(self) -> Group:
         one_set = self.expert_group.reach
         return Group(self.cards_per_stage // one_set, one_set)

@@ -1,6 +1,5 @@
 """Meters split a stretch of work into labelled spans, and measure each."""
 
-import gc
 import os
 import time
 from collections import defaultdict
@@ -17,6 +16,7 @@ from torch.autograd import profiler
 from nbpkg.errors import Error
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import backend, synchronize
+from nbpkg.runtime.garbage import collection_paused
 
 
 class Meter:
@@ -70,10 +70,7 @@ class Stopwatch(Meter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if gc.isenabled():  # a collection would be charged to whichever span it fell in
-                gc.disable()
-                stack.callback(gc.enable)
+        with collection_paused():  # a collection would be charged to whichever span it fell in
             yield
 
 

@@ -44,6 +44,7 @@ class Blocks:
         self.setting, self.trace, self._profile = setting, trace, profile
         self.chunk = cache(self._chunk)
         self.layer = cache(self._layer)
+        self.largest_matrix = cache(self._largest_matrix)
         self._start = cache(self._one_start)
         self._together = cache(self._one_checkpoint)
         self._end = cache(self._one_end)
@@ -53,6 +54,12 @@ class Blocks:
         """The parameters in one card's share of the word embedding."""
         workload, tp = self.setting.workload, self.setting.shard.tp
         return workload.padded_vocab(tp) // tp * workload.hidden
+
+    def _largest_matrix(self, first: bool, last: bool) -> int:
+        """Returns the size of the largest trained matrix on a stage."""
+        absent = {"embedding": not first, "head": not last}
+        present = (block for name, block in self.trace.blocks.items() if not absent.get(name))
+        return max((size for block in present for size in block.matrices), default=0)
 
     def _chunk(self, runs: tuple[Repeated, ...], first: bool, last: bool, alone: bool) -> Part:
         """Returns a chunk, with the model's `first` or `last` blocks. One that is `alone` has both on one card."""

@@ -112,11 +112,7 @@ def _lasting_bytes(blocks: Blocks, layers: int) -> int:
 def _update_scratch(blocks: Blocks, strategy: Strategy, optimized: int, first: bool, last: bool) -> int:
     """Returns what the update takes for a moment, mostly in copies of the largest matrix that it works on."""
     options = blocks.setting.options
-    absent = {"embedding": not first, "head": not last}
-    sizes = [
-        size for name, block in blocks.trace.blocks.items() if not absent.get(name) for size in block.matrices
-    ]
-    largest = min(max(sizes, default=0), optimized)
+    largest = min(blocks.largest_matrix(first, last), optimized)
     shared = strategy.distributed_optimizer and strategy.replica_group.size > 1
     needs = [0]
     if options.old:  # clipping is not in place

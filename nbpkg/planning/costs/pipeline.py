@@ -3,12 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache, cached_property
-from operator import mul
 
 from nbpkg.planning.costs.blocks import Blocks
 from nbpkg.planning.costs.part import Part, in_turn
 from nbpkg.planning.costs.transfers import Cost
-from nbpkg.planning.schedule import finish_times, fullest_moments, played
+from nbpkg.planning.schedule import finish_times, fullest, played
 from nbpkg.planning.strategy import Strategy
 
 
@@ -30,7 +29,7 @@ class Pipeline:
     def fullest(self) -> list[tuple[int, int]]:
         """For each stage, the activations in flight at its fullest moment, and what the pass at work adds."""
         strategy, setting = self.strategy, self.blocks.setting
-        pp, beside = strategy.pp, 0
+        beside = 0
         if (
             strategy.vpp > 1
         ):  # the next input and the next gradient arrive early, and the last output is being sent
@@ -39,17 +38,8 @@ class Pipeline:
             beside += strategy.micro_batch * setting.workload.seq_length * setting.shard.length
         kept = [chunk.forward.net for chunk in self.chunks]
         added = [(chunk.forward.peak - chunk.forward.net, chunk.backward.peak) for chunk in self.chunks]
-        found = []
-        for stage in range(pp):
-            own, activations, passing = kept[stage::pp], 0, 0
-            for virtual, backward, in_flight in fullest_moments(
-                stage, pp, strategy.vpp, strategy.micro_batches
-            ):
-                held, more = sum(map(mul, own, in_flight)), added[virtual * pp + stage][backward]
-                if held + more > activations + passing:
-                    activations, passing = held, more
-            found.append((activations, passing + beside))
-        return found
+        activations, passing = fullest(kept, added, strategy.pp, strategy.micro_batches)
+        return list(zip(activations.tolist(), (passing + beside).tolist(), strict=True))
 
     @cached_property
     def _sending(self) -> list[Part]:

@@ -26,28 +26,26 @@ def step_time(pipeline: Pipeline, strategy: Strategy, ends: list[float]) -> Cost
     return Cost(max(reduced_at) + max(update_ms), measured)
 
 
-def _total(costs: list[Cost]) -> Cost:
-    return Cost(sum(cost.ms for cost in costs), all(cost.measured for cost in costs))
-
-
 def _sync_and_update(blocks: Blocks, strategy: Strategy, trained: Params) -> tuple[Cost, Cost, Cost]:
     """Returns the costs of reducing a stage's gradients, of gathering its new weights, and of the update between."""
     workload, options, transfers = blocks.setting.workload, blocks.setting.options, blocks.setting.transfers
 
     def among_replicas(operation: str, bytes_each: int) -> Cost:
         dense = transfers.cost(operation, bytes_each * trained.dense, strategy.replica_group)
-        return _total(
-            [dense, transfers.cost(operation, bytes_each * trained.expert, strategy.expert_replica_group)]
+        return dense.then(
+            transfers.cost(operation, bytes_each * trained.expert, strategy.expert_replica_group)
         )
 
     shared = strategy.distributed_optimizer
     reduction = among_replicas("reduce_scatter" if shared else "all_reduce", options.gradient_bytes)
     gathering = among_replicas("all_gather", workload.element_bytes if shared else 0)
     optimized = optimized_params(trained, strategy)
-    update = [transfers.cost("optimize", 4 * optimized)]
+    update = transfers.cost("optimize", 4 * optimized)
     if options.optimizer_swaps:
-        update.append(Cost(2 * transfers.host_ms(12 * optimized), measured=False))
+        update = update.then(Cost(2 * transfers.host_ms(12 * optimized), measured=False))
     if (workload.tied or workload.mtp_layers) and strategy.pp > 1 and not workload.lora:
         both_ends = strategy.pipeline_group._replace(size=2, stride=strategy.devices // 2)
-        update.append(transfers.cost("all_reduce", options.gradient_bytes * blocks.word_params, both_ends))
-    return reduction, gathering, _total(update)
+        update = update.then(
+            transfers.cost("all_reduce", options.gradient_bytes * blocks.word_params, both_ends)
+        )
+    return reduction, gathering, update

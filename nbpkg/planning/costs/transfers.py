@@ -18,6 +18,9 @@ class Cost(NamedTuple):
     ms: float
     measured: bool
 
+    def then(self, later: "Cost") -> "Cost":
+        return Cost(self.ms + later.ms, self.measured and later.measured)
+
 
 class Transfers:
     """The times of transfers on one kind of card, each worked out once."""
