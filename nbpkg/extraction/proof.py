@@ -70,7 +70,7 @@ def prove(blocks: Blocks, step: Step, meter: Meter) -> None:
         cause = None if ranks.has_strangers() else blocks.first_fault(step)
         if wrong:
             raise _refusal(cause or _blame(wrong, real, chained, blocks))
-    _check_calls(real, chained, blocks)
+    _check_calls(real, chained)
     blocks.caveats = [*_about_the_loss(step, real), *step.loan.left_out]
     blocks.forget()
 
@@ -108,7 +108,7 @@ def _counting_calls(model: nn.Module, meter: Meter) -> Iterator[Counter[tuple[st
         yield calls
 
 
-def _check_calls(real: _Outcome, chained: _Outcome, blocks: Blocks) -> None:
+def _check_calls(real: _Outcome, chained: _Outcome) -> None:
     """Refuses a chain that does work twice, which would be timed twice though its numbers are right."""
     left = Counter(name for name, _ in real.calls.elements())
     for (name, (block, _)), times in chained.calls.items():

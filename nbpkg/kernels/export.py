@@ -54,7 +54,7 @@ def export(request: SweepRequest, point: Mapping[str, Any], folder: PathLike) ->
         try:
             sample = checker.sample(case)
             call = _call(checker, case, sample, saved)
-            runs = _runs(checker, case, sample) if row.status == "fail" else []  # an error may be a crash
+            runs = _runs(checker, case) if row.status == "fail" else []  # an error may be a crash
             results = list(_results(checker, case, sample, runs, saved))
         except Exception as error:
             raise Error(f"That case cannot be exported: {describe(error)}") from error
@@ -150,7 +150,7 @@ def _encoded(value: Any, names: Iterator[str]) -> Any:
     raise Error(f"an argument is a {kind.__name__}, which cannot be saved as plain data.")
 
 
-def _runs(checker: Checker, case: Case, sample: Sample) -> list[list[Tensor | None]]:
+def _runs(checker: Checker, case: Case) -> list[list[Tensor | None]]:
     """Returns the results of two calls, or of as many as give any. What a call spoils is a sample of its own."""
     runs = []
     with suppress(Exception):

@@ -175,6 +175,7 @@ def plan(
         "log": logged,
         "shape": workload.shape,
         "options": recipe.options,
+        "unexplained_bytes": 4 * workload.seq_length**2 if recipe.old else 0,  # see docs/plan-costs.md
     }
     return Plan._from_evaluations(found, meta, recipe.script)
 

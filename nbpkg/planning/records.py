@@ -35,6 +35,7 @@ class Findings(TypedDict, total=False):
     no_current: str  # why no row is the script's own
     log: Log | None
     shape: dict[str, int]  # the model's, to tell a script for another
+    unexplained_bytes: int  # by which a peak with context parallelism may be too low, on this release
     options: list[str]  # the script's switches that change the cost
 
 

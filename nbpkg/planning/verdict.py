@@ -1,6 +1,6 @@
 """What a plan says in words."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -77,6 +77,8 @@ def _in_any_way(table: pd.DataFrame, meta: FullMeta, model: str, cards: str) -> 
     if table.fits.any():
         if table.peak_bytes[table.fits].min() > (1 - MARGIN) * limit:
             return Verdict(f"{model} only just fits on {cards}, by less than the simulation's error.", False)
+        if _may_be_too_low(table, meta)[table.fits].all():
+            return Verdict(f"{model} fits on {cards} {_long_context(meta)}.", False)
         how = " with another strategy" if (table.current & ~table.fits).any() else ""
         return Verdict(f"{model} fits on {cards}{how}.", True)
     if (table.peak_bytes <= limit).any():
@@ -93,6 +95,18 @@ def _in_any_way(table: pd.DataFrame, meta: FullMeta, model: str, cards: str) -> 
     return Verdict(f"{model} does not fit on {cards}. {remedy}", False)
 
 
+def _may_be_too_low(rows: pd.DataFrame | pd.Series, meta: FullMeta) -> Any:
+    """Returns whether each row would run out of memory if it erred as one published run did."""
+    return (rows.cp > 1) & (rows.peak_bytes + meta.get("unexplained_bytes", 0) > meta["memory_gib"] * 2**30)
+
+
+def _long_context(meta: FullMeta) -> str:
+    return (
+        "in the simulation, but we cannot tell: with context parallelism on this old release, "
+        f"a long sequence may take {display.size(meta['unexplained_bytes'])} more"
+    )
+
+
 def _depends_on_data(meta: FullMeta) -> str:
     return f"would run out of memory at the full {meta['seq_length']:,} tokens, and the data's sequences may be shorter"
 
@@ -102,6 +116,8 @@ def _as_it_stands(row: pd.Series, meta: FullMeta, where: str) -> Verdict:
     limit = meta["memory_gib"] * 2**30
     if row.reason.startswith("cannot start"):
         return Verdict(row.reason, False)
+    if row.fits and _may_be_too_low(row, meta):
+        return Verdict(f"fits{where} {_long_context(meta)}", False)
     if row.peak_bytes <= (1 - MARGIN) * limit:
         return Verdict(f"fits{where}", True)
     if row.fits:
@@ -156,6 +172,8 @@ def finding(table: pd.DataFrame, meta: FullMeta) -> str:
     text += f". {_speed(best)}, in {display.size(best.peak_bytes)} (simulated)"
     if best.peak_bytes > (1 - MARGIN) * meta["memory_gib"] * 2**30:
         text += ", which is closer to the limit than the simulation's error"
+    elif _may_be_too_low(best, meta):
+        text += f". It fits {_long_context(meta)}"
     return f"{text}."
 
 

@@ -79,9 +79,8 @@ def code(source: str) -> str:
     return f"<pre>{escape(source)}</pre>"
 
 
-def plural(count: int, noun: str, nouns: str = "") -> str:
-    nouns = nouns or f"{noun}s"
-    return f"{count:,} {noun if count == 1 else nouns}"
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def scaled(value: float, base: int, units: list[str]) -> tuple[float, str]:

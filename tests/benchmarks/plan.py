@@ -4,8 +4,11 @@ import json
 import os
 import resource
 import statistics
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 from torch import distributed
@@ -15,7 +18,7 @@ from nbpkg.planning.measure import profile_layers
 from nbpkg.profiling.collectives import measure_collectives
 from nbpkg.runtime.devices import CPU
 from tests.benchmarks.peers import seconds
-from tests.planning.files import LLAMA_70B, TINY
+from tests.planning.files import LLAMA_7B, LLAMA_70B, TINY
 from tests.planning.training import on_two_ranks, real_peaks, trainer
 
 CHOSEN = "micro_batch <= 2 and not distributed_optimizer and layers in ('4', '2,2') and vpp == 1"
@@ -24,12 +27,40 @@ STRATEGY = ["tp", "sp", "pp", "dp", "micro_batch", "recompute", "layers"]
 ROUNDS = 9
 
 
-def cost():
-    with tempfile.TemporaryDirectory() as folder:
+def in_a_new_process(program):
+    return seconds(lambda: subprocess.run([sys.executable, "-W", "ignore", "-c", program], check=True))
+
+
+def costs():
+    """Whole processes, with their imports. The cache is empty before the first plan."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, NBPKG_CACHE=folder):
         Path(folder, "config.json").write_text(json.dumps(LLAMA_70B))
-        took = seconds(lambda: nbpkg.plan(folder, devices=512, memory_gib=56))
+        importing = in_a_new_process("import megatron.core.models.gpt")
+        first, second = (
+            in_a_new_process(f"import nbpkg; nbpkg.plan({folder!r}, {question})")
+            for question in ("devices=512", "devices=256, memory_gib=48")
+        )
+        script = f"import nbpkg; nbpkg.plan({str(LLAMA_7B)!r}"
+        small_first = in_a_new_process(f"{script})")
+        small_second = in_a_new_process(f"{script}, devices=16)")
+    return {
+        "import s": importing,
+        "70B s": first,
+        "70B/import": first / importing,
+        "70B again/first": second / first,
+        "7B s": small_first,
+        "7B again/first": small_second / small_first,
+    }
+
+
+def cost():
+    print(pd.DataFrame([costs() for _ in range(5)]).median().round(2).to_string())
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, NBPKG_CACHE=folder):
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_70B))
+        rows = len(nbpkg.plan(folder, devices=512).table)
+    # The largest child is a process for dry runs. This one holds torch too, which a plan does not need.
     peak = sum(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    print(f"70B on 512 cards: {took:.1f} s, {peak * 1024 / 1e9:.2f} GB")
+    print(f"70B on 512 cards: {rows:,} rows, in at most {peak * 1024 / 1e9:.2f} GB")
 
 
 def profile_and_train(script, row):

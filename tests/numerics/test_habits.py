@@ -26,11 +26,6 @@ def check(*middle, **options):
     )
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def test_a_constant_made_in_half_precision():
     result = check(Doing(lambda _, x: x * torch.tensor(3072**0.5, dtype=torch.bfloat16)))
     assert result.first_failure.module == "1"

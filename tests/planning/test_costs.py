@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import nbpkg
 from nbpkg.planning import schedule
+from nbpkg.planning.costs.part import Effort, Params, Part, in_turn
 from tests.planning.files import llama
 
 FREE = 1e12
@@ -142,13 +143,36 @@ def test_what_recompute_saves(stages, flags, saved):
 def test_the_schedule(pp, vpp, rounds, random):
     vpp, count = (vpp, rounds * pp) if pp > 1 else (1, rounds)
     # The bubble and the first stage's load are those that the papers on Megatron give.
-    assert schedule.finish_times([(1, 2)] * pp * vpp, pp, count)[0] == 3 * (count * vpp + pp - 1)
+    assert schedule.finish_times([[(1, 2)] * pp * vpp], pp, [count])[0, 0] == 3 * (count * vpp + pp - 1)
     fullest = max(sum(moment.in_flight) for moment in schedule.fullest_moments(0, pp, vpp, count))
     assert fullest == min(pp if vpp == 1 else pp * vpp + pp - 1, count * vpp)
 
     times = [(random.uniform(1, 1.3), random.uniform(2, 2.6)) for _ in range(pp * vpp)]
     slots = schedule.timeline(times, pp, count)
     assert len({slot[1:4] for slot in slots}) == len(slots) == 2 * pp * vpp * count
-    assert schedule.finish_times(times, pp, count)[0] == pytest.approx(
+    assert schedule.finish_times([times], pp, [count])[0, 0] == pytest.approx(
         max(slot.end for slot in slots), rel=0.05
     )
+
+
+@given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 9), st.randoms())
+def test_the_fullest_moment_is_that_of_the_whole_timeline(pp, vpp, rounds, random):
+    vpp = vpp if pp > 1 else 1
+    count = rounds * pp if vpp > 1 else rounds
+    kept = [random.randrange(100) for _ in range(pp * vpp)]
+    added = [(random.randrange(300), random.randrange(300)) for _ in kept]
+    held, most = [0] * pp, [0] * pp
+    for slot in schedule.timeline([(1, 2)] * pp * vpp, pp, count):
+        held[slot.stage] += 0 if slot.backward else kept[slot.chunk]
+        most[slot.stage] = max(most[slot.stage], held[slot.stage] + added[slot.chunk][slot.backward])
+        held[slot.stage] -= kept[slot.chunk] if slot.backward else 0
+    assert sum(schedule.fullest(kept, added, pp, count)).tolist() == most
+
+
+EFFORTS = st.builds(Effort, st.integers(-99, 99), st.integers(0, 99), st.integers(0, 99))
+
+
+@given(EFFORTS, EFFORTS, st.integers(1, 9))
+def test_a_repeated_stretch_is_its_copies_in_turn(forward, backward, count):
+    part = Part(forward, backward, Params(3, 5), Params(2, 1))
+    assert part.times(count) == in_turn([part] * count)

@@ -171,3 +171,16 @@ def test_a_plan_from_an_earlier_release_still_gives_flags_and_pairs_up():
     row = old.table.query("tp == 2 and sp and recompute == 'full'").iloc[0]
     assert "--sequence-parallel --recompute-granularity full --recompute-method uniform" in old.flags(row)
     assert len(old.compare(new).dropna(subset=["step_ms", "step_ms_other"])) > len(old.table) / 2
+
+
+@pytest.mark.parametrize(
+    ("megatron", "spare_gib", "tick"), [("0.8", 15, False), ("0.8", 17, True), ("0.12", 15, True)]
+)
+def test_a_long_context_on_an_old_release_needs_room_for_what_is_unexplained(
+    tmp_path, megatron, spare_gib, tick
+):
+    flags = "--num-layers 2 --context-parallel-algo megatron_cp_algo"
+    path = llama(tmp_path, flags, cp=8, seq=65536)  # a float32 mask of this length squared is 16 GiB
+    peak_gib = nbpkg.plan(path, search=False, megatron=megatron).table.peak_bytes[0] / 2**30
+    text, good = nbpkg.plan(path, search=False, megatron=megatron, memory_gib=peak_gib + spare_gib)._verdict()
+    assert good == tick and ("cannot tell" in text) != tick

@@ -68,10 +68,10 @@ def test_each_time_lands_on_its_block_and_the_cold_call_stands_apart(clock):
 @pytest.mark.parametrize(
     ("durations", "repeats", "spread"),
     [
-        ([900, 460, 400, 410], 1, 60),  # cold, the proof, the blocks, the uncut step
-        ([900, 460, 400, 500, 400, 300], 2, 0),
-        ([900, 460, *[400, 500] * 3], 3, 0),
-        ([900, 460, *[200, 200] * 4], 4, 0),  # a quick step has its second and a half
+        ([900, 460, 0, 400, 410], 1, 60),  # cold, the proof, the peak, the blocks, the uncut step
+        ([900, 460, 0, 400, 500, 400, 300], 2, 0),
+        ([900, 460, 0, *[400, 500] * 3], 3, 0),
+        ([900, 460, 0, *[200, 200] * 4], 4, 0),  # a quick step has its second and a half
     ],
 )
 def test_a_slow_step_is_timed_until_its_blocks_sum_to_it(clock, durations, repeats, spread):
@@ -90,9 +90,9 @@ def test_one_timing_is_not_taken_to_be_free_of_noise(clock):
         model.stack.last_norm.register_forward_hook(lambda *_: clock(next(left, 0)))
         return profile(model, inputs, repeats=1)
 
-    first = timed(900, 400, 400, 400)
-    assert first.compare(timed(900, 400, 500, 500)).set_index("block").change["norm"] == "noise"
-    assert first.compare(timed(900, 500, 500, 500)).set_index("block").change["norm"] == "slower"
+    first = timed(900, 400, 0, 400, 400)
+    assert first.compare(timed(900, 400, 0, 500, 500)).set_index("block").change["norm"] == "noise"
+    assert first.compare(timed(900, 500, 0, 500, 500)).set_index("block").change["norm"] == "slower"
 
 
 def test_the_median_and_spread_are_those_of_the_samples():

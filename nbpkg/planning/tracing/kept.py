@@ -10,10 +10,10 @@ from pathlib import Path
 from xxhash import xxh3_128_hexdigest
 
 from nbpkg.errors import Error
+from nbpkg.runtime.cann import AUTOLOAD
 from nbpkg.runtime.files import cache_folder, replacing
 
 _OPTIONAL = ("transformer_engine", "apex", "mindspeed", "triton", "flash_attn")  # Megatron uses what it finds
-_VARIABLES = ("NVTE_", "MEGATRON_", "TORCH_", "PYTORCH_", "CUDA_DEVICE_MAX_CONNECTIONS")
 
 
 def _places(package: str) -> list[Path]:
@@ -23,13 +23,18 @@ def _places(package: str) -> list[Path]:
 
 @cache
 def _code() -> str:
-    """Returns a digest of nbpkg's and Megatron's source, and of what else is installed."""
+    """Returns a digest of nbpkg's and Megatron's source, of what else is installed, and of torch's settings."""
     files = [place / "version.py" for place in _places("torch")]
     for folder in [Path(__file__).parents[2], *(place / "core" for place in _places("megatron"))]:
         files += sorted(folder.rglob("*.py"))
     source = [xxh3_128_hexdigest(file.read_bytes()) for file in files if file.is_file()]
-    installed = sorted({each.name for folder in sys.path for each in Path(folder).glob("*.dist-info")})
-    variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+    folders = [
+        Path(each) for each in sys.path if Path(each).name != "_vendor"
+    ]  # which setuptools adds on import
+    installed = sorted({each.name for folder in folders for each in folder.glob("*.dist-info")})
+    variables = sorted(
+        item for item in os.environ.items() if item[0].startswith("TORCH_") and item[0] != AUTOLOAD
+    )
     optional = [_places(package) for package in _OPTIONAL]
     return xxh3_128_hexdigest(ascii([sys.version, source, installed, variables, optional]).encode())
 
