@@ -107,7 +107,10 @@ def _sweep_arguments(parser: argparse.ArgumentParser) -> None:
     add("--autocast", metavar="DTYPE", help="for a model: that of an autocast round its step")
     add("--torch-npu", metavar="WHEEL", help="for a model: where to read which operators an NPU has")
     add(
-        "-o", "--out", default="sweep.json", help="where to keep the rows as they finish (default sweep.json)"
+        "-o",
+        "--out",
+        default="sweep.json",
+        help="where to save (default sweep.json); a kernel's rows go there as they finish",
     )
     add("--implementation", help="a back end's name, or MODULE:FUNCTION")
     add("--grid", **_MANY, type=_axis, metavar="AXIS=A,B", help="by default, the acceptance grid")
@@ -145,7 +148,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     recordings.record_arguments(command(recordings.record, "write one step's values at each module's edge"))
     recordings.precision_arguments(
-        command(recordings.precision, "find the first module that goes wrong; the exit code is 1 if one does")
+        command(recordings.precision, "find the first module that goes wrong; the exit code is 0 if all pass")
     )
     _sweep_arguments(
         command(

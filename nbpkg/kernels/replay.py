@@ -31,7 +31,7 @@ class Replay:
 
     Attributes:
         case: Its value on each axis.
-        status: "pass", "fail", "error" or "unsupported".
+        status: "pass", "fail", "error", "unsupported" or "inconclusive".
         message: What was wrong, if anything.
         inputs: The operator's arguments, on the device and laid out as in the sweep.
         gradients: The gradients that flow in, also on the device and laid out as in the sweep.

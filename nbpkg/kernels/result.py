@@ -177,7 +177,7 @@ class Sweep(Result):
             device: Another one to run the case on.
 
         Returns:
-            The folder, which holds `case.safetensors` and `reproduce.py`.
+            The folder, which holds `case.safetensors`, `case.json` and `reproduce.py`.
         """
         from nbpkg.kernels.export import export
 

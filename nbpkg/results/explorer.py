@@ -73,9 +73,10 @@ class Explorer(widgets.VBox):
 
         They are two outputs, since JupyterLab never falls back from a widget that has lost its kernel.
         """
-        publish_display_data(self._repr_mimebundle_() | {"text/html": "<span hidden></span>"})
+        bundle = self._repr_mimebundle_()
+        publish_display_data(bundle | {"text/html": "<span hidden></span>"})
         owner = f'<span class="measured"><b class="of-{self.model_id}"></b></span>'
-        still = f'<div class="nbpkg-still"><style>{_HIDE_THE_DEAD}</style>{owner}{self._still()}</div>'
+        still = f'<div class="nbpkg-still"><style>{_HIDE_THE_DEAD}</style>{owner}{bundle["text/html"]}</div>'
         publish_display_data({"text/plain": self.title, "text/html": still})
 
 

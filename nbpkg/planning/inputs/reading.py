@@ -6,7 +6,8 @@ from typing import Any
 
 from nbpkg.errors import Error, check_count
 from nbpkg.planning.inputs.command import launch_of
-from nbpkg.planning.inputs.from_config import config_text, read_config
+from nbpkg.planning.inputs.config_sources import config_text
+from nbpkg.planning.inputs.from_config import read_config
 from nbpkg.planning.inputs.from_script import read_script
 from nbpkg.planning.inputs.recipe import Recipe
 from nbpkg.planning.inputs.script import Arguments, Environment, Script

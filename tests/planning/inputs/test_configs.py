@@ -11,7 +11,8 @@ import torch
 import transformers
 
 import nbpkg
-from nbpkg.planning.inputs.from_config import config_text, read_config
+from nbpkg.planning.inputs.config_sources import config_text
+from nbpkg.planning.inputs.from_config import read_config
 
 NEEDS_SIZES = ["llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"]
 HAS_DEFAULTS = ["deepseek_v2", "deepseek_v3", "glm", "glm4", "glm4_moe", "gemma", "gemma2", "gemma3_text"]
