@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from nbpkg.results.explorer import Explorer
 
 _NOT_COUNTED = "Weights and optimizer state are not counted in its memory."
+_ENOUGH_REPEATS = 5  # for a spread to be trusted
 _NOISY = 0.1  # a spread above this share of the median earns a warning
 
 
@@ -189,18 +190,21 @@ class Profile(Result):
         """Returns two profiles side by side.
 
         `ratio` is the other's time over this one's. `change` is "faster" or "slower" only where the medians
-        differ by more than both spreads together, and by 5%.
+        differ by more than both spreads together, and by 5%. With under five repeats, whose spreads say little, it
+        is 25% over the root of their number.
         """
         both = super().compare(other)
         keys = [key for key in self._keys() if key in both]
-        times, spreads = [], []
+        times, spreads, repeats = [], [], []
         for side in (self, other):
             rows = (
                 both[keys].astype(object).merge(side.table.astype(dict.fromkeys(keys, object)), "left", keys)
             )
             times.append(rows.forward_ms + rows.backward_ms)
             spreads.append(rows.forward_spread_ms + rows.backward_spread_ms)
-        noise = np.maximum(spreads[0] + spreads[1], 0.05 * times[0])
+            repeats.append(side._tables["totals"].repeats.dropna().to_numpy(float).min(initial=np.inf))
+        least = 0.05 if min(repeats) >= _ENOUGH_REPEATS else 0.25 / np.sqrt(min(repeats))
+        noise = np.maximum(spreads[0] + spreads[1], least * times[0])
         gap = times[1] - times[0]
         change = np.select([gap.isna(), gap > noise, gap < -noise], ["unpaired", "slower", "faster"], "noise")
         return both.assign(
@@ -273,4 +277,7 @@ class Profile(Result):
         parts += [display.table(self.totals[axes + columns + trouble], varying=columns)]
         noisy = (np.maximum(done.step_spread_ms / done.step_ms, (done.explained - 1).abs()) > _NOISY).any()
         warning = f"Noisy: timings of one step differ by over {_NOISY:.0%}. Try more `repeats`."
-        return [*parts, display.note(display.measured(warning if noisy else ""))]
+        if not noisy:
+            once = "The step was timed once. For medians and real spreads, pass `repeats=5`."
+            warning = once if (done.repeats == 1).any() else ""
+        return [*parts, display.note(display.measured(warning))]

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from importlib.machinery import ModuleSpec
 
 import pytest
 
@@ -49,13 +48,21 @@ def test_another_model_gets_its_own_dry_run(tmp_path, dry_runs, flags):
     assert len(dry_runs) == 2
 
 
+def test_a_dry_run_imports_nothing_from_a_folder_that_the_caller_does_not(tmp_path, dry_runs):
+    (tmp_path / "megatron.py").write_text("raise SystemExit('the wrong Megatron')")
+    caller = tmp_path / "elsewhere" / "ask.py"
+    caller.parent.mkdir()
+    caller.write_text(f"import nbpkg; print(nbpkg.plan({str(TINY)!r}, search=False).table.fits[0])")
+    printed = subprocess.run(
+        [sys.executable, caller], cwd=tmp_path, capture_output=True, text=True, timeout=120
+    )
+    assert printed.stdout.split() == ["True"], printed.stderr
+
+
 def test_the_key_follows_megatrons_source_and_what_is_installed(tmp_path, monkeypatch):
     source = tmp_path / "megatron" / "core" / "mlp.py"
     source.parent.mkdir(parents=True)
-    megatron = ModuleSpec("megatron", None, is_package=True)
-    megatron.submodule_search_locations.append(str(source.parents[1]))
-    monkeypatch.setattr(kept, "find_spec", {"megatron": megatron}.get)
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(kept, "search_path", lambda: [str(tmp_path)])
     changes = [
         lambda: source.write_text("width = 1"),
         lambda: source.write_text("width = 2"),

@@ -90,9 +90,14 @@ def test_one_timing_is_not_taken_to_be_free_of_noise(clock):
         model.stack.last_norm.register_forward_hook(lambda *_: clock(next(left, 0)))
         return profile(model, inputs, repeats=1)
 
+    def change(*durations):
+        return first.compare(timed(*durations)).set_index("block").change["norm"]
+
     first = timed(900, 400, 0, 400, 400)
-    assert first.compare(timed(900, 400, 0, 500, 500)).set_index("block").change["norm"] == "noise"
-    assert first.compare(timed(900, 500, 0, 500, 500)).set_index("block").change["norm"] == "slower"
+    assert "timed once" in first._repr_html_()
+    assert change(900, 490, 0, 490, 490) == "noise"  # under a quarter
+    assert change(900, 390, 0, 520, 520) == "noise"  # farther from its own proof
+    assert change(900, 520, 0, 520, 520) == "slower"
 
 
 def test_the_median_and_spread_are_those_of_the_samples():

@@ -140,7 +140,3 @@ def main() -> None:
         except Exception as error:
             print(f"\n{FAILURE}{' '.join(describe(error).split())}", flush=True)
             return
-
-
-if __name__ == "__main__":
-    main()

@@ -10,6 +10,7 @@ from pathlib import Path
 from xxhash import xxh3_128_hexdigest
 
 from nbpkg.errors import Error
+from nbpkg.planning.tracing.worker import search_path
 from nbpkg.runtime.cann import AUTOLOAD
 from nbpkg.runtime.files import cache_folder, replacing
 
@@ -17,8 +18,11 @@ _OPTIONAL = ("transformer_engine", "apex", "mindspeed", "triton", "flash_attn") 
 
 
 def _places(package: str) -> list[Path]:
+    """Returns every folder that the dry runs could take for a package, editable installs among them."""
     spec = find_spec(package)
-    return [] if spec is None else [Path(each) for each in spec.submodule_search_locations or ()]
+    found = [Path(folder, package) for folder in search_path()]
+    found += [Path(each).absolute() for each in (spec and spec.submodule_search_locations) or ()]
+    return [each for each in dict.fromkeys(found) if os.path.isdir(each)]  # noqa: PTH112, as Path's may raise
 
 
 @cache
@@ -29,7 +33,7 @@ def _code() -> str:
         files += sorted(folder.rglob("*.py"))
     source = [xxh3_128_hexdigest(file.read_bytes()) for file in files if file.is_file()]
     folders = [
-        Path(each) for each in sys.path if Path(each).name != "_vendor"
+        Path(each) for each in search_path() if Path(each).name != "_vendor"
     ]  # which setuptools adds on import
     installed = sorted({each.name for folder in folders for each in folder.glob("*.dist-info")})
     variables = sorted(

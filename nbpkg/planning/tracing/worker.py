@@ -7,27 +7,35 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 from nbpkg.errors import Error
 from nbpkg.runtime.cann import AUTOLOAD
 
 # How its lines begin: with one shard's trace, with the end of a question, or with what went wrong.
 ANSWER, DONE, FAILURE = "trace: ", "traces done", "failure: "
+# Python would put the current folder first, which may be a checkout with another Megatron.
+_START = "import sys; sys.path[:] = sys.argv[1:]; from nbpkg.planning.tracing.dry_run import main; main()"
 _ONE_AT_A_TIME = threading.Lock()
+
+
+@cache
+def search_path() -> list[str]:
+    """Returns where the process imports from: where this one did at its first plan, and nowhere else."""
+    return [str(Path(each).absolute()) for each in sys.path]
 
 
 @cache
 def _worker(owner: int) -> "subprocess.Popen[str]":
     """Returns the process, which stays for the next question, to import Megatron once, and ends with its `owner`."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), AUTOLOAD: "0"}
     return subprocess.Popen(
-        [sys.executable, "-m", "nbpkg.planning.tracing.dry_run"],
+        [sys.executable, "-c", _START, *search_path()],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
-        env=environment,
+        env=os.environ | {AUTOLOAD: "0"},
         start_new_session=True,  # so that a notebook's interrupt of another cell does not reach it
     )
 
