@@ -108,7 +108,10 @@ def test_a_row_of_a_search_is_what_its_own_script_gets_alone(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("progress", [True, False])
-def test_the_progress_bars(dry_runs, capsys, monkeypatch, progress):
+def test_a_cold_cache_and_a_warm_one_show_the_same_bars(dry_runs, capsys, monkeypatch, progress):
+    """In a notebook each bar is an output, and nbval counts them."""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    nbpkg.plan(TINY, search=False, progress=progress)
-    assert ("dry runs" in capsys.readouterr().err) == progress
+    for _ in range(2):
+        nbpkg.plan(TINY, search=False, progress=progress)
+        assert ("dry runs" in capsys.readouterr().err) == progress
+    assert len(dry_runs) == 1

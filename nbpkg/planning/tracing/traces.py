@@ -91,16 +91,18 @@ def trace_all(
 
     shards = sorted(set(shards))
     answers = {shard: answer for shard in shards if (answer := kept.read(question(shard)))}
-    if missing := [shard for shard in shards if shard not in answers]:
-        with progress_bar(len(missing), "dry runs", "sharding", progress) as bar:
-            waiting = iter(missing)
+    missing = [shard for shard in shards if shard not in answers]
+    waiting = iter(missing)
+    # The bar opens even if none is missing, so that a cell's outputs, which nbval compares, owe nothing to the cache.
+    with progress_bar(len(missing), "dry runs", "sharding", progress) as bar:
 
-            def take(answer: str) -> None:
-                shard = next(waiting)
-                answers[shard] = answer
-                kept.write(question(shard), answer)
-                bar.update()
+        def take(answer: str) -> None:
+            shard = next(waiting)
+            answers[shard] = answer
+            kept.write(question(shard), answer)
+            bar.update()
 
+        if missing:
             worker.ask(question(*missing), take)
     return {shard: _from_json(json.loads(answers[shard])) for shard in shards}
 
