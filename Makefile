@@ -16,6 +16,8 @@ ASCEND_TRITON := build/triton-ascend
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 EXTRAS := megatron,transformers,test,triton
 ARGS ?=
+# Containers often set this, and then each of the many processes that tests start compiles nbpkg and pytest's plugins anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: report test test-slow lint unit notebooks test-torch-2.7 compile-ascend lab bench refresh
 

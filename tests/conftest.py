@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -12,7 +13,18 @@ settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["NBPKG_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """One for the run, so that what one worker has compiled or traced serves the others."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+    os.environ["NBPKG_CACHE"] = str(folder / "cache")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries_frozen():
+    """Spares Python's collector the millions of objects that earlier imports have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
