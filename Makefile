@@ -35,7 +35,7 @@ lint: $(READY)
 unit: $(READY) $(WHEELS)
 	$(PYTHON) -m $(PYTEST) -m "not slow" tests
 
-test-slow: $(READY) $(OLD_MEGATRON)  ## Training on two ranks, an install from a wheel, and megatron-core 0.12.1
+test-slow: $(READY) $(OLD_MEGATRON)  ## The NPU simulator, two ranks, JupyterLab, a wheel, and megatron-core 0.12.1
 	$(PYTHON) -m $(PYTEST) -m slow tests
 	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m $(PYTEST) $(MEGATRON_TESTS)
 

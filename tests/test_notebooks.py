@@ -37,6 +37,7 @@ def test_a_plot_is_blank_unless_data_can_be_seen(draw, blank):
     assert is_blank(figure) == blank
 
 
+@pytest.mark.slow
 def test_a_blank_plot_fails_its_cell(tmp_path, pytestconfig):
     plugin = is_blank.__module__
     assert pytestconfig.pluginmanager.has_plugin(plugin)
@@ -53,6 +54,7 @@ def test_a_blank_plot_fails_its_cell(tmp_path, pytestconfig):
     assert "Cell 1: The plot is blank" in said and "1 failed, 1 passed" in said
 
 
+@pytest.mark.slow
 def test_only_measured_values_are_masked(tmp_path):
     sample = nbformat.v4.new_code_cell(
         f"import nbpkg, os\nsweep = nbpkg.load({str(SAMPLES / 'v1' / 'sweep.json')!r})\n"

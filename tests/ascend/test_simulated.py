@@ -18,6 +18,7 @@ from torch.utils import backend_registration
         ["fused_on_the_simulator.py"],
     ],
 )
+@pytest.mark.slow
 def test_everything_runs_on_a_simulated_npu(names):
     files = [Path(__file__).with_name(name) for name in names]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.ascend.simulator", *files]

@@ -27,6 +27,7 @@ def mortal(x):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_killed_sweep_keeps_its_rows_and_resumes(ending, tmp_path, monkeypatch):
     out, notes = tmp_path / "sweep.json", tmp_path / "notes"
     monkeypatch.setenv("NOTES", str(notes))
@@ -75,6 +76,7 @@ def stuck_after_two(x):
     return x + x
 
 
+@pytest.mark.slow
 def test_an_interrupt_of_launch_gives_the_rows_of_every_rank(tmp_path, monkeypatch):
     monkeypatch.setenv("NOTES", str(tmp_path / "rank"))
     before = set(psutil.Process().children(recursive=True))

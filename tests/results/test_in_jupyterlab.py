@@ -64,6 +64,7 @@ def lab(page, tmp_path):
         end_process(server)
 
 
+@pytest.mark.slow
 def test_controls_change_the_output_and_a_still_view_outlives_the_kernel(lab):
     from playwright.sync_api import expect
 

@@ -197,6 +197,7 @@ def test_in_dataloader_workers(request):
     assert [torch.equal(each, expected) for each in loader] == [True] * 4
 
 
+@pytest.mark.slow
 def test_compiled_code_is_cached_and_needs_no_special_instructions(tmp_path):
     program = """
 import nbpkg, os
