@@ -100,6 +100,31 @@ def test_every_loop_finds_a_bad_index_wherever_it_lies(height, dtype, bad):
             on_cpu.backward(torch.ones(3, 5, 5, 7), indices, 37)
 
 
+@pytest.mark.parametrize("threads", [2, 7])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_threads_share_the_rows_of_a_large_cloud(threads, dtype, request, monkeypatch):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    monkeypatch.setattr(on_cpu, "_job", on_cpu._job.__wrapped__)
+    monkeypatch.setattr(loops, "scatter_sparse", sparse := Mock(wraps=loops.scatter_sparse))
+    size, draw = 70_001, np.random.default_rng(0)
+    for B, C in [(1, 1), (1, 3), (3, 3)]:
+        # Each point is next to where one thread's part ends and the next one's begins.
+        ends = np.arange(threads + 1) * B * C * size // threads
+        points = draw.choice((ends[:, None] + [-1, 0, 1]).ravel() % size, (B, 20, 9))
+        gradient = torch.tensor(draw.integers(-9, 9, (B, 20, 9, C))).to(dtype).permute(0, 3, 1, 2)
+        sums = np.zeros((B, C, size))
+        for b in range(B):
+            np.add.at(sums[b], (slice(None), points[b]), gradient[b].numpy())
+        indices = torch.tensor(points)
+        assert np.array_equal(on_cpu.backward(gradient, indices, size), sums)
+        for bad in (-1, size):
+            indices[-1, -1, -1] = bad
+            with pytest.raises(nbpkg.Error, match=f"is {bad}, outside"):
+                on_cpu.backward(gradient, indices, size)
+    assert sparse.call_count == 9 or on_cpu.threads.team() == 1
+
+
 @on_the_host
 @pytest.mark.parametrize("shape", [(1, 0, 3), (1, 2, 0)])
 def test_indices_are_checked_against_empty_features(backend, shape):
@@ -171,6 +196,18 @@ def test_the_thread_count_changes_no_bit():
         torch.set_num_threads(threads)
         results += torch.autograd.grad(group_points(features, indices, backend="cpu"), features, gradient)
     assert all(torch.equal(results[0], other) for other in results)
+
+
+@pytest.mark.parametrize(("channels", "size", "npoints"), [(16, 37, 100), (1, 20_001, 5)])
+def test_idle_threads_write_nothing_past_the_scratch_memory(channels, size, npoints, request, monkeypatch):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(8)  # these sizes are worth two
+    memory = torch.full([2**16], 255, dtype=torch.uint8)
+    monkeypatch.setattr(on_cpu.threads, "empty_on_huge_pages", allocate := Mock(return_value=memory))
+    _, indices = batch(B=1, C=channels, N=size, npoints=npoints)
+    on_cpu.backward(torch.ones(1, channels, npoints, 11), indices, size)
+    (asked,), _ = allocate.call_args.args
+    assert (memory[asked:] == 255).all()
 
 
 def test_fewer_threads_than_were_asked_for_do_all_the_work():

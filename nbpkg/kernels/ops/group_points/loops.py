@@ -141,3 +141,33 @@ def scatter_rows(kind: torch.dtype, index_width: int) -> Any:
                 simd.add_column(dtype, 1, read + k * gap, 0, 1, write + point * sum_width)
 
     return threads.compile_kernel(kernel, f"scatter_{dtype}_{index_bits}")
+
+
+@cache
+def scatter_sparse(kind: torch.dtype, index_width: int) -> Any:
+    """For few indices among many points, where clearing the output is most of the work.
+
+    An item is one element of the output, so that threads can share a row. Each reads all of that row's indices.
+    """
+    dtype, sum_width, index_bits = dtype_name(kind), max(4, kind.itemsize), 8 * index_width
+
+    def kernel(task: Any) -> None:
+        first, stop, spare, arguments = threads.claim(task)
+        source, indices, out, batch_step, step, gap, channels, size, count = arguments
+        for row in range(first // size, (stop + size - 1) // size):
+            b, c = row // channels, row % channels
+            points, start = indices + b * count * index_width, row * size
+            read, write = source + b * batch_step + c * step, out + start * sum_width
+            begin, end = max(0, first - start), min(size, stop - start)
+            if simd.any_outside(index_bits, points, count, size):
+                threads.give_up(task)
+                return
+            simd.clear(write + begin * sum_width, (end - begin) * sum_width)
+            simd.clear(spare, sum_width)
+            for k in range(count):
+                point = simd.index(index_bits, points, k)
+                # Another thread's points go to a spare sum, which is quicker than a branch that cannot be predicted.
+                target = write + point * sum_width if begin <= point < end else spare
+                simd.add_column(dtype, 1, read + k * gap, 0, 1, target)
+
+    return threads.compile_kernel(kernel, f"scatter_sparse_{dtype}_{index_bits}")

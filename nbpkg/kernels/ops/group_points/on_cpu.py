@@ -17,6 +17,7 @@ from nbpkg.kernels.pages import empty_on_huge_pages
 
 _GRAIN = 2**13  # elements that are worth a thread
 _READS_WORTH_A_COPY = 6  # of each point, before strided features are made dense
+_SPARSE = 24  # points to an index, past which threads gain by sharing the rows that do not divide among them
 
 
 class _Tile(NamedTuple):
@@ -57,6 +58,9 @@ def _job(
     height = _height(batch, channels, size, count, width, workers) if is_dense else 1
     if height == 1 and is_forward:
         return threads.Job(loops.gather_rows(width, index_width), elements, workers)
+    if height == 1 and batch * channels % workers and size > _SPARSE * count:
+        kernel = loops.scatter_sparse(dtype, index_width)
+        return threads.Job(kernel, batch * channels * size, workers, scratch=width)
     if height == 1:
         return threads.Job(loops.scatter_rows(dtype, index_width), batch * channels, workers)
     if is_forward:

@@ -104,7 +104,10 @@ def _least(builder: Any, first: Any, second: Any) -> Any:
 
 @intrinsic
 def claim(typing_context: Any, task: Any) -> Any:
-    """Gives a kernel the start and stop of this thread's items, its scratch memory, and the arguments."""
+    """Gives a kernel the start and stop of this thread's items, its scratch memory, and the arguments.
+
+    The whole team runs the kernel. A thread that gets no items has no scratch memory either.
+    """
     arguments = types.UniTuple(types.int64, _ARGUMENTS)
     signature = types.Tuple([types.int64, types.int64, types.int64, arguments])(task)
 
