@@ -1,9 +1,11 @@
 import itertools
 import os
 import re
+import shutil
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -245,6 +247,33 @@ assert loops.gather_tiles(2, 4, 8).cache_hits == int(os.environ["HITS"])
 """
     for hits in "01":
         python(program, HITS=hits, NBPKG_CACHE=str(tmp_path), NUMBA_CPU_NAME="generic")
+
+
+@pytest.mark.slow
+def test_cached_code_is_dropped_when_the_vector_operations_change(tmp_path, monkeypatch):
+    copy = shutil.copytree(Path(nbpkg.__file__).parent, tmp_path / "nbpkg")
+    monkeypatch.chdir(tmp_path)
+    program = """
+import os
+from nbpkg.kernels.ops.group_points import loops
+assert loops.gather_rows(4, 4).cache_hits == int(os.environ["HITS"])
+"""
+    for hits in "01":
+        python(program, HITS=hits)
+    with (copy / "kernels/ops/group_points/simd.py").open("a") as source:
+        source.write("# changed\n")
+    python(program, HITS="0")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not llvm.get_process_triple().startswith("x86_64"), reason="Compiles for x86-64.")
+def test_adjacent_indices_are_not_read_with_avx512s_slow_gather(tmp_path):
+    program = """
+from nbpkg.kernels.ops.group_points import loops
+code = loops.gather_tiles(4, 4, 4)._library.get_asm_str()
+assert "zmm" in code and "vpgather" not in code
+"""
+    python(program, NBPKG_CACHE=str(tmp_path), NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES="+avx512f")
 
 
 def test_the_kernels_compile_to_vector_code_for_aarch64(tmp_path, monkeypatch):

@@ -183,8 +183,10 @@ def any_outside(builder: Any, index_bits: int, indices: Any, count: Any, size: A
     """Returns 1 if an index lies outside [0, size), for then it or `size - 1 - index` has its sign bit set."""
     kind = ir.IntType(index_bits)
     last, signs = builder.trunc(builder.sub(size, _I64(1)), kind), cgutils.alloca_once_value(builder, kind(0))
+    # Given an address for each index, LLVM would not see that they are adjacent, and would use a slow gather.
+    array = builder.inttoptr(indices, kind.as_pointer())
     with cgutils.for_range(builder, count) as loop:
-        point = builder.trunc(_index(builder, index_bits, indices, loop.index), kind)
+        point = builder.load(builder.gep(array, [loop.index]), align=1)
         builder.store(builder.or_(builder.load(signs), builder.or_(point, builder.sub(last, point))), signs)
     return builder.zext(builder.icmp_signed("<", builder.load(signs), kind(0)), _I64)
 

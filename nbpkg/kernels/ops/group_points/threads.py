@@ -5,6 +5,7 @@ A pool of numba's own would fight torch's spinning threads for the cores, and wo
 
 import ctypes
 import os
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ _LINE = 64  # bytes of a cache line, which threads should not share
 # shares, items, the scratch memory and each share's part of it, and the kernel's arguments.
 _FIELDS = 7 + _ARGUMENTS
 _Task = ctypes.c_int64 * _FIELDS
+# numba's cache notices changes only to a kernel's own file, but these two write its code as well.
+_REVISION = zlib.crc32(Path(__file__).read_bytes() + Path(__file__).with_name("simd.py").read_bytes())
 
 
 def _find_openmp() -> tuple[Any, list[Any]]:
@@ -135,7 +138,8 @@ def claim(typing_context: Any, task: Any) -> Any:
 
 def compile_kernel(kernel: Callable[[Any], None], name: str) -> Any:
     """Compiles on first use, and keeps the machine code in nbpkg's cache."""
-    kernel.__qualname__ = name  # each variant gets its own cache index, so processes do not race for one
+    # Each variant gets its own cache index, so processes do not race for one.
+    kernel.__qualname__ = f"{name}_{_REVISION:08x}"
     with mock.patch.object(numba.config, "CACHE_DIR", numba.config.CACHE_DIR or str(cache_folder("numba"))):
         try:
             return numba.cfunc("void(int64)", cache=True, error_model="numpy")(kernel)
