@@ -153,7 +153,10 @@ def test_a_gradient_that_is_zero_on_paper():
 
     model = around(Does(forward, shift=nn.Parameter(batch(16))))
     for dtype in ("float32", "bfloat16"):
-        assert nbpkg.precision(model, batch(), dtype=dtype, loss=squares).ok
+        assert nbpkg.precision(model, batch(), dtype=dtype, loss=lambda y: (y.float() * batch()).sum()).ok
+    # This loss pulls all rows alike, which the softmax cancels. What bfloat16 leaves may be too noisy to judge.
+    assert nbpkg.precision(model, batch(), dtype="float32", loss=squares).ok
+    assert nbpkg.precision(model, batch(), dtype="bfloat16", loss=squares).failures.empty
 
 
 def test_a_confident_classifier_is_not_blamed():
