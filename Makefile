@@ -19,7 +19,7 @@ ARGS ?=
 # Containers often set this, and then each of the many processes that tests start compiles nbpkg and pytest's plugins anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: report test test-slow lint unit notebooks test-torch-2.7 compile-ascend lab bench refresh
+.PHONY: report test test-slow test-card lint unit notebooks test-torch-2.7 compile-ascend lab bench refresh
 
 report: $(READY)  ## Run the notebooks and write reports/*.html
 	$(PYTHON) -m nbpkg report notebooks -o reports $(ARGS)
@@ -45,6 +45,9 @@ notebooks: $(READY)
 test-torch-2.7: $(OLD_TORCH)/ready  ## The unit tests on mx_driving's torch, beside a torch_npu with no CANN
 	$(OLD_TORCH)/bin/python -m $(PYTEST) -m "not slow" tests $(addprefix --ignore=tests/,$(NOT_ON_OLD_TORCH))
 	$(OLD_TORCH)/bin/python -m pytest -q tests/stepping/test_two_ranks.py
+
+test-card: $(READY)  ## The card tests and short benchmarks, with no network. Writes card-report.json
+	$(PYTHON) -m tests.card $(ARGS)
 
 compile-ascend: $(ASCEND_TRITON)/ready  ## Compile the Triton kernels for Ascend910B, as far as one can without CANN
 	$(ASCEND_TRITON)/bin/python -m tests.ascend.compile_triton
