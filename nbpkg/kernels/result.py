@@ -29,7 +29,11 @@ if TYPE_CHECKING:
     from nbpkg.results.explorer import Explorer
 
 
-class AboutAModel(TypedDict):
+class _Deviations(TypedDict, total=False):  # older files have none
+    deviations: list[dict[str, Any]]  # each with `code`, `kind`, `operators`, `text` and `remedy`
+
+
+class AboutAModel(_Deviations):
     """What only the sweep of a model has."""
 
     torch_npu: str | None  # what the `npu` column was read from

@@ -15,9 +15,10 @@ import yaml
 
 from nbpkg.errors import Error, describe
 from nbpkg.runtime import private
+from nbpkg.runtime.deviations import DIFFERENT, FALLBACK, UNKNOWN, UNSUPPORTED, deviation_of
 from nbpkg.runtime.files import PathLike, as_path
 
-NATIVE, DECOMPOSED, FALLBACK, UNKNOWN = "native", "decomposed", "cpu fallback", "unknown"
+NATIVE, DECOMPOSED = "native", "decomposed"
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 _LIST, _VERSION = "csrc/aten/npu_native_functions_by_codegen.yaml", "version.py"
@@ -35,11 +36,6 @@ _COMPOSITES = [  # in the order in which the dispatcher prefers them
     "CompositeImplicitAutograd",
 ]
 
-# These are listed, but op-plugin's kernel copies to the CPU: always, or on some chips and for some arguments.
-_ALWAYS_ON_THE_CPU = re.compile(r"aten::_embedding_bag_per_sample_weights_backward")
-_AT_TIMES_ON_THE_CPU = re.compile(
-    r"aten::(logit|logit_backward|unfold_backward|_masked_softmax|_fused_adam|scatter_reduce)_?(\..*)?"
-)
 # torch picks these by device, so an NPU is never asked for them.
 _ANOTHER_DEVICES_CHOICE = re.compile(r"aten::.*(mkldnn|cudnn|miopen|_for_cpu|_mps).*")
 # What common composites call, for when there is no call to watch.
@@ -69,7 +65,7 @@ class Support:
     listed: Mapping[str, str]
 
     def of(self, operator: str, call: Call | None = None) -> str:
-        """Returns "native", "decomposed", "cpu fallback" or "unknown".
+        """Returns "native", "decomposed", "cpu fallback", "unsupported" or "unknown".
 
         Args:
             operator: As `str` names an overload, such as "aten.addmm.default".
@@ -84,18 +80,17 @@ class Support:
             try:
                 with torch.autocast("cpu", enabled=False):
                     args, kwargs = private.tree_map(_on_the_cpu, (tuple(call[0]), dict(call[1])))
-                    return self._watch(_overload(name), args, kwargs)[0]
+                    return self._watch(overload_named(name), args, kwargs)[0]
             except Exception:
                 return UNKNOWN
 
     def _by_name(self, name: str, call: Call | None = None) -> str | None:
         """Returns None for a composite that has to be run to see what it calls."""
         if name in self.listed:
-            if _ALWAYS_ON_THE_CPU.fullmatch(name) or (call and _is_scatter_on_the_cpu(name, call)):
-                return FALLBACK
-            return UNKNOWN if _AT_TIMES_ON_THE_CPU.fullmatch(name) else self.listed[name]
+            known = deviation_of(overload_named(name), *(call or ()))
+            return known.kind if known and known.kind != DIFFERENT else self.listed[name]
         namespace, _, short = name.partition("::")
-        operator = _overload(name)
+        operator = overload_named(name)
         if operator is None or _ANOTHER_DEVICES_CHOICE.fullmatch(name) or "c10d" in namespace:
             return UNKNOWN
         if namespace != "aten":
@@ -144,14 +139,14 @@ class _Watcher(private.TorchDispatchMode):
 
 
 def _worst(answers: Sequence[str | None]) -> str:
-    return next((answer for answer in (FALLBACK, UNKNOWN) if answer in answers), DECOMPOSED)
+    return next((answer for answer in (UNSUPPORTED, FALLBACK, UNKNOWN) if answer in answers), DECOMPOSED)
 
 
 def _schema_name(operator: str) -> str:
     return operator.removesuffix(".default").replace(".", "::", 1)
 
 
-def _overload(name: str) -> Any:
+def overload_named(name: str) -> Any:
     """Returns the operator, or None if torch's dispatcher has none of that name."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
@@ -179,14 +174,6 @@ def _computes_with_operators(parts: list[Any]) -> bool:
         part.is_view or re.match(r"aten\.((new_)?(zeros|ones|full)|clone)", str(part)) for part in parts
     )
     return not (takes_outside_values or only_prepares)
-
-
-def _is_scatter_on_the_cpu(name: str, call: Call) -> bool:
-    """Returns whether this is a `scatter_reduce` other than the one that op-plugin has: a plain fp32 sum."""
-    if not re.fullmatch(r"aten::scatter_reduce_?\.two", name) or len(call[0]) < 5:
-        return False
-    args, kwargs = call
-    return not (args[0].dtype == torch.float32 and args[4] == "sum" and kwargs.get("include_self", True))
 
 
 def _on_the_cpu(value: Any) -> Any:

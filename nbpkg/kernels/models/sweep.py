@@ -1,6 +1,6 @@
 """`nbpkg.sweep_model`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
@@ -15,8 +15,9 @@ from nbpkg.kernels.columns import CALL_AXES
 from nbpkg.kernels.journal import Cells
 from nbpkg.kernels.models.call import Call, Identity
 from nbpkg.kernels.models.collecting import Collector
+from nbpkg.kernels.models.composites import counting_parts
 from nbpkg.kernels.models.judging import Calls, reference_for
-from nbpkg.kernels.models.support import Support, read_support
+from nbpkg.kernels.models.support import NATIVE, Support, read_support
 from nbpkg.kernels.record import Function
 from nbpkg.kernels.request import check_settings
 from nbpkg.kernels.result import Sweep, SweepMeta
@@ -24,6 +25,7 @@ from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import without_paths
 from nbpkg.runtime import devices, ranks
+from nbpkg.runtime.deviations import DEVIATIONS, FALLBACK, UNSUPPORTED, Deviation, deviation_of
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike
 from nbpkg.runtime.randomness import save_random_state, seed_everything
@@ -95,7 +97,10 @@ def sweep_model(
     mixed, batch = choose_autocast(autocast, chosen), read_batch(inputs, module, loss)
 
     collector = Collector(module, chosen, lambda operator: reference_for(operator, given) is not None)
-    with borrowed(module, chosen, cast, beside=[loss], whole=True, keep_weights=False) as loan:
+    with (
+        borrowed(module, chosen, cast, beside=[loss], whole=True, keep_weights=False) as loan,
+        counting_parts(collector.calls, support, chosen) as parts,
+    ):
         seed_everything(seed, chosen)
         stopped, finite = _take_step(Step(loan, batch.placed(chosen, cast), loss, mixed), collector)
     names = {
@@ -119,6 +124,10 @@ def sweep_model(
         for row, (identity, call) in mine.items():
             found = Row("error", stopped) if call is collector.raised_in else check({"row": row})
             done[row] = found.cells(CALL_AXES) | _cells(identity, call, support)
+            if parts[identity] == call.count and not call.differentiated:
+                done[row]["npu"] = NATIVE
+            if chosen.type == "npu" and found.status in ("fail", "error") and (known := _deviation(call)):
+                done[row]["message"] += f" Likely cause: {known.text} {known.remedy}"
             bar.update()
     done = {row: cells for part in ranks.gather(done) for row, cells in part.items()}
     meta: SweepMeta = {
@@ -149,6 +158,7 @@ def sweep_model(
                 }
             ),
             "left_out": loan.left_out,
+            "deviations": _deviations(collector.calls.values()),
         },
     }
     result = Sweep._from_rows([done[row] for row in sorted(done)], meta, None)
@@ -220,13 +230,35 @@ def _cells(identity: Identity, call: Call, support: Support | None) -> Cells:
 
 
 def _place_on_an_npu(call: Call, support: Support | None) -> str:
+    if (known := _deviation(call)) and known.kind in (FALLBACK, UNSUPPORTED):
+        return known.kind
     if support is None or "." not in call.operator:
         return (
             "unknown" if support is None or call.not_judged else "decomposed"
         )  # into the calls that it makes
     if call.operator in _ASKED_FOR:
         return support.of(_ASKED_FOR[call.operator])
+    return support.of(call.operator, _arguments(call))
+
+
+def _arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """Returns None where they were not kept whole."""
     values = call.arguments.values
     args = tuple(value for key, value in values.items() if isinstance(key, int))
     kwargs = {key: value for key, value in values.items() if isinstance(key, str)}
-    return support.of(call.operator, None if call.not_judged and call.arguments.tensors else (args, kwargs))
+    return None if call.not_judged and call.arguments.tensors else (args, kwargs)
+
+
+def _deviation(call: Call) -> Deviation | None:
+    return deviation_of(call.operator, *(_arguments(call) or ())) or deviation_of("", call.arguments.tensors)
+
+
+def _deviations(calls: Iterable[Call]) -> list[dict[str, Any]]:
+    """Returns each known deviation that a call of any rank meets, with the operators that do."""
+    mine = [(known.code, call.operator) for call in calls if (known := _deviation(call))]
+    met = dict.fromkeys(pair for part in ranks.gather(mine) for pair in part)
+    return [
+        {key: value for key, value in vars(known).items() if key != "applies"} | {"operators": operators}
+        for known in DEVIATIONS
+        if (operators := [operator for code, operator in met if code == known.code])
+    ]

@@ -6,6 +6,7 @@ import pandas as pd
 
 from nbpkg.kernels.columns import HALF_SUMS, NOT_JUDGED, STATUSES
 from nbpkg.results import display
+from nbpkg.runtime.deviations import FALLBACK, UNKNOWN, UNSUPPORTED
 
 if TYPE_CHECKING:
     from nbpkg.kernels.result import Sweep
@@ -25,22 +26,22 @@ def _listed(operators: pd.Series | list[str]) -> str:
 
 
 def verdict(sweep: "Sweep") -> tuple[str, bool]:
-    """Returns the fallbacks, then the faults, then all that was not judged."""
+    """Returns the fallbacks and known deviations, then the faults, then all that was not judged."""
     table, about = sweep.table, sweep.meta["model"]
+    known = about.get("deviations", [])
     sentences = [_on_an_npu(table, about["torch_npu"])]
-    wide = table[table["dtype"] == "float64"]
-    if len(wide):
-        sentences.append(f"An NPU has no float64, and would compute {_listed(wide.operator)} in float32.")
+    sentences += [f"{_listed(each['operators'])}: {each['text']} {each['remedy']}" for each in known]
     sentences += [_outcome(sweep), *_gaps(sweep), *about["left_out"]]
-    is_placed = not (table.npu == "cpu fallback").any() and wide.empty
+    is_placed = not (table.npu.isin([FALLBACK, UNSUPPORTED]) | (table["dtype"] == "float64")).any()
     return " ".join(sentences), sweep.ok and is_placed
 
 
 def _on_an_npu(table: pd.DataFrame, source: str | None) -> str:
     if source is None:
-        return "Cannot tell what falls back to the CPU on an NPU: pass a wheel as `torch_npu=`."
+        other = "else " if (table.npu == FALLBACK).any() else ""
+        return f"Cannot tell what {other}falls back to the CPU on an NPU: pass a wheel as `torch_npu=`."
     how = f"as read from {source}, and not run"
-    fallbacks, unknown = (table.operator[table.npu == place] for place in ("cpu fallback", "unknown"))
+    fallbacks, unknown = (table.operator[table.npu == place] for place in (FALLBACK, UNKNOWN))
     if len(fallbacks):
         text = f"On an NPU, {_listed(fallbacks)} would fall back to the CPU, {how}."
     else:
