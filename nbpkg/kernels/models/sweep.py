@@ -25,7 +25,7 @@ from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import without_paths
 from nbpkg.runtime import devices, ranks
-from nbpkg.runtime.deviations import DEVIATIONS, FALLBACK, UNSUPPORTED, Deviation, deviation_of
+from nbpkg.runtime.deviations import DEVIATIONS, DIFFERENT, FALLBACK, UNSUPPORTED, Deviation, deviation_of
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike
 from nbpkg.runtime.randomness import save_random_state, seed_everything
@@ -126,7 +126,8 @@ def sweep_model(
             done[row] = found.cells(CALL_AXES) | _cells(identity, call, support)
             if parts[identity] == call.count and not call.differentiated:
                 done[row]["npu"] = NATIVE
-            if chosen.type == "npu" and found.status in ("fail", "error") and (known := _deviation(call)):
+            known = _deviation(call) if chosen.type == "npu" and found.status in ("fail", "error") else None
+            if known and known.kind in (DIFFERENT, UNSUPPORTED):
                 done[row]["message"] += f" Likely cause: {known.text} {known.remedy}"
             bar.update()
     done = {row: cells for part in ranks.gather(done) for row, cells in part.items()}

@@ -6,7 +6,6 @@ import pandas as pd
 
 from nbpkg.kernels.columns import HALF_SUMS, NOT_JUDGED, STATUSES
 from nbpkg.results import display
-from nbpkg.runtime.deviations import FALLBACK, UNKNOWN, UNSUPPORTED
 
 if TYPE_CHECKING:
     from nbpkg.kernels.result import Sweep
@@ -32,16 +31,16 @@ def verdict(sweep: "Sweep") -> tuple[str, bool]:
     sentences = [_on_an_npu(table, about["torch_npu"])]
     sentences += [f"{_listed(each['operators'])}: {each['text']} {each['remedy']}" for each in known]
     sentences += [_outcome(sweep), *_gaps(sweep), *about["left_out"]]
-    is_placed = not (table.npu.isin([FALLBACK, UNSUPPORTED]) | (table["dtype"] == "float64")).any()
+    is_placed = not (table.npu.isin(["cpu fallback", "unsupported"]) | (table["dtype"] == "float64")).any()
     return " ".join(sentences), sweep.ok and is_placed
 
 
 def _on_an_npu(table: pd.DataFrame, source: str | None) -> str:
     if source is None:
-        other = "else " if (table.npu == FALLBACK).any() else ""
+        other = "else " if (table.npu == "cpu fallback").any() else ""
         return f"Cannot tell what {other}falls back to the CPU on an NPU: pass a wheel as `torch_npu=`."
     how = f"as read from {source}, and not run"
-    fallbacks, unknown = (table.operator[table.npu == place] for place in (FALLBACK, UNKNOWN))
+    fallbacks, unknown = (table.operator[table.npu == place] for place in ("cpu fallback", "unknown"))
     if len(fallbacks):
         text = f"On an NPU, {_listed(fallbacks)} would fall back to the CPU, {how}."
     else:
