@@ -90,7 +90,10 @@ def _(call, grad):
     return npu.npu_rotary_mul_backward(grad, call.self, call.r1, call.r2, call.rotary_mode)
 
 
-_OPTIONS = "str reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0"
+_OPTIONS = (
+    "str reduction='mean', int ignore_index=-100, float label_smoothing=0.0, "
+    "float lse_square_scale_for_zloss=0.0"
+)
 
 
 @kernel(

@@ -1,10 +1,11 @@
 """Adds kernels, operators and derivatives to the device, under the dispatch keys that torch_npu uses."""
 
 import itertools
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from tests.ascend import simulator
 
@@ -66,11 +67,15 @@ def derivative(operator, inputs, saves, outputs=(0,)):
 
     `call` has the arguments by name, and `needs`. Of the tensors it has only `saves`, where outputs are `result0`
     and so on, and `input_shape` and `input_dtype` of the first input. `outputs` are the differentiable ones.
+    Unlike a generated wrapper, it saves the inputs after the kernel has run, so a checkpoint cannot stop before it.
     """
     inputs, saves = inputs.split(), saves.split()
 
     def add(formula):
-        def forward(ctx, named, results, *_):
+        def forward(ctx, call, named, *_):
+            with torch.set_grad_enabled(True):  # as it is in a generated wrapper
+                result = call()
+            results = result if isinstance(result, tuple) else (result,)
             known = named | {f"result{n}": each for n, each in enumerate(results)}
             tensors = {name: x for name, x in known.items() if isinstance(x, torch.Tensor)}
             ctx.names = [name for name in saves if name in tensors]
@@ -80,7 +85,7 @@ def derivative(operator, inputs, saves, outputs=(0,)):
             others = [x for n, x in enumerate(results) if n not in outputs and isinstance(x, torch.Tensor)]
             ctx.mark_non_differentiable(*others)
             ctx.set_materialize_grads(False)
-            return results
+            return result
 
         def backward(ctx, *gradients):
             gradients, needs = [gradients[n] for n in outputs], list(ctx.needs_input_grad[2:])
@@ -91,25 +96,34 @@ def derivative(operator, inputs, saves, outputs=(0,)):
             found = found if isinstance(found, tuple | list) else [found]
             return None, None, *(x if needed else None for x, needed in zip(found, needs, strict=False))
 
-        name = operator._overloadpacket.__name__.title().replace("_", "")
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        function = type(name, (torch.autograd.Function,), methods)
+        apply = _hidden_function(
+            operator._overloadpacket.__name__.title().replace("_", ""), forward, backward
+        )
 
         def with_autograd(*args, **kwargs):
-            with torch._C._AutoDispatchBelowAutograd():
-                result = operator(*args, **kwargs)
+            def call():
+                with torch._C._AutoDispatchBelowAutograd():
+                    return operator(*args, **kwargs)
+
             named = by_name(operator, args, kwargs)
             tracked = [named[name] for name in inputs]
-            if not (torch.is_grad_enabled() and any(x.requires_grad for x in tracked)):
-                return result
-            if isinstance(result, tuple):
-                return function.apply(named, result, *tracked)
-            return function.apply(named, (result,), *tracked)[0]
+            if torch.is_grad_enabled() and any(x.requires_grad for x in tracked):
+                return apply(call, named, *tracked)
+            return call()
 
         register(operator, "AutogradPrivateUse1", with_autograd)
         return formula
 
     return add
+
+
+def _hidden_function(name, forward, backward):
+    """Returns the `apply` of a Function that, like torch_npu's C++ nodes, escapes whoever patches Functions."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function = type(name, (torch.autograd.Function,), methods)
+    for method in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
+        setattr(function._backward_cls, method, vars(BackwardCFunction)[method])
+    return partial(vars(torch._C._FunctionBase)["apply"], function)
 
 
 def unwritten(shape, dtype):
