@@ -24,7 +24,13 @@ def about(kind):
     if reason := devices.why_absent(kind):
         return reason
     return f"{torch.get_device_module(kind).device_count()} × {devices.device_name(devices.choose_device(kind))}"
-print(json.dumps({"cuda_build": bool(torch.version.cuda), **{kind: about(kind) for kind in devices.KINDS}}))
+found = {kind: about(kind) for kind in devices.KINDS}
+if not devices.why_absent("npu") and not torch.npu.utils.is_support_inf_nan():
+    found["problem"] = (
+        "This NPU saturates: an overflow gives the largest finite value and NaN gives 0, so no check sees them. "
+        "On an A2 or A3, unset INF_NAN_MODE_ENABLE and INF_NAN_MODE_FORCE_DISABLE."
+    )
+print(json.dumps({"cuda_build": bool(torch.version.cuda), **found}))
 """
 _PRIVATE_NAMES = """
 import json, sys

@@ -8,13 +8,14 @@ from typing import Any
 
 import pandas as pd
 import torch
+from torch.profiler.profiler import profile  # `transfer_to_npu` replaces `torch.profiler.profile`
 
 from nbpkg.errors import Error
 from nbpkg.extraction.blocks import Blocks
 from nbpkg.profiling.columns import OperatorRow
 from nbpkg.profiling.kernel_details import read_kernels
 from nbpkg.profiling.operators import summed
-from nbpkg.runtime.devices import npu_profiler, synchronize
+from nbpkg.runtime.devices import npu_profiler, synchronize, torchs_own_activities
 from nbpkg.runtime.meters import Meter, quiet_profiler
 from nbpkg.stepping.step import Step
 
@@ -54,7 +55,7 @@ class _Tracer(Meter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with quiet_profiler(), torch.profiler.profile(record_shapes=True) as profiler:
+        with quiet_profiler(), torchs_own_activities(), profile(record_shapes=True) as profiler:
             yield
             synchronize(self.device)
         events = [

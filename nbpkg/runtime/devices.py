@@ -1,6 +1,7 @@
 """Choosing a device and talking to it. One code path serves npu, cuda and cpu."""
 
 import logging
+import multiprocessing
 import os
 import platform
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -176,12 +178,24 @@ def float64_by_default() -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def npu_profiler(folder: str) -> AbstractContextManager[Any]:
+def torchs_own_activities() -> AbstractContextManager[Any]:
+    """Undoes, for a while, `transfer_to_npu`'s replacing of these by values that torch's profiler refuses."""
+    activities = torch.autograd.ProfilerActivity
+    return mock.patch.multiple(activities, **activities.__members__)
+
+
+@contextmanager
+def npu_profiler(folder: str) -> Iterator[None]:
     """Writes a kernel_details.csv below `folder` as it ends. Shapes and core types need level 1."""
     profiler = import_module("torch_npu.profiler")
-    return profiler.profile(
-        activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
-        record_shapes=True,
-        on_trace_ready=profiler.tensorboard_trace_handler(folder),
-        experimental_config=profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1),
-    )
+    start_method = multiprocessing.get_start_method(allow_none=True)  # its analysis forces "fork"
+    try:
+        with profiler.profile(
+            activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
+            record_shapes=True,
+            on_trace_ready=profiler.tensorboard_trace_handler(folder),
+            experimental_config=profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1),
+        ):
+            yield
+    finally:
+        multiprocessing.set_start_method(start_method, force=True)

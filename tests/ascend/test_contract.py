@@ -63,7 +63,8 @@ def test_the_device_module(version):
     used += uses("card", "runtime/*.py") + uses("m", "kernels/golden/cache.py")
     assert len({name for name, _ in used}) >= 15
     for name, call in used:
-        assert name in real and re.search(rf"\b{name}\b", exported), name
+        is_setting = not call and f"\n{name} = npu_config." in exported
+        assert is_setting or (name in real and re.search(rf"\b{name}\b", exported)), name
         if call:
             assert_binds(call, real[name])
 
@@ -148,3 +149,19 @@ def test_mx_driving():
     for name in used:  # the simulator's stand-ins take these same arguments, and check their values
         assert re.search(rf"_C\.{name}\(\w+, \w+, B, C, N, npoints, nsample\)", theirs)
     assert repr(EMPTY_GRADIENT)[1:-1] in theirs
+
+
+@both_versions
+def test_what_torch_npu_does_to_its_process(version):
+    transfer = read(version, r"torch_npu/contrib/transfer_to_npu\.py").decode()
+    assert "['profiler.profile', " in transfer and "['profiler.ProfilerActivity.CPU', " in transfer
+    assert "profiler.profiler" not in transfer
+    assert b'set_start_method("fork", force=True)' in read(version, r".*/analysis/_npu_profiler\.py")
+    assert "is_support_inf_nan" in defined(version, r"torch_npu/npu/utils\.py")
+
+
+def test_the_remedy_for_gelu():
+    old, new = (read(f"torch_npu-{each}", r"torch_npu/lib/libtorch_npu\.so") for each in ("2.7.1", "2.13"))
+    assert b"TORCH_NPU_USE_COMPATIBLE_IMPL" in new and b"TORCH_NPU_USE_COMPATIBLE_IMPL" not in old
+    assert "are_compatible_impl_enabled" in defined("torch_npu-2.13", r"torch_npu/npu/__init__\.py")
+    assert all("npu_gelu" in schemas_in(f"torch_npu-{each}") for each in ("2.7.1", "2.13"))

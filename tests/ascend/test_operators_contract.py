@@ -203,6 +203,7 @@ def test_a_call_means_what_the_reference_does(stand_ins, operator, grid):
     [
         ("rms_norm", {"dtype": "float64"}, "float16 or float32 or bfloat16"),
         ("swiglu", {"tokens": 0}, "not empty"),
+        ("swiglu", {"layout": "strided"}, "contiguous"),
         ("rotary", {"head_dim": 896}, "below 896"),
         ("rotary", {"heads": 1000, "head_dim": 2}, "fewer than 1,000"),
         ("rotary", {"heads": 500, "head_dim": 2, "pairs": "interleaved"}, "batch × heads"),

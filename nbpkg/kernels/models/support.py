@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -103,7 +103,7 @@ class Support:
             return DECOMPOSED
         parts = [_delegates()[short]] if short in _delegates() else _CALLS.get(short, [])
         answers = [self._by_name(f"aten::{part}", call if short in _delegates() else None) for part in parts]
-        return _worst(answers) if answers and None not in answers else None
+        return worst_place(answers) if answers and None not in answers else None
 
     def _watch(self, operator: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
         """Runs a composite. Returns where the operators that it calls would run, and its result."""
@@ -113,7 +113,7 @@ class Support:
         answers = [answer for _, answer in watcher.seen]
         if not name.startswith("aten::") and not _computes_with_operators([part for part, _ in watcher.seen]):
             answers.append(UNKNOWN)
-        return _worst(answers), result
+        return worst_place(answers), result
 
 
 class _Watcher(private.TorchDispatchMode):
@@ -138,7 +138,7 @@ class _Watcher(private.TorchDispatchMode):
         return result
 
 
-def _worst(answers: Sequence[str | None]) -> str:
+def worst_place(answers: Collection[str | None]) -> str:
     return next((answer for answer in (UNSUPPORTED, FALLBACK, UNKNOWN) if answer in answers), DECOMPOSED)
 
 
@@ -179,7 +179,7 @@ def _computes_with_operators(parts: list[Any]) -> bool:
 def _on_the_cpu(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().clone() if value.is_meta else value.detach().to("cpu", copy=True)
-    if isinstance(value, torch.Generator):
+    if isinstance(value, type(torch.default_generator)):
         return torch.Generator()
     return torch.device("cpu") if isinstance(value, torch.device) else value
 

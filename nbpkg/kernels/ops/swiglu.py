@@ -28,7 +28,7 @@ def portable(x: Tensor) -> Tensor:
 
 
 def torch_npu(x: Tensor) -> Tensor:
-    module = vendors_package("torch_npu", x, {})
+    module = vendors_package("torch_npu", x, {"a contiguous tensor": x.is_contiguous()})
     return module.npu_swiglu(x, dim=-1)
 
 

@@ -1,5 +1,9 @@
 """Known deviations of an NPU. The cases on either side of each limit are from op-plugin's source and CANN's pages."""
 
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils import backend_registration
 
 import nbpkg
 from nbpkg.runtime.deviations import DEVIATIONS, deviation_of
@@ -149,3 +154,28 @@ def test_without_arguments_or_a_schema_only_what_is_certain_is_said():
     )
     assert deviation_of("mylib.gelu.default", (X,)) is deviation_of("aten.gelu.nothing", (X,)) is None
     assert deviation_of("MyFunction", ([X.double()],)).code == "float64"
+
+
+ON_THE_SIMULATOR = """
+import tests.ascend.simulator, json, nbpkg, torch, torch_npu
+from tests.kernels.models.test_deviations import Net, X
+for gelu in (torch.nn.functional.gelu, torch_npu.npu_gelu):
+    result = nbpkg.sweep_model(Net(gelu), 3 * X, device="npu", loss=torch.sum, progress=False)
+    print(json.dumps([result.failures[["operator", "message"]].values.tolist(), repr(result)]))
+"""
+
+
+@pytest.mark.skipif(
+    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot make a device in Python",
+)
+def test_on_an_npu_a_failing_gelu_says_its_cause_and_the_remedy_works():
+    environment = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    command, root = [sys.executable, "-c", ON_THE_SIMULATOR], Path(__file__).parents[3]
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-2000:]
+    (failures, verdict), (after, verdict_after) = map(json.loads, done.stdout.splitlines()[-2:])
+    assert len(failures) == 2 and "npu_gelu" in verdict
+    for operator, message in failures:
+        assert operator.startswith("aten.gelu") and "with tanh" in message and "npu_gelu" in message
+    assert after == [] and "with tanh" not in verdict_after
