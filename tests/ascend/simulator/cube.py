@@ -24,8 +24,8 @@ def hf32(x):
 
 def _operand(x, math_type):
     """What the Cube unit multiplies (aclnnMatmul.md, aclnnConvolution.md)."""
-    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise RuntimeError(f"call aclnn failed: the Cube unit is not implemented for {x.dtype}")
+    if not x.is_floating_point():
+        raise RuntimeError(f"The Cube unit is not implemented for {x.dtype}")
     if x.dtype == torch.float32 and math_type == CubeMathType.USE_FP16:
         return x.half().float()
     lowered = math_type in (CubeMathType.USE_HF32, CubeMathType.ALLOW_FP32_DOWN_PRECISION)
@@ -44,11 +44,11 @@ def _conv_type():
 
 
 def _multiply(operator, *args, **kwargs):
-    """The operands are the last two arguments. They may differ in dtype, and the result has the first one's."""
+    """The operands are the last two arguments. They may differ in dtype, and the result has the first argument's."""
     *added, left, right = args
     math_type = CubeMathType.KEEP_DTYPE if left.ndim == right.ndim == 1 else _matmul_type()
     operands = (_operand(x, math_type) for x in (left, right))
-    return operator(*(x.float() for x in added), *operands, **kwargs).to(left.dtype)
+    return operator(*(x.float() for x in added), *operands, **kwargs).to(args[0].dtype)
 
 
 def _multiply_into(operator, *args, out=None, **kwargs):
@@ -61,6 +61,16 @@ for _name in ("matmul", "mm", "bmm", "mv", "addmm", "addmv", "baddbmm", "addbmm"
     kernel(_operator.default)(partial(_multiply, _operator.default))
     _in_place = [getattr(aten, f"{_name}_").default] if "add" in _name else []
     kernel(_operator.out, *_in_place)(partial(_multiply_into, _operator.default))
+
+
+@kernel(aten._grouped_mm.default)
+def grouped_mm(left, right, *args, **kwargs):
+    """torch_npu has no kernel, so torch calls `mm` for each group."""
+    operands = (
+        x.new_empty_strided(x.shape, x.stride()).copy_(_operand(x, _matmul_type())) for x in (left, right)
+    )
+    return aten._grouped_mm(*operands, *args, **kwargs)
+
 
 # `matmul` arrives whole (derivatives.yaml), and so does a `linear` that torch does not turn into `addmm`.
 on_device(aten.matmul.default)

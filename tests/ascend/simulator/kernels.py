@@ -4,8 +4,10 @@ import math
 
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
 
-from tests.ascend.simulator.registry import aten, kernel, on_device, unwritten, widened
+from tests.ascend import simulator
+from tests.ascend.simulator.registry import aten, composite, kernel, on_device, unwritten, widened
 
 
 @kernel(aten.gelu.default)
@@ -170,9 +172,28 @@ def nll_loss_forward(x, target, weight, reduction, ignore_index):
 
 @kernel(aten.histc.default)
 def histc(x, *options):
-    """It takes integers too, as on CUDA (op_plugin_functions.yaml)."""
+    """It takes integers too, as on CUDA (Histc.cpp, aclnnHistc.md)."""
     return aten.histc(x.double(), *options).to(x.dtype)
 
+
+@composite(aten.contiguous.default)
+def contiguous(x, memory_format=torch.contiguous_format):
+    """There is no channels-last (torch_npu/csrc/aten/common/TensorProperties.cpp)."""
+    if x.is_contiguous(memory_format=memory_format):
+        return x
+    if memory_format != torch.contiguous_format:
+        raise RuntimeError("NPU contiguous operator only supported contiguous memory format.")
+    return x.clone(memory_format=memory_format)
+
+
+@composite(aten.one_hot.default)
+def one_hot(x, num_classes=-1):
+    """Its kernel is launched above autograd, so no dispatch mode sees it. It keeps the dtype (OneHot.cpp)."""
+    with _disable_current_modes():
+        return simulator.run(aten.one_hot.default, (x, num_classes), {})
+
+
+kernel(aten.one_hot.default)(lambda x, num_classes: aten.one_hot(x.long(), num_classes).to(x.dtype))
 
 # torch decomposes these unless the device has a kernel (op_plugin_functions.yaml, torchnpugen/utils.py).
 for _operator in (aten.silu_backward, aten.mish_backward, aten.isfinite, aten.isclose):

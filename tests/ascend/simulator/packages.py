@@ -10,7 +10,6 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import torch
-import torch._dynamo  # it asks a real CUDA's questions, so it loads before CUDA is claimed
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from tests.ascend.simulator import cube
