@@ -15,6 +15,7 @@ COLUMNS = {
 }
 NOT_JUDGED = "not judged: "  # how the message of a model's call begins, if nothing could judge it
 ZEROS_FILLED = "with random values in place of an operand of zeros"
+REDUCED = "judged at the reduced precision that the device's settings allow"
 HALF_SUMS = "only as exact as a sum in half precision"
 # What the sweep of a model has in place of a kernel's axes, and those of them that tell its rows apart.
 CALL_COLUMNS = ["operator", "module", "shapes", "dtype", "direction", "calls", "npu", "arguments"]

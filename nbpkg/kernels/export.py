@@ -62,9 +62,10 @@ def export(request: SweepRequest, point: Mapping[str, Any], folder: PathLike) ->
         "case": subject,
         "found": f"{row.status}: {without_paths(row.message)}",
         "found_with": provenance(checker.device, checker.seed),
-        "implementation": checker.importable_name or _importable_name(checker.implementation),
+        "implementation": checker.importable_name or importable_name(checker.implementation),
         "device": checker.device.type,
         "deterministic": checker.deterministic,
+        "ignores_other_outputs": bool(checker.used_outputs),
         **call,
         "results": results,
         "complex": [name for name, tensor in saved.items() if tensor.is_complex()],  # saved as pairs of reals
@@ -206,7 +207,7 @@ def _limits(
     return limits
 
 
-def _importable_name(function: Function) -> str | None:
+def importable_name(function: Function | None) -> str | None:
     """Returns `module:name` for a function that can be imported by name, unless it is nbpkg's or a notebook's."""
     name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
     if isinstance(owner, type):  # such as the `apply` of an autograd function

@@ -71,6 +71,8 @@ def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple
         )
     arguments, keywords = decoded([case["arguments"], case["keywords"]], given, {case["device"]: device})
     outputs = flat(kernel(*arguments, **keywords))
+    if case["ignores_other_outputs"]:  # they are what the kernel keeps for its backward
+        outputs = [each if used else None for each, used in zip(outputs, case["outputs"], strict=False)]
     present = [each is not None for each in outputs]
     if present != case["outputs"] and any(present + case["outputs"]):
         raise ValueError(

@@ -10,12 +10,12 @@ import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.kernels import changes, heat, journal, views
-from nbpkg.kernels.columns import CALL_COLUMNS, COLUMNS, EMPTY, MEASURES, STATUSES, measure_columns
+from nbpkg.kernels.columns import CALL_COLUMNS, COLUMNS, EMPTY, MEASURES, REDUCED, STATUSES, measure_columns
 from nbpkg.kernels.explain import common_ground
 from nbpkg.kernels.models import verdict as of_a_model
 from nbpkg.results import display, store
 from nbpkg.results.base import Result, typed_table
-from nbpkg.results.origin import Provenance
+from nbpkg.results.origin import Provenance, reduced_precision_notes
 from nbpkg.runtime.files import PathLike
 
 if TYPE_CHECKING:
@@ -314,7 +314,12 @@ class Sweep(Result):
             text += " Nothing ran."
         elif self.failures.empty and (unproven := self._unproven()):
             text += f" Cannot tell for {', '.join(unproven)}: no case there really passed."
-        return f"{text} {common_ground(self.table, self.meta['axes'])}".strip(), self.ok
+        sentences = [text, common_ground(self.table, self.meta["axes"]), *self._reduced_precision()]
+        return " ".join(filter(None, sentences)), self.ok
+
+    def _reduced_precision(self) -> list[str]:
+        mattered = self.table.message.str.contains(REDUCED, regex=False).any()
+        return reduced_precision_notes(self.meta) if mattered else []
 
     def __repr__(self) -> str:
         return " ".join([super().__repr__(), *self._remarks()])

@@ -33,6 +33,7 @@ _SETTINGS = (
     "rules",
     "deterministic",
     "axes",
+    "reduced_precision",
 )
 _NO_PART_OF_A_CASE = ("axes", "backends", "corners", "directions")  # of a Kernel's fields
 
@@ -177,4 +178,8 @@ def _rows_to_keep(earlier: Sweep, meta: SweepMeta, cases: list[Case]) -> dict[in
 
 
 def _settings(meta: SweepMeta) -> Mapping[str, object]:
-    return {**meta, "device": meta["device"].partition(":")[0]}  # any card of the kind will do
+    return {
+        "reduced_precision": [],
+        **meta,
+        "device": meta["device"].partition(":")[0],
+    }  # any card of the kind will do

@@ -1,7 +1,9 @@
 """What a step draws by chance or decides by a hair, taped in one run so that another can do the same."""
 
 from collections.abc import Callable, Hashable, MutableMapping
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -10,7 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nbpkg.numerics.taps import Taps, unobserved
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.private import TorchDispatchMode
+from nbpkg.runtime.pooling import POOLS, are_same_indices, chosen_indices, pooled
+from nbpkg.runtime.private import TorchDispatchMode, by_name
+from nbpkg.stepping.operators import public_outputs
 from nbpkg.stepping.tensors import tensors_in
 
 Tape = MutableMapping[Hashable, list[Tensor]]
@@ -19,12 +23,6 @@ Tie = Callable[[str], float]  # for a module, the relative difference that round
 _LAYERS = ("attention", "rnn", "lstm", "gru")  # torch calls these random for their dropout, which is off
 _COPIES = ("_to_copy", "clone", "copy_")  # a run in another dtype, or on another device, has other ones
 _PICKS = ("topk", "sort", "max", "min", "argmax", "argmin")
-_POOLS = {  # with how many dimensions each pools over
-    "max_pool2d_with_indices": 2,
-    "max_pool3d_with_indices": 3,
-    "adaptive_max_pool2d": 2,
-    "adaptive_max_pool3d": 3,
-}
 
 
 class Draws(TorchDispatchMode):
@@ -48,6 +46,8 @@ class Draws(TorchDispatchMode):
             for tensor in made:
                 self._drawn.pop(tensor, None)
             return result
+        if not draws and len(func._schema.returns) > 1:  # what it keeps for backward differs between devices
+            made = [result[number] for number in sorted(public_outputs(func))]
         if name == "rrelu_with_noise":
             made.append(args[1])  # backward reads the slopes from there
         self._drawn.update(dict.fromkeys(made))
@@ -76,34 +76,56 @@ class Picks(TorchDispatchMode):
     def __init__(self, taps: Taps, tape: Tape, tie: Tie | None = None) -> None:
         super().__init__()
         self.taps, self.tape, self.tie = taps, tape, tie
+        # For a pooling that keeps no plain indices, by the storage of what it keeps: its own, and those to follow.
+        self._rerouted = WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, Tensor]]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func._opname not in (*_PICKS, *_POOLS) or not args[0].is_floating_point() or not args[0].ndim:
+        result, name = func(*args, **(kwargs or {})), func._opname
+        if name.removesuffix("_backward") in POOLS and name not in POOLS:
+            with unobserved():
+                return self._reroute(result, args[0], args[-1], POOLS[name.removesuffix("_backward")])
+        if name not in (*_PICKS, *POOLS) or not args[0].is_floating_point() or not args[0].ndim:
             return result
-        *values, indices = tensors_in(result)
-        if indices.is_floating_point() or not indices.numel():
+        *values, kept = tensors_in(result)
+        if (kept.is_floating_point() and name not in POOLS) or not args[0].numel():
             return result
-        serial = self.taps.serial(func._opname, tuple(args[0].shape), tuple(indices.shape))
+        scores, options = args[0], by_name(func, args, kwargs)
+        indices = chosen_indices(func, options, kept) if name in POOLS else kept
         with unobserved():
+            indices = indices.to(CPU, copy=True)
+            serial = self.taps.serial(name, tuple(scores.shape), tuple(indices.shape))
             if self.tie is None:
-                self.tape.setdefault(serial, [indices.to(CPU, copy=True)])
-            elif serial in self.tape:
-                earlier, options = self.tape[serial][0].to(indices.device), _options(func, args, kwargs or {})
-                if pooled := _POOLS.get(func._opname):
-                    own, theirs = (_pooled(args[0], each, pooled) for each in (indices, earlier))
-                else:
-                    own, theirs = (_picked(args[0], each, options["dim"]) for each in (indices, earlier))
-                if options.get("sorted", True):
-                    near = _near(own, theirs, self.tie(self.taps.running))
-                else:
-                    ordered = (each.sort(options["dim"]).values for each in (own, theirs))
-                    near = _near(next(ordered), next(ordered), self.tie(self.taps.running))
-                if near:
-                    indices.copy_(earlier)
+                self.tape.setdefault(serial, [indices])
+            elif serial in self.tape and not are_same_indices(earlier := self.tape[serial][0], indices):
+                choose = (
+                    partial(pooled, dims=POOLS[name])
+                    if name in POOLS
+                    else partial(_picked, dim=options["dim"])
+                )
+                own, theirs = (choose(scores, each.to(scores.device).long()) for each in (indices, earlier))
+                compared = (
+                    each if options.get("sorted", True) else each.sort(options["dim"]).values
+                    for each in (own, theirs)
+                )
+                if _near(next(compared), next(compared), self.tie(self.taps.running)):
+                    if are_same_indices(kept, indices):
+                        kept.copy_(earlier)
+                    else:
+                        self._rerouted[kept.untyped_storage()] = indices, earlier
                     for each in values:
                         each.copy_(torch.where(own == theirs, each, theirs))  # a wrong value stays wrong
         return result
+
+    def _reroute(self, result: Tensor, gradient: Tensor, kept: Tensor, dims: int) -> Tensor:
+        """Moves a pooling's gradient from the elements that the device chose to the earlier ones."""
+        if kept.untyped_storage() not in self._rerouted:
+            return result
+        own, earlier = (each.flatten(-dims) for each in self._rerouted[kept.untyped_storage()])
+        moved = gradient.cpu().double().flatten(-dims) * (own != earlier)
+        total = (
+            result.cpu().double().flatten(-dims).scatter_add(-1, own, -moved).scatter_add(-1, earlier, moved)
+        )
+        return result.copy_(total.view(result.shape).to(result.dtype))
 
 
 class Exports(TorchFunctionMode):
@@ -129,21 +151,11 @@ class Exports(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _options(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Returns every argument of an operator's call by name, with the defaults."""
-    defaults = {argument.name: argument.default_value for argument in func._schema.arguments}
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
-
-
 def _picked(scores: Tensor, indices: Tensor, dim: int | None) -> Tensor:
     if dim is None:
         return scores.flatten()[indices]
     kept = indices if indices.ndim == scores.ndim else indices.unsqueeze(dim)
     return scores.gather(dim, kept).view(indices.shape)
-
-
-def _pooled(scores: Tensor, indices: Tensor, dims: int) -> Tensor:
-    return scores.flatten(-dims).gather(-1, indices.flatten(-dims)).reshape(indices.shape)
 
 
 def _near(own: Tensor, theirs: Tensor, tie: float) -> bool:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbpkg.numerics.taps import Place, Taps
+from nbpkg.runtime import tf32
+from nbpkg.runtime.deviations import Deviation, deviation_of
 from nbpkg.runtime.private import TorchDispatchMode
 from nbpkg.stepping.autocast import active_autocast
 from nbpkg.stepping.tensors import tensors_in
@@ -21,15 +23,17 @@ MASKED = -3e4  # a mask holds its dtype's lowest number, and float16's is the hi
 _ACCUMULATION = 2**-19  # long sums in float32 lose more than one rounding
 
 Row = tuple[str, str]  # a module and a direction
+DType = torch.dtype | str  # a string names what float32 operands may be rounded to, such as "tf32"
+AnyDType = TypeVar("AnyDType", bound=DType)
 
 
-def unit(dtype: torch.dtype) -> float:
+def unit(dtype: DType) -> float:
     """Returns the relative error of one rounding."""
-    return torch.finfo(dtype).eps / 2 + _ACCUMULATION
+    return (tf32.ROUNDOFF[dtype] if isinstance(dtype, str) else torch.finfo(dtype).eps / 2) + _ACCUMULATION
 
 
-def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    return max(dtypes, key=unit, default=torch.float32)
+def coarsest(dtypes: Iterable[AnyDType]) -> AnyDType | torch.dtype:
+    return max(dtypes, key=lambda each: (unit(each), each == torch.float16, str(each)), default=torch.float32)
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -51,7 +55,12 @@ class _Operators(TorchDispatchMode):
         result, module = func(*args, **(kwargs or {})), self.dtypes.taps.running
         if self.dtypes.taps.in_backward:
             return result
-        self.dtypes.used[module, "forward"] |= dtypes_of(tensors_in(result))
+        made = dtypes_of(tensors_in(result))
+        self.dtypes.used[module, "forward"] |= made
+        if torch.float32 in made and (name := tf32.format_of(func._opname, self.dtypes.formats)):
+            self.dtypes.reduced[module].add(name)
+        if self.dtypes.device.type == "npu" and (known := deviation_of(func, args, kwargs)):
+            self.dtypes.deviations[known].append(module or "the model")
         if func._opname in ("embedding", "index", "index_select", "gather"):
             self.dtypes.indexing.add(module)
         return result
@@ -60,13 +69,20 @@ class _Operators(TorchDispatchMode):
 class Dtypes(TorchFunctionMode):
     """Watches a step, and tells the coarsest dtype that each module used and had a right to.
 
-    A module has a right to the dtypes of its weights, of what it is given, and of an autocast that is on. So a
-    hidden cast to any other earns no allowance.
+    A module has a right to the dtypes of its weights, of what it is given, and of an autocast that is on, and to
+    TF32 or its like where the device's settings allow that. So a hidden cast to any other earns no allowance.
     """
 
     def __init__(self, taps: Taps, device: torch.device) -> None:
         super().__init__()
         self.taps, self.device = taps, device
+        self.formats = tf32.allowed_formats(device)
+        self.reduced: dict[str, set[str]] = defaultdict(
+            set
+        )  # those of them that each module's operators may use
+        self.deviations: dict[Deviation, list[str]] = defaultdict(
+            list
+        )  # an NPU's, with the modules that meet them
         self.autocasts: set[torch.dtype] = set()
         self.takers: dict[str, set[str]] = defaultdict(set)  # who uses a module's tensors, past its edges
         self.indexing: set[str] = set()  # modules whose backward adds into a table, row by row
@@ -111,7 +127,7 @@ class Dtypes(TorchFunctionMode):
             self._rights[place.taker] |= dtypes
             self._rights[place.module] |= dtypes & self._of_model
 
-    def of(self, module: str, direction: str) -> torch.dtype:
+    def of(self, module: str, direction: str) -> DType:
         """Returns the dtype to judge a row by. It counts the modules whose work reaches it past the edges."""
         found = set().union(*(self._own(each, "forward") for each in {module, *self.givers[module]}))
         if direction == "backward":
@@ -119,7 +135,7 @@ class Dtypes(TorchFunctionMode):
             found = found.union(*(self._own(each, "forward") for each in self.takers[module]))
         return coarsest(found or self._weights(module))
 
-    def tie_dtype(self, module: str) -> torch.dtype:
+    def tie_dtype(self, module: str) -> DType:
         """Returns the coarsest dtype that a module's scores may have been through so far."""
         return coarsest({self.of(module, "forward"), *self._rights[module], *self._weights(module)})
 
@@ -128,11 +144,12 @@ class Dtypes(TorchFunctionMode):
         used = coarsest(self.used[module, "forward"] & set(HALVES))
         return used if unit(used) > unit(self.of(module, "forward")) else None
 
-    def _own(self, module: str, direction: str) -> set[torch.dtype]:
+    def _own(self, module: str, direction: str) -> set[DType]:
         used = self.used[module, direction]
         if direction == "backward" and module in self.taps.modules:
             used = used | dtypes_of(self.taps.modules[module].parameters(recurse=False))
-        return used & (self._rights[module] | self._weights(module) | {torch.float32})
+        rightful = used & (self._rights[module] | self._weights(module) | {torch.float32})
+        return {*rightful, *self.reduced.get(module, ())}
 
     def _weights(self, module: str) -> set[torch.dtype]:
         """Returns the dtypes of a module's weights, or those of the model's if it has none."""

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from nbpkg.numerics.dtypes import MARGIN, coarsest, is_inexact, unit
+from nbpkg.numerics.dtypes import MARGIN, DType, coarsest, is_inexact, unit
 from nbpkg.numerics.recording import Recording
 from nbpkg.numerics.reference import Reference, Rounded
 from nbpkg.numerics.result import PrecisionRow
 from nbpkg.numerics.sketch import real
 from nbpkg.numerics.taps import OUTSIDE, Place, unobserved
+from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.dtypes import dtype_name
 
 _WRONG = "it errs by more than the dtype allows"
@@ -24,7 +25,7 @@ class Finding:
     """What is known of one tensor. The error and the allowance are relative to `scale`."""
 
     place: Place
-    dtype: torch.dtype
+    dtype: DType
     status: str
     reason: str = ""
     error: float = math.nan
@@ -96,8 +97,9 @@ def _blame_buffer(findings: list[Finding], module: str, buffer: Rounded) -> None
             )
 
 
-def _smallest(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+def _smallest(dtype: DType) -> float:
+    info = torch.finfo(FLOAT_TYPES.get(dtype, torch.float32) if isinstance(dtype, str) else dtype)
+    return info.smallest_normal * info.eps
 
 
 def _is_finite(value: torch.Tensor) -> bool:

@@ -11,10 +11,14 @@ from torch import Tensor, nn
 
 from nbpkg.numerics.choices import Draws, Exports, Picks, Tape, Tie
 from nbpkg.numerics.dropout import WithoutDropout
-from nbpkg.numerics.dtypes import MARGIN, MASKED, Dtypes, Row, coarsest, unit
+from nbpkg.numerics.dtypes import MARGIN, MASKED, DType, Dtypes, Row, coarsest, unit
+from nbpkg.numerics.result import listed
 from nbpkg.numerics.taps import LOSS, OUTSIDE, Place, Taps
 from nbpkg.numerics.widening import FillingGaps
+from nbpkg.results.origin import reduced_precision_notes
+from nbpkg.results.provenance import provenance
 from nbpkg.runtime import private
+from nbpkg.runtime.deviations import DIFFERENT
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.megatron import stand_in as megatron
@@ -36,7 +40,7 @@ class Recording:
     draws: Tape = field(default_factory=dict)
     drawn: set[Hashable] = field(default_factory=set)  # the serials of the draws themselves
     picks: Tape = field(default_factory=dict)
-    dtypes: dict[Row, torch.dtype] = field(default_factory=dict)  # what each row is computed in
+    dtypes: dict[Row, DType] = field(default_factory=dict)  # what each row is computed in
     hidden: dict[str, torch.dtype] = field(default_factory=dict)  # by module, a cast that nothing asked for
     givers: dict[str, list[str]] = field(
         default_factory=dict
@@ -50,7 +54,7 @@ class Recording:
     never_called: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # sentences on what was not run as in training
 
-    def dtype(self, module: str, direction: str = "forward") -> torch.dtype:
+    def dtype(self, module: str, direction: str = "forward") -> DType:
         return self.dtypes.get((module, direction)) or coarsest(self.dtypes.values())
 
     def autocast_names(self) -> str | None:
@@ -123,6 +127,11 @@ def record(trial: Trial, recording: Recording, lead: Recording | None = None) ->
                 recording.row_sums.add((path, name))
     recording.never_called = _never_called(taps, dtypes)
     recording.left_out = list(trial.loan.left_out)
+    for known, modules in dtypes.deviations.items():
+        if known.kind == DIFFERENT:
+            recording.left_out.append(f"{listed(list(dict.fromkeys(modules)))}: {known.text} {known.remedy}")
+    if dtypes.reduced:
+        recording.left_out += reduced_precision_notes(provenance(trial.loan.device, 0))
     if compiled:
         recording.left_out.append("Compiled code was not run: its eager form was checked in its place.")
     for name, dtype in sorted(filling.gaps):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nbpkg.numerics.choices import Draws
-from nbpkg.numerics.dtypes import HALVES, MASKED, Row, is_inexact, unit
+from nbpkg.numerics.dtypes import HALVES, MASKED, DType, Row, is_inexact, unit
 from nbpkg.numerics.following import Follower, Give, Measures
 from nbpkg.numerics.recording import Recording, Trial, narrow
 from nbpkg.numerics.sketch import real
@@ -38,7 +38,7 @@ class Reference:
     exact: Measures
     moved: dict[Place, float]  # how far one rounding of a module's inputs and weights moves each value
     rounded: dict[str, Rounded]  # by module
-    dtypes: dict[Row, torch.dtype] = field(default_factory=dict)  # its own, if it is no run in float64
+    dtypes: dict[Row, DType] = field(default_factory=dict)  # its own, if it is no run in float64
 
 
 def refer(trial: Trial, recording: Recording) -> Reference:
@@ -111,16 +111,13 @@ def _follow(
     A run `for_buffers` has no backward, and shakes just the buffers that came in half precision.
     """
 
-    def rounding() -> float:
-        return sign * unit(recording.dtype(taps.running))
-
     follower = Follower(recording, give)
     taps = Taps(trial.loan.model, recording.paths, follower, backward=not for_buffers)
     batch = trial.batch.converted(lambda tensor: wide(tensor).clone())
     with trial.rewound():
         with unobserved():
             _widen_model(trial, recording, sign, for_buffers)
-        widening = InFloat64(rounding if sign else None)
+        widening = InFloat64(lambda: recording.dtype(taps.running), sign)
         with float64_by_default(), ExactConstants(), widening, Draws(taps, recording.draws):
             trial.step(taps, batch, recording.picks, recording.tie)
     return follower.finish()

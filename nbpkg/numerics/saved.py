@@ -19,7 +19,7 @@ from nbpkg.numerics.taps import Place
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike, as_path
 
-VERSION = 1
+VERSION = 2
 _MARK = "nbpkg.recording"  # the key of the metadata that holds the version
 
 
@@ -117,7 +117,10 @@ def _read(shelf: Shelf, path: PathLike) -> Saved:
         for serial, held in step[name]:
             cast(Shelved, tape).tickets[_tuples(serial)] = [ticket(each) for each in held]
     recording.drawn, recording.attached = set(_tuples(step["drawn"])), set(_tuples(step["attached"]))
-    recording.dtypes = {(module, direction): _dtype(name) for module, direction, name in step["dtypes"]}
+    recording.dtypes = {
+        (module, direction): name if name in ("tf32", "hf32") else _dtype(name)
+        for module, direction, name in step["dtypes"]
+    }
     recording.stored = {name: _dtype(dtype) for name, dtype in step["stored"].items()}
     recording.settings, recording.left_out = step["settings"], step["left_out"]
     return Saved(recording, step["origin"], step["fingerprints"], strays)

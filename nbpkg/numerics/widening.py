@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nbpkg.numerics.dtypes import HALVES, dtypes_of, is_inexact, unit
+from nbpkg.numerics.dtypes import HALVES, DType, dtypes_of, is_inexact, unit
 from nbpkg.numerics.taps import unobserved
 from nbpkg.numerics.twins import Convert
-from nbpkg.runtime import private
+from nbpkg.runtime import private, tf32
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.private import TorchDispatchMode, tree_map_only
@@ -130,12 +130,12 @@ def _writes_first(func: Any) -> bool:
 class InFloat64(TorchDispatchMode):
     """Computes on the CPU in float64, even where the model asks for another device or floating type.
 
-    Given `rounding`, which tells the running module's, it also errs where every sound kernel does.
+    With a `sign`, it also rounds where every correct kernel does in the running module's `dtype`.
     """
 
-    def __init__(self, rounding: Callable[[], float] | None) -> None:
+    def __init__(self, dtype: Callable[[], DType], sign: int) -> None:
         super().__init__()
-        self.rounding = rounding
+        self.dtype, self.sign = dtype, sign
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -148,7 +148,7 @@ class InFloat64(TorchDispatchMode):
         if func.is_view or func._schema.is_mutable:
             return func(*args, **kwargs)
         args, kwargs = tree_map_only(Tensor, _plain_and_wide, (args, kwargs))
-        run = partial(_as_a_sound_kernel, func, self.rounding()) if self.rounding else func
+        run = partial(_as_a_sound_kernel, func, self.dtype(), self.sign) if self.sign else func
         try:
             return run(*args, **kwargs)
         except RuntimeError:  # it has no float64 form
@@ -166,9 +166,14 @@ class ExactConstants(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _as_a_sound_kernel(func: Any, rounding: float, /, *args: Any, **kwargs: Any) -> Any:
+def _as_a_sound_kernel(func: Any, dtype: DType, sign: int, /, *args: Any, **kwargs: Any) -> Any:
     """Runs an operator, and shakes those values inside it whose rounding can cost more than one rounding."""
-    name = func._opname
+    name, rounding = func._opname, sign * unit(dtype)
+    if isinstance(dtype, str) and tf32.format_of(name, {"matmul": dtype, "convolution": dtype}):
+        args = tuple(
+            shaken(each, rounding, seed) if isinstance(each, Tensor) else each
+            for seed, each in enumerate(args)
+        )
     if name in ("sin", "cos", "polar"):  # a large angle has few digits after its point, even in float32
         args = (*args[:-1], shaken(args[-1], unit(torch.float32)))
     result = func(*args, **kwargs)

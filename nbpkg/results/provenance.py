@@ -6,7 +6,7 @@ import sys
 import torch
 
 from nbpkg.results.origin import Provenance
-from nbpkg.runtime import ranks
+from nbpkg.runtime import ranks, tf32
 from nbpkg.runtime.devices import device_name
 from nbpkg.version import __version__
 
@@ -21,6 +21,10 @@ def provenance(device: torch.device, seed: int | None) -> Provenance:
         "threads": torch.get_num_threads(),
         "ranks": ranks.count(),
         "seed": seed,
+        "reduced_precision": [
+            {"operators": kind, "format": name, "switch_off": tf32.switching_off(device, kind)}
+            for kind, name in tf32.allowed_formats(device).items()
+        ],
         "versions": {
             "nbpkg": __version__,
             "python": platform.python_version(),

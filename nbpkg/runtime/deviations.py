@@ -1,13 +1,15 @@
 """Calls that an Ascend A2 or A3 is known to treat otherwise than torch does. Read in its sources, and not run."""
 
+import pkgutil
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import torch
+
+from nbpkg.runtime.private import by_name
 
 DIFFERENT, UNSUPPORTED, FALLBACK, UNKNOWN = "different result", "unsupported", "cpu fallback", "unknown"
 Named = Mapping[Any, Any]  # a call's arguments by name, with the defaults
@@ -129,9 +131,8 @@ def deviation_of(operator: Any, args: Sequence[Any] = (), kwargs: Named | None =
     name, call = "", dict[Any, Any](enumerate(args))
     if str(operator).startswith("aten."):
         with suppress(AttributeError):
-            declared = reduce(getattr, str(operator).split("."), torch.ops)._schema.arguments
+            call = by_name(pkgutil.resolve_name(f"torch:ops.{operator}"), args, {})
             name = str(operator).split(".")[1].removesuffix("_")
-            call = {each.name: call.get(place, each.default_value) for place, each in enumerate(declared)}
     call |= kwargs or {}
     for each in DEVIATIONS:
         if re.fullmatch(each.operators, name) and (not each.applies or (args and each.applies(call))):

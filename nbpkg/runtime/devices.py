@@ -180,7 +180,7 @@ def float64_by_default() -> Iterator[None]:
 
 def torchs_own_activities() -> AbstractContextManager[Any]:
     """Undoes, for a while, `transfer_to_npu`'s replacing of these by values that torch's profiler refuses."""
-    activities = torch.autograd.ProfilerActivity
+    activities: Any = torch.autograd.ProfilerActivity
     return mock.patch.multiple(activities, **activities.__members__)
 
 

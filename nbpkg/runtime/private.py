@@ -33,9 +33,11 @@ try:
 
     Dropout = nn.modules.dropout._DropoutNd
     FunctionBase = torch.autograd.function._SingleLevelFunction
+    Operator = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)  # what `torch.ops` holds
     backward_task = torch._C._current_graph_task_id
     current_node = torch._C._current_autograd_node
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_any_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key  # a composite counts too
     has_storage = torch._C._has_storage
     higher_order_operators = torch._ops._higher_order_ops
     is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
@@ -64,9 +66,30 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Returns every argument of an operator's call by name, in order, with the defaults."""
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | (kwargs or {})
+
+
 def call_kernel(operator: Any, key: str, args: Any, kwargs: Any) -> Any:
     """Runs the kernel that an operator has for one dispatch key, so that a mode sees what it calls."""
     return operator._op_dk(getattr(DispatchKey, key), *args, **kwargs)
+
+
+def cpu_matmul_format() -> str | None:
+    """Returns what oneDNN may round a float32 matmul's operands to, with these settings on this processor."""
+    if hasattr(torch.backends.mkldnn, "matmul"):  # torch 2.9 and later
+        asked = torch.backends.mkldnn.matmul.fp32_precision
+    else:
+        asked = "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
+    if (
+        asked == "bf16"
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    ):
+        return "bfloat16"
+    return "tf32" if asked == "tf32" and torch.cpu._is_amx_fp16_supported() else None
 
 
 def is_traced() -> bool:

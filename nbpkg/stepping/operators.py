@@ -28,3 +28,8 @@ def _dispatch(operator: Any, mode: OperatorMode, /, *args: Any, **kwargs: Any) -
 
 def is_higher_order(operator: Any) -> bool:
     return isinstance(operator, private.HigherOrderOperator)
+
+
+def public_outputs(operator: Any) -> set[int]:
+    """Returns the outputs whose meaning torch fixes on every device: the first, and the indices of a `topk`."""
+    return {0} | {number for number, each in enumerate(operator._schema.returns) if each.name == "indices"}

@@ -1,64 +1,236 @@
-"""A model's calls on the simulated NPU, with faults that only the device has."""
+"""`sweep_model` and `precision` on the simulated NPU: healthy models pass, and the device's faults are found."""
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 import nbpkg
 from tests.ascend import simulator
+from tests.ascend.models import HEALTHY, healthy
+from tests.ascend.simulator.registry import kernel
+from tests.kernels.models.other_forms import Applying
 
-library = torch.library.Library("npu", "FRAGMENT")
-library.define("npu_swiglu(Tensor self, int dim=-1) -> Tensor")
-library.define("npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor")
-library.define("npu_mystery(Tensor self) -> Tensor")
-torch.library.register_autograd(
-    "npu::npu_swiglu",
-    lambda ctx, gradient: torch.ops.npu.npu_swiglu_backward(gradient, *ctx.saved_tensors),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
-    lib=library,
-)
+npu = torch.ops.npu
+kernel("npu_mystery(Tensor self) -> Tensor")(torch.cos)
+X = torch.randn(4, 3, 10, 10, generator=torch.Generator().manual_seed(0))
+WEIGHT = torch.randn(8, 8, generator=torch.Generator().manual_seed(1))
 
 
-def swiglu_backward(gradient, x):
-    gate, up = x.chunk(2, -1)
-    slope = gate.sigmoid() * (1 + gate * (1 - gate.sigmoid()))
-    return torch.cat([gradient * up * slope, gradient * nn.functional.silu(gate)], -1)
+def around(layer):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 8, 3), layer if isinstance(layer, nn.Module) else Applying(layer))
 
 
-KERNELS = {
-    "npu.npu_swiglu.default": lambda x: nn.functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
-    "npu.npu_swiglu_backward.default": swiglu_backward,
-    "npu.npu_mystery.default": torch.cos,
-}
+def loss(y):
+    return (y.float() * torch.linspace(-1, 2, y.numel()).view(y.shape).to(y.device)).sum()
 
 
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Linear(16, 24), nn.Linear(12, 5)
+def swept(model, **options):
+    return nbpkg.sweep_model(model, X, loss=loss, device="npu", progress=False, **options)
 
-    def forward(self, x):
-        gated = torch.ops.npu.npu_swiglu(self.first(torch.ops.npu.npu_mystery(x)))
-        return self.second(gated).softmax(-1).square().sum()
+
+def checked(model, **options):
+    return nbpkg.precision(model, X, loss=loss, device="npu", **options)
+
+
+def statuses(result, operator):
+    return result.table.status[result.table.operator.str.contains(operator)].tolist()
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    def plant(operator, change):
+        def on_the_card(func, args, kwargs):
+            result = run(func, args, kwargs)
+            return tree_map_only(simulator.NpuTensor, change, result) if str(func) == operator else result
+
+        run = simulator.run
+        monkeypatch.setattr(simulator, "run", on_the_card)
+
+    return plant
+
+
+@pytest.mark.parametrize("options", [{}, {"autocast": "bfloat16"}], ids=str)
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_model_is_clean(name, options):
+    model, inputs = healthy(name)
+    result = nbpkg.sweep_model(model, inputs, device="npu", progress=False, **options)
+    rest = result.table[result.table.status != "pass"]
+    assert result.ok and rest.message.str.contains("it is random|no dropout").all(), result
+    assert nbpkg.precision(model, inputs, device="npu", **options).ok
+
+
+def _attention(x):
+    hidden = torch.arange(8, device=x.device) < 6
+    return functional.scaled_dot_product_attention(x, x.cos(), x.sin(), hidden.expand(8, 8))
+
+
+# The layer, its forward operator, its backward operator, and whether `precision` can run it on the CPU.
+BACKWARDS = {
+    "batch norm": (lambda: nn.BatchNorm2d(8), "aten.native_batch_norm", "aten.native_batch_norm_backward", True),
+    "max pooling": (
+        lambda: nn.MaxPool2d(3, 2), "aten.max_pool2d_with_indices", "aten.max_pool2d_with_indices_backward", True,
+    ),
+    "log_sigmoid": (nn.LogSigmoid, "aten.log_sigmoid_forward", "aten.log_sigmoid_backward", True),
+    "projection": (lambda: nn.Linear(8, 5, bias=False), "aten.matmul", "aten.matmul_backward", True),
+    "gather": (
+        lambda: lambda x: x.gather(3, torch.arange(4, device=x.device).expand(4, 8, 8, 4)),
+        "aten.gather", "npu.npu_gather_backward", True,
+    ),
+    "attention": (lambda: _attention, "npu.npu_fusion_attention_v3", "npu.npu_fusion_attention_grad_v3", True),
+    "dropout": (lambda: nn.Dropout(0.3), "aten.native_dropout", "aten.native_dropout_backward", False),
+    "swiglu": (lambda: npu.npu_swiglu, "npu.npu_swiglu", "npu.npu_swiglu_backward", False),
+    "rms_norm": (
+        lambda: lambda x: npu.npu_rms_norm(x, WEIGHT[0].to(x))[0],
+        "npu.npu_rms_norm", "npu.npu_rms_norm_backward", False,
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", BACKWARDS)
+def test_a_backward_is_judged_with_its_own_forward(spoil, name, dtype):
+    layer, forward, backward, has_cpu_form = BACKWARDS[name]
+    result = swept(around(layer()), dtype=dtype)
+    rows = result.table[
+        (result.table.operator == f"{forward}.default") & (result.table.direction == "backward")
+    ]
+    assert result.ok and rows.status.tolist() == ["pass"], result
+    assert not has_cpu_form or checked(around(layer()), dtype=dtype).ok
+
+    spoil(f"{backward}.default", lambda gradient: gradient * 1.05)
+    failures = swept(around(layer()), dtype=dtype).failures
+    assert failures[["operator", "module", "direction"]].to_numpy().tolist() == [
+        [f"{forward}.default", "1", "backward"]
+    ]
+    if has_cpu_form:
+        assert checked(around(layer()), dtype=dtype).first_failure[["module", "direction"]].tolist() == [
+            "1",
+            "backward",
+        ]
+
+
+def test_a_formula_of_the_devices_own_is_judged_though_each_of_its_operators_is_right():
+    class Derivative(torch.autograd.Function):
+        error = 0
+
+        @staticmethod
+        def forward(ctx, x):
+            with torch._C._AutoDispatchBelowAutograd():
+                ctx.y = x.tanh()
+            return ctx.y.clone()
+
+        backward = staticmethod(lambda ctx, gradient: gradient * (1 - ctx.y**2) * (1 + Derivative.error))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("tanh", Derivative.apply, "AutogradPrivateUse1")
+        assert swept(around(nn.Tanh())).ok
+        Derivative.error = 0.05
+        assert swept(around(nn.Tanh())).failures[["operator", "direction"]].to_numpy().tolist() == [
+            ["tanh", "backward"]
+        ]
+
+
+def test_outputs_that_were_not_asked_for_are_not_judged(spoil):
+    """The first convolution's input needs no gradient, and the device returns one all the same."""
+    assert statuses(swept(around(nn.Identity())), "convolution_backward") == ["pass"]
+    spoil("aten.convolution_backward.default", lambda gradient: gradient * 1.05)
+    assert swept(around(nn.Identity())).failures.operator.tolist() == ["aten.convolution_backward.default"]
+
+
+@pytest.mark.parametrize("name", ["_softmax", "_log_softmax"])
+def test_softmax_from_half_to_float(spoil, name):
+    model = around(lambda x: getattr(torch, name)(x.half(), -1, True))
+    assert statuses(swept(model), "softmax") == ["pass", "pass"]
+    spoil(f"aten.{name}.default", lambda y: y * 1.001)
+    assert swept(model).failures.operator.tolist() == [f"aten.{name}.default"]
+
+
+def test_cudnns_batch_norm(monkeypatch, spoil):
+    """It has no CPU kernel, and a workspace. The simulator stands for a GPU here."""
+    aten, kernels = torch.ops.aten, simulator.registry.KERNELS
+
+    def backward(x, grad, weight, running_mean, running_var, mean, rstd, eps, workspace):
+        return aten.native_batch_norm_backward(grad, x, weight, None, None, mean, rstd, True, eps, [True] * 3)
+
+    workspace = torch.empty(0, dtype=torch.uint8)
+    monkeypatch.setitem(
+        kernels, aten.cudnn_batch_norm.default, lambda *a: (*aten.native_batch_norm(*a), workspace)
+    )
+    monkeypatch.setitem(kernels, aten.cudnn_batch_norm_backward.default, backward)
+    model = around(lambda x: torch.cudnn_batch_norm(x, *WEIGHT[:4].abs().to(x.device), True, 0.1, 1e-5)[0])
+    assert statuses(swept(model), "batch_norm") == ["pass", "pass"]
+    spoil("aten.cudnn_batch_norm_backward.default", lambda gradient: gradient * 1.05)
+    assert swept(model).failures.operator.tolist() == ["aten.cudnn_batch_norm.default"]
+
+
+def test_an_operator_with_no_reference_is_named():
+    result = swept(nn.Sequential(Applying(npu.npu_mystery), nn.Linear(10, 2)))
+    assert "Not judged: npu.npu_mystery (it has no float64 form on the CPU" in repr(result)
+
+
+def test_an_exact_gelu_fails_with_its_cause():
+    for result in (swept(around(nn.GELU())), checked(around(nn.GELU()))):
+        assert not result.ok and "GELU with tanh" in repr(result) and "npu_gelu" in repr(result)
+    assert checked(around(nn.GELU("tanh"))).ok and swept(around(npu.npu_gelu)).ok
+
+
+@pytest.fixture
+def settings():
+    matmul, conv = torch.npu.matmul, torch.npu.conv
+    before = matmul.allow_hf32, matmul.cube_math_type, conv.allow_hf32
+    yield
+    matmul.allow_hf32, matmul.cube_math_type, conv.allow_hf32 = before
 
 
 @pytest.mark.parametrize(
-    ("spoiled", "blamed"),
+    ("switch_on", "formats"),
     [
-        (None, []),
-        ("aten._softmax.default", [["aten._softmax.default", "6×5", "forward"]]),
-        ("npu.npu_swiglu_backward.default", [["npu.npu_swiglu.default", "6×24", "backward"]]),
+        ("", ["hf32"]),
+        ("torch.npu.matmul.allow_hf32 = True", ["hf32", "hf32"]),
+        ("torch.npu.matmul.cube_math_type = torch.npu.CubeMathType.USE_HF32", ["hf32", "hf32"]),
+        ("torch.npu.matmul.cube_math_type = torch.npu.CubeMathType.USE_FP16", ["float16", "hf32"]),
     ],
 )
-def test_a_fault_of_the_device_is_traced(monkeypatch, spoiled, blamed):
-    run = simulator.run
+def test_hf32_is_allowed_for_and_named_with_the_line_that_switches_it_off(
+    settings, tmp_path, switch_on, formats
+):
+    exec(switch_on)
+    model = around(nn.Linear(8, 8))
+    for result in (swept(model), checked(model)):
+        saved = nbpkg.load(result.save(tmp_path / f"{type(result).__name__}.json"))
+        found = saved.meta["reduced_precision"]
+        assert saved.ok and [each["format"] for each in found] == formats
+        assert all(each["switch_off"] in repr(saved) for each in found)
+    for each in found:
+        exec(each["switch_off"])
+    for result in (swept(model), checked(model)):
+        assert result.ok and result.meta["reduced_precision"] == [] and "HF32" not in repr(result)
 
-    def on_the_card(func, args, kwargs):
-        result = KERNELS[str(func)](*args) if str(func) in KERNELS else run(func, args, kwargs)
-        return result * 1.01 if str(func) == spoiled else result
 
-    monkeypatch.setattr(simulator, "run", on_the_card)
-    result = nbpkg.sweep_model(Net(), torch.randn(6, 16), device="npu", progress=False)
-    assert result.failures[["operator", "shapes", "direction"]].to_numpy().tolist() == blamed
-    assert "Not judged: npu.npu_mystery (it has no float64 form on the CPU" in repr(result)
-    assert result.ok == (not blamed) and result.meta["device"] == "npu:0"
+@pytest.mark.parametrize(
+    ("operator", "module"), [("aten.convolution.default", "0"), ("aten.matmul.default", "1")]
+)
+def test_hf32_where_the_settings_forbid_it_fails(settings, spoil, operator, module):
+    torch.npu.conv.allow_hf32 = module != "0"
+    spoil(operator, lambda y: y.half().float())
+    model = around(nn.Linear(8, 8, bias=False))
+    assert (
+        swept(model).failures.operator.tolist() == [operator]
+        and checked(model).first_failure.module == module
+    )
+
+
+def test_hf32_excuses_no_fault(spoil):
+    spoil("aten.convolution.default", lambda y: y * 1.01)
+    assert swept(around(nn.Identity())).failures.operator.tolist() == ["aten.convolution.default"]
+    assert checked(around(nn.Identity())).first_failure.module == "0"
+
+
+def test_hf32_matmuls_in_a_llama_with_its_rotary_angles(settings):
+    torch.npu.matmul.allow_hf32 = True
+    model, inputs = nbpkg.example("llama", num_hidden_layers=1, hidden_size=32, vocab_size=64, seq_length=128)
+    assert nbpkg.sweep_model(model, inputs, device="npu", progress=False).ok
+    assert nbpkg.precision(model, inputs, device="npu").failures.empty

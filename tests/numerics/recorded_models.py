@@ -44,10 +44,19 @@ def sound():
     """Its numbers come from a formula, so that they are the same with every torch."""
     layers = [nn.Embedding(12, 8), nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Dropout(0.5), Noise()]
     model = nn.Sequential(*layers, nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 3))
+    return _by_formula(model), torch.arange(10).view(2, 5)
+
+
+def convolving():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2))
+    return _by_formula(model), (torch.arange(144).view(2, 2, 6, 6) ** 2 * 41 % 103 - 51) / 37
+
+
+def _by_formula(model):
     for index, parameter in enumerate(model.parameters()):
         steps = torch.arange(parameter.numel()).view(parameter.shape) + index
         parameter.data = (steps * steps * 37 % 101 - 50) / 71
-    return model, torch.arange(10).view(2, 5)
+    return model
 
 
 def wrong_forward():

@@ -13,10 +13,12 @@ from torch import nn
 import nbpkg
 from nbpkg.numerics.shelf import Shelf
 from tests.numerics.models import Does, batch, wrong
-from tests.numerics.recorded_models import command, skew, sound
+from tests.numerics.recorded_models import command, convolving, skew, sound
 
 # `nbpkg.record(*sound(), SAMPLE)` in format 1. Never write it again: a new format gets a new sample beside it.
 SAMPLE = Path(__file__).with_name("samples") / "recording-1.safetensors"
+# The same of `convolving()` in format 2, on the simulated NPU, whose convolutions use HF32.
+HF32_SAMPLE = SAMPLE.with_name("recording-2.safetensors")
 
 
 def test_a_recording_in_the_first_format_still_opens():
@@ -26,11 +28,21 @@ def test_a_recording_in_the_first_format_still_opens():
     assert nbpkg.precision(model, inputs, reference=str(SAMPLE)).first_failure.module == "1"
 
 
+def test_a_recording_in_the_second_format_keeps_its_hf32_setting():
+    model, inputs = convolving()
+    result = nbpkg.precision(model, inputs, reference=HF32_SAMPLE)
+    assert result.ok and set(result.table["dtype"][result.table.module == "0"]) == {"hf32"}
+    assert result.meta["recording"]["reduced_precision"][0]["format"] == "hf32"
+    assert "torch.npu.conv.allow_hf32 = False" in repr(result)
+    skew(model[1], ahead=1.001)
+    assert nbpkg.precision(model, inputs, reference=HF32_SAMPLE).first_failure.module == "1"
+
+
 def test_the_safetensors_library_reads_it(tmp_path):
     model, x = nn.Linear(16, 4), batch()
     path = nbpkg.record(model, x, tmp_path / "step.safetensors")
     with safe_open(path, "pt") as file:
-        assert file.metadata()["nbpkg.recording"] == "1"
+        assert file.metadata()["nbpkg.recording"] == "2"
         origin = json.loads(file.metadata()["step"])["origin"]
     assert (origin["device"], origin["versions"]["torch"]) == ("cpu", torch.__version__)
     assert any(torch.equal(tensor, model(x)) for tensor in load_file(path).values())
@@ -46,7 +58,7 @@ def test_the_safetensors_library_reads_it(tmp_path):
         (lambda data: data.replace(b"float32", b"float16", 1), "damaged: its description"),
         (lambda data: data.replace(b'"F32"', b'"I32"', 1), "damaged: a tensor does not match"),
         (lambda data: data.replace(b'"shape":', b'"shape";'), "damaged: its header"),
-        (lambda data: data.replace(b'recording":"1"', b'recording":"2"'), "format 2.*Upgrade"),
+        (lambda data: data.replace(b'recording":"1"', b'recording":"3"'), "format 3.*Upgrade"),
         (lambda data: b"", "is not a recording"),
         (lambda data: b"PK\x03\x04" + data, "is not a recording"),
     ],

@@ -34,8 +34,8 @@ def profiled():
 
 
 def test_operators_on_the_cpu_after_transfer_to_npu():
-    result = profiled()
     with transferred_to_npu():
+        result = profiled()
         assert "aten::addmm" in set(result.operators(result.table.block.iloc[-2]).table.operator)
 
 

@@ -114,6 +114,7 @@ class ErrorTracker(InFloat64):
         self._narrows = False  # the operation at hand was asked for a dtype that cannot hold the case's
         self._lost = False  # a floating value has become a Python number, which can turn up anywhere
         self.work = 0  # the elements that all operations have made
+        self.names: set[str] = set()  # of those operations
 
     def is_bounded(self, tensor: Tensor) -> bool:
         shadow = self._shadow(tensor)
@@ -133,6 +134,7 @@ class ErrorTracker(InFloat64):
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, operands = name_of(func, args, kwargs), tensors_in((args, kwargs))
+        self.names.add(name)
         written = written_by(func, args, kwargs)
         shadows = [shadow for each in operands if (shadow := self._shadow(each))]
         if name == "_local_scalar_dense" and is_inexact(operands[0]):

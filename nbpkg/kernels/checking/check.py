@@ -16,11 +16,11 @@ from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.checking.rule import Judgement, judge
 from nbpkg.kernels.checking.running import Misshapen, Placed, Run, blanks_spoiled
 from nbpkg.kernels.checking.sample import ReferenceFault, Sample, make_sample
-from nbpkg.kernels.columns import EMPTY
+from nbpkg.kernels.columns import EMPTY, REDUCED
 from nbpkg.kernels.golden.keys import digest
 from nbpkg.kernels.record import Function, Kernel
 from nbpkg.results.sharing import without_paths
-from nbpkg.runtime import devices
+from nbpkg.runtime import devices, tf32
 from nbpkg.runtime.devices import CPU, FLOAT_TYPES
 from nbpkg.runtime.dtypes import dtype_name
 
@@ -47,6 +47,7 @@ class Checker:
     deterministic: bool
     caches: bool = False  # only a built-in's reference is known to depend on nothing but its arguments
     importable_name: str | None = None  # of an implementation that does not know its own
+    used_outputs: list[int] | None = None  # if only these of the named implementation's outputs are judged
 
     def check(self, case: Case) -> Row:
         """Returns the case's row. No exception gets out."""
@@ -79,6 +80,7 @@ class Checker:
             incoming=sample.gradients,
             dtype=dtype,
             accumulator=dtype if self.accumulate == "input" else torch.promote_types(dtype, torch.float32),
+            formats=tf32.allowed_formats(self.device),
             result_dtypes=[slot.dtype for slot in slots_of(sample)],
             sums=(lambda: arguments.give_to(sums, *sample.gradients)) if sums else None,
         )
@@ -209,6 +211,8 @@ class Checker:
             row.status, problems = "inconclusive", doubts
         elif is_empty:
             problems = [EMPTY]
+        if any(each.is_reduced for each in expected):
+            problems = [*problems, REDUCED]
         row.message = "; ".join(problems if repeatable else [*problems, "not deterministic: two runs differ"])
         row.max_abs_err = max(
             (each.max_abs_err for each in judged if each.max_abs_err is not None), default=None

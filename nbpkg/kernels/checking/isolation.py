@@ -15,7 +15,7 @@ import torch
 from nbpkg.errors import Error, describe
 from nbpkg.kernels.cases import Case
 from nbpkg.kernels.checking.row import Row
-from nbpkg.runtime import private
+from nbpkg.runtime import private, tf32
 from nbpkg.runtime.devices import choose_device
 from nbpkg.runtime.processes import die_with_parent, end_process
 
@@ -35,6 +35,7 @@ class Worker:
 
     def __init__(self, checker: Checks, timeout: float) -> None:
         self._timeout, self._device = timeout, str(checker.device)
+        self._formats = tf32.allowed_formats(checker.device)
         self._process: subprocess.Popen[bytes] | None = None
         try:
             self._checker = cloudpickle.dumps(checker)  # by value, for functions defined in a notebook
@@ -68,7 +69,7 @@ class Worker:
         )
         theirs.close()
         try:
-            self._pipe.send((self._device, torch.get_num_threads(), self._checker))
+            self._pipe.send((self._device, torch.get_num_threads(), self._formats, self._checker))
             trouble = self._pipe.recv() if self._pipe.poll(_STARTUP_S) else "it does not answer"
         except (EOFError, OSError):
             trouble = self._cause_of_death()
@@ -91,9 +92,9 @@ class Worker:
 
 def _serve(pipe: Connection) -> None:
     die_with_parent()
-    device, threads, pickled = pipe.recv()
+    device, threads, formats, pickled = pipe.recv()
     try:
-        choose_device(device)
+        tf32.allow_formats(choose_device(device), formats)
         torch.set_num_threads(threads)
         checker = cloudpickle.loads(pickled)
         private.load_compiler()  # torch does this on first use, which would count against a case

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from nbpkg.kernels.checking.arguments import is_inexact
 from nbpkg.kernels.checking.bounds import ErrorTracker, ExitWatch, InFloat64, bound_of_sum, roundoff
-from nbpkg.kernels.checking.rounding import Rounding, shaken, unit_of, unit_of_sum
+from nbpkg.kernels.checking.rounding import Rounding, shaken, unit_of, unit_of_operands, unit_of_sum
 from nbpkg.kernels.checking.yardstick import measure, of_half_sums
 from nbpkg.kernels.golden.cache import Cache, cached_call
 from nbpkg.kernels.golden.keys import Known, own_code
 from nbpkg.runtime.devices import float64_by_default
 from nbpkg.runtime.private import is_zero_tensor
+from nbpkg.runtime.tf32 import Formats
 
 T = TypeVar("T")
 _LARGEST_CACHED = 64 * 2**20  # reading a larger reference back takes about as long as computing it
@@ -36,6 +37,7 @@ class Question:
     incoming: list[Tensor]  # in a backward case, a gradient for each inexact output
     dtype: torch.dtype
     accumulator: torch.dtype  # the least precision that a sum may be made in
+    formats: Formats  # what the device may round float32 operands to
     result_dtypes: list[torch.dtype]
     sums: Callable[[], tuple[Tensor, Tensor, Tensor]] | None  # the Kernel's `backward_sums`, on this case
 
@@ -47,6 +49,7 @@ class Expected(NamedTuple):
     bound: Tensor | None = None  # None if the value is exact
     spread: Tensor | None = None  # None if the bound says all
     slope: float = 0.0
+    is_reduced: bool = False  # whether that allows for TF32 or its like
     second_look: "Callable[[], Expected] | None" = None  # returns the same, measured on more runs
 
 
@@ -82,7 +85,14 @@ def expected_of(question: Question, key: str | None) -> list[Expected]:
     def found(effort: int) -> list[tuple[Any, ...]]:
         if key is None:
             return _compute(Known(None, question), effort)
-        settings = [key, question.wanted, question.dtype, question.accumulator, question.result_dtypes]
+        settings = [
+            key,
+            question.wanted,
+            question.dtype,
+            question.accumulator,
+            question.formats,
+            question.result_dtypes,
+        ]
         store = Cache(f"sweep {own_code()}", largest=_LARGEST_CACHED, quiet=True)
         return cached_call(store, _compute, (Known(settings, question), effort), {})
 
@@ -113,6 +123,11 @@ def _compute(known: Known, effort: int) -> list[tuple[Any, ...]]:
     ):
         values = _results(question, wide, incoming)
 
+    has_float32 = all(each.dtype == torch.float32 for each in question.tensors if is_inexact(each))
+    reduced = max(
+        (unit_of_operands(name, question.formats) for name in tracker.names if has_float32), default=0
+    )
+
     @cache
     def runs() -> list[list[Tensor]]:
         count = effort * max(_FEWEST_RUNS, min(_MOST_RUNS, _WORK // max(tracker.work, 1)))
@@ -130,10 +145,11 @@ def _compute(known: Known, effort: int) -> list[tuple[Any, ...]]:
         if is_bounded and (strict is None or _is_tight(strict, value, dtype)):
             expected.append((value, strict))
             continue
-        value, bound, spread, slope = measure(value, [run[number] for run in runs()], dtype, question.dtype)
+        results = [run[number] for run in runs()]
+        value, bound, spread, slope = measure(value, results, dtype, question.dtype, reduced)
         if strict is not None:
             bound = strict.where(strict.isinf(), strict.minimum(bound))
-        expected.append((value, bound, spread, slope))
+        expected.append((value, bound, spread, slope, reduced > 0))
     return expected
 
 
@@ -161,7 +177,7 @@ def _as_written(question: Question, number: int) -> list[Tensor]:
     """Runs the reference in the case's dtypes. The first run rounds to nearest, as torch would."""
     tensors = [each.detach().clone(memory_format=torch.contiguous_format) for each in question.tensors]
     incoming = [each.clone() for each in question.incoming]
-    with Rounding(question.dtype, question.accumulator, seed=number or None):
+    with Rounding(question.dtype, question.accumulator, question.formats, seed=number or None):
         return _results(question, tensors, incoming)
 
 

@@ -27,12 +27,19 @@ from nbpkg.kernels.checking.operations import (
     tensors_in,
     written_by,
 )
+from nbpkg.runtime import tf32
 from nbpkg.runtime.private import TorchDispatchMode, decomposition_table, has_storage
 
 
 def unit_of(dtype: torch.dtype) -> float:
     """Returns the relative error of one sound step. Libraries promise float32 to two units in the last place."""
     return roundoff(dtype) if torch.finfo(dtype).bits < 32 else 2 * torch.finfo(dtype).eps
+
+
+def unit_of_operands(operator: str, formats: tf32.Formats) -> float:
+    """Returns the relative error that TF32 or its like may give an operator's operands. Hardware may truncate."""
+    name = tf32.format_of(operator, formats)
+    return 2 * tf32.ROUNDOFF[name] if name else 0.0
 
 
 def unit_of_sum(length: float, accumulator: torch.dtype, equal_addends: bool = False) -> float:
@@ -71,9 +78,11 @@ class Rounding(TorchDispatchMode):
     whatever it rounds inside. A result too large for float16 stays in float32, as in a sound kernel.
     """
 
-    def __init__(self, dtype: torch.dtype, accumulator: torch.dtype, seed: int | None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, accumulator: torch.dtype, formats: tf32.Formats, seed: int | None
+    ) -> None:
         super().__init__()
-        self._dtype, self._accumulator = dtype, accumulator
+        self._dtype, self._accumulator, self._formats = dtype, accumulator, formats
         self._computed = WeakIdKeyDictionary()  # the storages of results, as against inputs
         self._random = None if seed is None else random.Random(seed)
         self._takes_apart = seed is not None and seed % 2 == 1
@@ -122,6 +131,8 @@ class Rounding(TorchDispatchMode):
                 unit = max(unit_of(held), inner)
                 if may_be_fed_halves(name, operands) and self._is_computed(tensor):
                     unit = max(unit, unit_of(self._dtype))
+                if tensor.dtype == torch.float32:
+                    unit = max(unit, unit_of_operands(name, self._formats))
                 copy = shaken(copy, unit, stretch)
             return copies.setdefault(id(tensor), copy)
 

@@ -27,9 +27,14 @@ def real_parts(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def measure(value: Tensor, runs: list[Tensor], dtype: torch.dtype, case_dtype: torch.dtype) -> Yardstick:
-    """Returns the yardstick of a result of `dtype`, from its exact value and from sound results."""
-    parts = real_parts(value)
+def measure(
+    value: Tensor, runs: list[Tensor], dtype: torch.dtype, case_dtype: torch.dtype, reduced: float
+) -> Yardstick:
+    """Returns the yardstick of a result of `dtype`, from its exact value and from sound results.
+
+    `reduced` is the relative error of operands that may be rounded to TF32 or its like, or 0 if none may.
+    """
+    parts, unit = real_parts(value), max(unit_of(dtype), reduced)
     exact = parts.where(parts.to(dtype.to_real()).isfinite(), 0)
 
     def error_of(run: Tensor) -> Tensor:
@@ -38,7 +43,7 @@ def measure(value: Tensor, runs: list[Tensor], dtype: torch.dtype, case_dtype: t
     usual, peak = torch.zeros_like(exact), torch.zeros_like(exact)
     for error in map(error_of, runs):
         usual, peak = usual.hypot_(error), peak.maximum(error.abs())
-    rounding = (exact.abs() * (unit_of(dtype) / 2)).clamp_(min=spacing_at_zero(dtype))
+    rounding = (exact.abs() * (unit / 2)).clamp_(min=spacing_at_zero(dtype))
     spread = _pooled(rounding.maximum(usual / math.sqrt(max(len(runs), 1))), exact)
 
     signal = exact / spread
@@ -48,10 +53,10 @@ def measure(value: Tensor, runs: list[Tensor], dtype: torch.dtype, case_dtype: t
         slopes = [float((error_of(run) / spread * signal).sum()) / power for run in runs]
         seen = math.hypot(*slopes) / math.sqrt(max(len(runs), 1))
         # A constant that is rounded to the dtype scales every element alike, in a way that no run shows.
-        slope = math.hypot(1.5 * unit_of(dtype), 4 * max(seen, 1 / math.sqrt(power)))
+        slope = math.hypot(1.5 * unit, 4 * max(seen, 1 / math.sqrt(power)))
 
-    room = _ROOM if min(dtype.itemsize, case_dtype.itemsize) >= 4 else 1
-    own_noise = spread * (FEWEST_SPREADS * unit_of(torch.float64) / unit_of(dtype))
+    room = _ROOM if min(dtype.itemsize, case_dtype.itemsize) >= 4 and not reduced else 1
+    own_noise = spread * (FEWEST_SPREADS * unit_of(torch.float64) / unit)
     if (parts.abs() <= own_noise.clamp_(max=2**-36)).all():
         # Terms cancel in full, and how large they were is known less well than a result's size.
         value, room = torch.zeros_like(value), room**3

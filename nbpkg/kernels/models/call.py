@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from nbpkg.kernels.checking.bounds import roundoff
 from nbpkg.kernels.checking.operations import mapped, tensors_in
 from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.dtypes import dtype_name
+from nbpkg.runtime.private import by_name
 
 # What tells one call from another: its operator, its shapes, the rest of its arguments, and its direction.
 Identity = tuple[str, str, str, str]
+RANDOM = "it is random"  # why a call is not judged
 
 
 @dataclass
@@ -27,8 +29,12 @@ class Call:
     direction: str  # the pass of the step that it belongs to
     arguments: Arguments
     outputs: list[Tensor | None] | None = None  # with no data. None if the call raised
+    used: set[int] = field(
+        default_factory=lambda: {0}
+    )  # the outputs to judge; the rest are kept for backward
     function: Callable[..., Any] | None = None  # an autograd Function's `apply`
     differentiated: tuple[int, ...] = ()  # if any, it stands for its own backward, to these of its tensors
+    inner: dict[Identity, "Call"] = field(default_factory=dict)  # that backward's calls which have no row
     not_judged: str = ""  # why
     count: int = 1
 
@@ -39,6 +45,16 @@ class Call:
     @property
     def importable_name(self) -> str:
         return f"torch:ops.{self.operator}"
+
+    @property
+    def judged_outputs(self) -> dict[int, Tensor]:
+        """The tensors that the model uses, by their numbers among the outputs."""
+        return {n: each for n, each in enumerate(self.outputs or ()) if each is not None and n in self.used}
+
+    @property
+    def keeps_outputs(self) -> bool:
+        """Whether it has outputs that only its backward reads."""
+        return any(each is not None and n not in self.used for n, each in enumerate(self.outputs or ()))
 
     @property
     def has_zeros(self) -> bool:
@@ -52,7 +68,7 @@ class Call:
     @property
     def dtype(self) -> torch.dtype:
         """float64 if it has any, and else its coarsest floating type, or the type of its first tensor."""
-        tensors = [*self.arguments.tensors, *(each for each in self.outputs or () if each is not None)]
+        tensors = [*self.arguments.tensors, *self.judged_outputs.values()]
         floats = [each.dtype.to_real() for each in tensors if is_inexact(each)]
         if torch.float64 in floats:
             return torch.float64
@@ -72,16 +88,11 @@ class Call:
 
     def named(self) -> dict[str, Any]:
         """Returns an operator's arguments by name, with the defaults of those that were left out."""
-        declared = self.implementation._schema.arguments  # type: ignore[attr-defined]
-        given = {
-            declared[key].name if isinstance(key, int) else key: value
-            for key, value in self.arguments.values.items()
-        }
-        return {each.name: each.default_value for each in declared} | given
+        return self.arguments.give_to(lambda *args, **kwargs: by_name(self.implementation, args, kwargs))
 
 
 def is_all_zeros(tensor: Tensor) -> bool:
-    return is_inexact(tensor) and tensor.numel() > 0 and not tensor.any()
+    return is_inexact(tensor) and tensor.numel() > 0 and not tensor.is_meta and not tensor.any()
 
 
 def shapes_of(values: Any) -> str:

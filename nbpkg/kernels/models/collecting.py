@@ -1,10 +1,9 @@
 """Seeing each distinct operator call of one training step, and the module that makes it."""
 
 import weakref
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -14,16 +13,18 @@ from torch import Tensor, nn
 from nbpkg.kernels.checking.arguments import Arguments, is_inexact
 from nbpkg.kernels.checking.drawing import laid_out_like
 from nbpkg.kernels.checking.operations import FRESH, is_view, mapped, name_of, tensors_in, written_by
-from nbpkg.kernels.models.call import Call, Identity, described, shapes_of
+from nbpkg.kernels.models.call import RANDOM, Call, Identity, described, shapes_of
+from nbpkg.kernels.models.modules import ModuleTracker
+from nbpkg.kernels.models.outputs import OutputTracker, storages_in
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.meters import Meter
 from nbpkg.stepping.calls import intercepted
-from nbpkg.stepping.operators import OperatorMode, is_higher_order
+from nbpkg.stepping.operators import OperatorMode, is_higher_order, public_outputs
 
 ATTENTION = "aten.scaled_dot_product_attention.default"
 UNSEEN = "code outside torch's operators"
-_OUTSIDE, _ROOT = "(loss)", "(model)"
+_COPIES = ("copy", "_to_copy", "clone")
 _PLAIN = (
     bool,
     int,
@@ -44,10 +45,28 @@ _FRAMEWORKS = (
     "deepspeed.",
     "nbpkg.stepping",
 )  # whose Functions move data, or recompute
+_FORWARD, _BACKWARD = "nbpkg forward", "nbpkg backward"  # keys of an autograd node's metadata
+
+
+@dataclass
+class _Forward:
+    """The call that made an autograd node."""
+
+    call: Call
+    identity: Identity
+    wanted: tuple[int, ...]  # its tensors that get a gradient
+    has_own_backward: bool  # one that is not torch's, or a reference for it
+
+    @property
+    def is_judged_whole(self) -> bool:
+        return self.has_own_backward or self.call.keeps_outputs
 
 
 class Collector(Meter, OperatorMode):
     """Keeps the first of each distinct call, so a layer that repeats another adds only to the counts.
+
+    An operator of backward is a call like any other if torch defines all that it reads, and the CPU can run it.
+    Otherwise its forward is kept a second time, to be run and differentiated on the device.
 
     `has_reference` says of an operator whether something other than its own code can judge it.
     """
@@ -58,10 +77,12 @@ class Collector(Meter, OperatorMode):
         self.error: Exception | None = None  # the last that a call raised
         self.raised_in: Call | None = None
         self._model, self._device, self._has_reference = model, device, has_reference
-        self._running: list[str] = []  # the modules whose forward is
-        self._first_nodes: list[int] = []  # the number of autograd's next node, each time that changed
-        self._owners: list[str] = []
-        self._covered: set[int] = set()  # nodes whose backward is judged as a whole
+        self._modules, self._outputs = ModuleTracker(), OutputTracker()
+        self._forward_operators: set[Any] = set()  # a checkpoint runs these in backward too
+        self._derivatives: set[Any] = (
+            set()
+        )  # autograd Functions that are a device's for one of torch's operators
+        self._last: tuple[_Forward, Any, bool] | None = None  # a call, its result, and if gradients were on
         self._written = weakref.WeakSet[torch.UntypedStorage]()
         self._blank = weakref.WeakSet[torch.UntypedStorage]()
 
@@ -70,88 +91,135 @@ class Collector(Meter, OperatorMode):
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
             return self._function(function, super(private.FunctionBase, function).apply, args, kwargs)  # type: ignore[misc]
 
-        self._note_owner()
         with (
             intercepted(dict(self._model.named_modules()), self._module),
             mock.patch.object(private.FunctionBase, "apply", classmethod(apply)),
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # no card has its kernels
+            self._outputs,
             self,
         ):
             yield
+        self._last = None
 
     def _module(self, path: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._running.append(path or _ROOT)
-        self._note_owner()
-        try:
-            return run(*args, **kwargs)
-        finally:
-            self._running.pop()
-            self._note_owner()
-
-    def _note_owner(self) -> None:
-        if private.current_node() is None:
-            self._first_nodes.append(private.next_node_number())
-            self._owners.append(self._running[-1] if self._running else _OUTSIDE)
-
-    def _whereabouts(self) -> tuple[str, str]:
-        """Returns the module that is at work, and the direction. A checkpoint runs a forward during backward."""
-        node = private.current_node()
-        if self._running or node is None:
-            return self._running[-1] if self._running else _OUTSIDE, "forward"
-        if type(node).__name__ == "AccumulateGrad":
-            return _ROOT, "backward"
-        return self._owners[
-            max(bisect_right(self._first_nodes, private.node_number(node)) - 1, 0)
-        ], "backward"
+        with self._modules.inside(path):
+            result = run(*args, **kwargs)
+        self._outputs.note_read(result)
+        return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self._link_last_call()
         if is_higher_order(func):
             self._keep(func.name(), (), {}, "it is made of other code, which is not followed")
             return func(*args, **kwargs)
-        if is_view(func) or func.namespace in _BOOKKEEPING or not _gives_tensors(func):
+        if is_view(func) or func.namespace in _BOOKKEEPING:
             return func(*args, **kwargs)
         name, written = name_of(func, args, kwargs), written_by(func, args, kwargs)
+        read = [each for each in tensors_in((args, kwargs)) if not any(each is x for x in written)]
+        if name not in FRESH and name not in _COPIES:
+            self._outputs.note_read((args, kwargs))
+        if not _gives_tensors(func):
+            return func(*args, **kwargs)
         if name not in FRESH:
-            self._look_for_unseen_work(
-                [each for each in tensors_in((args, kwargs)) if not any(each is x for x in written)]
-            )
-        calls = [] if "empty" in name else self._calls_of(func, args, kwargs)
+            self._look_for_unseen_work(read)
+        is_judged = "empty" not in name and self._is_the_devices(args, kwargs)
+        whole = self._covering(func, args, kwargs) if is_judged else None
+        forward = self._keep_operator(func, args, kwargs) if is_judged and not whole else None
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            self.raised_in, self.error = next(iter(calls), None), error
+            self.raised_in, self.error = forward.call if forward else whole, error
             raise
-        for storage in _storages([result, written]):
+        for storage in storages_in([result, written]):
             (self._blank if "empty" in name else self._written).add(storage)
-        _note_outputs(calls, result[0] if calls and calls[0].operator == ATTENTION else result)
+        if name in _COPIES and read:
+            self._outputs.note_copied(read[0], result)
+        if forward:
+            outputs = result[0] if forward.call.operator == ATTENTION else result
+            self._note_outputs(forward.call, outputs, (args, kwargs))
+            self._last = (forward, outputs, torch.is_grad_enabled()) if forward.wanted else None
         return result
 
-    def _calls_of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Call]:
-        operator, node = str(func), private.current_node()
-        if not self._is_the_devices(args, kwargs):
-            return []
-        if "_scaled_dot_product_" in operator:  # each device has kernels of its own for it
-            if "backward" in operator:
-                return []
+    def _keep_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> _Forward:
+        operator, used = str(func), public_outputs(func)
+        if private.current_node() is None:
+            self._forward_operators.add(func)
+        elif (
+            func not in self._forward_operators
+        ):  # all its outputs are gradients, unless it is told otherwise
+            mask = private.by_name(func, args, kwargs).get("output_mask", [True] * len(func._schema.returns))
+            used = {number for number, is_wanted in enumerate(mask) if is_wanted}
+        if (
+            "_scaled_dot_product_" in operator and "backward" not in operator
+        ):  # each device has its own kernels
             operator, (args, kwargs) = ATTENTION, _as_attention(func, args, kwargs)
             is_random = kwargs["dropout_p"] > 0
-        elif (
-            func.namespace != "aten"
-            and node is not None
-            and private.node_number(node) in self._covered
-            and not self._running
-        ):
-            return []
         else:
             is_random = torch.Tag.nondeterministic_seeded in func.tags and not self._has_reference(operator)
-        why_not = (
-            "it is random" if is_random else "it is a collective" if func.namespace in _COLLECTIVES else ""
+        why_not = RANDOM if is_random else "it is a collective" if func.namespace in _COLLECTIVES else ""
+        forward = self._keep(operator, args, kwargs, why_not)
+        if forward.call.count == 1:
+            forward.call.used = used
+        key = "Autograd" + {"cpu": "CPU", "cuda": "CUDA"}.get(self._device.type, "PrivateUse1")
+        forward.has_own_backward = (
+            operator == ATTENTION
+            or (func.namespace != "aten" and self._has_reference(operator))
+            or private.has_kernel(func.name(), key)
         )
-        calls = [self._keep(operator, args, kwargs, why_not)]
-        if operator == ATTENTION or (func.namespace != "aten" and self._has_reference(operator)):
-            calls += self._with_backward(calls[0], args, kwargs, node=private.next_node_number() - 1)
-        return calls
+        return forward
+
+    def _link_last_call(self) -> None:
+        """Autograd attaches its node to a result only after the operator has returned, so this comes a call late."""
+        if self._last:
+            (forward, result, had_gradients), self._last = self._last, None
+            for node in _nodes_of(result):
+                # `register_autograd` runs its operator inside a Function, and so with gradients off.
+                if had_gradients or node.name().startswith("GeneratedBackward"):
+                    self._link(node, forward)
+
+    def _link(self, node: Any, forward: _Forward) -> None:
+        def before_backward(_: Any) -> None:
+            if forward.is_judged_whole:
+                self._backward_of(private.current_node())
+
+        if _FORWARD not in node.metadata:
+            node.metadata[_FORWARD] = forward
+            node.register_prehook(before_backward)
+
+    def _backward_of(self, node: Any) -> Call:
+        """Returns the call that stands for a node's backward as a whole, and counts each node once."""
+        if _BACKWARD not in node.metadata:
+            forward = node.metadata[_FORWARD]
+            operator, shapes, arguments, _ = forward.identity
+            identity = (
+                operator,
+                shapes,
+                f"{arguments}; gradients of tensors {list(forward.wanted)}",
+                "backward",
+            )
+            first = replace(
+                forward.call, direction="backward", differentiated=forward.wanted, inner={}, count=0
+            )
+            node.metadata[_BACKWARD] = self.calls.setdefault(identity, first)
+            node.metadata[_BACKWARD].count += 1
+        return node.metadata[_BACKWARD]
+
+    def _covering(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        """Returns the backward that judges this call along with its forward, unless it can be judged alone."""
+        node: Any = private.current_node()
+        if node is None or _FORWARD not in node.metadata or func in self._forward_operators:
+            return None
+        if func.namespace in _COLLECTIVES or self._has_reference(str(func)):
+            return None
+        may_read_what_was_kept = func.namespace != "aten" or "backward" in str(func)
+        is_covered = may_read_what_was_kept and node.metadata[_FORWARD].is_judged_whole
+        if not is_covered and private.has_any_kernel(func.name(), "CPU"):
+            return None
+        whole = self._backward_of(node)
+        if "_scaled_dot_product_" not in str(func):
+            self._keep(str(func), args, kwargs, among=whole.inner)
+        return whole
 
     def _is_the_devices(self, args: Any, kwargs: dict[str, Any]) -> bool:
         """Returns whether a call works on the device, as against on the host or between the two."""
@@ -163,75 +231,76 @@ class Collector(Meter, OperatorMode):
             places.append(torch.device(kwargs["device"]).type)
         return all(place == self._device.type for place in places)
 
-    def _keep(self, operator: str, args: Any, kwargs: dict[str, Any], why_not: str = "") -> Call:
+    def _keep(
+        self,
+        operator: str,
+        args: Any,
+        kwargs: dict[str, Any],
+        why_not: str = "",
+        among: dict[Identity, Call] | None = None,
+    ) -> _Forward:
         """Counts a call, and copies its arguments if it is the first of its kind."""
-        module, direction = self._whereabouts()
+        calls, (module, direction) = self.calls if among is None else among, self._modules.current()
         values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         if not _is_plain(values):
             values = dict(enumerate(tensors_in(values)))
             why_not = why_not or "its arguments are not all plain tensors and numbers"
         identity = (operator, shapes_of(values), described(Arguments(values)), direction)
-        if identity in self.calls:
-            self.calls[identity].count += 1
+        if identity in calls:
+            calls[identity].count += 1
         else:
             with private.without_modes(), torch.no_grad():
                 kept = mapped(Tensor, _blank_like if why_not else _on_the_host, values)
-            self.calls[identity] = Call(operator, module, direction, Arguments(kept), not_judged=why_not)
-        return self.calls[identity]
+            calls[identity] = Call(operator, module, direction, Arguments(kept), not_judged=why_not)
+        wanted = tuple(place for place, each in enumerate(tensors_in(values)) if each.requires_grad)
+        return _Forward(calls[identity], identity, wanted, has_own_backward=True)
 
-    def _with_backward(self, forward: Call, args: Any, kwargs: dict[str, Any], node: int) -> list[Call]:
-        """Returns the call that stands for the backward of one that is judged as a whole, if it has one."""
-        tensors = tensors_in((args, kwargs))
-        wanted = tuple(place for place, each in enumerate(tensors) if each.requires_grad)
-        if not wanted:
-            return []
-        self._covered.add(node)
-        key = next(key for key, call in self.calls.items() if call is forward)
-        identity = (*key[:2], f"{key[2]}; gradients of tensors {list(wanted)}", "backward")
-        if identity in self.calls:
-            self.calls[identity].count += 1
-        else:
-            self.calls[identity] = replace(forward, direction="backward", differentiated=wanted, count=1)
-        return [self.calls[identity]]
+    def _note_outputs(self, call: Call, result: Any, arguments: Any) -> None:
+        self._outputs.note_made(call, result, arguments)
+        if call.outputs is None:
+            with private.without_modes():
+                leaves = private.tree_leaves(result)
+                call.outputs = [_blank_like(each) if isinstance(each, Tensor) else None for each in leaves]
 
     def _function(self, function: Any, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an autograd Function, which is one operator to its author, whatever it calls."""
-        if function.__module__.startswith(_FRAMEWORKS):
+        self._link_last_call()
+        outer = self._outputs.running if private.current_node() is None else None
+        if function.__module__.startswith(_FRAMEWORKS) or (function in self._derivatives and not outer):
             return apply(*args, **kwargs)
-        name = function.__name__
-        forward = self._keep(name, args, kwargs)
-        forward.function = function.apply
-        calls = [forward]
-        if torch.is_grad_enabled():
-            calls += self._with_backward(forward, args, kwargs, node=private.next_node_number())
-        if not self._has_reference(name):
-            self._covered.discard(private.next_node_number())
-        before = {identity: call.count for identity, call in self.calls.items() if call.not_judged}
+        if outer and not isinstance(
+            outer[0], private.Operator
+        ):  # what torch's own function promises is judged
+            self._derivatives.add(function)
+            forward = self._keep(outer[0].__name__, *outer[1:])
+            forward.call.function = outer[0]
+        else:
+            forward = self._keep(function.__name__, args, kwargs)
+            forward.call.function = function.apply
+        call = forward.call
+        before = {identity: each.count for identity, each in self.calls.items() if each.not_judged}
         try:
             result = apply(*args, **kwargs)
         except Exception as error:
             if error is not self.error:
-                self.raised_in, self.error = forward, error
+                self.raised_in, self.error = call, error
             raise
-        inner = (
-            call.not_judged
-            for key, call in self.calls.items()
-            if call.count > before.get(key, 0) and call.not_judged
-        )
-        why_not = next(inner, "")
-        made = set(_storages(result)) - set(_storages((args, kwargs)))
+        inner = (each.not_judged for key, each in self.calls.items() if each.count > before.get(key, 0))
+        why_not = next(filter(None, inner), "")
+        made = set(storages_in(result)) - set(storages_in((args, kwargs)))
         if any(storage not in self._written for storage in made):
             why_not = "it computes outside torch's operators, and has no reference"
-        for storage in made:
-            self._written.add(storage)
-        for call in calls if not self._has_reference(name) else ():
+        self._written.update(made)
+        if not self._has_reference(call.operator):
             call.not_judged = call.not_judged or why_not
-        _note_outputs(calls, result)
+        self._note_outputs(call, result, (args, kwargs))
+        for node in _nodes_of(result) if torch.is_grad_enabled() and forward.wanted else ():
+            self._link(node, forward)
         return result
 
     def _look_for_unseen_work(self, operands: list[Tensor]) -> None:
         """Notes values that no operator wrote, as when an extension is called with no autograd Function round it."""
-        for storage in _storages([each for each in operands if each.numel() and is_inexact(each)]):
+        for storage in storages_in([each for each in operands if each.numel() and is_inexact(each)]):
             if storage in self._blank and storage not in self._written:
                 self._written.add(storage)
                 self._keep(UNSEEN, (), {}, "an operator reads values that no operator wrote")
@@ -241,8 +310,8 @@ def _gives_tensors(func: Any) -> bool:
     return func._schema.is_mutable or any("Tensor" in str(each.type) for each in func._schema.returns)
 
 
-def _storages(values: Any) -> list[torch.UntypedStorage]:
-    return [each.untyped_storage() for each in tensors_in(values) if private.has_storage(each)]
+def _nodes_of(result: Any) -> list[Any]:
+    return [each.grad_fn for each in tensors_in(result) if each.grad_fn is not None]
 
 
 def _is_plain(value: Any) -> bool:
@@ -264,17 +333,9 @@ def _blank_like(tensor: Tensor) -> Tensor:
     return torch.empty(() if tensor.is_nested else tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _note_outputs(calls: list[Call], result: Any) -> None:
-    for call in calls:
-        if call.outputs is None:
-            with private.without_modes():
-                leaves = private.tree_leaves(result)
-                call.outputs = [_blank_like(each) if isinstance(each, Tensor) else None for each in leaves]
-
-
 def _as_attention(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
     """Returns the arguments of `scaled_dot_product_attention` that led to one of its kernels."""
-    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    given = private.by_name(func, args, kwargs)
     query, key, value = args[:3]
     return (query, key, value), {
         "attn_mask": given.get("attn_mask", given.get("attn_bias")),

@@ -19,12 +19,14 @@ from nbpkg.kernels.checking.operations import mapped
 from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.checking.sample import Sample
 from nbpkg.kernels.columns import HALF_SUMS, NOT_JUDGED, ZEROS_FILLED
-from nbpkg.kernels.models.call import Call, is_all_zeros
+from nbpkg.kernels.export import importable_name
+from nbpkg.kernels.models.call import RANDOM, Call, is_all_zeros
 from nbpkg.kernels.models.collecting import ATTENTION
 from nbpkg.kernels.models.references import BUILT_IN, plain_attention
 from nbpkg.kernels.record import Function, Kernel
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.pooling import POOLS, chosen_indices, pooled
 from nbpkg.runtime.randomness import seed_everything
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")  # which batch norms write to, and do not say so
@@ -33,6 +35,8 @@ _SUMS_IN_HALVES = re.compile(
     r"embedding_dense_backward|native_(layer|group)_norm_backward|_?index_(add|put|put_impl)|scatter_add"
     r"|nll_loss\w*_forward|(\w*pool|upsample|grid_sampler|unfold|re\w+_pad)\w*_backward|col2im"
 )
+# Their backward is judged given the mask that their forward draws. Each takes its input, and then the rate.
+_DROPOUTS = ("aten.native_dropout.default", "npu._npu_dropout.default", "npu._dropout_with_byte_mask.default")
 # The output of indices of each operator that chooses along a dimension, where a tie may go either way.
 _CHOOSERS = {
     "topk": 1,
@@ -53,6 +57,7 @@ class CallChecker(Checker):
 
     call: Call | None = None
     fills_zeros: bool = False  # whether operands that are all zeros get random values
+    shortens_sums: bool = False  # whether most of the incoming gradient is zero
 
     def sample(self, case: Case) -> Sample:
         call = self.call
@@ -60,16 +65,21 @@ class CallChecker(Checker):
         seed_everything(self.seed, CPU)
         tensors = [laid_out_like(self._values_of(each), each, CPU) for each in call.arguments.tensors]
         arguments = Arguments(_on(self.device, call.arguments.holding(tensors).values))
-        outputs = _judged_outputs(call, first_only=self.kernel.reference in BUILT_IN.values())
+        outputs = _only(self.used_outputs or [], lambda: call.outputs)
+        if call.outputs is None:  # it raised, and is expected to again
+            outputs = [torch.empty((), dtype=call.dtype, device="meta")]
         if not call.differentiated:
             return Sample(arguments, outputs, arguments.places(self.kernel.overwrites), None, [])
         gradients = [
             draw(each.shape, each.dtype) for each in outputs if each is not None and is_inexact(each)
         ]
+        if self.shortens_sums:  # about two addends are left for each element of a parameter's gradient
+            smallest = min(tensors[place].numel() for place in call.differentiated)
+            gradients = [each * (torch.rand(each.shape) < 2 * smallest / each.numel()) for each in gradients]
         return Sample(arguments, outputs, [], list(call.differentiated), gradients)
 
     def _values_of(self, tensor: Tensor) -> Tensor:
-        if self.fills_zeros and is_all_zeros(tensor):
+        if tensor.is_meta or (self.fills_zeros and is_all_zeros(tensor)):
             return (0.1 + 0.8 * torch.rand(tensor.shape)).to(tensor.dtype)  # which few functions refuse
         return tensor
 
@@ -94,44 +104,57 @@ class Calls:
         call = self.calls[row]
         own = self._implementation(call)
         reference = reference_for(call.operator, self.references)
-        absent = [number for number, each in enumerate(call.outputs or ()) if each is None]
-        if call.function and absent:  # it returns other things too
-            own = partial(_without, absent, own)
-        if reference and absent and reference not in BUILT_IN.values():
-            reference = partial(_without, absent, reference)
-        has_extra_outputs = reference in BUILT_IN.values() and len(call.outputs or ()) > 1
-        if implementation is None:
-            implementation = partial(_first_output, own) if has_extra_outputs else own
+        used = [0] if call.outputs is None else list(call.judged_outputs)
+        if reference in BUILT_IN.values():
+            used = used[:1]
+        tested: partial[Any] = partial(_only, used, implementation or own)
+        if _is_dropouts_backward(call):
+            tested = partial(_seeded, self.seed, self.device, tested)
+        reference = partial(_only, used, reference or self._reference(call, own, tested))
         if call.operator == "aten.topk.default" and not call.named()["sorted"]:
-            own, implementation = (
-                partial(_in_order, call.named()["dim"], own),
-                partial(_in_order, call.named()["dim"], implementation),
+            reference, tested = (
+                partial(_in_order, call.named()["dim"], each) for each in (reference, tested)
             )
         kernel = Kernel(
             call.operator,
             inputs=lambda: dict(call.arguments.values),
-            reference=reference
-            or (plain_attention if call.operator == ATTENTION else partial(_on_the_cpu, own, absent)),
+            reference=reference,
             axes={axis: [value] for axis, value in call.case.items()},
             overwrites=_overwritten(call),
             ties=_ties(call),
         )
-        name = (
-            call.importable_name
-            if implementation is own and not call.function and not isinstance(own, partial)
-            else None
-        )
+        is_named = not (implementation or call.function) and tested.func is _only
         return CallChecker(
             kernel,
-            implementation,
+            tested,
             self.device,
             self.seed,
             self.accumulate,
             (),
             False,
-            importable_name=name,
+            importable_name=call.importable_name
+            if is_named
+            else importable_name(implementation or call.function),
+            used_outputs=used,
             call=call,
         )
+
+    def _reference(self, call: Call, own: Function, tested: Function) -> Function:
+        """Returns the operator itself on the CPU, unless its backward depends on what the device drew or chose."""
+        name = call.operator.split(".")[1] if call.is_torchs else ""
+        if call.operator == ATTENTION:
+            return plain_attention
+        if _is_dropouts_backward(call):
+            x, rate, *rest = call.arguments.values.values()
+            ones = laid_out_like(torch.ones(x.shape, dtype=x.dtype), x, self.device)
+            kept = tested(ones, rate, *rest)[0].cpu() != 0
+            return lambda x, *_: x * kept / (1 - rate if kept.any() else 1)
+        if name in POOLS and call.differentiated and call.keeps_outputs:
+            named = call.named()
+            named["self"] = laid_out_like(named["self"], named["self"], self.device)
+            indices = chosen_indices(own, named, own(*named.values())[1])
+            return lambda x, *_: pooled(x, indices, POOLS[name])
+        return lambda *args, **kwargs: own(*_on(CPU, args), **_on(CPU, kwargs))
 
     def _implementation(self, call: Call) -> Callable[..., Any]:
         with suppress(AttributeError):
@@ -144,7 +167,7 @@ class Calls:
     def check(self, case: Case) -> Row:
         """Returns the row of the call whose number is the case's one value."""
         call = self.calls[case["row"]]
-        if call.not_judged:
+        if call.not_judged and not _is_dropouts_backward(call):
             return Row("inconclusive", f"{NOT_JUDGED}{call.not_judged}")
         try:
             checker = self.checker(case["row"])
@@ -158,6 +181,8 @@ class Calls:
             filled = _row_of(replace(checker, fills_zeros=True), call)
             if filled.status != "pass":
                 row = replace(filled, message=f"{filled.message}; {ZEROS_FILLED}")
+        if row.status == "pass" and len(checker.used_outputs or ()) < len(call.judged_outputs):
+            return Row("inconclusive", f"{NOT_JUDGED}the model uses outputs that its reference does not give")
         if row.status == "inconclusive" and row.message.startswith("The reference fails: "):
             has_reference = reference_for(call.operator, self.references)
             what = (
@@ -172,6 +197,9 @@ class Calls:
 def _row_of(checker: CallChecker, call: Call) -> Row:
     row = checker.check(call.case)
     if row.status == "fail" and checker.accumulate != "input" and _may_sum_in_halves(call):
+        is_a_norm = call.differentiated and "norm" in call.operator
+        if is_a_norm and replace(checker, shortens_sums=True).check(call.case).status == "fail":
+            return row  # no long sum explains it
         lenient = replace(checker, accumulate="input").check(call.case)
         if lenient.status in ("pass", "inconclusive"):
             return replace(lenient, message="; ".join(filter(None, [HALF_SUMS, lenient.message])))
@@ -184,38 +212,35 @@ def reference_for(operator: str, references: Mapping[str, Function]) -> Function
 
 
 def _may_sum_in_halves(call: Call) -> bool:
-    name = call.operator.split(".")[1].rstrip("_") if call.is_torchs else ""
-    return call.dtype.itemsize < 4 and _SUMS_IN_HALVES.fullmatch(name) is not None
+    names = [
+        each.operator.split(".")[1].rstrip("_") for each in call.inner.values() or [call] if each.is_torchs
+    ]
+    return call.dtype.itemsize < 4 and any(map(_SUMS_IN_HALVES.fullmatch, names))
+
+
+def _is_dropouts_backward(call: Call) -> bool:
+    return call.not_judged == RANDOM and bool(call.differentiated) and call.operator in _DROPOUTS
 
 
 def _on(device: torch.device, values: Any) -> Any:
     return mapped(torch.device, lambda _: device, values)
 
 
-def _on_the_cpu(operator: Function, absent: list[int], /, *args: Any, **kwargs: Any) -> Any:
-    return _without(absent, operator, *_on(CPU, args), **_on(CPU, kwargs))
+def _only(used: list[int], operator: Function, /, *args: Any, **kwargs: Any) -> list[Any]:
+    """Returns the outputs up to the last that the model uses, with None in place of the others."""
+    outputs = private.tree_leaves(operator(*args, **kwargs))[: max(used, default=-1) + 1]
+    return [each if number in used else None for number, each in enumerate(outputs)]
 
 
-def _without(absent: list[int], operator: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Returns an operator's outputs, with None where the model's call gave no tensor."""
-    outputs = private.tree_leaves(operator(*args, **kwargs))
-    return [None if number in absent else each for number, each in enumerate(outputs)]
-
-
-def _first_output(operator: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-    return operator(*args, **kwargs)[0]
+def _seeded(seed: int, device: torch.device, operator: Function, /, *args: Any, **kwargs: Any) -> Any:
+    seed_everything(seed, device)
+    return operator(*args, **kwargs)
 
 
 def _in_order(dim: int, topk: Function, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     values, indices = topk(*args, **kwargs)
     order = values.argsort(dim=dim, stable=True)
     return values.gather(dim, order), indices.gather(dim, order)
-
-
-def _judged_outputs(call: Call, first_only: bool) -> list[Tensor | None]:
-    if call.outputs is None:  # it raised, and is expected to again
-        return [torch.empty((), dtype=call.dtype, device="meta")]
-    return call.outputs[:1] if first_only else call.outputs
 
 
 def _overwritten(call: Call) -> list[int | str]:
@@ -234,9 +259,8 @@ def _overwritten(call: Call) -> list[int | str]:
 
 def _ties(call: Call) -> dict[int, Function]:
     name = call.operator.split(".")[1] if call.is_torchs else ""
-    if name.startswith(("max_pool", "adaptive_max_pool")) and len(call.outputs or ()) == 2:
-        spatial = 3 if "3d" in name else 2
-        return {1: lambda indices, x, *_, **__: x.flatten(-spatial).gather(-1, indices.flatten(-spatial))}
+    if name in POOLS and 1 in call.judged_outputs:
+        return {1: lambda indices, x, *_, **__: pooled(x, indices, POOLS[name])}
     if name not in _CHOOSERS or len(call.outputs or ()) <= _CHOOSERS[name] or call.named().get("stable"):
         return {}
     dim = call.named().get("dim")

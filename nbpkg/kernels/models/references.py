@@ -1,5 +1,6 @@
 """References for operators that have no float64 form on the CPU. The vendor's come from the built-in Kernels."""
 
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +13,7 @@ from nbpkg.kernels.ops.group_points import record as group_points
 from nbpkg.kernels.record import Function
 
 _UNLIMITED = 2**31 - 1
+_DEFAULT_MASK, _WHOLE_MASK, _RIGHT_DOWN_CAUSAL, _BAND = 0, 1, 3, 4  # values of `sparse_mode`; 2 is causal too
 # How each layout's dimensions are put in the order batch, heads, tokens, once the heads are apart.
 _LAYOUTS = {"BNSD": (0, 1, 2), "BSND": (0, 2, 1), "BSH": (0, 2, 1), "SBH": (1, 2, 0)}
 
@@ -68,20 +70,21 @@ def _attention(
     order = (*_LAYOUTS[input_layout], 3)
     q, k, v = (each.permute(order) for each in heads)
     queries, keys = q.shape[2], k.shape[2]
-    is_whole_band = pre_tockens >= keys and next_tockens >= 0 and queries == keys
+    ahead = torch.arange(keys) - torch.arange(queries)[:, None]  # how far each key lies after each query
+    if sparse_mode in (_RIGHT_DOWN_CAUSAL, _BAND):  # the last query lines up with the last key
+        ahead = ahead - (keys - queries)
+    outside_band = (ahead > next_tockens) | (ahead < -pre_tockens)
     if atten_mask is None:
-        causal = False
-    elif sparse_mode in (0, 1):  # the mask is given in full
-        causal = atten_mask.shape[-2:] == (queries, keys) and bool(
-            (atten_mask == atten_mask.new_ones(queries, keys).triu(1)).all()
-        )
-        if not causal or not is_whole_band:
-            raise Error("it knows no mask but the causal one.")
-    elif is_whole_band and (sparse_mode in (2, 3) or (sparse_mode == 4 and next_tockens == 0)):
-        causal = True
+        hidden = torch.zeros_like(outside_band)
+    elif sparse_mode in (_DEFAULT_MASK, _WHOLE_MASK):
+        hidden = atten_mask.bool()
+        if sparse_mode == _DEFAULT_MASK and (outside_band & ~hidden).any():
+            raise Error("the mask shows keys outside the band, which the kernel may or may not skip.")
+    elif sparse_mode <= _BAND:
+        hidden = outside_band if sparse_mode == _BAND else ahead > 0
     else:
-        raise Error("it knows no mask but the causal one.")
-    output = attention.reference(q, k, v, None, causal, scale).permute([order.index(dim) for dim in range(4)])
+        raise Error(f"it knows no sparse_mode {sparse_mode}.")
+    output = attention.with_mask(q, k, v, hidden, scale).permute([order.index(dim) for dim in range(4)])
     return output.flatten(2) if query.ndim == 3 else output
 
 
@@ -116,11 +119,20 @@ def _batch_norm(
     return torch.native_batch_norm(x, weight, bias, None, None, True, momentum, eps)[0]
 
 
+def _softmax(softmax: Function, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return softmax(x.float() if half_to_float else x, dim)
+
+
 # Each gives the operator's first output. The others are statistics for its backward.
 BUILT_IN: dict[str, Function] = {
     "aten._grouped_mm.default": _grouped_product,
     "aten.native_batch_norm.default": _batch_norm,
     "aten._native_batch_norm_legit.default": _batch_norm,
+    "aten.cudnn_batch_norm.default": _batch_norm,
+    "aten._softmax.default": partial(_softmax, torch.softmax),
+    "aten._log_softmax.default": partial(_softmax, torch.log_softmax),
+    "npu._npu_dtype_cast.default": Tensor.to,
+    "npu.npu_gelu.default": torch.nn.functional.gelu,
     "npu.npu_rms_norm.default": _rms_norm,
     "npu.npu_swiglu.default": _swiglu,
     "npu.npu_rotary_mul.default": _rotary,

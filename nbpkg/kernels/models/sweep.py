@@ -17,7 +17,7 @@ from nbpkg.kernels.models.call import Call, Identity
 from nbpkg.kernels.models.collecting import Collector
 from nbpkg.kernels.models.composites import counting_parts
 from nbpkg.kernels.models.judging import Calls, reference_for
-from nbpkg.kernels.models.support import NATIVE, Support, read_support
+from nbpkg.kernels.models.support import NATIVE, Support, read_support, worst_place
 from nbpkg.kernels.record import Function
 from nbpkg.kernels.request import check_settings
 from nbpkg.kernels.result import Sweep, SweepMeta
@@ -231,6 +231,9 @@ def _cells(identity: Identity, call: Call, support: Support | None) -> Cells:
 
 
 def _place_on_an_npu(call: Call, support: Support | None) -> str:
+    if call.inner:
+        places = {_place_on_an_npu(each, support) for each in call.inner.values()}
+        return NATIVE if places == {NATIVE} else worst_place(places)
     if (known := _deviation(call)) and known.kind in (FALLBACK, UNSUPPORTED):
         return known.kind
     if support is None or "." not in call.operator:
@@ -251,7 +254,8 @@ def _arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
 
 
 def _deviation(call: Call) -> Deviation | None:
-    return deviation_of(call.operator, *(_arguments(call) or ())) or deviation_of("", call.arguments.tensors)
+    own = deviation_of(call.operator, *(_arguments(call) or ())) or deviation_of("", call.arguments.tensors)
+    return next(filter(None, map(_deviation, call.inner.values())), own)
 
 
 def _deviations(calls: Iterable[Call]) -> list[dict[str, Any]]:

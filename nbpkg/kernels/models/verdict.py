@@ -30,7 +30,7 @@ def verdict(sweep: "Sweep") -> tuple[str, bool]:
     known = about.get("deviations", [])
     sentences = [_on_an_npu(table, about["torch_npu"])]
     sentences += [f"{_listed(each['operators'])}: {each['text']} {each['remedy']}" for each in known]
-    sentences += [_outcome(sweep), *_gaps(sweep), *about["left_out"]]
+    sentences += [_outcome(sweep), *_gaps(sweep), *sweep._reduced_precision(), *about["left_out"]]
     is_placed = not (table.npu.isin(["cpu fallback", "unsupported"]) | (table["dtype"] == "float64")).any()
     return " ".join(sentences), sweep.ok and is_placed
 

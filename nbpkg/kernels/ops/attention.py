@@ -67,8 +67,11 @@ def _for_each_query_head(shared: Tensor, query: Tensor) -> Tensor:
 def reference(
     query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
+    return with_mask(query, key, value, _hidden(query, key, key_mask, causal), scale)
+
+
+def with_mask(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, scale: float) -> Tensor:
     """Takes the softmax in float32, and may round the scores and the probabilities, as eager attention does."""
-    hidden = _hidden(query, key, key_mask, causal)
     blind = hidden.all(-1, keepdim=True)
     scores = (query * scale) @ _for_each_query_head(key, query).mT
     weights = scores.masked_fill(hidden & ~blind, -torch.inf).float().softmax(-1).to(query.dtype)

@@ -150,15 +150,15 @@ def test_a_wrong_formula_needs_a_reference_and_the_verdict_says_so():
 
 
 class Spoiling(TorchDispatchMode):
-    """Stands for a device on which one operator is wrong, in all but float64."""
+    """Stands for a device on which one operator is wrong, in one dtype."""
 
-    def __init__(self, operator, spoil):
+    def __init__(self, operator, spoil, dtype=torch.float32):
         super().__init__()
-        self.operator, self.spoil = operator, spoil
+        self.operator, self.spoil, self.dtype = operator, spoil, dtype
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if func is self.operator and args[0].dtype == torch.float32:
+        if func is self.operator and args[0].dtype == self.dtype:
             self.spoil(result, *args)
         return result
 
