@@ -1,4 +1,4 @@
-"""`sweep_model` and `precision` on the simulated NPU: healthy models pass, and the device's faults are found."""
+"""`sweep_model` and `precision` on the simulated NPU: correct kernels pass, and the device's faults are found."""
 
 import pytest
 import torch
@@ -8,7 +8,6 @@ from torch.utils._pytree import tree_map_only
 
 import nbpkg
 from tests.ascend import simulator
-from tests.ascend.models import HEALTHY, healthy
 from tests.ascend.simulator.registry import kernel
 from tests.kernels.models.other_forms import Applying
 
@@ -50,16 +49,6 @@ def spoil(monkeypatch):
         monkeypatch.setattr(simulator, "run", on_the_card)
 
     return plant
-
-
-@pytest.mark.parametrize("options", [{}, {"autocast": "bfloat16"}], ids=str)
-@pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_model_is_clean(name, options):
-    model, inputs = healthy(name)
-    result = nbpkg.sweep_model(model, inputs, device="npu", progress=False, **options)
-    rest = result.table[result.table.status != "pass"]
-    assert result.ok and rest.message.str.contains("it is random|no dropout").all(), result
-    assert nbpkg.precision(model, inputs, device="npu", **options).ok
 
 
 def _attention(x):

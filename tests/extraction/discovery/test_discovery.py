@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nbpkg
 from tests.miniature import assert_reproduces
+from tests.small_net import TOKENS, Layer, Net
 
 
 def rows(model, inputs, **options):
@@ -58,31 +59,6 @@ def test_blocks_are_callable_and_compose():
         hidden = block(hidden)
     assert hidden.loss == model(**inputs).loss
     assert not blocks["final_norm"](torch.zeros(2, 8, 256)).any()
-
-
-class Layer(nn.Module):
-    def __init__(self, width=8):
-        super().__init__()
-        self.up, self.down = nn.Linear(8, width), nn.Linear(width, 8)
-
-    def forward(self, x):
-        return x + self.down(self.up(x).tanh())
-
-
-class Net(nn.Module):
-    def __init__(self, widths=(8, 8), call=lambda layer, x: layer(x), times=1):
-        super().__init__()
-        self.words, self.spare = nn.Embedding(10, 8), nn.Parameter(torch.ones(3))
-        self.layers, self.call, self.times = nn.ModuleList(map(Layer, widths)), call, times
-
-    def forward(self, tokens):
-        x = self.words(tokens)
-        for layer in list(self.layers) * self.times:
-            x = self.call(layer, x)
-        return x @ self.words.weight.T
-
-
-TOKENS = {"tokens": torch.arange(10)}
 
 
 @settings(max_examples=15)

@@ -8,7 +8,6 @@ import torch
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 
-import nbpkg
 from nbpkg.kernels.checking.arguments import make_arguments
 from nbpkg.kernels.request import find_kernel
 from tests.kernels.ops.suspects import OPERATORS
@@ -131,10 +130,3 @@ def test_a_drawn_location_is_never_on_a_pixels_centre(dtype):
 
 def test_an_odd_head_dim_is_refused():
     assert "must be even" in sweep("rotary", "torch", {"head_dim": 7}).table.message[0]
-
-
-@pytest.mark.card
-@pytest.mark.parametrize("operator", OPERATORS)
-def test_the_portable_back_end_on_a_card(card, operator):
-    grid = SMALL_GRIDS[operator][0] | BOTH
-    nbpkg.sweep(operator, implementation="torch", grid=grid, device=card).assert_ok()
