@@ -5,7 +5,7 @@ PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/ready)
 OLD_MEGATRON := build/megatron-core-0.12.1
 MEGATRON_TESTS := tests/extraction/cutting/test_megatron.py tests/stepping/test_megatron.py \
-	tests/planning/test_models.py tests/planning/test_published.py
+	tests/stepping/test_mindspeed_patches.py tests/planning/test_models.py tests/planning/test_published.py
 PYTEST := pytest -q -n 2 --dist loadgroup
 WHEELS := build/ascend-wheels
 # These are long, and owe little to torch's version.
@@ -19,7 +19,7 @@ ARGS ?=
 # Containers often set this, and then each of the many processes that tests start compiles nbpkg and pytest's plugins anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: report test test-slow test-card lint unit notebooks test-torch-2.7 compile-ascend lab bench refresh
+.PHONY: report test test-slow test-mindspeed test-card lint unit notebooks test-torch-2.7 compile-ascend lab bench refresh
 
 report: $(READY)  ## Run the notebooks and write reports/*.html
 	$(PYTHON) -m nbpkg report notebooks -o reports $(ARGS)
@@ -46,8 +46,13 @@ test-torch-2.7: $(OLD_TORCH)/ready  ## The unit tests on mx_driving's torch, bes
 	$(OLD_TORCH)/bin/python -m $(PYTEST) -m "not slow" tests $(addprefix --ignore=tests/,$(NOT_ON_OLD_TORCH))
 	$(OLD_TORCH)/bin/python -m pytest -q tests/stepping/test_two_ranks.py
 
-test-card: $(READY)  ## The card tests and short benchmarks, with no network. Writes card-report.json
-	$(PYTHON) -m tests.card $(ARGS)
+test-mindspeed: $(READY)  ## The real MindSpeed-LLM. MINDSPEED_LLM, MINDSPEED and MEGATRON_LM name checkouts. ARGS goes to pytest.
+	$(foreach name,MINDSPEED_LLM MINDSPEED MEGATRON_LM,$(if $($(name)),,$(error $(name) is not set. Name three checkouts: \
+		make test-mindspeed MINDSPEED_LLM=path MINDSPEED=path MEGATRON_LM=path)))
+	$(PYTHON) -m pytest -q tests/mindspeed $(ARGS)
+
+test-card:  ## The card tests and short benchmarks. It installs nothing, and writes card-report.json
+	$(if $(READY),$(or $(wildcard $(PYTHON)),python3),$(PYTHON)) -m tests.card $(ARGS)
 
 compile-ascend: $(ASCEND_TRITON)/ready  ## Compile the Triton kernels for Ascend910B, as far as one can without CANN
 	$(ASCEND_TRITON)/bin/python -m tests.ascend.compile_triton

@@ -12,7 +12,7 @@ from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.megatron.stand_in import is_megatron, scratch_space
 from nbpkg.stepping.reach import is_composite, reach
 from nbpkg.stepping.step import WHOLE, Step
-from nbpkg.stepping.tensors import local, memory_of, storage_of, tensors_in
+from nbpkg.stepping.tensors import AddressRanges, local, memory_of, storage_of, tensors_in
 from nbpkg.stepping.wrappers import torch_ddp
 
 
@@ -38,19 +38,16 @@ def resident(step: Step, owners: dict[str, str]) -> list[Held]:
     """Returns what is held as a step starts. `owners` has the block of each parameter, by name."""
     step.clear_gradients(by_optimizer=True)
     aside = dict(memory_of(tensor) for tensor in step.loan.set_aside if _is_on(tensor, step.device))
-    unclaimed: dict[int, int] = {}  # many tensors may be views of one flat buffer
-    held = []
+    ranges, counted, held = AddressRanges(), [], []
     for tensor, kind, name, parameter in _tensors(step):
         tensor = local(tensor)
-        identity, size = memory_of(tensor)
+        identity = memory_of(tensor)[0]
         if parameter:  # the user's gradients may be views of a buffer that the step needs too
             aside.pop(identity, None)
         if _is_on(tensor, step.device) and not is_composite(tensor) and identity not in aside:
-            left = unclaimed.get(identity, size)
-            claimed = min(left, tensor.numel() * tensor.element_size())
-            unclaimed[identity] = left - claimed
-            held.append(Held.of(tensor, owners.get(parameter, WHOLE), kind, name, claimed))
-    held.append(Held(WHOLE, "other", "padding", sum(unclaimed.values())))
+            counted.append(tensor)
+            held.append(Held.of(tensor, owners.get(parameter, WHOLE), kind, name, ranges.add(tensor)))
+    held.append(Held(WHOLE, "other", "padding", sum(ranges.add(t, whole_storage=True) for t in counted)))
     for wrapper in torch_ddp(step.model):
         buckets = sum(each.nbytes for each in wrapper.parameters() if each.requires_grad)
         if wrapper.gradient_as_bucket_view:  # the loan has buffers of its own in their place

@@ -4,19 +4,23 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 
 from nbpkg.runtime.meters import Meter
-from nbpkg.stepping.tensors import memory_of, weights_of
+from nbpkg.stepping.tensors import AddressRanges, memory_of, weights_of
 
 
 class _Saved:
     """Stands for a tensor in the graph, and dies with it."""
 
     def __init__(self, tensor: torch.Tensor, label: Hashable) -> None:
-        self.tensor, self.label = tensor.detach(), label
+        self.tensor = tensor if tensor.is_leaf else tensor.detach()  # an output would keep its own node alive
+        self.label, self.is_leaf, self.attributes = label, tensor.is_leaf, vars(tensor)
 
 
 class SavedBytes(Meter):
@@ -29,6 +33,7 @@ class SavedBytes(Meter):
         self.by_label: Counter[Hashable] = Counter()
         self._model = model
         self._saved: list[weakref.ref[_Saved]] = []
+        self._unpacked: list[weakref.ref[_Saved]] = []
 
     def mark(self, label: Hashable) -> None:
         if label is None and isinstance(self.label, tuple) and self.label[1] == "forward":
@@ -36,19 +41,38 @@ class SavedBytes(Meter):
         self.label = label
 
     def _tally(self) -> None:
-        seen = {memory_of(tensor)[0] for tensor in weights_of(self._model)}
+        seen = AddressRanges()
+        for weight in weights_of(self._model):
+            seen.add(weight, whole_storage=True)
         for saved in filter(None, (reference() for reference in self._saved)):
-            identity, size = memory_of(saved.tensor)
-            if identity not in seen:
-                self.by_label[saved.label] += size
-                seen.add(identity)
+            self.by_label[saved.label] += seen.add(saved.tensor, whole_storage=True)
 
     def _pack(self, tensor: torch.Tensor) -> _Saved:
         saved = _Saved(tensor, self.label)
         self._saved.append(weakref.ref(saved))
         return saved
 
+    def _unpack(self, saved: _Saved) -> torch.Tensor:
+        self._unpacked.append(weakref.ref(saved))
+        return saved.tensor
+
+    def _saved_tensors(self, ctx: Any) -> tuple[torch.Tensor, ...]:
+        """Gives a custom Function what it gets without hooks, under which torch drops `main_grad` and `grad`."""
+        self._unpacked.clear()
+        tensors = list(super(BackwardCFunction, ctx).saved_tensors)  # type: ignore[misc]
+        ours = [saved for reference in self._unpacked if (saved := reference())]
+        # Those that were saved under other hooks, such as a checkpoint's, are not ours.
+        for index, tensor in enumerate(tensors):
+            if ours and tensor is not None and memory_of(tensor) == memory_of(ours[0].tensor):
+                saved = ours.pop(0)
+                vars(tensor).update(saved.attributes)
+                tensors[index] = saved.tensor if saved.is_leaf else tensor
+        return tuple(tensors)
+
     @contextmanager
     def running(self) -> Iterator[None]:
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda saved: saved.tensor):
+        with (
+            torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack),
+            mock.patch.object(BackwardCFunction, "saved_tensors", property(self._saved_tensors)),
+        ):
             yield

@@ -27,6 +27,8 @@ from nbpkg.stepping.stand_ins import StandIns, gather_into_main_grad, install, m
 from nbpkg.stepping.tensors import device_of, memory_of
 from nbpkg.stepping.values import CopyOnWrite, Values
 
+_FUSIONS = ("gradient_accumulation_fusion", "gemm_gradient_accumulation_fusion")
+
 
 @dataclass
 class Loan:
@@ -92,7 +94,7 @@ def borrowed(
     # A loss may call a discriminator or a teacher. Those are kept safe too, and run as they are.
     everything = nn.ModuleList(each for each in objects if isinstance(each, nn.Module))
     states = sharding.fsdp_states(everything)
-    loan.roots = roots = [model, *beside, optimizer, *states.values()]
+    loan.roots = roots = [model, *beside, optimizer, *states.values(), megatron.global_args()]
     with ExitStack() as stack:
         stack.enter_context(ranks.together(wrappers.sharing_ranks(model, objects)))
         if not whole:
@@ -100,6 +102,7 @@ def borrowed(
         stack.enter_context(running_on(model, loan.device))
         stack.enter_context(torch.enable_grad())
         wrappers.finish_transfers(everything)
+        wrappers.gather_parameters(model)
         for module in states:  # after a forward pass alone, the outermost still has its weights gathered
             module.reshard()  # type: ignore[operator]
         if optimizer is not None and (missed := update.not_updated(optimizer, model)):
@@ -205,9 +208,10 @@ def _make_plain(loan: Loan, dtype: torch.dtype | None) -> None:
     for parameter in loan.model.parameters():
         if id(parameter) in loan.originals:
             vars(parameter).pop("main_grad", None)
-    fusing = [each for each in loan.model.modules() if getattr(each, "gradient_accumulation_fusion", False)]
-    for module in fusing:
-        vars(module)["gradient_accumulation_fusion"] = False
+    settings = map(vars, reach(loan.roots).objects)  # of layers, their config, and the command line
+    fusing = [(each, key) for each in settings for key in _FUSIONS if each.get(key)]
+    for each, key in fusing:
+        each[key] = False
     if fusing:
         loan.left_out.append("Gradient-accumulation fusion was switched off.")
 

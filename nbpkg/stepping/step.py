@@ -16,6 +16,7 @@ from nbpkg.stepping.loan import Loan
 from nbpkg.stepping.loss import Loss, Objective
 from nbpkg.stepping.tensors import local, tensors_of
 from nbpkg.stepping.update import update
+from nbpkg.stepping.wrappers import gather_parameters
 
 Mark = Callable[[str], None]  # says that the block of this name starts now
 Forward = Callable[[Batch, Mark], Any]
@@ -31,6 +32,7 @@ class Step:
     ) -> None:
         self.loan, self.model, self.device = loan, loan.model, loan.device
         self.batch, self.objective, self.autocast = batch, Objective(loss), autocast
+        megatron.check_packing(batch.tensors().values())
         self.trained = {
             name: tensor for name, tensor in tensors_of(self.model).items() if tensor.requires_grad
         }
@@ -86,6 +88,7 @@ class Step:
             meter.mark(UPDATE)
             update(self.loan.optimizer, self.model)
             meter.mark(None)
+            gather_parameters(self.model)
 
     def fresh_batch(self) -> Batch:
         """Returns a copy of the batch, for a model that writes to it."""

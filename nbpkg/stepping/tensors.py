@@ -1,7 +1,9 @@
 """Finding the tensors in a model or in any value, and copying them."""
 
 import copy
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -80,6 +82,30 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
     if tensor.is_sparse:
         return tensor._values().untyped_storage()
     return (tensor if tensor.layout == torch.strided else tensor.values()).untyped_storage()
+
+
+class AddressRanges:
+    """Counts each byte once. Distinct storages can share memory, as with MindSpeed's `--reuse-fp32-param`."""
+
+    def __init__(self) -> None:
+        self._edges: dict[Any, list[int]] = {}  # sorted starts and ends, in turns
+
+    def add(self, tensor: torch.Tensor, whole_storage: bool = False) -> int:
+        """Returns how many bytes are new. A tensor with gaps counts as if it had none."""
+        tensor, storage = local(tensor), storage_of(tensor)
+        start, end = 0, storage.nbytes()
+        if not whole_storage and tensor.layout == torch.strided:
+            start = min(end, int(tensor.storage_offset()) * tensor.element_size())
+            end = min(end, start + tensor.nbytes)
+        address = 0
+        with suppress(RuntimeError):  # a subclass that wraps other tensors has none
+            address = storage.data_ptr()
+        edges = self._edges.setdefault(tensor.device if address else storage._cdata, [])
+        start, end = address + start, address + end
+        low, high = bisect_left(edges, start), bisect_right(edges, end)
+        old = [start] * (low % 2) + edges[low:high] + [end] * (high % 2)
+        edges[low:high] = [start] * (1 - low % 2) + [end] * (1 - high % 2)
+        return end - start - (sum(old[1::2]) - sum(old[::2]))
 
 
 def is_freed(tensor: torch.Tensor) -> bool:

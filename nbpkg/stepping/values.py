@@ -11,7 +11,7 @@ from nbpkg.runtime.devices import CPU
 from nbpkg.stepping.operators import OperatorMode, is_higher_order
 from nbpkg.stepping.reach import is_composite
 from nbpkg.stepping.snapshot import Repair
-from nbpkg.stepping.tensors import is_freed, local, memory_of, tensors_in
+from nbpkg.stepping.tensors import AddressRanges, is_freed, local, memory_of, tensors_in
 
 _SMALL_BYTES = 2**20
 
@@ -36,6 +36,7 @@ class Values:
         self._freed = [tensor.untyped_storage() for tensor in dense if is_freed(tensor)]
         self._waiting: dict[int, list[Tensor]] = {}
         self._copies: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._copied = AddressRanges()
         self._earlier = earlier._copies if earlier else {}
         for tensor, data in self._pointers:
             if not is_freed(tensor):
@@ -50,6 +51,8 @@ class Values:
         views = self._waiting.pop(identity, [])
         whole = [v for v in views if v.layout == torch.strided and v.is_contiguous() and v.nbytes == size]
         for view in map(_without_repeats, whole[:1] or views):
+            if view.layout == torch.strided and view.is_contiguous() and not self._copied.add(view):
+                continue
             _, values = self._earlier.get(_place(view), (None, None))
             if values is None or not _holds(view, values):
                 values = view.to(CPU, copy=True)
@@ -62,7 +65,7 @@ class Values:
         for tensor, data in self._pointers:
             if _place(tensor) != _place(data):
                 yield f"a tensor of shape {tuple(data.shape)}", partial(setattr, tensor, "data", data)
-        for view, values in self._copies.values():
+        for view, values in reversed(self._copies.values()):  # where two overlap, the older is right
             yield f"the values of a tensor of shape {tuple(view.shape)}", partial(_put_back, view, values)
         for storage in self._freed:  # FSDP's gathered weights, after a step that broke off
             yield "a freed tensor", partial(storage.resize_, 0)

@@ -3,10 +3,12 @@
 import sys
 from collections.abc import Iterable
 from typing import Any
+from unittest import mock
 
 from torch import distributed, nn
 
 from nbpkg.errors import Error
+from nbpkg.runtime import private, ranks
 from nbpkg.runtime.megatron import stand_in as megatron
 from nbpkg.stepping.chunks import Chunks, from_chunks
 from nbpkg.stepping.tensors import tensors_of
@@ -81,10 +83,31 @@ def megatron_ddp(model: nn.Module) -> list[Any]:
 def finish_transfers(model: nn.Module) -> None:
     """Waits for Megatron's overlapped collectives, which would write to its buffers during the loan."""
     for wrapper in megatron_ddp(model):
-        for group in [*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups]:
-            for handle in (group.grad_reduce_handle, group.param_gather_handle):
-                if handle is not None:
-                    handle.wait()
+        for group in _bucket_groups(wrapper):
+            # MindSpeed keeps a list of handles where Megatron keeps one.
+            for handle in filter(
+                None, private.tree_leaves([group.grad_reduce_handle, group.param_gather_handle])
+            ):
+                handle.wait()
+
+
+def gather_parameters(model: nn.Module) -> None:
+    """Does now what `overlap_param_gather` leaves to the next forward pass, whose hooks are taken off.
+
+    Until then the other ranks' shards are a step old, and with `--reuse-fp32-param` they are overwritten.
+    """
+    for wrapper in megatron_ddp(model):
+        if wrapper.ddp_config.overlap_param_gather:
+            ranks.check_in()
+            finish_transfers(wrapper)
+            for group in _bucket_groups(wrapper):
+                group.param_gather_handle = None
+                with mock.patch.object(group, "param_gather_dispatched", False):
+                    group.start_param_sync(force_sync=True)
+
+
+def _bucket_groups(wrapper: Any) -> list[Any]:
+    return [*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups]
 
 
 def bypass_data_parallelism(model: nn.Module) -> list[str]:
@@ -100,7 +123,7 @@ def bypass_data_parallelism(model: nn.Module) -> list[str]:
         left_out.append("Megatron's gradient reduction was not run.")
         for handle in wrapper.remove_forward_pre_hook_handles.values():
             handle.remove()
-            left_out.append("Its overlapped gathering of parameters was not run.")
+            left_out.append("Its overlapped gathering of parameters was not measured.")
     return list(dict.fromkeys(left_out))
 
 

@@ -22,7 +22,7 @@ from nbpkg.runtime.megatron.gpt import parallel_state
 from nbpkg.runtime.megatron.stand_in import optimizing_on, standing_in_for_cuda
 from tests.stepping.training import (
     Training,
-    assert_peak_on_both_ranks,
+    assert_peak_on_all_ranks,
     assert_unharmed,
     on_two_ranks,
     run_checks,
@@ -78,7 +78,7 @@ def unharmed(**options):
 def the_training_peak_is_the_allocators():
     for tokens, bf16 in [(8, True), (128, True), (256, False)]:  # the first is fullest in the update
         sizes = SMALL | {"hidden_size": 64, "vocab_size": 512, "seq_length": tokens}
-        assert_peak_on_both_ranks(partial(gpt, bf16, sizes=sizes))
+        assert_peak_on_all_ranks(partial(gpt, bf16, sizes=sizes))
 
 
 def virtual_pipeline_chunks_are_profiled_together():

@@ -15,7 +15,7 @@ from nbpkg.profiling import measure
 from nbpkg.runtime import company
 from tests.stepping.training import (
     Block,
-    assert_peak_on_both_ranks,
+    assert_peak_on_all_ranks,
     assert_unharmed,
     classifier,
     classifying,
@@ -158,7 +158,7 @@ def the_training_peak_is_the_allocators():
         partial(ddp, sizes, gradient_as_bucket_view=True),
         partial(fsdp, None, sizes),
     ]:
-        assert_peak_on_both_ranks(build)
+        assert_peak_on_all_ranks(build)
 
 
 UNHARMED = {

@@ -1,5 +1,6 @@
 """Small training loops on the real wrappers, and the one test that each of them has to pass."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -142,9 +143,21 @@ def assert_unharmed(build):
     return profile
 
 
+def _peak_on_a_card(build, step):
+    card = torch.get_device_module(nbpkg.choose_device())
+    built = build()
+    step(built)
+    step(built)
+    gc.collect()
+    card.reset_peak_memory_stats()
+    step(built)
+    return built, card.max_memory_allocated()
+
+
 def training_peak_ratio(build):
     """Returns the profile's training peak over the allocator's own, in a steady step of the real loop."""
-    training, real = allocator_peak_from_nothing(build, lambda each: each.step(lambda _: None))
+    measure = allocator_peak_from_nothing if nbpkg.choose_device().type == "cpu" else _peak_on_a_card
+    training, real = measure(build, lambda each: each.step(lambda _: None))
     profile = nbpkg.profile(
         training.model, training.inputs, optimizer=training.optimizer, repeats=1, **training.options
     )
@@ -154,13 +167,13 @@ def training_peak_ratio(build):
     return float(peak / real)
 
 
-def assert_peak_on_both_ranks(build):
+def assert_peak_on_all_ranks(build):
     """Tries again if need be: now and then one of gloo's threads frees a tensor out of the profiler's sight."""
-    ratios = [None, None]
+    ratios = [None] * distributed.get_world_size()
     for _ in range(4):
         distributed.all_gather_object(ratios, training_peak_ratio(build))
-        if ratios == pytest.approx([1, 1], abs=0.02):
-            return
+        if ratios == pytest.approx([1] * len(ratios), abs=0.02):
+            return ratios
     pytest.fail(f"The training peak is {ratios} of the allocator's")
 
 

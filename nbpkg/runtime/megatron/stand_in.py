@@ -1,8 +1,8 @@
 """Megatron takes CUDA for granted. Inside these scopes, and nowhere else, another device stands in."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
@@ -10,11 +10,13 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from nbpkg.errors import Error
 from nbpkg.runtime.devices import backend
 from nbpkg.runtime.private import in_megatron, patch_megatron
 
 _MOE = "megatron.core.transformer.moe.moe_utils"
 _LATENT = "megatron.core.transformer.multi_latent_attention"
+_MINDSPEED_GPT = "mindspeed_llm.core.models.gpt.gpt_model"
 _standing_in: ContextVar[bool] = ContextVar("standing_in", default=False)
 
 
@@ -111,6 +113,12 @@ def save_tracker_state() -> Callable[[], None]:
     return lambda: tracker.set_states(dict(states)) if states else None
 
 
+def global_args() -> Any:
+    """Returns the parsed flags of Megatron's training script, if it runs. Layers read them and write to them."""
+    with suppress(KeyError, AssertionError):
+        return sys.modules["megatron.training.global_vars"].get_args()
+
+
 def scratch_space() -> list[torch.Tensor]:
     """Returns the buffers that Megatron keeps from step to step, outside any model."""
     scratch = in_megatron("_GLOBAL_MEMORY_BUFFER")
@@ -130,6 +138,29 @@ def own_scratch_space(model: torch.nn.Module) -> Iterator[None]:
             stack.enter_context(mock.patch.object(scratch, "buffer", {}))
         if any("router" in module._modules for module in model.modules()):
             stack.enter_context(patch_megatron("_MOE_LAYER_WISE_LOGGING_TRACKER", {}))
+        for name, module in list(sys.modules.items()):
+            if name.startswith(("megatron.", "mindspeed")):
+                # Such as the lengths of packed sequences, which a waiting backward may read again.
+                settings = {key: value for key, value in vars(module).items() if key.isupper()}
+                stack.callback(vars(module).update, settings)
+                for key, log in vars(module).items():
+                    if key.endswith("LossLoggingHelper"):  # multi-token prediction has one
+                        stack.enter_context(mock.patch.object(log, "tracker", {}))
         clear_caches()
         stack.callback(clear_caches)
         yield
+
+
+def check_packing(batch: Iterable[torch.Tensor]) -> None:
+    """Refuses a batch that does not fit the sequence lengths that MindSpeed-LLM keeps in a global."""
+    gpt = sys.modules.get(_MINDSPEED_GPT)
+    if gpt is None or not (args := gpt.get_args()).reset_attention_mask:
+        return
+    ends = gpt.get_actual_seq_len()
+    if ends is None or (
+        args.context_parallel_size == 1 and torch.as_tensor(ends).max() not in [t.numel() for t in batch]
+    ):
+        raise Error(
+            "With --reset-attention-mask, MindSpeed-LLM takes the packed sequences' lengths from its last "
+            "`get_batch`, and has none for this batch. Make the inputs with `pretrain_gpt.get_batch`."
+        )

@@ -1,0 +1,36 @@
+"""What one rank checks of its job. Run as `python -m tests.mindspeed.checks FOLDER FLAG…`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from torch import distributed
+
+from nbpkg.runtime.processes import die_with_parent
+from tests.mindspeed import job
+from tests.stepping.training import assert_peak_on_all_ranks, assert_unharmed, run_checks
+
+BLOCKS = ["embedding", "transformer_block", "final_norm", "post_process"]
+
+
+def training_peak():
+    print("training peak over the allocator's:", assert_peak_on_all_ranks(job.build))
+
+
+def blocks_and_losses():
+    profile = assert_unharmed(job.build)
+    assert profile.table.block.tolist() == BLOCKS and profile.totals.proof[0] == "bit for bit"
+    assert "got no gradient" not in repr(profile) and not any(profile.table.uncounted), repr(profile)
+
+
+CHECKS = {"training peak": training_peak, "blocks and losses": blocks_and_losses}
+
+if __name__ == "__main__":
+    die_with_parent()
+    folder, *flags = sys.argv[1:]
+    job.start(flags, Path(folder, "store"))
+    Path(folder, f"{os.environ['RANK']}.json").write_text(json.dumps(run_checks(CHECKS)))
+    distributed.barrier()
+    sys.stdout.flush()
+    os._exit(0)  # gloo's threads can abort a Python that shuts down
