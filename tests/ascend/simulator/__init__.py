@@ -23,6 +23,7 @@ choose.
 
 Not simulated, though torch_npu has its own: RNNs, FFTs, `renorm`, `weight_norm`, private storage formats, and
 TORCH_NPU_USE_COMPATIBLE_IMPL=1. Any other operator runs the CPU's kernel, and its result is made contiguous.
+Unlike a card's, the tensor is a subclass, so autograd replays a view's operator after an in-place change to it.
 """
 
 import nbpkg  # noqa: F401  # before torch
