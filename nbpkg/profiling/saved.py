@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.autograd import graph
 from torch.autograd.function import BackwardCFunction
 
 from nbpkg.runtime.meters import Meter
@@ -71,8 +72,22 @@ class SavedBytes(Meter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        hooks = graph.saved_tensors_hooks(self._pack, self._unpack)
+        disable = graph.disable_saved_tensors_hooks
+
+        @contextmanager
+        def stepping_aside(message: str) -> Iterator[None]:
+            """`torch.func.grad`, which MindSpeed-LLM's chunked loss calls, refuses to run under hooks."""
+            hooks.__exit__()
+            try:
+                with mock.patch.object(graph, "disable_saved_tensors_hooks", disable), disable(message):
+                    yield
+            finally:
+                hooks.__enter__()
+
         with (
-            torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack),
+            hooks,
+            mock.patch.object(graph, "disable_saved_tensors_hooks", stepping_aside),
             mock.patch.object(BackwardCFunction, "saved_tensors", property(self._saved_tensors)),
         ):
             yield

@@ -22,6 +22,13 @@ def blocks_and_losses():
     profile = assert_unharmed(job.build)
     assert profile.table.block.tolist() == BLOCKS and profile.totals.proof[0] == "bit for bit"
     assert "got no gradient" not in repr(profile) and not any(profile.table.uncounted), repr(profile)
+    args = sys.modules["pretrain_gpt"].get_args()
+    if not args.swiglu:  # a plain GPT. Fusion computes its weight gradients out of the dispatcher's sight.
+        tokens, width = args.micro_batch_size * args.seq_length, args.hidden_size
+        layer = 2 * tokens * width * (4 * width + 2 * args.ffn_hidden_size + 2 * args.seq_length)
+        head = 2 * tokens * width * args.padded_vocab_size
+        assert args.gradient_accumulation_fusion
+        assert profile.table.flops.tolist() == [0, 3 * args.num_layers * layer, 0, 3 * head]
 
 
 CHECKS = {"training peak": training_peak, "blocks and losses": blocks_and_losses}

@@ -75,6 +75,18 @@ def _on_the_cpu(function):
     return call
 
 
+def _finished(collective):
+    """MindSpeed frees a collective's input while it runs, which only a card's streams make safe."""
+
+    @wraps(collective)
+    def call(*args, **kwargs):
+        if handle := collective(*args, **kwargs):
+            handle.wait()
+        return handle
+
+    return call
+
+
 def _redirect_cards():
     """Does for the CPU what torch_npu's `transfer_to_npu` does for an NPU."""
     import torch_npu.npu
@@ -95,12 +107,18 @@ def _redirect_cards():
     vars(torch.cuda).update(device)
     torch.cuda.random.get_rng_state = device["get_rng_state"]
     vars(torch_npu.npu).update(device, Stream=_Stream, Event=_Stream, is_available=lambda: False)
-    torch.npu = torch_npu.npu
+    vars(torch_npu.npu).update(
+        _lazy_call=lambda call: call(), default_generators={"cpu": torch.default_generator}
+    )
+    torch.npu, torch.cuda._lazy_call = torch_npu.npu, torch_npu.npu._lazy_call
+    torch.distributed.all_to_all_single = _finished(torch.distributed.all_to_all_single)
     for name in ["tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn"]:
         setattr(torch, name, _on_the_cpu(getattr(torch, name)))
     torch.Tensor.to = _on_the_cpu(torch.Tensor.to)
     for owner in (torch.Tensor, torch.nn.Module):
         owner.cuda = owner.npu = lambda self, *_, **__: self
+    histc = torch.histc  # which takes integers only on a card
+    torch.histc = lambda values, *args, **kwargs: histc(values.float(), *args, **kwargs).to(values.dtype)
     torch.Tensor.record_stream = _nothing
     type_of = torch.Tensor.type
     torch.Tensor.type = lambda self, *args: (

@@ -32,6 +32,13 @@ MCORE = f"--use-mcore-models --use-flash-attn {LLAMA}"
 SHARDED = f"{MCORE} --use-distributed-optimizer"
 MOE = "--num-experts 4 --moe-router-topk 2 --moe-aux-loss-coeff 0.01 --moe-token-dispatcher-type alltoall_seq"
 RECOMPUTE = "--recompute-granularity full --recompute-method block --recompute-num-layers 1"
+SPECS = "--spec mindspeed_llm.tasks.models.spec"
+DEEPSEEK = f"""{SPECS}.deepseek_spec layer_spec --multi-latent-attention --num-query-groups 4 --kv-channels 16
+    --qk-pos-emb-head-dim 16 --qk-head-dim 32 --q-lora-rank 32 --kv-lora-rank 32 --v-head-dim 32 --qk-layernorm
+    --mla-fa-without-pad --moe-grouped-gemm --first-k-dense-replace 1 --moe-layer-freq 1 --n-shared-experts 1
+    --moe-ffn-hidden-size 64 --moe-router-score-function sigmoid --moe-router-enable-expert-bias --seq-aux
+    --norm-topk-prob --moe-router-load-balancing-type none --mtp-num-layers 1 --mtp-mem-efficient-logits"""
+QWEN = f"{SPECS}.qwen3_spec layer_spec --qk-layernorm --recompute-activation-function --recompute-norm"
 JOBS = {  # ranks and flags
     "default": (1, "--use-mcore-models"),
     "llama": (1, MCORE),
@@ -51,6 +58,8 @@ JOBS = {  # ranks and flags
         2,
         f"{SHARDED} --tensor-model-parallel-size 2 --sequence-parallel {RECOMPUTE}",
     ),
+    "deepseek": (1, f"{SHARDED} {MOE} {DEEPSEEK} {RECOMPUTE} --reuse-fp32-param --reset-attention-mask"),
+    "chunked-loss": (1, f"{SHARDED} {QWEN} --loss-compute-mode chunk --loss-chunk-size 32"),
     "legacy": (1, "--use-legacy-models --ckpt-format torch"),
     "legacy-llama": (1, f"--use-legacy-models --ckpt-format torch {LLAMA}"),
 }

@@ -73,3 +73,17 @@ def test_saved_tensors_keep_their_identity_attributes_and_gradients():
     x = torch.randn(4, 8)
     profile = nbpkg.profile(nn.Sequential(Layer(8, 8), Layer(8, 8)), x, repeats=1)
     assert profile.table.activation_bytes.sum() == 5 * x.nbytes  # the input, and two tensors of each layer
+
+
+class WithInnerGradient(nn.Linear):
+    def forward(self, x):
+        slope = torch.func.grad(lambda y: torch.func.grad(torch.sin)(y.sum()))(x.detach())
+        return super().forward(slope).exp()
+
+
+def test_torch_func_runs_though_it_refuses_saved_tensor_hooks():
+    x = torch.randn(4, 8)
+    profile = nbpkg.profile(WithInnerGradient(8, 8), x, repeats=1)
+    assert (
+        profile.table.activation_bytes.sum() == x[0, 0].nbytes + x.nbytes
+    )  # the slope is one number, expanded
