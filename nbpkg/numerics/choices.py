@@ -22,7 +22,7 @@ Tie = Callable[[str], float]  # for a module, the relative difference that round
 
 _LAYERS = ("attention", "rnn", "lstm", "gru")  # torch calls these random for their dropout, which is off
 _COPIES = ("_to_copy", "clone", "copy_")  # a run in another dtype, or on another device, has other ones
-_PICKS = ("topk", "sort", "max", "min", "argmax", "argmin")
+_PICKS = ("topk", "sort", "max", "min", "argmax", "argmin", "cummax", "cummin", "kthvalue", "median")
 
 
 class Draws(TorchDispatchMode):

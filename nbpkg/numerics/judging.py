@@ -17,6 +17,7 @@ from nbpkg.runtime.dtypes import dtype_name
 
 _WRONG = "it errs by more than the dtype allows"
 _DIFFERS = "it differs from the recording by more than the two dtypes explain"
+_FEWEST_FOR_A_FACTOR = 8  # elements; in fewer, noise can look like one
 _FLOAT64_DUST = 1e-10  # what is left, at most, of a sum that is zero on paper
 
 
@@ -182,10 +183,21 @@ class _Rule:
         """torch's own kernels add up a bias's gradient in the dtype, and so round each partial sum."""
         if (place.module, place.tensor) not in self.recording.row_sums:
             return 0.0
-        size, allowed = self.reference.exact[place].size, 0.0
+        size, allowed, factor = self.reference.exact[place].size, 0.0, self._factor(place)
         for value in self._incoming[place.module]:
             if value.ndim and value.numel():
                 rows = real(value).double().nan_to_num(0, 0, 0).flatten(0, -2 if value.ndim > 1 else 0)
-                partial_sums = max(size * math.sqrt(len(rows)), float(rows.cumsum(0).norm()))
-                allowed = max(allowed, 2 * rounding * partial_sums)
+                # Those roundings are noise, except that a sum of addends of one sign stops growing.
+                may_stall = 2 * rows.sum(0).norm() > rows.abs().sum(0).norm()
+                if factor is None or (factor < 1 and may_stall):
+                    partial_sums = max(size * math.sqrt(len(rows)), float(rows.cumsum(0).norm()))
+                    allowed = max(allowed, 2 * rounding * partial_sums)
         return allowed
+
+    def _factor(self, place: Place) -> float | None:
+        """Returns by what factor a parameter's gradient is off, if that is nearly all of its error."""
+        exact, got = self.reference.exact[place].sketch, self.recording.values.get(place)
+        if got is None or len(exact) < _FEWEST_FOR_A_FACTOR:
+            return None
+        factor = float(got @ exact / (exact @ exact))
+        return factor if 4 * (got - factor * exact).norm() < (got - exact).norm() else None

@@ -14,6 +14,7 @@ from tests.kernels.models.other_forms import Applying
 npu = torch.ops.npu
 kernel("npu_mystery(Tensor self) -> Tensor")(torch.cos)
 X = torch.randn(4, 3, 10, 10, generator=torch.Generator().manual_seed(0))
+NOISE = torch.randn(4, 8, 8, 8, generator=torch.Generator().manual_seed(2))
 WEIGHT = torch.randn(8, 8, generator=torch.Generator().manual_seed(1))
 
 
@@ -120,6 +121,51 @@ def test_a_formula_of_the_devices_own_is_judged_though_each_of_its_operators_is_
         assert swept(around(nn.Tanh())).failures[["operator", "direction"]].to_numpy().tolist() == [
             ["tanh", "backward"]
         ]
+
+
+@pytest.mark.parametrize("part", [..., (slice(None), slice(2, None))], ids=["whole", "view"])
+def test_so_is_its_formula_for_an_operator_that_works_in_place(part):
+    factor = 1
+
+    def forward(ctx, x):
+        with torch._C._AutoDispatchBelowAutograd():
+            x.sigmoid_()
+        ctx.mark_dirty(x)
+        ctx.y = x.detach().clone()
+        return x
+
+    derivative = simulator.registry._hidden_function(
+        "Sigmoid", forward, lambda ctx, g: g * ctx.y * (1 - ctx.y) * factor
+    )
+    model = around(lambda x: (x * 1)[part].sigmoid_())
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("sigmoid_", derivative, "AutogradPrivateUse1")
+        assert swept(model).ok
+        factor = 0.95
+        assert swept(model).failures.operator.tolist() == ["aten.sigmoid_.default"]
+
+
+def test_writing_to_a_view_does_not_hang():
+    assert swept(around(nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True)))).ok
+
+
+@pytest.mark.parametrize("factor", [0.95, 1.05])
+@pytest.mark.parametrize(
+    "layer", [lambda: nn.BatchNorm2d(8), lambda: nn.LayerNorm(8), lambda: nn.GroupNorm(2, 8)]
+)
+def test_a_norms_parameters_get_no_allowance_for_a_wrong_factor(spoil, layer, factor):
+    def run():
+        return nbpkg.precision(
+            around(layer()), X, loss=lambda y: (y * NOISE.to(y)).sum(), dtype="bfloat16", device="npu"
+        )
+
+    assert run().ok
+    for name in ("batch", "layer", "group"):
+        spoil(
+            f"aten.native_{name}_norm_backward.default",
+            lambda each: each * factor if each.ndim == 1 else each,
+        )
+    assert run().first_failure[["module", "direction"]].tolist() == ["1", "backward"]
 
 
 def test_outputs_that_were_not_asked_for_are_not_judged(spoil):

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from nbpkg.kernels.checking.arguments import Arguments, is_inexact
 from nbpkg.kernels.checking.drawing import laid_out_like
 from nbpkg.kernels.checking.operations import FRESH, is_view, mapped, name_of, tensors_in, written_by
+from nbpkg.kernels.models.backwards import Backwards, Forward
 from nbpkg.kernels.models.call import RANDOM, Call, Identity, described, shapes_of
 from nbpkg.kernels.models.modules import ModuleTracker
 from nbpkg.kernels.models.outputs import OutputTracker, storages_in
@@ -45,21 +45,6 @@ _FRAMEWORKS = (
     "deepspeed.",
     "nbpkg.stepping",
 )  # whose Functions move data, or recompute
-_FORWARD, _BACKWARD = "nbpkg forward", "nbpkg backward"  # keys of an autograd node's metadata
-
-
-@dataclass
-class _Forward:
-    """The call that made an autograd node."""
-
-    call: Call
-    identity: Identity
-    wanted: tuple[int, ...]  # its tensors that get a gradient
-    has_own_backward: bool  # one that is not torch's, or a reference for it
-
-    @property
-    def is_judged_whole(self) -> bool:
-        return self.has_own_backward or self.call.keeps_outputs
 
 
 class Collector(Meter, OperatorMode):
@@ -77,12 +62,13 @@ class Collector(Meter, OperatorMode):
         self.error: Exception | None = None  # the last that a call raised
         self.raised_in: Call | None = None
         self._model, self._device, self._has_reference = model, device, has_reference
-        self._modules, self._outputs = ModuleTracker(), OutputTracker()
+        self._modules, self._outputs, self._backwards = (
+            ModuleTracker(),
+            OutputTracker(),
+            Backwards(self.calls),
+        )
         self._forward_operators: set[Any] = set()  # a checkpoint runs these in backward too
-        self._derivatives: set[Any] = (
-            set()
-        )  # autograd Functions that are a device's for one of torch's operators
-        self._last: tuple[_Forward, Any, bool] | None = None  # a call, its result, and if gradients were on
+        self._derivatives: set[Any] = set()  # Functions that a device registered for torch's operators
         self._written = weakref.WeakSet[torch.UntypedStorage]()
         self._blank = weakref.WeakSet[torch.UntypedStorage]()
 
@@ -99,7 +85,6 @@ class Collector(Meter, OperatorMode):
             self,
         ):
             yield
-        self._last = None
 
     def _module(self, path: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._modules.inside(path):
@@ -109,7 +94,7 @@ class Collector(Meter, OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self._link_last_call()
+        self._backwards.link_operators()
         if is_higher_order(func):
             self._keep(func.name(), (), {}, "it is made of other code, which is not followed")
             return func(*args, **kwargs)
@@ -138,21 +123,18 @@ class Collector(Meter, OperatorMode):
         if forward:
             outputs = result[0] if forward.call.operator == ATTENTION else result
             self._note_outputs(forward.call, outputs, (args, kwargs))
-            self._last = (forward, outputs, torch.is_grad_enabled()) if forward.wanted else None
+            self._backwards.note_operator(forward, outputs, written)
         return result
 
-    def _keep_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> _Forward:
+    def _keep_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Forward:
         operator, used = str(func), public_outputs(func)
         if private.current_node() is None:
             self._forward_operators.add(func)
-        elif (
-            func not in self._forward_operators
-        ):  # all its outputs are gradients, unless it is told otherwise
+        elif func not in self._forward_operators:
+            # All its outputs are gradients, unless it is told otherwise.
             mask = private.by_name(func, args, kwargs).get("output_mask", [True] * len(func._schema.returns))
             used = {number for number, is_wanted in enumerate(mask) if is_wanted}
-        if (
-            "_scaled_dot_product_" in operator and "backward" not in operator
-        ):  # each device has its own kernels
+        if "_scaled_dot_product_" in operator and "backward" not in operator:  # each device has its own
             operator, (args, kwargs) = ATTENTION, _as_attention(func, args, kwargs)
             is_random = kwargs["dropout_p"] > 0
         else:
@@ -169,55 +151,16 @@ class Collector(Meter, OperatorMode):
         )
         return forward
 
-    def _link_last_call(self) -> None:
-        """Autograd attaches its node to a result only after the operator has returned, so this comes a call late."""
-        if self._last:
-            (forward, result, had_gradients), self._last = self._last, None
-            for node in _nodes_of(result):
-                # `register_autograd` runs its operator inside a Function, and so with gradients off.
-                if had_gradients or node.name().startswith("GeneratedBackward"):
-                    self._link(node, forward)
-
-    def _link(self, node: Any, forward: _Forward) -> None:
-        def before_backward(_: Any) -> None:
-            if forward.is_judged_whole:
-                self._backward_of(private.current_node())
-
-        if _FORWARD not in node.metadata:
-            node.metadata[_FORWARD] = forward
-            node.register_prehook(before_backward)
-
-    def _backward_of(self, node: Any) -> Call:
-        """Returns the call that stands for a node's backward as a whole, and counts each node once."""
-        if _BACKWARD not in node.metadata:
-            forward = node.metadata[_FORWARD]
-            operator, shapes, arguments, _ = forward.identity
-            identity = (
-                operator,
-                shapes,
-                f"{arguments}; gradients of tensors {list(forward.wanted)}",
-                "backward",
-            )
-            first = replace(
-                forward.call, direction="backward", differentiated=forward.wanted, inner={}, count=0
-            )
-            node.metadata[_BACKWARD] = self.calls.setdefault(identity, first)
-            node.metadata[_BACKWARD].count += 1
-        return node.metadata[_BACKWARD]
-
     def _covering(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
-        """Returns the backward that judges this call along with its forward, unless it can be judged alone."""
-        node: Any = private.current_node()
-        if node is None or _FORWARD not in node.metadata or func in self._forward_operators:
+        """Returns the backward that judges this call along with its forward, if one does."""
+        if (
+            func in self._forward_operators
+            or func.namespace in _COLLECTIVES
+            or self._has_reference(str(func))
+        ):
             return None
-        if func.namespace in _COLLECTIVES or self._has_reference(str(func)):
-            return None
-        may_read_what_was_kept = func.namespace != "aten" or "backward" in str(func)
-        is_covered = may_read_what_was_kept and node.metadata[_FORWARD].is_judged_whole
-        if not is_covered and private.has_any_kernel(func.name(), "CPU"):
-            return None
-        whole = self._backward_of(node)
-        if "_scaled_dot_product_" not in str(func):
+        whole = self._backwards.covering(func)
+        if whole and "_scaled_dot_product_" not in str(func):
             self._keep(str(func), args, kwargs, among=whole.inner)
         return whole
 
@@ -238,7 +181,7 @@ class Collector(Meter, OperatorMode):
         kwargs: dict[str, Any],
         why_not: str = "",
         among: dict[Identity, Call] | None = None,
-    ) -> _Forward:
+    ) -> Forward:
         """Counts a call, and copies its arguments if it is the first of its kind."""
         calls, (module, direction) = self.calls if among is None else among, self._modules.current()
         values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
@@ -253,7 +196,7 @@ class Collector(Meter, OperatorMode):
                 kept = mapped(Tensor, _blank_like if why_not else _on_the_host, values)
             calls[identity] = Call(operator, module, direction, Arguments(kept), not_judged=why_not)
         wanted = tuple(place for place, each in enumerate(tensors_in(values)) if each.requires_grad)
-        return _Forward(calls[identity], identity, wanted, has_own_backward=True)
+        return Forward(calls[identity], identity, wanted)
 
     def _note_outputs(self, call: Call, result: Any, arguments: Any) -> None:
         self._outputs.note_made(call, result, arguments)
@@ -264,13 +207,11 @@ class Collector(Meter, OperatorMode):
 
     def _function(self, function: Any, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an autograd Function, which is one operator to its author, whatever it calls."""
-        self._link_last_call()
+        self._backwards.link_operators()
         outer = self._outputs.running if private.current_node() is None else None
         if function.__module__.startswith(_FRAMEWORKS) or (function in self._derivatives and not outer):
             return apply(*args, **kwargs)
-        if outer and not isinstance(
-            outer[0], private.Operator
-        ):  # what torch's own function promises is judged
+        if outer and not isinstance(outer[0], private.Operator):  # torch's function is what is promised
             self._derivatives.add(function)
             forward = self._keep(outer[0].__name__, *outer[1:])
             forward.call.function = outer[0]
@@ -294,8 +235,7 @@ class Collector(Meter, OperatorMode):
         if not self._has_reference(call.operator):
             call.not_judged = call.not_judged or why_not
         self._note_outputs(call, result, (args, kwargs))
-        for node in _nodes_of(result) if torch.is_grad_enabled() and forward.wanted else ():
-            self._link(node, forward)
+        self._backwards.note_function(forward, result)
         return result
 
     def _look_for_unseen_work(self, operands: list[Tensor]) -> None:
@@ -308,10 +248,6 @@ class Collector(Meter, OperatorMode):
 
 def _gives_tensors(func: Any) -> bool:
     return func._schema.is_mutable or any("Tensor" in str(each.type) for each in func._schema.returns)
-
-
-def _nodes_of(result: Any) -> list[Any]:
-    return [each.grad_fn for each in tensors_in(result) if each.grad_fn is not None]
 
 
 def _is_plain(value: Any) -> bool:

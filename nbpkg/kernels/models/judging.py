@@ -37,6 +37,8 @@ _SUMS_IN_HALVES = re.compile(
 )
 # Their backward is judged given the mask that their forward draws. Each takes its input, and then the rate.
 _DROPOUTS = ("aten.native_dropout.default", "npu._npu_dropout.default", "npu._dropout_with_byte_mask.default")
+# The outputs that hold vectors of either sign, each with the dimension along which they lie.
+_SIGNED_VECTORS = {"aten._linalg_svd.default": {0: -2, 2: -1}, "aten._linalg_eigh.default": {1: -2}}
 # The output of indices of each operator that chooses along a dimension, where a tie may go either way.
 _CHOOSERS = {
     "topk": 1,
@@ -115,6 +117,8 @@ class Calls:
             reference, tested = (
                 partial(_in_order, call.named()["dim"], each) for each in (reference, tested)
             )
+        if vectors := _SIGNED_VECTORS.get(call.operator):
+            reference, tested = (partial(_with_fixed_signs, vectors, each) for each in (reference, tested))
         kernel = Kernel(
             call.operator,
             inputs=lambda: dict(call.arguments.values),
@@ -241,6 +245,15 @@ def _in_order(dim: int, topk: Function, /, *args: Any, **kwargs: Any) -> tuple[T
     values, indices = topk(*args, **kwargs)
     order = values.argsort(dim=dim, stable=True)
     return values.gather(dim, order), indices.gather(dim, order)
+
+
+def _with_fixed_signs(vectors: dict[int, int], operator: Function, /, *args: Any, **kwargs: Any) -> list[Any]:
+    outputs = operator(*args, **kwargs)
+    for number, each in enumerate(outputs):
+        if number in vectors and each is not None and each.numel():
+            largest = each.gather(vectors[number], each.abs().argmax(vectors[number], keepdim=True))
+            outputs[number] = each / largest.sgn()
+    return outputs
 
 
 def _overwritten(call: Call) -> list[int | str]:

@@ -70,9 +70,22 @@ def test_long_sums_in_half_precision_excuse_no_wrong_gradient_of_a_norm(gradient
     def spoil(gradients, *_):
         gradients[gradient].mul_(0.95)
 
+    model = around(nn.LayerNorm(10))
     with Spoiling(aten.native_layer_norm_backward.default, spoil, torch.bfloat16):
-        failures = swept(around(nn.LayerNorm(10)), dtype="bfloat16").failures
+        failures = swept(model, dtype="bfloat16").failures
     assert failures.operator.tolist() == ["aten.native_layer_norm.default"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.linalg.svdvals,
+        lambda x: torch.matmul(*torch.linalg.svd(x)[::2]),
+        lambda x: torch.linalg.eigh(x + x.mT)[1].square(),
+    ],
+)
+def test_a_singular_vector_may_have_either_sign(function):
+    assert swept(nn.Sequential(nn.Linear(12, 12), Applying(function))).failures.empty
 
 
 def test_a_pooling_that_sends_its_gradient_to_no_maximum_fails():
