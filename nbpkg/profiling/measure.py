@@ -30,7 +30,8 @@ _AMONG_STRANGERS = 5  # where a clock must not decide
 def measure(step: Step, blocks: Blocks, spans: list[Span], proof_ms: Times, repeats: int | None) -> Measured:
     """Returns the rows of one point. The proof has warmed the model up, and given `spans` and `proof_ms`."""
     owners = {name: part.block for part in blocks.parts for name in part.parameters}
-    peak = peak_of(spans) if blocks.in_place else _peak(step, updating=False)
+    # Pipeline stages are cut in different ways, and must still take the same steps.
+    peak = peak_of(spans) if all(ranks.gather(blocks.in_place)) else _peak(step, updating=False)
     chained, uncut = _times(step, blocks, repeats)
     totals = TotalsRow(
         step_ms=median(uncut),

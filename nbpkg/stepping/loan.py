@@ -190,6 +190,8 @@ def _as_in_training(loan: Loan, dtype: torch.dtype | None, whole: bool) -> None:
         loan.left_out.append(
             "Only this rank's pipeline chunks ran, each on the last one's output or on noise."
         )
+    elif any(vars(module).get("post_process") is False for module in wrappers.nesting(model).values()):
+        loan.left_out.append("One micro-batch ran. A pipeline's first stage holds several at once.")
     if any(getattr(tensor, "_post_accumulate_grad_hooks", None) for tensor in loan.originals.values()):
         loan.left_out.append("Hooks that run once a gradient is accumulated were not run.")
     if whole:
@@ -208,7 +210,7 @@ def _make_plain(loan: Loan, dtype: torch.dtype | None) -> None:
     for parameter in loan.model.parameters():
         if id(parameter) in loan.originals:
             vars(parameter).pop("main_grad", None)
-    settings = map(vars, reach(loan.roots).objects)  # of layers, their config, and the command line
+    settings = [each.__dict__ for each in reach(loan.roots).objects]  # layers, configs and flags
     fusing = [(each, key) for each in settings for key in _FUSIONS if each.get(key)]
     for each, key in fusing:
         each[key] = False

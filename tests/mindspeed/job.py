@@ -109,6 +109,6 @@ def build():
             partial(forward_step, pause), data, model, optimizer, scheduler, config
         )
         assert not skipped
-        return float(losses["lm loss"]) if losses else None  # only the last pipeline stage has one
+        return float(losses["lm loss"])
 
     return Training(model, optimizer, next_inputs(), step, is_split=args.tensor_model_parallel_size > 1)

@@ -107,6 +107,24 @@ def virtual_pipeline_chunks_are_profiled_together():
     assert all(chunk.module.module.decoder.input_tensor is None for chunk in chunks)
 
 
+def a_first_and_a_last_stage_take_the_same_steps():
+    """The first is cut by adapters, and the last one's blocks are discovered."""
+    regroup(pp=2)
+    config = TransformerConfig(
+        num_layers=4, hidden_size=32, num_attention_heads=4, use_cpu_initialization=True,
+        pipeline_dtype=torch.float32, pipeline_model_parallel_size=2,
+    )  # fmt: skip
+    ends = {"pre_process": distributed.get_rank() == 0, "post_process": distributed.get_rank() == 1}
+    with standing_in_for_cuda(CPU), optimizing_on(CPU):
+        stage = GPTModel(config, get_gpt_layer_local_spec(), 64, 8, **ends)
+        stage = DistributedDataParallel(config, DistributedDataParallelConfig(), stage)
+    tokens = torch.randint(64, (2, 8))
+    inputs = {"input_ids": tokens, "position_ids": tokens % 8, "attention_mask": None, "labels": tokens}
+    profile = nbpkg.profile([stage], inputs, repeats=1)
+    assert profile.table.params.sum() == sum(each.numel() for each in stage.parameters())
+    assert profile.totals.proof[0] == "bit for bit" and "pipeline" in repr(profile)
+
+
 OVERLAPPED = {"overlap_grad_reduce": True}
 SHARDED = {"use_distributed_optimizer": True}
 CHECKS = {
@@ -115,6 +133,7 @@ CHECKS = {
     "overlapped gathering": partial(unharmed, **SHARDED, **OVERLAPPED, overlap_param_gather=True),
     "tensor parallel": partial(unharmed, tp=2),
     "training peak": the_training_peak_is_the_allocators,
+    "stages": a_first_and_a_last_stage_take_the_same_steps,
     "chunks": virtual_pipeline_chunks_are_profiled_together,
 }
 
