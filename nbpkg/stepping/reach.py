@@ -123,7 +123,10 @@ def is_composite(tensor: torch.Tensor) -> bool:
 def _is_followed_to_its_end(value: Any) -> bool:
     if isinstance(value, nn.Module | torch.optim.Optimizer):
         return True
-    return type(value).__module__.startswith(_WRAPPERS) and _has_attributes(value)
+    # MindSpeed gives each config a subclass that it makes at run time.
+    return any(str(cls.__module__).startswith(_WRAPPERS) for cls in type(value).__mro__) and _has_attributes(
+        value
+    )
 
 
 def _is_helper(value: Any) -> bool:

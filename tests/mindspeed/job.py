@@ -18,6 +18,7 @@ from tests.mindspeed import shims
 from tests.stepping.training import Training
 
 DOCUMENT_ENDS = [[20, 45], [9, 50]]  # where the packed rows are divided
+_EARLIER_MASKS = []  # freeing one would lower the next job's count of allocated bytes
 
 
 def start(flags, store):
@@ -83,6 +84,10 @@ def build():
 
     args = pretrain_gpt.get_args()
     initialize._set_random_seed(args.seed)
+    for name, module in list(sys.modules.items()):  # so that each job allocates its own, where a test sees it
+        if name.startswith("mindspeed") and "_GLOBAL_ATTN_MASK" in vars(module):
+            _EARLIER_MASKS.append(module._GLOBAL_ATTN_MASK)
+            module._GLOBAL_ATTN_MASK = None
     model, optimizer, scheduler = training.setup_model_and_optimizer(
         pretrain_gpt.model_provider, pretrain_gpt.ModelType.encoder_or_decoder
     )

@@ -6,6 +6,7 @@
 import sys
 import warnings
 from argparse import Namespace
+from dataclasses import make_dataclass
 from functools import partial
 from types import ModuleType
 
@@ -177,6 +178,7 @@ def test_extra_steps_stay_out_of_the_logged_mtp_loss(monkeypatch):
 def test_fusion_that_is_read_from_the_flags_or_the_config_is_off_without_main_grad(monkeypatch):
     chunks, inputs, _ = nbpkg.example("megatron-gpt", wrapped=True, **SMALL)
     args, config, seen = Namespace(gradient_accumulation_fusion=True), chunks[0].config, set()
+    config.__class__ = make_dataclass("TransformerConfig", [], bases=(type(config),))
     config.gemm_gradient_accumulation_fusion = True
     flags = module_of(monkeypatch, "megatron.training.global_vars", get_args=lambda: args)
 
