@@ -116,4 +116,11 @@ def build():
         assert not skipped
         return float(losses["lm loss"])
 
-    return Training(model, optimizer, next_inputs(), step, is_split=args.tensor_model_parallel_size > 1)
+    return Training(
+        model,
+        optimizer,
+        next_inputs(),
+        step,
+        is_split=args.tensor_model_parallel_size > 1,
+        has_reference=nbpkg.choose_device().type == "cpu" and not args.moe_grouped_gemm,
+    )

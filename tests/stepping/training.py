@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -32,6 +32,7 @@ class Training:
     step: Any
     options: dict = field(default_factory=dict)
     is_split: bool = False  # its layers are split over ranks, which `precision` refuses
+    has_reference: bool = True  # False if it has operators that do not run in float64 on the CPU
 
 
 def plain_loop(model, optimizer, inputs, loss_of, backward=torch.Tensor.backward, **options):
@@ -99,7 +100,8 @@ def interfere(training):
     loss = options.get("loss")
     profile = nbpkg.profile(model, inputs, optimizer=training.optimizer, repeats=1, **options)
     assert profile.totals.status.tolist() == ["ok"] and profile.table.backward_ms.sum() > 0
-    with pytest.raises(nbpkg.Error, match="split over ranks") if training.is_split else nullcontext():
+    outcome = nullcontext() if training.has_reference else suppress(nbpkg.Error)
+    with pytest.raises(nbpkg.Error, match="split over ranks") if training.is_split else outcome:
         assert nbpkg.precision(model, inputs, **options).failures.empty
     assert len(nbpkg.extract(model, inputs, loss=loss)) > 1
     with breaking(model, "forward", KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
