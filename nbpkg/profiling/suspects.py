@@ -36,7 +36,7 @@ _FREE_ON_ASCEND = re.compile(
       | (clipped_)?swiglu | geglu | (fast_)?gelu | gelu_mul | silu | mish
       | dropout(_do_mask|_gen_mask|_with_byte_mask|_with_add_softmax)? | scaled_masked_softmax
       | cross_entropy_loss | softmax_cross_entropy_with_logits | binary_cross_entropy_with_logits
-      | kl_div | l1_loss | ring_attention_update
+      | kl_div(_target)? | l1_loss | ring_attention_update
       | moe_token_(un)?permute(_with_routing_map)? | moe_(init|finalize)_routing | moe_gating_top_k(_softmax)?
       | moe_compute_expert_tokens
       | dtype_cast | format_cast | (unsafe_)?empty_with_format | get_npu_format | get_storage_size

@@ -117,7 +117,10 @@ def borrowed(
         stand_ins |= _stand_ins(model, device, dtype, whole)
         loan.originals = {id(stand_ins[id(t)]): t for t in found.tensors if id(t) in stand_ins}
         moved = [t for t in loan.originals.values() if memory_of(t) != memory_of(stand_ins[id(t)])]
-        if moved and optimizer is not None:
+        has_moved_weights = any(
+            t.requires_grad for t in moved
+        )  # Megatron moves its rotary table only at first use
+        if has_moved_weights and optimizer is not None:
             update.check_movable(optimizer)
         untouched = {id(tensor) for tensor in moved}
         keepers = [Values([t for t in found.tensors if id(t) not in untouched], keep_weights)]
@@ -134,7 +137,7 @@ def borrowed(
         loan.left_out += wrappers.bypass_data_parallelism(everything)
         _as_in_training(loan, dtype, whole)
         if optimizer is not None:
-            update.prepare(optimizer, bool(moved))
+            update.prepare(optimizer, has_moved_weights)
 
         lent = reach(roots)
         loan.leaves = [tensor for tensor in lent.tensors if tensor.is_leaf and tensor.requires_grad]

@@ -20,6 +20,7 @@ from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.checking.sample import Sample
 from nbpkg.kernels.columns import HALF_SUMS, NOT_JUDGED, ZEROS_FILLED
 from nbpkg.kernels.export import importable_name
+from nbpkg.kernels.golden.keys import digest
 from nbpkg.kernels.models.call import RANDOM, Call, is_all_zeros
 from nbpkg.kernels.models.collecting import ATTENTION
 from nbpkg.kernels.models.references import BUILT_IN, plain_attention
@@ -64,7 +65,8 @@ class CallChecker(Checker):
     def sample(self, case: Case) -> Sample:
         call = self.call
         assert call
-        seed_everything(self.seed, CPU)
+        # With the plain seed, a gradient could equal an input that the user drew, and cancel in a norm's backward.
+        seed_everything(int(digest([self.seed, call.operator])[:15], 16), CPU)
         tensors = [laid_out_like(self._values_of(each), each, CPU) for each in call.arguments.tensors]
         arguments = Arguments(_on(self.device, call.arguments.holding(tensors).values))
         outputs = _only(self.used_outputs or [], lambda: call.outputs)

@@ -131,6 +131,9 @@ BUILT_IN: dict[str, Function] = {
     "aten.cudnn_batch_norm.default": _batch_norm,
     "aten._softmax.default": partial(_softmax, torch.softmax),
     "aten._log_softmax.default": partial(_softmax, torch.log_softmax),
+    "aten.histc.default": lambda x, *options: (
+        x.double().histc(*options).to(x.dtype)
+    ),  # a card's takes integers
     "npu._npu_dtype_cast.default": Tensor.to,
     "npu.npu_gelu.default": torch.nn.functional.gelu,
     "npu.npu_rms_norm.default": _rms_norm,

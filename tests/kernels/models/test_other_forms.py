@@ -88,6 +88,13 @@ def test_a_singular_vector_may_have_either_sign(function):
     assert swept(nn.Sequential(nn.Linear(12, 12), Applying(function))).failures.empty
 
 
+def test_the_gradient_is_not_the_users_own_draw():
+    torch.manual_seed(0)
+    model, x = nn.BatchNorm1d(3), torch.randn(4, 3, 5, requires_grad=True)
+    with Spoiling(aten.native_batch_norm_backward.default, lambda gradients, *_: gradients[0].mul_(1.05)):
+        assert len(nbpkg.sweep_model(model, x, loss=loss, progress=False).failures) == 1
+
+
 def test_a_pooling_that_sends_its_gradient_to_no_maximum_fails():
     layer, forward, backward, *_ = FORMS["max pooling takes the last of equals"]
     with OtherForm(forward, backward, lambda out, *_: (out[0], out[1].roll(1, 1)), lambda named: {}):
