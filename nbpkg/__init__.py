@@ -14,6 +14,8 @@ _hide_unusable_torch_npu()
 _HOMES = {
     "Error": "errors",
     "Unsupported": "errors",
+    "Verdict": "results.verdict",
+    "Finding": "results.verdict",
     "Profile": "profiling.result",
     "Precision": "numerics.result",
     "Sweep": "kernels.result",

@@ -36,5 +36,7 @@ from nbpkg.planning.result import Plan as Plan
 from nbpkg.profiling.profile import profile as profile
 from nbpkg.profiling.result import Profile as Profile
 from nbpkg.reporting.report import report as report
+from nbpkg.results.verdict import Finding as Finding
+from nbpkg.results.verdict import Verdict as Verdict
 from nbpkg.runtime.devices import choose_device as choose_device
 from nbpkg.version import __version__ as __version__

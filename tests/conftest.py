@@ -1,10 +1,13 @@
 import gc
 import os
+import re
 import shutil
 
 import matplotlib
 import pytest
 from hypothesis import settings
+
+import nbpkg
 
 matplotlib.use("agg")
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
@@ -51,3 +54,17 @@ def page():
         browser = playwright.chromium.launch(executable_path=chromium)
         yield browser.new_page(viewport={"width": 1200, "height": 1400})
         browser.close()
+
+
+@pytest.fixture(autouse=True)
+def every_verdict_reads_at_a_glance(monkeypatch):
+    """Holds each verdict that any test meets to the rules of its wording."""
+    made, finish = [], nbpkg.Verdict.__post_init__
+    monkeypatch.setattr(nbpkg.Verdict, "__post_init__", lambda self: (finish(self), made.append(self)))
+    yield
+    for verdict in made:
+        if any(each.code == "old" for each in verdict.findings):  # TRANSITIONAL
+            continue
+        assert len(verdict.headline.split()) <= 25 and verdict.headline.endswith("."), verdict
+        assert not re.search(r"\w\. +\w", verdict.headline), verdict
+        assert all(each.advice or each.level == "note" for each in verdict.findings), verdict

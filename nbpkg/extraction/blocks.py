@@ -10,6 +10,7 @@ from torch import nn
 
 from nbpkg.errors import Error, suggest
 from nbpkg.results import display
+from nbpkg.results.verdict import Finding, Verdict
 from nbpkg.stepping.batch import Batch
 from nbpkg.stepping.loan import running_on
 from nbpkg.stepping.step import Mark, Step
@@ -64,7 +65,7 @@ class Blocks(Mapping[str, Block], ABC):
     parts: list[Part]
     proof: str  # how closely the chain agrees with the model
     cold_ms: dict[Hashable, float]  # the very first step, by part and direction
-    caveats: list[str]  # sentences on what the proof does not cover
+    findings: list[Finding]  # on what the proof does not cover
     _blocks: Mapping[str, Block]
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
@@ -114,7 +115,7 @@ class Blocks(Mapping[str, Block], ABC):
         return f"{len(self)} blocks that reproduce the model: {', '.join(self)}"
 
     def _repr_html_(self) -> str:
-        proof = display.measured(f"{self.proof}, on {device_of(self._model)}")
+        proof = Finding("proof", "note", f"Checked on {device_of(self._model)}: {self.proof}.")
         sources = [display.folded(html.escape(name), block._repr_html_()) for name, block in self.items()]
-        verdict = f"{len(self)} blocks reproduce the model's loss and every gradient ({proof})."
-        return display.card(" ".join([verdict, *map(html.escape, self.caveats)]), True, sources)
+        headline = f"{len(self)} blocks reproduce the model's loss and every gradient."
+        return display.card(Verdict(headline, [proof, *self.findings]), sources)

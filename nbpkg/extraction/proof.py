@@ -11,6 +11,7 @@ from torch import nn
 
 from nbpkg.errors import Error, describe
 from nbpkg.extraction.blocks import Blocks
+from nbpkg.results.verdict import NO_BACKWARD, Finding
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import is_out_of_memory
 from nbpkg.runtime.meters import Meter, Stopwatch
@@ -71,19 +72,22 @@ def prove(blocks: Blocks, step: Step, meter: Meter) -> None:
         if wrong:
             raise _refusal(cause or _blame(wrong, real, chained, blocks))
     _check_calls(real, chained)
-    blocks.caveats = [*_about_the_loss(step, real), *step.loan.left_out]
+    blocks.findings = [*_about_the_loss(step, real), *step.loan.findings]
     blocks.forget()
 
 
-def _about_the_loss(step: Step, real: _Outcome) -> Iterator[str]:
+def _about_the_loss(step: Step, real: _Outcome) -> Iterator[Finding]:
     if step.objective.name != OWN_LOSS:
-        yield f"The loss is {step.objective.name}."
+        yield Finding("loss", "note", f"The loss is {step.objective.name}.")
     parameters = [name for name, tensor in step.trained.items() if isinstance(tensor, nn.Parameter)]
     missed = [name for name in parameters if name not in real.values]
     if len(real.values) == 1:
-        yield "Nothing takes a gradient, so there was no backward."
+        yield NO_BACKWARD
     elif missed:
-        yield f"{len(missed)} of {len(parameters)} trainable parameters got no gradient, such as {missed[0]}."
+        text = (
+            f"{len(missed)} of {len(parameters)} trainable parameters got no gradient, such as {missed[0]}."
+        )
+        yield Finding("no_gradient", "warning", text, "If they should train, check the loss and the batch.")
 
 
 def _refusal(cause: str) -> Error:

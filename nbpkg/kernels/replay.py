@@ -18,11 +18,19 @@ from nbpkg.kernels.record import Function, Kernel
 from nbpkg.kernels.request import BUILT_IN, SweepRequest
 from nbpkg.results import display
 from nbpkg.results.grid import cell
+from nbpkg.results.verdict import Finding, Level, Verdict
 
 if TYPE_CHECKING:
     from nbpkg.kernels.result import SweepMeta
 
 _MAX_TRIES, _MAX_SECONDS = 300, 20
+_OUTCOMES: dict[str, tuple[str, Level, str]] = {
+    "pass": ("This case passes.", "note", ""),
+    "fail": ("This case fails.", "fail", "Its arguments are in `.inputs`."),
+    "error": ("This case raises an error.", "fail", "Its arguments are in `.inputs`."),
+    "unsupported": ("This case is not supported.", "inconclusive", "Try another backend."),
+    "inconclusive": ("This case cannot be judged.", "inconclusive", "Try more elements, or float32."),
+}
 
 
 @dataclass
@@ -60,9 +68,9 @@ class Replay:
         if self.smallest:
             smallest = escape(spelled(self.smallest))
             parts.append(display.paragraph(f"The smallest failing case found: {smallest}."))
-        status = escape(self.status.capitalize())
-        verdict = f"{status}: {display.measured(self.message)}" if self.message else f"{status}."
-        return display.card(verdict, self.status == "pass", parts)
+        headline, level, advice = _OUTCOMES[self.status]
+        findings = [Finding(self.status, level, f"{self.message}.", advice)] if self.message else []
+        return display.card(Verdict(headline, findings), parts)
 
 
 def spelled(case: Case) -> str:

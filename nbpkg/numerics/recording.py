@@ -126,7 +126,7 @@ def record(trial: Trial, recording: Recording, lead: Recording | None = None) ->
             if parameter.ndim == 1 or path in dtypes.indexing:
                 recording.row_sums.add((path, name))
     recording.never_called = _never_called(taps, dtypes)
-    recording.left_out = list(trial.loan.left_out)
+    recording.left_out = [each.text for each in trial.loan.findings]
     for known, modules in dtypes.deviations.items():
         if known.kind == DIFFERENT:
             recording.left_out.append(f"{listed(list(dict.fromkeys(modules)))}: {known.text} {known.remedy}")

@@ -174,7 +174,9 @@ class ProfileRequest:
                 memory, clock = memory_meter(self.device), Stopwatch(self.device)
                 blocks = proven_blocks(step, self.adapters, Meters(memory, clock))
                 meta["sources"] |= {name: block.source for name, block in blocks.items()}
-                meta["caveats"] = list(dict.fromkeys(meta["caveats"] + blocks.caveats))
+                meta["caveats"] = list(
+                    dict.fromkeys(meta["caveats"] + [each.text for each in blocks.findings])
+                )
                 operators = operator_rows(step, blocks) if self.operators else []
                 measured = measure(step, blocks, memory.spans, clock.ms, self.repeats)
                 return replace(measured, operators=operators)

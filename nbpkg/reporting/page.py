@@ -13,6 +13,7 @@ from nbformat import NotebookNode
 
 from nbpkg.reporting.formulas import MathParser, MathRenderer, latex_output
 from nbpkg.results.sharing import without_paths
+from nbpkg.results.verdict import MARKS
 
 _TEMPLATES = Path(__file__).with_name("template")
 _STATIC = (
@@ -34,9 +35,13 @@ class Headline:
 
     cell: str  # its id
     section: str  # the last heading above the cell
-    verdict: str
-    good: bool
+    text: str
+    status: str
     origin: str
+
+    @property
+    def mark(self) -> str:
+        return MARKS[self.status]
 
 
 @dataclass
@@ -87,9 +92,9 @@ def summarise(notebook: NotebookNode, name: str) -> Summary:
             if written := output.get("data", {}).get("text/markdown"):
                 section = _last_heading(written) or section
             if shown := output.get("metadata", {}).get("nbpkg"):
-                verdict = without_paths(shown["verdict"])
+                headline = without_paths(shown["headline"])
                 findings.append(
-                    Headline(cell.get("id", ""), section, verdict, shown["good"], shown["origin"])
+                    Headline(cell.get("id", ""), section, headline, shown["status"], shown["origin"])
                 )
     origins = list(dict.fromkeys(finding.origin for finding in findings))
     # Versions are added as packages load, so a later origin often holds all that an earlier one does.

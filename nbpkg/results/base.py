@@ -2,8 +2,8 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from html import escape
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
@@ -12,6 +12,7 @@ import pandas as pd
 from nbpkg.errors import Error
 from nbpkg.results import display, store
 from nbpkg.results.origin import Origin
+from nbpkg.results.verdict import Finding, Verdict
 from nbpkg.runtime.files import PathLike, as_path, write_text
 
 if TYPE_CHECKING:
@@ -20,6 +21,17 @@ if TYPE_CHECKING:
     from nbpkg.results.explorer import Explorer
 
 Kind = TypeVar("Kind", bound="Result")
+FINDING_COLUMNS = {field.name: "str" for field in fields(Finding)}
+NPU_UNUSABLE = Finding(
+    "npu_unusable",
+    "inconclusive",
+    "This ran on the CPU, because torch_npu is installed but no NPU can be used.",
+    'Run `nbpkg doctor` to see why. If you do mean the CPU, pass `device="cpu"` or set NBPKG_DEVICE=cpu.',
+)
+
+
+class NotOk(Error, AssertionError):
+    """An assertion, so that test runners count it as a failure and not as an error."""
 
 
 def typed_table(rows: Sequence[Mapping[str, Any]], axes: list[str], columns: dict[str, str]) -> pd.DataFrame:
@@ -36,10 +48,16 @@ class Result(ABC):
     _kind: ClassVar[str]  # its name in a saved file
     _columns: ClassVar[dict[str, dict[str, str]]]  # of each table, with their types, besides a grid's axes
     _compared: ClassVar[tuple[str, ...]]  # the columns that `compare` sets side by side
+    _headline_is_measured: ClassVar[bool] = (
+        False  # whether its words, and not just its figures, differ between runs
+    )
     meta: Origin
 
     def __init__(self, tables: dict[str, pd.DataFrame], meta: Mapping[str, Any]) -> None:
-        self._tables, self.meta = tables, cast(Origin, meta)
+        self._tables, self.meta = (
+            {"findings": typed_table([], [], FINDING_COLUMNS), **tables},
+            cast(Origin, meta),
+        )
 
     @classmethod
     def _open(cls: type[Kind], path: PathLike, saved: store.Saved | None = None) -> Kind:
@@ -71,17 +89,37 @@ class Result(ABC):
     def _keys(self) -> list[str]:
         """Returns the columns that say what a row is about."""
 
-    @abstractmethod
-    def _verdict(self) -> tuple[str, bool]:
-        """Returns a sentence of facts that are the same on every run, and whether it is good news."""
+    def _judge(self, findings: list[Finding]) -> Verdict:
+        """Returns the verdict, which includes these findings from the run itself."""
+        text, good = self._verdict()  # type: ignore[attr-defined]  # TRANSITIONAL: make this abstract
+        return Verdict(text, [Finding("old", "note" if good else "fail", "", ""), *findings])
 
     @abstractmethod
     def _details(self) -> list[str]:
         """Returns the HTML that follows the verdict."""
 
-    def _finding(self) -> str:
-        """Returns what a reader should take away, where that is measured and so has no place in the verdict."""
-        return ""
+    @property
+    def verdict(self) -> Verdict:
+        """The answer: its `status`, a `headline` and the `findings`."""
+        findings = [Finding(**row) for row in self._tables["findings"].to_dict("records")]
+        if self.meta.get("npu_unusable"):
+            findings.append(NPU_UNUSABLE)
+        return self._judge(findings)
+
+    @property
+    def ok(self) -> bool:
+        """Whether the verdict's status is "pass"."""
+        return self.verdict.status == "pass"
+
+    def assert_ok(self) -> None:
+        """Raises an AssertionError with the verdict, unless that is a pass."""
+        if not self.ok:
+            raise NotOk(repr(self))
+
+    def _add_findings(self, findings: Iterable[Finding]) -> None:
+        """Keeps what only the run itself could know, such as what it left out, with the result."""
+        rows = [*self._tables["findings"].to_dict("records"), *map(asdict, findings)]
+        self._tables["findings"] = typed_table(rows, [], FINDING_COLUMNS).drop_duplicates(ignore_index=True)
 
     def save(self, path: PathLike) -> Path:
         """Writes one JSON file, which `nbpkg.load` opens on any machine."""
@@ -127,21 +165,18 @@ class Result(ABC):
         return same_parts and all(table.equals(other._tables[name]) for name, table in self._tables.items())
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__} [{self.meta['device']}]: {self._verdict()[0]}"
+        return f"{type(self).__name__} [{self.meta['device']}]: {self.verdict}"
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        """Returns what a notebook shows, and as metadata what a report lists among its findings."""
-        verdict, good = self._verdict()
+        """Returns what a notebook shows, and as metadata what a report lists in its summary."""
+        verdict = self.verdict
         summary = {
-            "verdict": f"{verdict} {self._finding()}".strip(),
-            "good": good,
+            "headline": verdict.headline,
+            "status": verdict.status,
             "origin": display.origin(self.meta),
         }
-        return {"text/plain": verdict, "text/html": self._repr_html_()}, {"nbpkg": summary}
+        return {"text/plain": str(verdict), "text/html": self._repr_html_()}, {"nbpkg": summary}
 
     def _repr_html_(self) -> str:
-        verdict, good = self._verdict()
         origin = display.note(display.measured(display.origin(self.meta)))
-        return display.card(
-            f"{escape(verdict)} {display.measured(self._finding())}", good, [*self._details(), origin]
-        )
+        return display.card(self.verdict, [*self._details(), origin], self._headline_is_measured)

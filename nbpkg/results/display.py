@@ -3,6 +3,7 @@
 Whatever differs from run to run goes through `measured`, so that notebook tests can mask it, and it alone.
 """
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from html import escape
 from typing import Any
@@ -10,13 +11,19 @@ from typing import Any
 import pandas as pd
 
 from nbpkg.results.origin import Origin
+from nbpkg.results.verdict import LEVELS, MARKS, Verdict
 
 _STYLE = """
 .nbpkg {color: var(--jp-content-font-color1, #222); font-family: var(--jp-content-font-family, sans-serif)}
 .nbpkg {line-height: 1.45}
 .nbpkg .flags {user-select: all} .nbpkg.nbpkg .flags code {white-space: nowrap}
 .nbpkg .verdict {border-left: 4px solid #0072b2; background: #0072b218; padding: .5em .8em; margin: .3em 0}
-.nbpkg .verdict.bad {border-color: #d55e00; background: #d55e0020}
+.nbpkg .verdict.fail {border-color: #d55e00; background: #d55e0020}
+.nbpkg .verdict.inconclusive {border-color: #8e6bbf; background: #8e6bbf24}
+.nbpkg.nbpkg .verdict ul {margin: 0; padding-left: 1.2em} .nbpkg .verdict li {margin-top: .3em}
+.nbpkg .verdict {overflow-wrap: anywhere} .nbpkg .verdict details {margin-top: .3em; font-size: .9em}
+.nbpkg.nbpkg li.fail {list-style: "✗ "} .nbpkg.nbpkg li.inconclusive {list-style: "? "}
+.nbpkg.nbpkg li.warning {list-style: "! "} .nbpkg.nbpkg .verdict em code {font-style: normal}
 .nbpkg .note {color: var(--jp-content-font-color2, #555); font-size: .9em; margin: .4em 0}
 .nbpkg .scroll {overflow-x: auto}
 .nbpkg.nbpkg table {border-collapse: collapse; margin: .5em 0; table-layout: auto; font-size: 13px}
@@ -28,6 +35,7 @@ _STYLE = """
 .nbpkg summary {cursor: pointer; display: list-item}
 .nbpkg.nbpkg pre {margin: .4em 0; padding: .6em; background: #8881; overflow-x: auto; white-space: pre}
 """.replace("\n", "")
+_PERCENTAGE = re.compile(r"\d[\d.,e+-]*%")
 
 
 def measured(text: str) -> str:
@@ -42,9 +50,34 @@ def panel(html_parts: Iterable[str]) -> str:
     return f'<div class="nbpkg"><style>{_STYLE}</style>{"".join(html_parts)}</div>'
 
 
-def card(verdict_html: str, good: bool, html_parts: Iterable[str]) -> str:
-    sign, style = ("✓", "verdict") if good else ("✗", "verdict bad")
-    return panel([f'<div class="{style}"><b>{sign}</b> {verdict_html}</div>', *html_parts])
+def card(verdict: Verdict, html_parts: Iterable[str] = (), headline_is_measured: bool = False) -> str:
+    """Returns a verdict with its notes folded away, and then the parts.
+
+    Notebook tests compare the status, the headline but for its percentages, and the codes that decide the status.
+    """
+    headline = _with_code(verdict.headline)
+    headline = (
+        _masked(headline) if headline_is_measured else _PERCENTAGE.sub(lambda x: _masked(x[0]), headline)
+    )
+    items: dict[str, str] = dict.fromkeys(LEVELS, "")
+    for each in verdict.findings:
+        text = f"{_with_code(each.text)} <em>{_with_code(each.advice)}</em>"
+        text = _masked(text) if each.level in ("fail", "inconclusive") else text
+        items[each.level] += f'<li class="{each.level}" title="{escape(each.code)}">{text}</li>'
+    count = sum(each.level == "note" for each in verdict.findings)
+    notes = folded(plural(count, "note"), f"<ul>{items['note']}</ul>") if count else ""
+    findings = f"<ul>{items['fail']}{items['inconclusive']}</ul>" + _masked(
+        f"<ul>{items['warning']}</ul>{notes}"
+    )
+    answer = (
+        f'<div class="verdict {verdict.status}"><b>{MARKS[verdict.status]} {headline}</b>{findings}</div>'
+    )
+    return panel([answer, *html_parts])
+
+
+def _with_code(text: str) -> str:
+    """Returns text as HTML, with what stands between backticks set as code."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(" ".join(text.split())))
 
 
 def measured_table(frame: pd.DataFrame, **options: Any) -> str:

@@ -118,4 +118,4 @@ def _attempt(parts: Callable[[], list[str]]) -> str:
     try:
         return display.panel(parts())
     except Exception as error:
-        return display.card(escape(describe(error)), False, [])
+        return display.panel([f'<div class="verdict fail">{escape(describe(error))}</div>'])

@@ -1,6 +1,9 @@
 """Bringing a file that an earlier release saved up to today's format."""
 
+from dataclasses import astuple
 from typing import Any
+
+from nbpkg.results.verdict import COMPILED, Finding
 
 _BLOCK_COLUMNS = {"recompute_flops": "Int64", "uncounted": "str", "computed_in": "str"}
 
@@ -56,6 +59,45 @@ ADDED: dict[int, dict[str, dict[str, dict[str, str]]]] = {
 }
 
 
+# Before version 4, only the message of a sweep's row said what kind of case it was.
+_CODES_IN_MESSAGES = {
+    "empty": "the result has no elements",
+    "random": "not judged: it is random",
+    "collective": "not judged: it is a collective",
+    "not_judged": "not judged: ",
+    "half_sums": "only as exact as a sum in half precision",
+    "random_values": "with random values in place of",
+}
+
+
+def codes_in(message: str) -> list[str]:
+    """Returns the codes of a sweep's row that was saved without them."""
+    return [code for code, words in _CODES_IN_MESSAGES.items() if words in message]
+
+
+def _table(rows: list[tuple[Any, ...]], **dtypes: str) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "dtype": dtype, "values": [row[place] for row in rows]}
+        for place, (name, dtype) in enumerate(dtypes.items())
+    ]
+
+
+def _to_version_4(kind: str, meta: dict[str, Any], tables: dict[str, Any]) -> None:
+    """Turns sentences into findings and codes, so that nothing later has to read them."""
+    columns = {column["name"]: column["values"] for column in tables["table"]}
+    sentences = meta.get("caveats") or meta.get("model" if kind == "sweep" else "", meta).get("left_out", [])
+    findings = [
+        astuple(COMPILED if text == COMPILED.text else Finding("saved_remark", "note", text))
+        for text in sentences
+    ]
+    tables["findings"] = _table(findings, code="str", level="str", text="str", advice="str")
+    if kind == "sweep":
+        codes = [
+            (row, code) for row, message in enumerate(columns["message"]) for code in codes_in(message or "")
+        ]
+        tables["codes"] = _table(codes, row="int64", code="str")
+
+
 def migrate(document: dict[str, Any]) -> None:
     """Adds what later versions added, as missing values: what was not measured then is not made up now."""
     for version, kinds in ADDED.items():
@@ -67,3 +109,5 @@ def migrate(document: dict[str, Any]) -> None:
                 for new, dtype in added.items():
                     if new not in present:
                         columns.append({"name": new, "dtype": dtype, "values": [None] * rows})
+    if document["format_version"] < 4:
+        _to_version_4(document["kind"], document["meta"], document["tables"])

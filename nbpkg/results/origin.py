@@ -2,6 +2,8 @@
 
 from typing import TypedDict
 
+from nbpkg.results.verdict import Finding
+
 
 class Origin(TypedDict):
     """The part of `meta` that all results have. Each kind of result adds keys of its own."""
@@ -22,6 +24,7 @@ class ReducedPrecision(TypedDict):
 
 class _Settings(TypedDict, total=False):  # older files have none
     reduced_precision: list[ReducedPrecision]
+    npu_unusable: bool  # whether the CPU took the place of an NPU without being asked for
 
 
 class Provenance(Origin, _Settings):
@@ -31,10 +34,19 @@ class Provenance(Origin, _Settings):
     ranks: int
 
 
-def reduced_precision_notes(origin: Provenance) -> list[str]:
-    """Returns a sentence for each setting that widened what a float32 result was allowed."""
+def reduced_precision_findings(origin: Provenance) -> list[Finding]:
+    """Returns a warning for each setting that widened what a float32 result was allowed."""
     return [
-        f"float32 {each['operators']}s on {origin['device']} may use {each['format'].upper()}, and were judged by "
-        f"that. To hold them to float32, run `{each['switch_off']}`."
+        Finding(
+            "reduced_precision",
+            "warning",
+            f"float32 {each['operators']}s on {origin['device']} may use {each['format'].upper()}, "
+            "and were judged at that precision.",
+            f"To hold them to float32, run `{each['switch_off']}`.",
+        )
         for each in origin.get("reduced_precision", [])
     ]
+
+
+def reduced_precision_notes(origin: Provenance) -> list[str]:
+    return list(map(str, reduced_precision_findings(origin)))

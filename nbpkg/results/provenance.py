@@ -7,7 +7,7 @@ import torch
 
 from nbpkg.results.origin import Provenance
 from nbpkg.runtime import ranks, tf32
-from nbpkg.runtime.devices import device_name
+from nbpkg.runtime.devices import CPU_IN_PLACE_OF_NPU, device_name
 from nbpkg.version import __version__
 
 _WORTH_NOTING = ("torch", "torch_npu", "mx_driving", "megatron.core", "transformers", "triton", "numba")
@@ -21,6 +21,7 @@ def provenance(device: torch.device, seed: int | None) -> Provenance:
         "threads": torch.get_num_threads(),
         "ranks": ranks.count(),
         "seed": seed,
+        "npu_unusable": device is CPU_IN_PLACE_OF_NPU,
         "reduced_precision": [
             {"operators": kind, "format": name, "switch_off": tf32.switching_off(device, kind)}
             for kind, name in tf32.allowed_formats(device).items()

@@ -12,7 +12,7 @@ from nbpkg.errors import Error, describe
 from nbpkg.results.migrations import migrate
 from nbpkg.runtime.files import PathLike, read_text, starts_with
 
-FORMAT, VERSION = "nbpkg-result", 3
+FORMAT, VERSION = "nbpkg-result", 4
 _OPENING = '{"format": "nbpkg-result"'
 MAX_BYTES = 512 * 2**20
 _DTYPES = {"int64", "Int64", "float64", "bool", "boolean", "str", "object"}

@@ -29,6 +29,9 @@ FLOAT_TYPES = {
     "bfloat16": torch.bfloat16,
 }
 CPU = torch.device("cpu")
+CPU_IN_PLACE_OF_NPU = torch.device(
+    "cpu"
+)  # known by its identity, so that a result can say that nobody asked for it
 
 
 def choose_device(wanted: str | torch.device | None = None) -> torch.device:
@@ -45,6 +48,8 @@ def choose_device(wanted: str | torch.device | None = None) -> torch.device:
         >>> nbpkg.choose_device("cpu")
         device(type='cpu')
     """
+    if wanted is CPU_IN_PLACE_OF_NPU:
+        return wanted
     name = str(wanted or os.environ.get("NBPKG_DEVICE", "")).strip().lower()
     kind, _, index = (name or _best_kind()).partition(":")
     asked = f"device {name!r}" if wanted else f"device {name!r} (from NBPKG_DEVICE)"
@@ -53,7 +58,7 @@ def choose_device(wanted: str | torch.device | None = None) -> torch.device:
     if reason := why_absent(kind):
         raise Error(f"The {asked} cannot be used: {reason}")
     if kind == "cpu":
-        return CPU
+        return CPU_IN_PLACE_OF_NPU if not name and _has_torch_npu() else CPU
     count = torch.get_device_module(kind).device_count()
     if index and int(index) >= count:
         raise Error(f"The {asked} cannot be used: this machine has {count}, numbered from 0.")
@@ -62,9 +67,13 @@ def choose_device(wanted: str | torch.device | None = None) -> torch.device:
 
 def _best_kind() -> str:
     kind = next(kind for kind in KINDS if not why_absent(kind))
-    if kind != "npu" and (torch_npu_is_hidden() or find_spec("torch_npu")):
+    if kind != "npu" and _has_torch_npu():
         _say_once(f"Running on {kind}: {why_absent('npu')}")
     return kind
+
+
+def _has_torch_npu() -> bool:
+    return torch_npu_is_hidden() or find_spec("torch_npu") is not None
 
 
 @cache

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from nbpkg.errors import Error
+from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime import private, ranks
 from nbpkg.runtime.devices import selected
 from nbpkg.runtime.megatron import stand_in as megatron
@@ -27,6 +28,7 @@ from nbpkg.stepping.stand_ins import StandIns, gather_into_main_grad, install, m
 from nbpkg.stepping.tensors import device_of, memory_of
 from nbpkg.stepping.values import CopyOnWrite, Values
 
+ORIGIN_FINDINGS = "_nbpkg_findings"  # the attribute in which a model that we built says what is random in it
 _FUSIONS = ("gradient_accumulation_fusion", "gemm_gradient_accumulation_fusion")
 
 
@@ -38,13 +40,14 @@ class Loan:
     device: torch.device
     optimizer: Any = None
     rewind: Callable[[], None] = lambda: None  # to the start of the loan, but for generators
-    left_out: list[str] = field(
-        default_factory=list
-    )  # sentences on what real training does, and this does not
+    findings: list[Finding] = field(default_factory=list)  # on how this differs from real training
     set_aside: list[Tensor] = field(default_factory=list)  # the user's tensors that no step uses
     roots: list[Any] = field(default_factory=list)  # all that is lent can be reached from these
     leaves: list[Tensor] = field(default_factory=list)  # all that takes a gradient, also outside the model
     originals: dict[int, Tensor] = field(default_factory=dict)  # by the id of their stand-ins
+
+    def note(self, code: str, text: str) -> None:
+        self.findings.append(Finding(code, "note", text))
 
     def original(self, tensor: Tensor) -> Tensor:
         """Returns the user's own tensor behind a lent one."""
@@ -106,9 +109,9 @@ def borrowed(
         for module in states:  # after a forward pass alone, the outermost still has its weights gathered
             module.reshard()  # type: ignore[operator]
         if optimizer is not None and (missed := update.not_updated(optimizer, model)):
-            loan.left_out.append(
-                f"The optimizer neither updates nor clears {len(missed)} trainable parameters, such as {missed[0]}."
-            )
+            text = f"The optimizer does not hold {len(missed)} trainable parameters, such as {missed[0]}."
+            advice = "They are neither updated nor cleared. Add them to it, or freeze them."
+            loan.findings.append(Finding("not_in_optimizer", "warning", text, advice))
 
         found = reach(roots)
         stand_ins = _stand_ins(everything, None, None, whole=False)
@@ -134,7 +137,8 @@ def borrowed(
         loan.set_aside = [*moved, *(t.main_grad for t in moved if hasattr(t, "main_grad"))]
         loan.set_aside += _take_gradients(found)
         install(stand_ins, found.objects)
-        loan.left_out += wrappers.bypass_data_parallelism(everything)
+        for text in wrappers.bypass_data_parallelism(everything):
+            loan.note("data_parallelism", text)
         _as_in_training(loan, dtype, whole)
         if optimizer is not None:
             update.prepare(optimizer, has_moved_weights)
@@ -190,26 +194,46 @@ def _take_gradients(found: Reach) -> list[Tensor]:
 def _as_in_training(loan: Loan, dtype: torch.dtype | None, whole: bool) -> None:
     model = loan.model
     if isinstance(model, Chunks):
-        loan.left_out.append(
-            "Only this rank's pipeline chunks ran, each on the last one's output or on noise."
+        loan.note(
+            "pipeline_chunks",
+            "Only this rank's pipeline chunks ran, each on the last one's output or on noise.",
         )
     elif any(vars(module).get("post_process") is False for module in wrappers.nesting(model).values()):
-        loan.left_out.append("One micro-batch ran. A pipeline's first stage holds several at once.")
+        loan.note("one_micro_batch", "One micro-batch ran. A pipeline's first stage holds several at once.")
     if any(getattr(tensor, "_post_accumulate_grad_hooks", None) for tensor in loan.originals.values()):
-        loan.left_out.append("Hooks that run once a gradient is accumulated were not run.")
+        loan.note("gradient_hooks", "Hooks that run once a gradient is accumulated were not run.")
+    loan.findings += [each for module in model.modules() for each in vars(module).get(ORIGIN_FINDINGS, ())]
     if whole:
         _make_plain(loan, dtype)
     else:
         _use_gradient_buffers(loan)
     # PEFT leaves a new wrapper in training mode around a model that was loaded for evaluation.
     if not all(module.training for module in wrappers.nesting(model).values()):
-        model.train()
+        _train(loan)
+
+
+def _train(loan: Loan) -> None:
+    """Sets training mode, and keeps each patched `forward`, which transformers' `train()` may replace."""
+    patches = {
+        name: (module, patch)
+        for name, module in loan.model.named_modules()
+        if (patch := vars(module).get("forward"))
+        and getattr(patch, "__func__", None) is not type(module).forward
+    }
+    loan.model.train()
+    lost = [name for name, (module, patch) in patches.items() if vars(module).get("forward") is not patch]
+    for module, patch in patches.values():
+        vars(module)["forward"] = patch
+    if lost:
+        text = f"`model.train()` removes the patched `forward` of {listed(lost)}. This check kept it."
+        advice = "To train with it, patch after calling `train()`."
+        loan.findings.append(Finding("patch_removed_by_train", "warning", text, advice))
 
 
 def _make_plain(loan: Loan, dtype: torch.dtype | None) -> None:
     if sharding.fsdp_states(loan.model):
         sharding.switch_off(loan.model, dtype)
-        loan.left_out.append("FSDP2's gathering and reduction were not run.")
+        loan.note("data_parallelism", "FSDP2's gathering and reduction were not run.")
     for parameter in loan.model.parameters():
         if id(parameter) in loan.originals:
             vars(parameter).pop("main_grad", None)
@@ -218,7 +242,9 @@ def _make_plain(loan: Loan, dtype: torch.dtype | None) -> None:
     for each, key in fusing:
         each[key] = False
     if fusing:
-        loan.left_out.append("Gradient-accumulation fusion was switched off.")
+        text = "Gradient-accumulation fusion was switched off, so its kernel was not checked."
+        advice = "If you suspect it, train with `--no-gradient-accumulation-fusion` and compare the losses."
+        loan.findings.append(Finding("fusion_off", "warning", text, advice))
 
 
 def _use_gradient_buffers(loan: Loan) -> None:

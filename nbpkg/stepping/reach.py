@@ -20,7 +20,6 @@ GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.Ran
 
 _PLAIN = {str, int, float, bool, bytes, type(None)}
 _MAX_HOPS = 2  # through objects of unknown kind, which may lead to a whole trainer with its data
-_MAX_ARRAY_BYTES = 2**26  # a larger array is a data set
 _WRAPPERS = ("megatron.", "mindspeed", "torch.distributed.fsdp.")  # their state is followed to its end
 _THREADING = (threading.Thread, threading.Condition, type(threading.Lock()), type(threading.RLock()))
 
@@ -49,7 +48,7 @@ def reach(roots: Iterable[Any]) -> Reach:
             pending += [(inner, name, hops) for inner in _tensors_behind(value)]
         elif isinstance(value, GENERATORS):
             found.generators.append(value)
-        elif type(value) is np.ndarray and value.nbytes <= _MAX_ARRAY_BYTES:
+        elif isinstance(value, np.ndarray):
             found.arrays.append(value)
         elif isinstance(value, dict | list | set | deque | tuple):
             if not isinstance(value, tuple):

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 
 from nbpkg.errors import Error, describe
+from nbpkg.results.display import size
+from nbpkg.runtime.devices import CPU, free_bytes
 from nbpkg.stepping.reach import Container, Reach, items_of
 
 Repair = tuple[str, Callable[[], Any]]  # what has changed, and the call that puts it back
@@ -40,7 +42,14 @@ class Snapshot:
 
     def __init__(self, found: Reach) -> None:
         self._containers = [(name, container, items_of(container)) for name, container in found.containers]
-        self._arrays = [(array, array.copy()) for array in found.arrays if array.flags.writeable]
+        arrays = [np.asarray(array) for array in found.arrays if array.flags.writeable]
+        needed = sum(array.nbytes for array in arrays)
+        if needed > 2**26 and 3 * needed > free_bytes(CPU):  # a copy, and two more while comparing
+            raise Error(
+                f"The model or its loss holds {size(needed)} of NumPy arrays, too much to copy and put back. "
+                "Set `array.flags.writeable = False` on those that a step does not change."
+            )
+        self._arrays = [(array, array.copy()) for array in arrays]
         self._scripted = [  # these keep their attributes in C++
             (module, name, getattr(module, name))
             for module in found.objects

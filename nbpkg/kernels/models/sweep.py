@@ -158,7 +158,7 @@ def sweep_model(
                     if not call.is_torchs and not reference_for(call.operator, given)
                 }
             ),
-            "left_out": loan.left_out,
+            "left_out": [each.text for each in loan.findings],
             "deviations": _deviations(collector.calls.values()),
         },
     }
