@@ -28,7 +28,7 @@ def _quietly() -> Iterator[None]:
         yield
 
 
-def open_model(name: str) -> tuple[nn.Module, Batches]:
+def open_model(name: str, random_weights: bool = False) -> tuple[nn.Module, Batches]:
     """Returns the model of a folder or a hub name, and a function that makes batches for it.
 
     Only safetensors are read, and no code from the hub is run. A folder with no weights gets random ones.

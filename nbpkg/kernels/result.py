@@ -98,6 +98,10 @@ class Sweep(Result):
                 saved = store.Saved(cls._kind, cls._from_rows(rows, meta, None)._tables, meta)
         return super()._open(path, saved)
 
+    def _rows(self) -> list[dict[str, Any]]:
+        """Returns what `_from_rows` takes."""
+        return self.table.astype(object).where(self.table.notna(), None).to_dict("records")
+
     @property
     def failures(self) -> pd.DataFrame:
         """The cases whose status is `fail` or `error`."""

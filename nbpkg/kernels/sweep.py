@@ -168,8 +168,7 @@ def _rows_to_keep(earlier: Sweep, meta: SweepMeta, cases: list[Case]) -> dict[in
     if changed := [name for name in _SETTINGS if before.get(name) != now[name]]:
         what = "Kernel" if changed[0] == "record" else changed[0]
         raise Error(f"That sweep cannot be resumed, as its {what} was not this one's. Start afresh.")
-    table = earlier.table.astype(object).where(earlier.table.notna(), None)
-    rows = {identity({axis: row[axis] for axis in meta["axes"]}): row for row in table.to_dict("records")}
+    rows = {identity({axis: row[axis] for axis in meta["axes"]}): row for row in earlier._rows()}
     return {
         number: rows[key] | _cells(case)
         for number, case in enumerate(cases)
