@@ -4,7 +4,7 @@ import os
 import stat
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -63,6 +63,32 @@ def check_writable(path: PathLike) -> None:
             trial.write(b"\n")
     except OSError as error:
         raise Error(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def check_output(
+    path: PathLike,
+    is_same_kind: Callable[[Path], bool],
+    *,
+    inputs: Iterable[PathLike | None] = (),
+    overwrite: bool = False,
+) -> None:
+    """The one rule for writing, to call before the work starts. It leaves no file.
+
+    Unless `overwrite` is set, it refuses to replace one of `inputs`, or a file of another kind that is not empty.
+    A folder among `inputs` stands for the files in it, except those of the kind being written: an earlier output.
+    """
+    check_writable(path)
+    target, advice = as_path(path), "Name another file, or pass overwrite=True (--force) to replace it."
+    if overwrite or not target.exists():
+        return
+    if any(each and os.path.exists(as_path(each)) and target.samefile(as_path(each)) for each in inputs):  # noqa: PTH110
+        raise Error(f"{path} is one of the inputs. {advice}")
+    with suppress(
+        Error, OSError, ValueError, LookupError, TypeError
+    ):  # what cannot be read is of another kind
+        if not target.stat().st_size or is_same_kind(target):
+            return
+    raise Error(f"{path} exists, and is another kind of file than the one to be written. {advice}")
 
 
 def write_text(path: PathLike, text: str) -> Path:
