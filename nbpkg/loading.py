@@ -24,7 +24,7 @@ def load(path: PathLike) -> AnyResult:
 
     Args:
         path: A file that `.save` wrote, in this release or an earlier one, or the output of a killed sweep.
-            Any other `.csv` file is read as the `kernel_details.csv` or `op_summary_*.csv` of Ascend's profilers.
+            Any other `.csv`, `.tsv` or `.txt` file is read as Ascend's `kernel_details.csv` or `op_summary_*.csv`.
 
     Returns:
         The result as it was saved: a Profile, Precision, Sweep, Timing, Plan or Audit, or a table of operators.
@@ -34,7 +34,7 @@ def load(path: PathLike) -> AnyResult:
         >>> nbpkg.load(result.save("sweep.json")) == result
         True
     """
-    if as_path(path).suffix.lower() == ".csv" and not store.is_saved_result(path) and not is_journal(path):
+    if as_path(path).suffix.lower() in (".csv", ".tsv", ".txt") and not store.kind_in(path):
         return load_operators(path)
     if is_journal(path):
         return Sweep._open(path)

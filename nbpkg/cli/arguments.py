@@ -112,7 +112,7 @@ def _sweep_arguments(parser: argparse.ArgumentParser) -> None:
         default="sweep.json",
         help="where to save (default sweep.json); a kernel's rows go there as they finish",
     )
-    add("--implementation", help="a back end's name, or MODULE:FUNCTION")
+    add("--implementation", help="a backend's name, or MODULE:FUNCTION")
     add("--grid", **_MANY, type=_axis, metavar="AXIS=A,B", help="by default, the acceptance grid")
     add("--seed", type=int, default=0)
     add("--accumulate", choices=["float32", "input"], default="float32", help="the least precision for sums")
@@ -131,6 +131,18 @@ def _parser() -> argparse.ArgumentParser:
     def command(run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(run.__name__, help=summary, description=summary, allow_abbrev=False)
         subparser.set_defaults(run=run)
+        if run is not commands.doctor:
+            subparser.add_argument(
+                "--force", action="store_true", help="replace an input, or a file of another kind"
+            )
+        if run in (commands.profile, commands.plan, commands.sweep, recordings.precision):
+            subparser.epilog = (
+                "The exit code is 0 if the verdict is a pass, and 1 if it is a fail or inconclusive."
+            )
+        if run in (commands.profile, commands.sweep, recordings.record, recordings.precision):
+            subparser.add_argument(
+                "--random-weights", action="store_true", help="build a model from its config alone"
+            )
         return subparser
 
     _report_arguments(
@@ -143,19 +155,10 @@ def _parser() -> argparse.ArgumentParser:
         )
     )
     _profile_arguments(command(commands.profile, "measure a model block by block, and save the result"))
-    _plan_arguments(
-        command(commands.plan, "rank parallel strategies; the exit code is 1 unless one is known to fit")
-    )
+    _plan_arguments(command(commands.plan, "rank parallel strategies"))
     recordings.record_arguments(command(recordings.record, "write one step's values at each module's edge"))
-    recordings.precision_arguments(
-        command(recordings.precision, "find the first module that goes wrong; the exit code is 0 if all pass")
-    )
-    _sweep_arguments(
-        command(
-            commands.sweep,
-            "check an operator, or each that a model calls; the exit code is 1 unless it is accepted",
-        )
-    )
+    recordings.precision_arguments(command(recordings.precision, "find the first module that goes wrong"))
+    _sweep_arguments(command(commands.sweep, "check an operator, or each that a model calls"))
     return parser
 
 

@@ -8,22 +8,44 @@ from typing import Any
 
 import nbpkg
 from nbpkg.errors import Error
-from nbpkg.runtime.files import as_path, check_writable, same_file
+from nbpkg.runtime.files import check_writable, same_file
 
 _TOPIC_WIDTH = 15
 
 
-def _check_output(out: str, *others: str | None) -> None:
-    check_writable(out)
-    if any(other and same_file(out, other) for other in others):
-        raise Error(f"This command already uses {out}. Name another file to write.")
+def inputs_of(args: Namespace) -> list[str]:
+    """Returns the files and folders that a command reads. That of `my.py:build` is `my.py`."""
+    options = (
+        "model",
+        "kernel",
+        "implementation",
+        "loss",
+        "reference",
+        "torch_npu",
+        "file",
+        "profile",
+        "log",
+    )
+    names = [name for option in options if (name := getattr(args, option, None))]
+    return [*names, *(name.rpartition(":")[0] for name in names)]
+
+
+def check_out(args: Namespace, kind: str) -> None:
+    from nbpkg.results.store import check_target
+
+    check_target(args.out, kind, args.force, inputs_of(args))
+
+
+def finish(result: Any, args: Namespace, *details: object) -> int:
+    """Prints the verdict, saves the result, and returns the exit code."""
+    print(result, *details, sep="\n")
+    print(f"Saved {result.save(args.out, overwrite=args.force)}")
+    return 0 if result.ok else 1
 
 
 def report(args: Namespace) -> int:
-    parameters = dict(args.parameter)
-    print(
-        nbpkg.report(args.notebook, args.out, parameters=parameters, device=args.device, timeout=args.timeout)
-    )
+    options = {"device": args.device, "timeout": args.timeout, "overwrite": args.force}
+    print(nbpkg.report(args.notebook, args.out, parameters=dict(args.parameter), **options))
     return 0
 
 
@@ -32,16 +54,13 @@ def sweep(args: Namespace) -> int:
     from nbpkg.runtime import ranks
 
     with ranks.joined(args.device) as device:
+        if ranks.index() == 0:
+            check_out(args, "sweep")
         options = {name: getattr(args, name) for name in ("seed", "accumulate", "isolate", "timeout")}
-        subject = kernel_or_model(args.kernel)
+        subject = kernel_or_model(args.kernel, args.random_weights)
         sweep_of = _sweep_of_a_model if isinstance(subject, tuple) else _sweep_of_a_kernel
         result = sweep_of(subject, args, device=device, **options)
-        if ranks.index() != 0:
-            return 0
-        print(f"Saved {as_path(args.out)}")
-    result.assert_ok()
-    print(result)
-    return 0
+        return finish(result, args) if ranks.index() == 0 else 0
 
 
 def _refuse_options(args: Namespace, names: tuple[str, ...], subject: str) -> None:
@@ -52,7 +71,7 @@ def _refuse_options(args: Namespace, names: tuple[str, ...], subject: str) -> No
 def _sweep_of_a_kernel(kernel: Any, args: Namespace, **options: Any) -> Any:
     from nbpkg.cli.naming import name_or_object
 
-    _refuse_options(args, ("dtype", "autocast", "torch_npu"), "kernel")
+    _refuse_options(args, ("dtype", "autocast", "torch_npu", "random_weights"), "kernel")
     return nbpkg.sweep(
         kernel,
         implementation=name_or_object(args.implementation),
@@ -61,18 +80,15 @@ def _sweep_of_a_kernel(kernel: Any, args: Namespace, **options: Any) -> Any:
         deterministic=args.deterministic,
         resume=args.resume,
         out=args.out,
+        overwrite=args.force,
         **options,
     )
 
 
 def _sweep_of_a_model(subject: Any, args: Namespace, **options: Any) -> Any:
-    from nbpkg.runtime import ranks
-
     _refuse_options(args, ("implementation", "grid", "rules", "deterministic", "resume"), "model")
-    if ranks.index() == 0:
-        _check_output(args.out, args.torch_npu)
     model, inputs = subject
-    result = nbpkg.sweep_model(
+    return nbpkg.sweep_model(
         model,
         inputs() if callable(inputs) else inputs,
         dtype=args.dtype,
@@ -80,20 +96,17 @@ def _sweep_of_a_model(subject: Any, args: Namespace, **options: Any) -> Any:
         torch_npu=args.torch_npu,
         **options,
     )
-    if ranks.index() == 0:
-        result.save(args.out)
-    return result
 
 
 def profile(args: Namespace) -> int:
-    from nbpkg.cli.naming import named_model
+    from nbpkg.cli.naming import has_no_weights, named_model
     from nbpkg.profiling.collectives import measure_collectives
     from nbpkg.runtime import ranks
 
     for_a_plan = Path(args.model).is_file()
     with ranks.joined(args.device) as device:
         if ranks.index() == 0:
-            _check_output(args.out, args.model)
+            check_out(args, "profile")
         options: dict[str, Any] = {
             "device": device,
             "dtype": args.dtype,
@@ -108,19 +121,17 @@ def profile(args: Namespace) -> int:
                 args.model, dict(args.grid), env=dict(args.env), args=args.args, **options
             )
         else:
-            result = nbpkg.profile(*named_model(args.model), grid=dict(args.grid) or None, **options)
+            model = named_model(args.model, args.random_weights or has_no_weights(args.model))
+            result = nbpkg.profile(*model, grid=dict(args.grid) or None, **options)
         if for_a_plan or ranks.count() > 1:
             result._add_collectives(measure_collectives(device))
-        if ranks.index() == 0:
-            print(result, result.table.to_string(index=False), f"Saved {result.save(args.out)}", sep="\n")
-    measured = (result.totals.status == "ok").any()
-    return 0 if measured and not result.meta["interrupted"] else 1
+        return finish(result, args, result.table.to_string(index=False)) if ranks.index() == 0 else 0
 
 
 def plan(args: Namespace) -> int:
-    _check_output(args.out, args.file, args.profile, args.log)
+    check_out(args, "plan")
     if args.write_script:
-        _check_output(args.write_script, args.file, args.profile, args.log, args.out)
+        _check_script_target(args)
     result = nbpkg.plan(
         args.file,
         devices=args.devices,
@@ -139,25 +150,26 @@ def plan(args: Namespace) -> int:
         vocab_size=args.vocab_size,
         hardware=dict(args.hardware),
     )
-    best, flags = (
-        result.table.head(10).drop(columns=["dropped", "warning", "strategy_flags"]).to_string(),
-        result.flags(args.row),
-    )
-    print(
-        result,
-        best,
-        flags,
-        *(result._cautions(args.row) if args.row else []),
-        f"Saved {result.save(args.out)}",
-        sep="\n",
-    )
+    best = result.table.head(10).drop(columns=["dropped", "warning", "strategy_flags"]).to_string()
+    cautions = result._cautions(args.row) if args.row else []
+    exit_code = finish(result, args, best, result.flags(args.row), *cautions)
     if args.write_script:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the difference has them
-            print(
-                result.diff(args.row), f"Saved {result.write_script(args.write_script, args.row)}", sep="\n"
-            )
-    return 0 if result.table.fits.any() else 1
+            print(result.diff(args.row))
+            print(f"Saved {result.write_script(args.write_script, args.row, overwrite=args.force)}")
+    return exit_code
+
+
+def _check_script_target(args: Namespace) -> None:
+    from nbpkg.planning.copies import check_script_target
+    from nbpkg.planning.inputs.script import Script
+
+    check_writable(args.write_script)
+    if same_file(args.write_script, args.out):
+        raise Error(f"The plan and the script cannot both go to {args.out}. Name another file for one.")
+    script = Script.open(args.file, dict(args.env), args.args)
+    check_script_target(args.write_script, script, inputs=inputs_of(args), overwrite=args.force)
 
 
 def doctor(args: Namespace) -> int:
@@ -175,7 +187,7 @@ def doctor(args: Namespace) -> int:
 def init(args: Namespace) -> int:
     from nbpkg.cli.init import lay_down
 
-    print(*lay_down(args.folder), sep="\n")
+    print(*lay_down(args.folder, args.force), sep="\n")
     needed = {"jupyterlab": "jupyterlab", "megatron": "megatron-core", "transformers": "transformers"}
     if missing := [package for module, package in needed.items() if not find_spec(module)]:
         print(f"To run them all: pip install {' '.join(missing)}")

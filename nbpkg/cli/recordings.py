@@ -4,9 +4,10 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import nbpkg
+from nbpkg.cli.commands import check_out, finish, inputs_of
 from nbpkg.errors import Error, describe
 from nbpkg.results.literals import typed_value
-from nbpkg.runtime.files import check_writable, same_file
+from nbpkg.runtime.files import check_output
 
 
 def _step_arguments(parser: ArgumentParser) -> None:
@@ -41,23 +42,23 @@ def precision_arguments(parser: ArgumentParser) -> None:
 
 
 def record(args: Namespace) -> int:
-    check_writable(args.out)
-    path = nbpkg.record(*_model_and_batch(args), args.out, max_gib=args.max_gib, **_options(args))
+    from nbpkg.numerics.record import is_recording
+
+    check_output(args.out, is_recording, inputs=inputs_of(args), overwrite=args.force)
+    path = nbpkg.record(
+        *_model_and_batch(args), args.out, max_gib=args.max_gib, overwrite=args.force, **_options(args)
+    )
     print(f"Saved {path} ({path.stat().st_size / 2**20:.1f} MiB)")
     return 0
 
 
 def precision(args: Namespace) -> int:
-    check_writable(args.out)
-    if args.reference and same_file(args.out, args.reference):
-        raise Error(f"This command already uses {args.out}. Name another file to write.")
+    check_out(args, "precision")
     result = nbpkg.precision(*_model_and_batch(args), reference=args.reference, **_options(args))
-    print(result)
-    for rows in (result.failures, result.undecided):
-        if not rows.empty:
-            print(rows.head(10).drop(columns="reason").to_string(index=False))
-    print(f"Saved {result.save(args.out)}")
-    return 0 if result.ok else 1
+    tables = [
+        rows.head(10).drop(columns="reason") for rows in (result.failures, result.undecided) if len(rows)
+    ]
+    return finish(result, args, *(table.to_string(index=False) for table in tables))
 
 
 def _options(args: Namespace) -> dict[str, Any]:
@@ -85,7 +86,7 @@ def _model_and_batch(args: Namespace) -> tuple[Any, Any]:
             raise Error(f"--batch expects NAME=VALUE, not {text!r}.")
         sizes[name] = typed_value(value)
     seed_everything(0, CPU)
-    model, inputs = named_model(args.model)
+    model, inputs = named_model(args.model, args.random_weights)
     if not callable(inputs):
         if sizes:
             raise Error(f"{args.model} gives one fixed batch, so --batch cannot change it.")

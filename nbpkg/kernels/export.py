@@ -26,21 +26,26 @@ from nbpkg.kernels.record import GRADIENT, Function
 from nbpkg.kernels.replay import case_at, spelled
 from nbpkg.kernels.request import SweepRequest
 from nbpkg.results.provenance import provenance
-from nbpkg.results.sharing import without_paths
+from nbpkg.results.sharing import redact
 from nbpkg.runtime import devices
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.files import PathLike, as_path, check_writable, replacing
+from nbpkg.runtime.files import PathLike, as_path, check_output, opening, replacing
 
 _SCRIPT, _CASE, _TENSORS = "reproduce.py", "case.json", "case.safetensors"
 
 
-def export(request: SweepRequest, point: Mapping[str, Any], folder: PathLike) -> Path:
+def export(
+    request: SweepRequest, point: Mapping[str, Any], folder: PathLike, overwrite: bool = False
+) -> Path:
     checker, target = request.checker, as_path(folder)
     case = case_at(checker.kernel, point)
-    subject = without_paths(f"{checker.kernel.name}, seed {checker.seed}, with {spelled(case)}")
+    subject = f"{checker.kernel.name}, seed {checker.seed}, with {spelled(case)}"
     script = Path(reproduce.__file__).read_bytes()
-    check_writable(target / _CASE)
-    _refuse_other_content(target, subject, script)
+    check_output(target / _SCRIPT, lambda file: file.read_bytes() == script, overwrite=overwrite)
+    for name in (_CASE, _TENSORS):
+        check_output(
+            target / name, lambda _: b'"found_with"' in opening(target / _CASE, 2**16), overwrite=overwrite
+        )
     saved: dict[str, Tensor] = {}
     with (
         request.checking() as check,
@@ -60,7 +65,7 @@ def export(request: SweepRequest, point: Mapping[str, Any], folder: PathLike) ->
             raise Error(f"That case cannot be exported: {describe(error)}") from error
     description = {
         "case": subject,
-        "found": f"{row.status}: {without_paths(row.message)}",
+        "found": f"{row.status}: {row.message}",
         "found_with": provenance(checker.device, checker.seed),
         "implementation": checker.importable_name or importable_name(checker.implementation),
         "device": checker.device.type,
@@ -70,28 +75,18 @@ def export(request: SweepRequest, point: Mapping[str, Any], folder: PathLike) ->
         "results": results,
         "complex": [name for name, tensor in saved.items() if tensor.is_complex()],  # saved as pairs of reals
     }
-    lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in description.items())
+    lines = ",\n".join(
+        f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in redact(description).items()
+    )
     with (
         replacing(target / _SCRIPT) as script_draft,
         replacing(target / _TENSORS) as tensors_draft,
         replacing(target / _CASE) as case_draft,
     ):
         script_draft.write_bytes(script)
-        tensors_draft.write_bytes(save({name: _storable(tensor) for name, tensor in saved.items()}))
+        tensors_draft.write_bytes(save({redact(name): _storable(tensor) for name, tensor in saved.items()}))
         case_draft.write_text(f"{{\n{lines}\n}}\n")
     return target
-
-
-def _refuse_other_content(folder: Path, subject: str, script: bytes) -> None:
-    """Lets through only a new folder, an empty one, or one with just an unedited export of this same case."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        names = {each.name for each in folder.iterdir()} if folder.exists() else set()
-        if not names:
-            return
-        ours = names == {_SCRIPT, _CASE, _TENSORS} and (folder / _SCRIPT).read_bytes() == script
-        if ours and json.loads((folder / _CASE).read_text())["case"] == subject:
-            return
-    raise Error(f"{folder} has other content. Name a new or an empty folder.")
 
 
 def _call(checker: Checker, case: Case, sample: Sample, saved: dict[str, Tensor]) -> dict[str, Any]:
@@ -178,7 +173,7 @@ def _results(
             "name": slot.name,
             "shape": list(exact.shape),
             "dtype": str(slot.dtype),
-            "problem": without_paths(problem),
+            "problem": problem,
             "doubt": checker.judge_one(sample, slot, exact.to(slot.dtype), expected).doubt,
             "limits": _limits(slot.name, expected, stated.tolerance_for(kernel, slot.dtype), saved),
             "decisive": not (is_tied or kernel.compare),  # or a result beyond the limits may yet be right

@@ -9,35 +9,34 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from nbpkg.errors import Error
 from nbpkg.results import store
-from nbpkg.runtime.files import PathLike, as_path, read_bytes, starts_with, write_text
+from nbpkg.results.sharing import redact, redact_label
+from nbpkg.runtime.files import PathLike, as_path, cannot_write, read_bytes, starts_with, write_text
 
 Cells = dict[str, Any]  # one row of a sweep's table, by column
-_OPENING = '{"format": "nbpkg-unfinished-sweep", "meta": '
 
 
 def begin(path: PathLike, meta: Mapping[str, Any], rows: Mapping[int, Cells]) -> str:
     """Replaces the file with a journal that holds these rows, by the numbers of their cases. Returns its first line."""
-    heading = f"{_OPENING}{json.dumps(meta)}}}\n"
-    write_text(path, heading + "".join(_line(number, row) for number, row in rows.items()))
+    heading = f"{store.JOURNAL_OPENING}{json.dumps(redact(meta))}}}\n"
+    write_text(path, heading + "".join(_line(number, row, meta["axes"]) for number, row in rows.items()))
     return heading
 
 
-def append(path: PathLike, number: int, row: Cells) -> None:
+def append(path: PathLike, number: int, row: Cells, axes: list[str]) -> None:
     try:
         with as_path(path).open("ab") as file:
             with suppress(
                 OSError
             ):  # ranks on a network's file system need the lock, but not every one has locks
                 fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(_line(number, row).encode())
+            file.write(_line(number, row, axes).encode())
     except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise cannot_write(path, error) from error
 
 
 def is_journal(path: PathLike) -> bool:
-    return starts_with(path, _OPENING)
+    return starts_with(path, store.JOURNAL_OPENING)
 
 
 def read(path: PathLike) -> tuple[list[Cells], Any]:
@@ -54,5 +53,5 @@ def read(path: PathLike) -> tuple[list[Cells], Any]:
         return [rows[number] for number in sorted(rows)], meta
 
 
-def _line(number: int, row: Cells) -> str:
-    return json.dumps([number, row]) + "\n"
+def _line(number: int, row: Cells, axes: list[str]) -> str:
+    return json.dumps([number, redact(row | {axis: redact_label(row[axis]) for axis in axes})]) + "\n"

@@ -14,11 +14,13 @@ from nbpkg.kernels.journal import Cells
 from nbpkg.kernels.record import Function, Kernel
 from nbpkg.kernels.request import SweepRequest
 from nbpkg.kernels.result import Sweep, SweepMeta
+from nbpkg.results import store
 from nbpkg.results.grid import cell
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
+from nbpkg.results.sharing import redact, redact_label
 from nbpkg.runtime import ranks
-from nbpkg.runtime.files import PathLike, as_path, check_writable, starts_with
+from nbpkg.runtime.files import PathLike, as_path, starts_with
 
 # What must not change between a sweep and its resumption.
 _SETTINGS = (
@@ -52,6 +54,7 @@ def sweep(
     timeout: float = 300,
     resume: Sweep | PathLike | None = None,
     out: PathLike | None = None,
+    overwrite: bool = False,
     progress: bool = True,
 ) -> Sweep:
     """Checks an operator against a float64 reference on the CPU, case by case.
@@ -70,6 +73,8 @@ def sweep(
         timeout: With `isolate`, the seconds that one case may take.
         resume: An earlier result of this same sweep, or its file. Its rows are kept and not run again.
         out: A file to save the result in. It gets each row at once, and so keeps them if the process is killed.
+            While it holds a finished sweep, the rows go beside it, to `NAME.unfinished.json`.
+        overwrite: Let `out` replace a file that is not a sweep.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -93,16 +98,11 @@ def sweep(
         isolate=isolate,
         timeout=timeout,
     )
-    earlier = resume if resume is None or isinstance(resume, Sweep) else Sweep._open(resume)
-    return _run(request, cases_of(request.checker.kernel, grid), earlier, out, progress)
-
-
-def _run(
-    request: SweepRequest, cases: list[Case], earlier: Sweep | None, out: PathLike | None, progress: bool
-) -> Sweep:
+    cases = cases_of(request.checker.kernel, grid)
     meta = _describe(request, cases)
-    done = {} if earlier is None else _rows_to_keep(earlier, meta, cases)
-    target = None if out is None else _begin_journal(out, meta, done)
+    done = {} if resume is None else _resumed(resume, meta, cases)
+    out = None if out is None else as_path(out).absolute()  # a kernel may change the current folder
+    target = None if out is None else _begin_journal(out, meta, done, overwrite)
     mine = range(ranks.index(), len(cases), ranks.count())
     with (
         suppress(KeyboardInterrupt),
@@ -113,14 +113,14 @@ def _run(
             if number not in done:
                 done[number] = check(cases[number]).cells(meta["axes"]) | _cells(cases[number])
                 if target:
-                    journal.append(target, number, done[number])
+                    journal.append(target, number, done[number], meta["axes"])
             bar.update()
     done = {number: row for part in ranks.gather(done) for number, row in part.items()}
     meta.update(provenance(request.checker.device, request.checker.seed))  # a back end may have loaded more
     meta["interrupted"] = len(done) < len(cases)
     result = Sweep._from_rows([done[number] for number in sorted(done)], meta, request)
-    if target and ranks.index() == 0:
-        result.save(target)
+    if out and target and ranks.index() == 0 and not result.save(out, overwrite=overwrite).samefile(target):
+        target.unlink()
     return result
 
 
@@ -128,13 +128,23 @@ def _cells(case: Case) -> Cells:
     return {axis: cell(value) for axis, value in case.items()}
 
 
-def _begin_journal(out: PathLike, meta: SweepMeta, done: dict[int, Cells]) -> Path | None:
+def _begin_journal(out: PathLike, meta: SweepMeta, done: dict[int, Cells], overwrite: bool) -> Path | None:
     """Has the first rank begin the journal. Returns its path, or None on a machine that cannot see it."""
-    heading = ""
+    begun = None
     if ranks.index() == 0:
-        check_writable(out)
-        heading = journal.begin(out, meta, done)
-    return as_path(out).resolve() if starts_with(out, ranks.gather(heading)[0]) else None
+        for path in (out, target := store.unfinished_path(out)):
+            store.check_target(path, Sweep._kind, overwrite)
+        begun = str(target), journal.begin(target, meta, done)
+    path, heading = ranks.gather(begun)[0]
+    return Path(path).resolve() if starts_with(path, heading) else None
+
+
+def _resumed(resume: Sweep | PathLike, meta: SweepMeta, cases: list[Case]) -> dict[int, Cells]:
+    if isinstance(resume, Sweep):
+        return _rows_to_keep(resume, meta, cases)
+    with suppress(Error):  # a later run that was ended early left its rows beside a finished sweep
+        return _rows_to_keep(Sweep._open(store.unfinished_path(resume)), meta, cases)
+    return _rows_to_keep(Sweep._open(resume), meta, cases)
 
 
 def name_of(function: Function) -> str:
@@ -168,17 +178,19 @@ def _rows_to_keep(earlier: Sweep, meta: SweepMeta, cases: list[Case]) -> dict[in
     if changed := [name for name in _SETTINGS if before.get(name) != now[name]]:
         what = "Kernel" if changed[0] == "record" else changed[0]
         raise Error(f"That sweep cannot be resumed, as its {what} was not this one's. Start afresh.")
-    rows = {identity({axis: row[axis] for axis in meta["axes"]}): row for row in earlier._rows()}
+
+    def key_of(row: Mapping[str, object]) -> str:
+        return identity({axis: redact_label(cell(row[axis])) for axis in meta["axes"]})
+
+    rows = {key_of(row): row for row in earlier._rows()}
     return {
-        number: rows[key] | _cells(case)
-        for number, case in enumerate(cases)
-        if (key := identity(case)) in rows
+        number: rows[key] | _cells(case) for number, case in enumerate(cases) if (key := key_of(case)) in rows
     }
 
 
 def _settings(meta: SweepMeta) -> Mapping[str, object]:
     return {
         "reduced_precision": [],
-        **meta,
+        **redact(meta),
         "device": meta["device"].partition(":")[0],
     }  # any card of the kind will do

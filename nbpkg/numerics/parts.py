@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from torch import nn
 
 from nbpkg.errors import Error, describe
+from nbpkg.runtime.files import DISK_FULL, cannot_write
 
 
 def read_part(modules: str | Sequence[str] | None, model: nn.Module) -> list[str]:
@@ -46,4 +47,6 @@ def blaming(who: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Error):
             raise
+        if isinstance(error, OSError) and error.errno in DISK_FULL:  # the hooks write as the model runs
+            raise cannot_write("this step's tensors", error) from error
         raise Error(f"{who} fails on these inputs, with {describe(error)}") from error

@@ -16,13 +16,14 @@ from nbpkg.numerics.recording import Recording, Trial
 from nbpkg.numerics.recording import record as record_step
 from nbpkg.numerics.repeating import repeat
 from nbpkg.numerics.result import Recorded
-from nbpkg.numerics.saved import Saved, on_shelf, refuse_other_files, write
+from nbpkg.numerics.saved import Saved, on_shelf, write
 from nbpkg.numerics.shelf import Shelf, TooLarge
 from nbpkg.numerics.taps import OUTSIDE
 from nbpkg.results.provenance import provenance
+from nbpkg.results.sharing import redact
 from nbpkg.runtime import devices
 from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.runtime.files import PathLike, as_path, check_writable, replacing
+from nbpkg.runtime.files import PathLike, as_path, check_output, opening, replacing
 from nbpkg.stepping.autocast import choose_autocast
 from nbpkg.stepping.batch import Inputs, read_batch
 from nbpkg.stepping.loan import borrowed
@@ -41,6 +42,7 @@ def record(
     autocast: str | torch.dtype | None = None,
     modules: str | Sequence[str] | None = None,
     max_gib: float = 2.0,
+    overwrite: bool = False,
 ) -> Path:
     """Writes one step's values and gradients at every module's edge, for `precision` on another machine.
 
@@ -54,6 +56,7 @@ def record(
         autocast: "bfloat16" or "float16". By default, that of an autocast which is on already.
         modules: The path of a module to record with all that it holds, or a list of paths. By default, all.
         max_gib: The most that the file may take. A step that needs more is an error, and nothing is written.
+        overwrite: Let `path` replace a file that is not a recording.
 
     Returns:
         The file's path, to pass as `precision(model, inputs, reference=path)`.
@@ -73,8 +76,7 @@ def record(
     objective, batch = Objective(loss), read_batch(inputs, tested, loss)
     mixed, part = choose_autocast(autocast, chosen), read_part(modules, tested)
     paths = [name for name, _ in tested.named_modules() if lies_in(name, part)]
-    check_writable(path)
-    refuse_other_files(path)
+    check_output(path, is_recording, overwrite=overwrite)
 
     with replacing(path) as draft, tempfile.TemporaryFile(dir=draft.parent) as spool:
         shelf = Shelf(spool, max_gib * 2**30)
@@ -99,13 +101,17 @@ def record(
                 "modules": None if "" in part else part,
             }
             strays = {place: measure.gap for place, measure in again.items()}
-            write(Saved(recording, origin, prints, strays), shelf, draft)
+            write(Saved(recording, redact(origin), prints, strays), shelf, draft)
         except TooLarge:
             raise Error(
                 f"The recording would exceed max_gib={max_gib:g}{_how_far(recording)}, so nothing was written. "
                 "Record a part with `modules=`, shorten the batch, or raise `max_gib`."
             ) from None
     return as_path(path)
+
+
+def is_recording(path: Path) -> bool:
+    return b'"nbpkg.recording"' in opening(path, 64)  # the first key of its header
 
 
 def _how_far(recording: Recording) -> str:

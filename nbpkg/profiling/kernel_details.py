@@ -31,7 +31,7 @@ _MSPROF_COLUMNS = {
     "taskdurationus": "duration",
 }
 _HEADINGS = _COLUMNS | _MSPROF_COLUMNS | {"deviceid": "device"}
-_TOTALS = ["", "total", "sum", "grand total", "合计", "总计"]  # what a spreadsheet's last row may be called
+_TOTALS = ["", "total", "sum", "grand total", "average", "mean", "合计", "总计", "求和", "平均值"]
 
 
 def load_operators(path: PathLike) -> Operators:
@@ -60,6 +60,7 @@ def _read_rows(path: PathLike) -> pd.DataFrame:
     wanted = {index: _HEADINGS[name] for index, name in enumerate(names) if name in _HEADINGS}
     if len(set(wanted.values())) < len(wanted):
         raise Error(f"{path} has two columns of the same name.")
+    cut_line, is_unended = _cut_line(text, separator, wanted), not text.endswith("\n")
     source = io.BytesIO(text.encode())
     del text
     try:
@@ -72,6 +73,8 @@ def _read_rows(path: PathLike) -> pd.DataFrame:
     except ValueError as error:
         raise Error(f"{path} is cut short or damaged: {error}") from error
     rows.columns = list(wanted.values())
+    # A kernel has a name, a type and a core, even if that is "N/A". A spreadsheet's total has one label at most.
+    is_bare = (rows.filter(["name", "operator", "core"]) != "").sum(axis=1) <= 1
     rows = rows.assign(**{name: "" for name in ("core", "device", "start") if name not in rows})
     for name in rows.columns.difference(["start", "duration"]):
         cleaned = {value: value.strip().strip('"').replace("N/A", "") for value in rows[name].unique()}
@@ -84,17 +87,47 @@ def _read_rows(path: PathLike) -> pd.DataFrame:
     rows = rows.drop(
         [row for row, text in maybe_headers.items() if _HEADINGS.get(_plain(text)) == "duration"]
     )
-    is_last = rows.index >= rows.index.max()
-    rows = rows[~(is_last & rows.operator.str.lower().isin(_TOTALS))]
+    has_start = rows.start.str.contains(r"\d")
+    rows = rows[has_start | ~is_bare[rows.index]] if has_start.any() else rows
+    if cut_line and (is_unended or cut_line - skipped - 2 in rows.index):
+        raise Error(
+            f"Line {cut_line} of {path} seems cut short. Copy the file again, or end or delete that line."
+        )
+    durations = _numbers(rows.duration, separator)
+    totals = _totals(rows, durations, is_bare[rows.index], path)
+    rows, durations = rows[~totals], durations[~totals]
     if rows.empty:
         raise Error(f"{path} has a header, and no kernels.")
-    durations = _numbers(rows.duration, separator)
     if len(wrong := rows.index[~durations.between(0, 1e15)]):
         raise Error(
             f"Line {wrong[0] + skipped + 2} of {path} has the duration {rows.duration[wrong[0]]!r:.40}, "
             "which is not a number of microseconds."
         )
     return rows.drop(columns="duration").assign(start=_starts(rows.start, separator), time_ms=durations / 1e3)
+
+
+def _cut_line(text: str, separator: str, wanted: dict[int, str]) -> int | None:
+    """Returns the last line's number if it has fewer cells than those above, or may end within one that is read."""
+    *above, last = csv.reader(text[-(2**16) :].rstrip("\n").split("\n")[-3:], delimiter=separator)
+    is_open = len(last) - 1 in wanted and not text.endswith(("\n", '"', "N/A"))
+    is_cut = above and (is_open or len(last) < min(map(len, above)))
+    return text.rstrip("\n").count("\n") + 1 if is_cut else None
+
+
+def _totals(rows: pd.DataFrame, durations: pd.Series, is_bare: pd.Series, path: PathLike) -> pd.Series:
+    """Returns which rows sum up the others, in any language. With only names to go by, it refuses to guess."""
+    totals = is_bare & rows.operator.str.lower().isin(_TOTALS)
+    if not is_bare.all():
+        for figure in durations[~is_bare].agg(["sum", "mean"]):
+            totals |= is_bare & durations.between(0.999 * figure, 1.001 * figure)
+        return totals
+    rest = durations[~totals]
+    is_sum = ((2 * rest - rest.cumsum()).abs() < 1e-4 * rest) & ~rows.name[~totals].duplicated(keep=False)
+    if len(sums := is_sum[lambda each: each].index.intersection(rest.index[2:][-5:])):
+        raise Error(
+            f"The row {rows.name[sums[0]]!r:.40} of {path} is the sum of those above. Delete the totals."
+        )
+    return totals
 
 
 def _starts(texts: pd.Series, separator: str) -> pd.Series:

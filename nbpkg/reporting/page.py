@@ -1,6 +1,7 @@
 """A notebook that has run, as one page that needs nothing outside itself."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from nbconvert.filters.markdown_mistune import MarkdownWithMath, markdown2html_m
 from nbformat import NotebookNode
 
 from nbpkg.reporting.formulas import MathParser, MathRenderer, latex_output
-from nbpkg.results.sharing import without_paths
+from nbpkg.results.sharing import redact
 from nbpkg.results.verdict import MARKS
 
 _TEMPLATES = Path(__file__).with_name("template")
@@ -62,7 +63,7 @@ class _Exporter(HTMLExporter):
         cut afterwards, once the files have been embedded.
         """
         pieces = _IMAGE.split(source)
-        pieces[::2] = [without_paths(text) for text in pieces[::2]]
+        pieces[::2] = [redact(text) for text in pieces[::2]]
         renderer = MathRenderer(
             escape=False,
             attachments=context.get("cell", {}).get("attachments", {}),
@@ -71,11 +72,11 @@ class _Exporter(HTMLExporter):
             exclude_anchor_links=True,
         )
         markdown = MarkdownWithMath(renderer=renderer, inline=MathParser(hard_wrap=False))
-        return without_paths(markdown.render("".join(pieces)))
+        return redact(markdown.render("".join(pieces)))
 
 
 def _last_heading(markdown: str) -> str:
-    html = BeautifulSoup(markdown2html_mistune(without_paths(markdown)), "html.parser")
+    html = BeautifulSoup(markdown2html_mistune(redact(markdown)), "html.parser")
     headings = html.select("h1, h2, h3, h4, h5, h6")
     return headings[-1].get_text().removesuffix("¶").strip() if headings else ""
 
@@ -92,24 +93,23 @@ def summarise(notebook: NotebookNode, name: str) -> Summary:
             if written := output.get("data", {}).get("text/markdown"):
                 section = _last_heading(written) or section
             if shown := output.get("metadata", {}).get("nbpkg"):
-                headline = without_paths(shown["headline"])
-                findings.append(
-                    Headline(cell.get("id", ""), section, headline, shown["status"], shown["origin"])
-                )
+                about = redact([shown["headline"], shown["status"], shown["origin"]])
+                findings.append(Headline(cell.get("id", ""), section, *about))
     origins = list(dict.fromkeys(finding.origin for finding in findings))
     # Versions are added as packages load, so a later origin often holds all that an earlier one does.
     parts = {origin: set(origin.split(" · ")) for origin in origins}
     origins = [origin for origin in origins if not any(parts[origin] < other for other in parts.values())]
-    return Summary(without_paths(heading[1]) if heading else name, findings, origins)
+    return Summary(redact(heading[1]) if heading else name, findings, origins)
 
 
 def render(notebook: NotebookNode, summary: Summary, folder: Path, index: str | None = None) -> str:
     """Returns the page. `folder` is where its images are, and `index` is a page that it links back to."""
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
+        if cell.cell_type != "markdown":
+            cell.source = redact(cell.source)
         if cell.cell_type == "code":
-            cell.source = without_paths(cell.source)
-            cell.outputs = [output for output in map(_shareable, cell.outputs) if output]
+            cell.outputs = [output for output in map(_shareable, _joined(cell.outputs)) if output]
     exporter = _Exporter(
         template_name="lab",
         template_file="report.html.j2",
@@ -123,18 +123,32 @@ def render(notebook: NotebookNode, summary: Summary, folder: Path, index: str | 
     return html.replace("No description has been provided for this image", "A plot")
 
 
+def _joined(outputs: list[NotebookNode]) -> Iterator[NotebookNode]:
+    """Yields each stream as one output, as a terminal would show it. nbclient's own way takes quadratic time."""
+    streams = {"stdout", "stderr"}
+    for output in outputs:
+        if output.output_type != "stream":
+            yield output
+        elif output.name in streams:
+            streams.remove(output.name)
+            lines = "".join(each.text for each in outputs if each.get("name") == output.name).split("\n")
+            output.text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+            yield output
+
+
 def _shareable(output: NotebookNode) -> NotebookNode | None:
     """Returns the output with no widget and no path, or None if nothing is left to see."""
     if output.output_type == "stream":
-        output.text = without_paths(output.text)
+        output.text = redact(output.text)
     elif output.output_type == "error":  # from a cell that is tagged as raising
-        output.traceback = [without_paths(f"{output.ename}: {output.evalue}")]
+        output.traceback = [redact(f"{output.ename}: {output.evalue}")]
     else:
         shown = {kind: value for kind, value in output.data.items() if kind in _STATIC and value}
         if re.match(r"(array\(\[)?<Axes:", shown.get("text/plain", "")) and len(shown) == 1:
             return None
         output.data = {
-            kind: without_paths(value) if kind.startswith("text/") else value for kind, value in shown.items()
+            kind: value if kind in ("image/png", "image/jpeg") else redact(value)
+            for kind, value in shown.items()
         }
         return output if shown else None
     return output

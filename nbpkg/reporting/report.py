@@ -8,7 +8,7 @@ from urllib.parse import quote
 from nbpkg.errors import Error, check_count, suggest
 from nbpkg.reporting import page, running
 from nbpkg.results.progress import progress_bar
-from nbpkg.runtime.files import PathLike, as_path, same_file, write_text
+from nbpkg.runtime.files import PathLike, as_path, check_output, opening, write_text
 
 _INDEX = "index.html"
 
@@ -20,6 +20,7 @@ def report(
     parameters: Mapping[str, Any] | None = None,
     device: str | None = None,
     timeout: int = 3600,
+    overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
     """Runs a notebook, and writes it as one HTML file that needs no network.
@@ -31,6 +32,7 @@ def report(
         parameters: Values for variables in the cell tagged `parameters`.
         device: The run's `NBPKG_DEVICE`.
         timeout: The seconds that one cell may take.
+        overwrite: Let `out` replace a file that is not a report.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -46,6 +48,8 @@ def report(
     check_count("timeout", timeout)
     source, out = as_path(notebook), as_path(out)
     targets = _targets(source, out)
+    for target in [*targets.values(), *[out / _INDEX] * source.is_dir()]:
+        check_output(target, _is_a_report, inputs=[source, *targets], overwrite=overwrite)
     notebooks = {path: running.read_notebook(path) for path in targets}
     known = [name for each in notebooks.values() for name in running.parameter_names(each)]
     if unknown := [name for name in parameters or {} if name not in known]:
@@ -68,17 +72,16 @@ def report(
     return out
 
 
+def _is_a_report(path: Path) -> bool:
+    return b'<body class="report' in (start := opening(path, 2**22)) and b"html body.report {" in start
+
+
 def _is_in_an_index(target: Path) -> bool:
-    try:
-        return f'href="{quote(target.name)}"'.encode() in target.with_name(_INDEX).read_bytes()
-    except OSError:
-        return False
+    return f'href="{quote(target.name)}"'.encode() in opening(target.with_name(_INDEX), 2**22)
 
 
 def _targets(source: Path, out: Path) -> dict[Path, Path]:
     if not source.is_dir():
-        if out.is_dir() or out.suffix == ".ipynb" or same_file(out, source):
-            raise Error(f"A report cannot take the place of {out}. Name an HTML file.")
         return {source: out}
     paths = [path for path in sorted(source.glob("*.ipynb")) if not path.name.startswith(".")]
     if not paths:

@@ -117,7 +117,6 @@ def execute(notebook: NotebookNode, path: Path, device: str | None, timeout: int
         timeout=timeout,
         record_timing=False,
         store_widget_state=False,
-        coalesce_streams=True,
         extra_arguments=["--IPKernelApp.log_level=ERROR"],
         on_cell_execute=lambda cell_index, **_: started.append(cell_index),
     )

@@ -12,8 +12,9 @@ import pandas as pd
 from nbpkg.errors import Error
 from nbpkg.results import display, store
 from nbpkg.results.origin import Origin
+from nbpkg.results.sharing import redact_label
 from nbpkg.results.verdict import Finding, Verdict
-from nbpkg.runtime.files import PathLike, as_path, write_text
+from nbpkg.runtime.files import PathLike, as_path, check_output, opening, write_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -121,23 +122,38 @@ class Result(ABC):
         rows = [*self._tables["findings"].to_dict("records"), *map(asdict, findings)]
         self._tables["findings"] = typed_table(rows, [], FINDING_COLUMNS).drop_duplicates(ignore_index=True)
 
-    def save(self, path: PathLike) -> Path:
-        """Writes one JSON file, which `nbpkg.load` opens on any machine."""
+    def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Writes one JSON file, which `nbpkg.load` opens on any machine, and returns its path.
+
+        Only `overwrite=True` replaces a file of another kind. An interrupted result goes beside a finished one.
+        """
+        store.check_target(path, self._kind, overwrite)
+        if self.meta.get("interrupted") and (beside := store.unfinished_path(path)) != as_path(path):
+            warnings.warn(f"{path} keeps its finished result. This one goes to {beside}.", stacklevel=2)
+            return self.save(beside, overwrite=overwrite)
         if as_path(path).suffix.lower() in (".csv", ".tsv", ".xlsx"):
             warnings.warn(
                 f"{as_path(path).name} will hold JSON. For a spreadsheet, use `.to_csv`.", stacklevel=2
             )
-        return write_text(path, store.dumps(self._kind, self._tables, self.meta))
+        return write_text(path, store.dumps(self._kind, self._tables, self.meta, self._keys()))
 
-    def to_csv(self, path: PathLike) -> Path:
-        """Writes the table for a spreadsheet. Text that would run as a formula gets a leading apostrophe."""
+    def to_csv(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Writes the table for a spreadsheet. Text that would run as a formula gets a leading apostrophe.
+
+        Only `overwrite=True` replaces a file that is not such a table of this kind of result.
+        """
+
+        def is_such_a_table(file: Path) -> bool:
+            header = opening(file, 2**16).decode("utf-8-sig", "replace").partition("\n")[0]
+            return {*self._compared, "device"} <= set(header.strip().split(","))
 
         def inert(value: Any) -> Any:
             risky = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
             return f"'{value}" if risky else value
 
+        check_output(path, is_such_a_table, overwrite=overwrite)
         table = self.table if "device" in self.table else self.table.assign(device=self.meta["device"])
-        table = table.astype(object).map(inert).rename(columns=inert)
+        table = store.redacted(table, self._keys()).astype(object).map(inert).rename(columns=inert)
         text = table.to_csv(index=False, lineterminator="\r\n")
         return write_text(path, "\ufeff" + text)  # without the mark, Excel misreads Chinese
 
@@ -152,6 +168,11 @@ class Result(ABC):
                 extra = ", ".join(key for key in result._keys() if key not in keys)
                 raise Error(f"The rows cannot be paired: only one of the results varies {extra}.")
             sides.append(result.table[[*keys, *self._compared]].assign(device=result.meta["device"]))
+        for key in keys:  # a loaded result has its paths redacted, and a fresh one does not
+            if any(
+                set(map(redact_label, a[key])) & (set(b[key]) - set(a[key])) for a, b in (sides, sides[::-1])
+            ):
+                sides = [side.assign(**{key: side[key].map(redact_label)}) for side in sides]
         mixed = {key: object for key in keys if sides[0][key].dtype != sides[1][key].dtype}
         left, right = (side.astype(mixed) for side in sides)
         order = pd.concat([left[keys], right[keys]]).drop_duplicates()

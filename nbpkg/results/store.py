@@ -2,29 +2,54 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from nbpkg.errors import Error, describe
 from nbpkg.results.migrations import migrate
-from nbpkg.runtime.files import PathLike, read_text, starts_with
+from nbpkg.results.sharing import redact, redact_label
+from nbpkg.runtime.files import PathLike, as_path, check_output, opening, read_text
 
 FORMAT, VERSION = "nbpkg-result", 4
-_OPENING = '{"format": "nbpkg-result"'
+JOURNAL_OPENING = '{"format": "nbpkg-unfinished-sweep", "meta": '
+_KIND = re.compile(rb'\W*"format":\s*"nbpkg-result",\s*"format_version":\s*\d+,\s*"kind":\s*"(\w+)"')
 MAX_BYTES = 512 * 2**20
 _DTYPES = {"int64", "Int64", "float64", "bool", "boolean", "str", "object"}
 
 
-def dumps(kind: str, tables: dict[str, pd.DataFrame], meta: Mapping[str, Any]) -> str:
-    saved = {name: [_column(table[each]) for each in table] for name, table in tables.items()}
-    document = {"format": FORMAT, "format_version": VERSION, "kind": kind, "meta": meta, "tables": saved}
+def dumps(
+    kind: str, tables: dict[str, pd.DataFrame], meta: Mapping[str, Any], keys: Collection[str] = ()
+) -> str:
+    """Returns a result's file. `keys` are the columns that tell its rows apart."""
+    saved = {
+        name: [_column(each) for _, each in redacted(table, keys).items()] for name, table in tables.items()
+    }
+    document = {
+        "format": FORMAT,
+        "format_version": VERSION,
+        "kind": kind,
+        "meta": redact(meta),
+        "tables": saved,
+    }
     try:
         return json.dumps(document, allow_nan=False, ensure_ascii=False) + "\n"
     except (TypeError, ValueError) as error:
         raise Error(f"This result holds something that JSON cannot: {error}.") from error
+
+
+def redacted(table: pd.DataFrame, keys: Collection[str]) -> pd.DataFrame:
+    table = table.copy()
+    for name, column in list(table.items()):
+        if str(column.dtype) in ("str", "object"):
+            table[name] = pd.Series(
+                map(redact_label if name in keys else redact, column), table.index, column.dtype
+            )
+    return table
 
 
 def _column(series: pd.Series) -> dict[str, Any]:
@@ -44,8 +69,26 @@ class Saved(NamedTuple):
     meta: dict[str, Any]
 
 
-def is_saved_result(path: PathLike) -> bool:
-    return starts_with(path, _OPENING)
+def kind_in(path: PathLike) -> str | None:
+    """Returns the kind of the result that a file holds, finished or not, if it holds one."""
+    start = opening(path, 200)
+    if start.startswith(JOURNAL_OPENING.encode()):
+        return "sweep"
+    return found[1].decode() if (found := _KIND.match(start)) else None
+
+
+def check_target(path: PathLike, kind: str, overwrite: bool, inputs: Iterable[PathLike | None] = ()) -> None:
+    check_output(path, lambda file: kind_in(file) == kind, inputs=inputs, overwrite=overwrite)
+
+
+def unfinished_path(path: PathLike) -> Path:
+    """Returns where a result goes that is not finished: at `path`, or beside it if that holds a finished one."""
+    target = as_path(path)
+    with suppress(Error, ValueError, LookupError):
+        is_whole = _KIND.match(opening(target, 200))  # and not a journal
+        if is_whole and not json.loads(read_text(target, MAX_BYTES))["meta"].get("interrupted"):
+            return unfinished_path(target.with_suffix(f".unfinished{target.suffix}"))
+    return target
 
 
 def read(path: PathLike) -> Saved:

@@ -1,5 +1,6 @@
 """Reading files up to a limit, and writing them so that a failure leaves the old one whole."""
 
+import errno
 import os
 import stat
 import tempfile
@@ -13,7 +14,14 @@ from platformdirs import user_cache_dir
 from nbpkg.errors import Error
 
 PathLike = str | os.PathLike[str]
-ENCODINGS = ["utf-8", "gb18030", "windows-1252"]
+# Not all of GBK, and not Windows-1252: either would take the other's bytes for its own, and give wrong text.
+_ENCODINGS = ["utf-8", "gb2312", "utf-16le", "utf-16be"]
+_PACKED = {
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"\xfd7zXZ": "compressed with xz. Unpack it first",
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
+}
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def as_path(path: PathLike) -> Path:
@@ -34,6 +42,11 @@ def cache_folder(name: str) -> Path:
     return as_path(os.environ.get("NBPKG_CACHE") or user_cache_dir("nbpkg")) / name
 
 
+def cannot_write(path: PathLike, error: OSError) -> Error:
+    cause = "the disk is full" if error.errno in DISK_FULL else error.strerror or error
+    return Error(f"Cannot write {path}: {cause}.")
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yields a draft to write to, which takes the place of `path` if all goes well."""
@@ -44,14 +57,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
         yield draft
         draft.replace(target)
     except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise cannot_write(path, error) from error
     finally:
         with suppress(OSError):
             draft.unlink()
 
 
 def check_writable(path: PathLike) -> None:
-    """Refuses a path that a result could not be saved at, before the work that would be lost. It leaves no file."""
     try:
         with suppress(FileNotFoundError):
             if not stat.S_ISREG(as_path(path).stat().st_mode):
@@ -62,7 +74,7 @@ def check_writable(path: PathLike) -> None:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
             trial.write(b"\n")
     except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise cannot_write(path, error) from error
 
 
 def check_output(
@@ -81,12 +93,12 @@ def check_output(
     target, advice = as_path(path), "Name another file, or pass overwrite=True (--force) to replace it."
     if overwrite or not target.exists():
         return
-    if any(each and os.path.exists(as_path(each)) and target.samefile(as_path(each)) for each in inputs):  # noqa: PTH110
+    given = [as_path(each) for each in inputs if each and os.path.exists(as_path(each))]  # noqa: PTH110
+    if any(map(target.samefile, given)):
         raise Error(f"{path} is one of the inputs. {advice}")
-    with suppress(
-        Error, OSError, ValueError, LookupError, TypeError
-    ):  # what cannot be read is of another kind
-        if not target.stat().st_size or is_same_kind(target):
+    is_among_inputs = any(each.resolve() in target.resolve().parents for each in given)
+    with suppress(Error, OSError, ValueError, LookupError, TypeError):  # unreadable, so of another kind
+        if not (target.stat().st_size or is_among_inputs) or is_same_kind(target):
             return
     raise Error(f"{path} exists, and is another kind of file than the one to be written. {advice}")
 
@@ -107,11 +119,14 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
         raise Error(f"Cannot read {path}: {error.strerror or error}.") from error
     if too_large or len(content) > limit:
         raise Error(f"{path} is larger than the limit of {limit / 2**20:g} MiB.")
+    for magic, what in _PACKED.items():
+        if content.startswith(magic):
+            raise Error(f"{path} is {what}.")
     return content
 
 
 def read_text(path: PathLike, limit: int) -> str:
-    """Returns a text file as editors save it: with a byte-order mark or in one of `ENCODINGS`, with any line ends."""
+    """Returns a text file as editors save it: in UTF-8, UTF-16 or GB2312, with any line ends."""
     return decoded(read_bytes(path, limit), path)
 
 
@@ -119,18 +134,24 @@ def decoded(content: bytes, path: PathLike) -> str:
     """Returns the text in the bytes of the file at `path`."""
     from bs4 import UnicodeDammit  # only now, since `nbpkg --help` imports this file
 
-    if not content:  # UnicodeDammit takes an empty file for one that it cannot decode
-        return ""
-    guess = UnicodeDammit(content, user_encodings=ENCODINGS)
-    text = guess.unicode_markup
-    if text is None or guess.contains_replacement_characters or "\0" in text:
-        raise Error(f"{path} is not a text file. If it is meant to be one, save it as UTF-8.")
+    found = UnicodeDammit(content, user_encodings=_ENCODINGS[:2])  # UTF-16 is known by its byte-order mark
+    text = found.unicode_markup if content else ""
+    is_guessed = found.contains_replacement_characters or found.original_encoding not in _ENCODINGS
+    if text is None or "\0" in text or (text and is_guessed):
+        raise Error(
+            f"{path} is not a text file, or is in an encoding such as Windows-1252. Save it as UTF-8."
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def starts_with(path: PathLike, text: str) -> bool:
+def opening(path: PathLike, size: int) -> bytes:
+    """Returns a file's first bytes, or none if it cannot be read."""
     with suppress(OSError):
         if as_path(path).is_file():  # a pipe can be read only once
             with as_path(path).open("rb") as file:
-                return file.read(len(text)) == text.encode()
-    return False
+                return file.read(size)
+    return b""
+
+
+def starts_with(path: PathLike, text: str) -> bool:
+    return opening(path, len(text)) == text.encode()

@@ -38,7 +38,7 @@ def test_a_killed_sweep_keeps_its_rows_and_resumes(ending, tmp_path, monkeypatch
         == -ending
     )
     kept = nbpkg.load(out)
-    assert kept.table.status.tolist() == ["pass", "fail", "pass"] and "2 to go" in repr(kept)
+    assert kept.table.status.tolist() == ["pass", "fail", "pass"] and kept.meta["interrupted"]
     assert nbpkg.load(kept.save(tmp_path / "copy.json")) == kept
     notes.unlink()
     assert main([*words, "--resume", str(out)]) == 1

@@ -190,12 +190,14 @@ def test_what_only_a_stated_comparison_could_judge_is_not_called_right(tmp_path,
 def test_nothing_else_is_overwritten(tmp_path):
     result = nbpkg.sweep(DOUBLE, implementation=lambda x: 3 * x, grid={"layout": ["padded", "offset"]})
     assert result.export(tmp_path, 0) == result.export(tmp_path, 0)
-    with pytest.raises(nbpkg.Error, match="other content"):
-        result.export(tmp_path, 1)
     (tmp_path / "reproduce.py").write_text("edited")
-    with pytest.raises(nbpkg.Error, match="other content"):
+    with pytest.raises(nbpkg.Error, match="another kind"):
         result.export(tmp_path, 0)
     assert (tmp_path / "reproduce.py").read_text() == "edited"
+    assert (result.export(tmp_path, 0, overwrite=True) / "reproduce.py").read_text() != "edited"
+    (tmp_path / "case.json").write_text('{"mine": 1}')
+    with pytest.raises(nbpkg.Error, match="another kind"):
+        result.export(tmp_path, 0)
 
 
 def test_what_cannot_be_exported_leaves_no_folder(tmp_path):

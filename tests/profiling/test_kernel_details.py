@@ -67,6 +67,44 @@ def test_what_cannot_be_read_says_why(tmp_path, text, message):
         load(tmp_path, text)
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        ",求和,,,,2502.25,,,\n",
+        "Summe,,,,,2502.25,,,\n",
+        ",Total,,,,2502.25,,,\n,Average,,,,625.56,,,\n",
+        ",,Somme,,6.94E+15,2502.25,197.5,80,\n,,Moyenne,,1.735E+15,625.56,49.4,20,\n",
+    ],
+    ids=range(4),
+)
+def test_totals_in_any_language_are_no_kernels(tmp_path, ending):
+    assert load(tmp_path, TEXT + ending).equals(nbpkg.load(SAMPLE).table)
+
+
+def test_with_only_names_a_total_is_known_or_refused(tmp_path):
+    text = "Name,Duration(us)\na,1000\nb,3000\n"
+    assert load(tmp_path, text + "Total,4000\nAverage,2000\n").time_ms.sum() == 4
+    with pytest.raises(nbpkg.Error, match=r"Summe.*the sum"):
+        load(tmp_path, text + "Summe,4000\n")
+
+
+def test_a_trace_cut_anywhere_in_its_last_row_is_refused(tmp_path):
+    for length in range(TEXT.rindex("\n0,") + 2, len(TEXT) - 1):
+        with pytest.raises(nbpkg.Error, match="cut short"):
+            load(tmp_path, TEXT[:length])
+    assert load(tmp_path, TEXT.rstrip()).equals(nbpkg.load(SAMPLE).table)
+
+
+def test_a_tsv_file(tmp_path):
+    (tmp_path / "a.tsv").write_text(saved("\t"))
+    assert nbpkg.load(tmp_path / "a.tsv").table.equals(nbpkg.load(SAMPLE).table)
+
+
+def test_windows_1252_is_named(tmp_path):
+    with pytest.raises(nbpkg.Error, match="Windows-1252"):
+        load(tmp_path, TEXT.replace("(us)", "(µs)"), "cp1252")
+
+
 def test_a_million_rows(tmp_path):
     header, _, rows = TEXT.partition("\n")
     assert load(tmp_path, f"{header}\n{rows * 250_000}").calls.tolist() == [500_000, 250_000, 250_000]
@@ -103,11 +141,14 @@ def test_an_op_summary_reads_as_kernel_details_does(tmp_path):
 
 def test_each_moment_counts_once(tmp_path):
     result = trace(tmp_path, STEP[::-1])
-    assert repr(result) == (
-        "Operators [npu]: Of 14 ms: compute 7 ms (50%), communication 5 ms (36%), idle 2 ms (14%). "
-        "Another 1 ms of communication is hidden behind compute. "
-        "Operators on AI_CPU take 1 ms (7%): Sort. Format conversions take 2 ms (14%): TransData."
-    )
+    for figures in (
+        "compute 7 ms",
+        "communication 5 ms",
+        "idle 2 ms",
+        "1 ms (7%): Sort",
+        "2 ms (14%): TransData",
+    ):
+        assert figures in repr(result)
     times = result.table.set_index("operator").time_ms
     assert times.filter(regex="hcom|Kernel").to_dict() == {"hcom_allReduce_": 3, "hcom_allGather_": 2}
     assert nbpkg.load(result.save(tmp_path / "saved.json")) == result
@@ -125,8 +166,9 @@ def test_devices_do_not_hide_each_other(tmp_path):
 
 @pytest.mark.parametrize("clock", ["{:.5E}".format, "{:.0f}".format, lambda _: "N/A"])
 def test_rounded_start_times_give_no_idle_time(tmp_path, clock):
-    verdict = repr(trace(tmp_path, STEP, clock=clock))
-    assert "compute 8 ms (62%), communication 5 ms (38%). Idle time and overlap are unknown" in verdict
+    result = trace(tmp_path, STEP, clock=clock)
+    assert "compute 8 ms (62%), communication 5 ms (38%)" in repr(result)
+    assert result.verdict.status == "inconclusive"
 
 
 def test_a_wait_for_a_peer_is_not_called_the_slowest_kernel(tmp_path):

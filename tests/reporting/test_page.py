@@ -1,7 +1,7 @@
 import base64
 
 from bs4 import BeautifulSoup
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output, new_raw_cell
 
 from nbpkg.reporting import page
 
@@ -31,8 +31,29 @@ def test_paths_in_markdown_are_cut(tmp_path):
         assert kept in html
 
 
+def test_nothing_private_is_anywhere_in_a_report(tmp_path):
+    text = r"https://bob:TOKEN@example.org/?X-Amz-Signature=TOKEN C:\Users\alice\a -I/home/alice/inc"
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg"><text>{text}</text></svg>'
+    outputs = [
+        new_output("stream", name="stdout", text=text),
+        new_output("error", ename="OSError", evalue=text, traceback=[text]),
+        new_output(
+            "display_data",
+            {"text/html": text},
+            metadata={"nbpkg": {"headline": text, "status": "pass", "origin": text}},
+        ),
+        new_output("display_data", {"image/svg+xml": svg}),
+    ]
+    cells = [new_markdown_cell(f"# {text}"), new_raw_cell(text), new_code_cell(text, outputs=outputs)]
+    notebook = new_notebook(cells=cells)
+    html = page.render(notebook, page.summarise(notebook, "study"), tmp_path)
+    image = BeautifulSoup(html, "html.parser").select_one(".jp-RenderedSVG img")["src"]
+    for shown in (html, base64.b64decode(image.partition(",")[2]).decode()):
+        assert "example.org" in shown and "TOKEN" not in shown and "alice" not in shown
+
+
 def test_each_finding_has_the_heading_above_it():
-    shown = {"nbpkg": {"verdict": "Right", "good": True, "origin": "cpu"}}
+    shown = {"nbpkg": {"headline": "Right", "status": "pass", "origin": "cpu"}}
     outputs = [new_output("display_data", metadata=shown)]
     cells = [new_code_cell(outputs=outputs)]
     for prose in ["# Study\n## The `sound` one", "```python\n# a comment\n```", "A planted bug\n---"]:

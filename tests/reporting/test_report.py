@@ -59,7 +59,7 @@ def test_in_a_browser(reports, page):
     page.click("h2 a")
     assert page.title() == "A *small* study"
     opening = page.inner_text("header")
-    assert f"✗ {HOSTILE} (tiled) is not accepted" in opening
+    assert HOSTILE in page.inner_text("header li.fail")
     assert "cpu (" in opening
     assert "Failing cases, of those judged" in page.inner_text("main")  # in the widget's place
     assert page.locator("img[alt='A plot']").evaluate("image => image.naturalWidth") > 500
@@ -109,13 +109,21 @@ def test_an_interrupt_leaves_no_kernel_and_no_file(tmp_path, capfd):
         ("while True: pass", "took over 3 s"),
     ],
 )
-def test_a_failing_cell_keeps_the_earlier_report(source, message, tmp_path, capsys):
+def test_a_failing_cell_keeps_the_earlier_report(source, message, reports, tmp_path, capsys):
     out = tmp_path / "out.html"
-    out.write_text("earlier")
+    out.write_text(earlier := (reports / "a #1.html").read_text())
     path = notebook(tmp_path / "a.ipynb", source)
     assert main(["report", str(path), "-o", str(out), "--timeout", "3" if "while" in source else "60"]) == 1
     assert f"Cell 2 of a.ipynb {message}" in capsys.readouterr().err
-    assert out.read_text() == "earlier"
+    assert out.read_text() == earlier
+
+
+def test_a_very_long_line_and_a_progress_bar(tmp_path):
+    """In quadratic time, the line would take an hour."""
+    bar = "for text in ('old', '\\rnew /home/al', 'ice/a'): print(text, end='', flush=True)"
+    path = notebook(tmp_path / "a.ipynb", "print([n / 7 for n in range(100_000)])", bar)
+    html = nbpkg.report(path, tmp_path / "a.html").read_text()
+    assert str(99_999 / 7) in html and "<pre>new …/a</pre>" in html
 
 
 def test_bad_input(tmp_path):
@@ -126,7 +134,7 @@ def test_bad_input(tmp_path):
         ((tmp_path / "b.ipynb", out), {}, "Cannot read"),
         ((tmp_path / "list.ipynb", out), {}, "not a notebook"),
         ((tmp_path / "empty", tmp_path), {}, "holds no notebook"),
-        ((path, path), {}, "cannot take the place"),
+        ((path, path), {}, "one of the inputs"),
         ((path, out), {"parameters": {"sise": 2}}, "Did you mean 'size'"),
         ((path, out), {"parameters": {"size": object()}}, "numbers, text"),
     ]:

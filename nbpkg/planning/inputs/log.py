@@ -3,12 +3,13 @@
 Ranks write over each other's line ends, and launchers add prefixes, so reports are found anywhere, not by line.
 """
 
-import codecs
 import re
 import statistics
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, TypedDict
+
+from bs4 import UnicodeDammit
 
 from nbpkg.errors import Error
 from nbpkg.runtime.files import PathLike, as_path, read_bytes
@@ -129,10 +130,10 @@ def read_log(path: PathLike) -> Log:
 
 def _since_last_dump(path: PathLike) -> bytes:
     """Returns the log from its last dump of arguments on. It stays bytes, since all that is read is ASCII."""
-    text = read_bytes(path, MAX_BYTES)
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = text.decode("utf-16", "replace").encode()
-    text = _COLOUR.sub(b"", text).replace(b"\r", b"\n").replace("\xa0".encode(), b" ")
+    # Latin-1 keeps every byte, even of a character that another rank cut in two. A byte-order mark overrides it.
+    whole = UnicodeDammit(read_bytes(path, MAX_BYTES), user_encodings=["latin-1"]).unicode_markup or ""
+    text = whole.replace("\xc2\xa0", " ").replace("\xa0", " ").encode("ascii", "replace")
+    text = _COLOUR.sub(b"", text).replace(b"\r", b"\n")
     return text[max((found.start() for found in _DUMP.finditer(text)), default=0) :]
 
 

@@ -145,7 +145,7 @@ def test_running_out_of_memory(read, error):
     assert found["out_of_memory"] and (found["held_bytes"], found["steps"], found["ranks"]) == (None, 0, [])
 
 
-@pytest.mark.parametrize("text", ["", "hello", DUMP, RUN + DUMP, "host out of memory", b"\x1f\x8b\x08\0"])
+@pytest.mark.parametrize("text", ["", "hello", DUMP, RUN + DUMP, "host out of memory", b"\x8b\x08\0"])
 def test_a_file_with_nothing_to_read(read, text):
     with pytest.raises(nbpkg.Error, match=r"last run in train\.log has no report of memory"):
         read(text)

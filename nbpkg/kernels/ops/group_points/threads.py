@@ -7,6 +7,7 @@ import ctypes
 import os
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -16,6 +17,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from nbpkg.kernels.pages import empty_on_huge_pages
@@ -140,8 +142,22 @@ def compile_kernel(kernel: Callable[[Any], None], name: str) -> Any:
     """Compiles on first use, and keeps the machine code in nbpkg's cache."""
     # Each variant gets its own cache index, so processes do not race for one.
     kernel.__qualname__ = f"{name}_{_REVISION:08x}"
-    with mock.patch.object(numba.config, "CACHE_DIR", numba.config.CACHE_DIR or str(cache_folder("numba"))):
-        try:
-            return numba.cfunc("void(int64)", cache=True, error_model="numpy")(kernel)
-        except (OSError, RuntimeError, EOFError):  # nowhere to write, or a damaged cache
-            return numba.cfunc("void(int64)", error_model="numpy")(kernel)
+    with (
+        mock.patch.object(numba.config, "CACHE_DIR", numba.config.CACHE_DIR or str(cache_folder("numba"))),
+        suppress(OSError, RuntimeError),  # nowhere to write
+    ):
+        folder, files = Path(FunctionCache(kernel).cache_path), f"*.{kernel.__qualname__}-*.nb[ic]"
+        for file in folder.glob(files):  # numba checks nothing, and damaged machine code aborts the process
+            if not _checksum_mark(file).exists():
+                file.unlink()
+        compiled = numba.cfunc("void(int64)", cache=True, error_model="numpy")(kernel)
+        if not compiled.cache_hits:
+            for file in folder.glob(files):
+                _checksum_mark(file).touch()
+        return compiled
+    return numba.cfunc("void(int64)", error_model="numpy")(kernel)
+
+
+def _checksum_mark(file: Path) -> Path:
+    """Returns the empty file whose name says that this content is what numba wrote."""
+    return file.with_name(f"{file.name}.{zlib.crc32(file.read_bytes()):08x}")
