@@ -11,7 +11,7 @@ import torch
 from nbpkg.errors import Error, check_count, describe
 from nbpkg.kernels.cases import Case, Grid, axes_of, cases_of
 from nbpkg.kernels.checking.check import Checker
-from nbpkg.kernels.columns import Status
+from nbpkg.kernels.columns import Code, Status
 from nbpkg.kernels.record import Function, Kernel
 from nbpkg.kernels.request import SweepRequest, find_kernel
 from nbpkg.kernels.sweep import name_of
@@ -21,6 +21,7 @@ from nbpkg.results.grid import cell
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import without_paths
+from nbpkg.results.verdict import Finding
 from nbpkg.runtime import devices
 from nbpkg.runtime.meters import Stopwatch
 from nbpkg.runtime.randomness import save_random_state
@@ -35,6 +36,7 @@ class _Entry:
     name: str
     status: Status
     message: str
+    codes: list[str]
     samples: list[float] = field(default_factory=list)
 
 
@@ -130,7 +132,7 @@ def _in_turns(
 ) -> list[_Entry]:
     """Checks each implementation, and then times those that ran. Each turn begins with another of them."""
     rows = {name: checker.check(case) for name, checker in checkers.items()}
-    entries = [_Entry(name, row.status, row.message) for name, row in rows.items()]
+    entries = [_Entry(name, row.status, row.message, row.codes) for name, row in rows.items()]
     ran = [entry for entry in entries if rows[entry.name].time_ms is not None]
     timers = {entry.name: _timer(checkers[entry.name], case) for entry in ran}
     with devices.selected(device), torch.inference_mode(False), torch.enable_grad():
@@ -180,4 +182,9 @@ def _result(finished: list[tuple[Case, list[_Entry]]], meta: TimingMeta) -> Timi
         "table": typed_table(rows, meta["axes"], COLUMNS),
         "samples": typed_table(samples, meta["axes"], SAMPLE_COLUMNS),
     }
-    return Timing(tables, meta)
+    timing = Timing(tables, meta)
+    passes = [entry for _, entries in finished for entry in entries if entry.status == "pass"]
+    if passes and all(Code.EMPTY in entry.codes for entry in passes):
+        text, advice = "Every result is empty, so no value was checked.", "Time cases that have elements."
+        timing._add_findings([Finding("empty", "inconclusive", text, advice)])
+    return timing

@@ -8,11 +8,11 @@ import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.kernels import changes
-from nbpkg.kernels.columns import STATUSES
 from nbpkg.results import display, plots
 from nbpkg.results.base import Result
 from nbpkg.results.grid import at
 from nbpkg.results.origin import Provenance
+from nbpkg.results.verdict import Finding, Level, Verdict, listed, status_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,6 +30,18 @@ COLUMNS = {
 SAMPLE_COLUMNS = {"implementation": "str", "turn": "int64", "time_ms": "float64"}
 _LEAST_GAP = 0.05  # medians closer than this share are a tie, however small their spreads
 _MAX_CASES = 24  # that a plot shows
+# What each status but a pass means for the verdict: a code, a level, what the implementation does, and advice.
+_FINDINGS: dict[str, tuple[str, Level, str, str]] = {
+    "fail": ("wrong", "fail", "is wrong", "It is not ranked. Find the fault with `nbpkg.sweep`."),
+    "error": ("error", "fail", "raises an error", "It is not ranked. Find the fault with `nbpkg.sweep`."),
+    "inconclusive": ("not_judged", "inconclusive", "could not be checked", "Time it on other cases."),
+    "unsupported": (
+        "unsupported",
+        "warning",
+        "is unsupported",
+        "Leave those cases out to compare like with like.",
+    ),
+}
 
 
 class TimingMeta(Provenance):
@@ -51,6 +63,7 @@ class Timing(Result):
     _kind = "timing"
     _columns: ClassVar = {"table": COLUMNS, "samples": SAMPLE_COLUMNS}
     _compared = ("status", "time_ms", "spread_ms")
+    _headline_is_measured = True
     meta: TimingMeta
 
     @property
@@ -142,45 +155,47 @@ class Timing(Result):
         """Returns how many cases each implementation gets wrong, if it gets any."""
         return self.table.implementation[self.table.status.isin(["fail", "error"])].value_counts().to_dict()
 
-    def _verdict(self) -> tuple[str, bool]:
-        names = self.meta["implementations"]
-        cases = display.plural(len(self.table) // len(names), "case")
-        sentences = [f"{self.meta['kernel']}: {display.plural(len(names), 'implementation')} on {cases}."]
-        for name in names:
-            counts = self.table.status[self.table.implementation == name].value_counts()
-            tally = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if status in counts)
-            sentences.append(f"{name}: {tally or 'no cases'}.")
+    def _judge(self, findings: list[Finding]) -> Verdict:
+        cases = display.plural(len(self._cases()), "case")
+        for (name, status), rows in self.table.groupby(["implementation", "status"], sort=False):
+            if status in _FINDINGS:
+                code, level, does, advice = _FINDINGS[status]
+                text = f"{name} {does} in {len(rows):,} of {cases}: {rows.message.iloc[0].rstrip('.')}."
+                findings.append(Finding(code, level, text, advice))
         if self.meta["interrupted"]:
-            sentences.append(f"Interrupted, of {display.plural(self.meta['cases'], 'case')}.")
-        timed = self.table.status[self.table.status != "unsupported"]
-        good = len(timed) > 0 and (timed == "pass").all() and not self.meta["interrupted"]
-        return " ".join(sentences), bool(good)
+            text = f"Interrupted after {cases} of {self.meta['cases']:,}."
+            findings.append(Finding("interrupted", "inconclusive", text, "Run it again for the rest."))
+        sentences = self._ranking(cases)
+        if wrong := self._wrong():
+            headline = f"{listed(wrong, 2)} failed the check against the reference for {self.meta['kernel']}."
+        elif sentences:
+            headline = ("" if status_of(findings) == "pass" else "Provisional: ") + sentences.pop(0)
+        else:
+            headline = "Cannot tell which implementation is fastest."
+            text, advice = "No call was both checked and timed.", "Run cases that an implementation supports."
+            findings.append(Finding("nothing_timed", "inconclusive", text, advice))
+        return Verdict(headline, [*findings, *(Finding("ranking", "note", text) for text in sentences)])
 
-    def _finding(self) -> str:
-        """Counts the wins. An implementation that is wrong in any case competes in none."""
+    def _ranking(self, cases: str) -> list[str]:
+        """Counts the wins, the most first. An implementation that is wrong in any case competes in none."""
         wins: Counter[str] = Counter()
-        wrong, ties = list(self._wrong()), 0
         for rows in self._cases():
             rivals = rows[rows.relative.notna()].sort_values("time_ms")
             if len(rivals) < 2:
                 continue
             best, others = rivals.iloc[0], rivals.iloc[1:]
             noise = (others.spread_ms + best.spread_ms).clip(lower=_LEAST_GAP * best.time_ms)
-            if (others.time_ms - best.time_ms > noise).all():
-                wins[best.implementation] += 1
-            else:
-                ties += 1
-        found = [
-            f"{name} is fastest in {display.plural(count, 'case')}." for name, count in wins.most_common()
+            is_clear = (others.time_ms - best.time_ms > noise).all()
+            wins[
+                f"{best.implementation} is fastest" if is_clear else "The fastest are too close to call"
+            ] += 1
+        if wins:
+            return [f"{what} in {count:,} of {cases}." for what, count in wins.most_common()]
+        alone = self.table[self.table.relative.notna()].groupby("implementation", sort=False).time_ms
+        return [
+            f"{name} takes a median of {display.duration(ms)} a call, with nothing to compare it with."
+            for name, ms in alone.median().items()
         ]
-        if ties:
-            found.append(f"Too close to call in {display.plural(ties, 'case')}.")
-        if wrong:
-            found.append(f"Wrong, and so not ranked: {', '.join(wrong)}.")
-        return " ".join(found)
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__()} {self._finding()}".strip()
 
     def _details(self) -> list[str]:
         how = (

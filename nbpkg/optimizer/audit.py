@@ -139,7 +139,8 @@ def _table(rows: list[_Row]) -> list[dict[str, Any]]:
     table = []
     for row in rows:
         found = row.findings()
-        table.append({**vars(row), "status": found[0] if found else "ok", "findings": "; ".join(found)})
+        status = found[0] if found else "ok"
+        table.append({**vars(row), "status": status, "findings": "; ".join(found), "found": found})
     order = [*FINDINGS, "ok"]
     return sorted(table, key=lambda cells: order.index(cells["status"]))
 

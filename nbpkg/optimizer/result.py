@@ -1,6 +1,5 @@
 """What `nbpkg.audit` returns."""
 
-from html import escape
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import pandas as pd
@@ -9,26 +8,42 @@ from nbpkg.optimizer import views
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
 from nbpkg.results.origin import Provenance
+from nbpkg.results.verdict import Finding, Level, Verdict, listed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from nbpkg.results.explorer import Explorer
 
-# The gravest first.
-FINDINGS = {
-    "left out": "It is trainable but in no group, so it never changes. If it was unfrozen since, see `include_frozen`.",
-    "not in the model": "The optimizer holds a tensor that the model does not. Was a module replaced later?",
-    "duplicated": "It is listed twice, so each step updates it twice.",
-    "frozen": "It has requires_grad=False.",
-    "zero rate": "Its rate is 0, so it stands still unless a scheduler raises that later.",
-    "raised by the scheduler": "The scheduler lifts it above its group's own rate: it trains at up to `lr`.",
-    "late layer at the lowest rate": "It is near the output, and trains more slowly than layers before it.",
-    "unapplied lr_scale": "Its group has an lr_scale, which torch's own schedulers ignore.",
-    "below min_lr": "Even its peak rate is below min_lr.",
-    "decayed norm": "Weight decay pulls this norm towards 0.",
+# By their names in the table, the gravest first.
+FINDINGS: dict[str, tuple[Level, str, str]] = {
+    "left out": (
+        "fail",
+        "Trainable but in no parameter group, so never updated",
+        "Add them to the optimizer. If they were unfrozen later, see `include_frozen`.",
+    ),
+    "not in the model": (
+        "fail",
+        "In the optimizer but not in the model",
+        "Create the optimizer after any module is replaced.",
+    ),
+    "duplicated": ("fail", "Listed twice, so updated twice in each step", "List each only once."),
+    "frozen": ("note", "Frozen, with `requires_grad=False`", ""),
+    "zero rate": ("warning", "Learning rate 0", "Set one, unless a scheduler raises it later."),
+    "raised by the scheduler": (
+        "warning",
+        "Scheduled above the group's learning rate",
+        "Check the scheduler's limits.",
+    ),
+    "late layer at the lowest rate": (
+        "warning",
+        "Near the output, but with a lower learning rate than earlier layers",
+        "Check which parameter group they are in.",
+    ),
+    "unapplied lr_scale": ("warning", "torch's schedulers ignore the `lr_scale`", "Multiply `lr` by it."),
+    "below min_lr": ("warning", "Even the peak learning rate is below `min_lr`", "Lower `min_lr`."),
+    "decayed norm": ("warning", "Weight decay pulls norms towards 0", "Give them `weight_decay=0`."),
 }
-_FAULTS = ["left out", "not in the model", "duplicated"]
 COLUMNS = {
     "table": {
         "parameter": "str",
@@ -42,6 +57,7 @@ COLUMNS = {
         "size": "Int64",
     },
     "schedule": {"layer": "str", "depth": "Int64", "step": "Int64", "lr": "float64"},
+    "codes": {"row": "int64", "code": "str"},
 }
 
 
@@ -83,6 +99,10 @@ class LayerRate(TypedDict):
     lr: float
 
 
+def _code(name: str) -> str:
+    return name.replace(" ", "_")
+
+
 class Audit(Result):
     """An optimizer's plan. `table` has a row for each parameter, those with findings first."""
 
@@ -93,12 +113,9 @@ class Audit(Result):
     @classmethod
     def _from_rows(cls, rows: list[dict[str, Any]], rates: list[LayerRate], meta: AuditMeta) -> "Audit":
         schedule = typed_table(rates, [], COLUMNS["schedule"]).drop_duplicates(ignore_index=True)
-        return cls({"table": typed_table(rows, [], COLUMNS["table"]), "schedule": schedule}, meta)
-
-    @property
-    def ok(self) -> bool:
-        """Whether every trainable parameter is in exactly one group, and nothing else is. The rest is advice."""
-        return not self.table.status.isin(_FAULTS).any()
+        codes = [{"row": row, "code": _code(name)} for row, each in enumerate(rows) for name in each["found"]]
+        tables = {"table": typed_table(rows, [], COLUMNS["table"]), "schedule": schedule}
+        return cls(tables | {"codes": typed_table(codes, [], COLUMNS["codes"])}, meta)
 
     @property
     def schedule(self) -> pd.DataFrame:
@@ -118,32 +135,30 @@ class Audit(Result):
     def _keys(self) -> list[str]:
         return ["parameter"]
 
-    def _parameters_by_finding(self) -> dict[str, pd.Series]:
-        names = {name: self.table.parameter[self.table.findings.str.contains(name)] for name in FINDINGS}
-        return {name: found for name, found in names.items() if len(found)}
-
-    def _verdict(self) -> tuple[str, bool]:
-        holds = "holds" if self.ok else "does not hold"
-        text = (
-            f"{self.meta['optimizer']} {holds} each trainable parameter of {self.meta['model']} exactly once."
-        )
-        if counts := [f"{name} ({len(found)})" for name, found in self._parameters_by_finding().items()]:
-            text += f" Findings: {', '.join(counts)}."
-        if self.meta["guesses"]:
-            text += " The depths are a guess."
-        return text, self.ok
+    def _judge(self, findings: list[Finding]) -> Verdict:
+        codes, table, faulty = self._tables["codes"], self.table, set()
+        for name, (level, text, advice) in FINDINGS.items():
+            if len(rows := table[table.index.isin(codes.row[codes.code == _code(name)])]):
+                findings.append(Finding(_code(name), level, f"{text}: {listed(rows.parameter)}.", advice))
+                faulty |= set(rows.index if level == "fail" else ())
+        level = (
+            "warning" if table.lr.nunique() > 1 else "note"
+        )  # with one learning rate, depths change nothing
+        for guess in self.meta["guesses"]:
+            text = f"The order of the layers is a guess. {guess}"
+            findings.append(Finding("layers_guessed", level, text, "If that is wrong, pass `layers=`."))
+        optimizer, model = self.meta["optimizer"], self.meta["model"]
+        if faulty:
+            count = display.plural(len(faulty), "parameter")
+            return Verdict(f"{optimizer} does not match {model}, in {count}.", findings)
+        if (codes.code == "frozen").sum() == len(table):
+            text, advice = (
+                "No parameter has `requires_grad=True`.",
+                "Unfreeze what should train, and audit again.",
+            )
+            findings.append(Finding("nothing_trainable", "inconclusive", text, advice))
+            return Verdict(f"{model} has no trainable parameter to check.", findings)
+        return Verdict(f"{optimizer} holds each trainable parameter of {model} exactly once.", findings)
 
     def _details(self) -> list[str]:
-        findings = []
-        for name, found in self._parameters_by_finding().items():
-            more = f" and {len(found) - 2} more" if len(found) > 2 else ""
-            findings.append(f"{name.capitalize()}: {', '.join(found.head(2))}{more}. {FINDINGS[name]}")
-        guesses = [
-            display.note(escape(f"{guess} If that is wrong, pass `layers=`."))
-            for guess in self.meta["guesses"]
-        ]
-        return [
-            display.bullets(findings),
-            *guesses,
-            display.table(views.by_layer(self), bars=["lr"], limit=60),
-        ]
+        return [display.table(views.by_layer(self), bars=["lr"], limit=60)]

@@ -1,15 +1,20 @@
 """A copy of a launch script with one of a plan's strategies, and how it differs from the original."""
 
 import difflib
+import os
 import re
+import stat
+from collections.abc import Iterable
 from dataclasses import dataclass
 from html import escape
+from itertools import count
+from pathlib import Path
 
 import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.planning import verdict
-from nbpkg.planning.inputs.command import launch_of
+from nbpkg.planning.inputs.command import files_read_by, launch_of
 from nbpkg.planning.inputs.copying import copy_of
 from nbpkg.planning.inputs.flags import Flags
 from nbpkg.planning.inputs.from_script import read_script
@@ -17,7 +22,7 @@ from nbpkg.planning.inputs.script import Script
 from nbpkg.planning.inputs.spelling import unspelled
 from nbpkg.planning.records import FullMeta
 from nbpkg.results import display
-from nbpkg.runtime.files import decoded
+from nbpkg.runtime.files import PathLike, as_path, check_output, decoded, replacing
 
 _DTYPE_FLAGS = {"bfloat16": "bf16", "float16": "fp16"}
 _COLOURS = {"+": "#009e7333", "-": "#d55e0033"}
@@ -53,7 +58,9 @@ class Difference:
         return display.panel([display.note(escape(heading)), shown, display.bullets(self.notes)])
 
 
-def difference(script: Script, row: pd.Series, meta: FullMeta, was_planned: bool) -> Difference:
+def difference(
+    script: Script, row: pd.Series, dropped: list[str], meta: FullMeta, was_planned: bool
+) -> Difference:
     """Returns the copy of a script for a row. Unless it `was_planned` as it is now, it is held to the plan's model."""
     try:
         flags = Flags(launch_of(script).program)
@@ -61,13 +68,42 @@ def difference(script: Script, row: pd.Series, meta: FullMeta, was_planned: bool
     except Error as error:
         raise Error(f"Cannot copy {script.path.name}. {error}") from None
     cards_per_node = int(meta["hardware"]["cards_per_node"])
-    content, to_do = copy_of(script, _changes(flags, row, meta), meta["devices"], cards_per_node)
+    content, to_do = copy_of(script, _changes(flags, row, dropped, meta), meta["devices"], cards_per_node)
     return Difference(
         script.path.name, script.content, content, [*notes, *to_do, *verdict.cautions(row, copied=True)]
     )
 
 
-def _changes(flags: Flags, row: pd.Series, meta: FullMeta) -> dict[str, str | None]:
+def check_script_target(
+    path: PathLike, script: Script, *, inputs: Iterable[PathLike | None] = (), overwrite: bool = False
+) -> None:
+    """Refuses a path for a copy of `script`. It needs no plan, so it can run before one is made."""
+
+    def is_script(target: Path) -> bool:
+        code = Script.open(target).code
+        if target.suffix.lower() in (".sh", ".bash", ".slurm", ".sbatch") or re.match(
+            r"#!.*\b(ba)?sh\b", code
+        ):
+            return True
+        return difflib.SequenceMatcher(None, code.split(), script.code.split()).quick_ratio() > 0.7  # a copy
+
+    check_output(path, is_script, inputs=[script.path, *files_read_by(script), *inputs], overwrite=overwrite)
+
+
+def write_copy(path: PathLike, content: bytes, like: Path) -> Path | None:
+    """Writes a script with the permissions of another. Returns where a different file at `path` is kept."""
+    target, backup = as_path(path).resolve(), None
+    with replacing(path) as draft:
+        draft.write_bytes(content)
+        draft.chmod(like.stat().st_mode | stat.S_IWUSR)
+        size = target.stat().st_size if target.exists() else 0
+        if size and (size != len(content) or target.read_bytes() != content):
+            names = (f"{target}.bak{number if number > 1 else ''}" for number in count(1))
+            backup = target.rename(next(name for name in names if not os.path.lexists(name)))
+    return backup
+
+
+def _changes(flags: Flags, row: pd.Series, dropped: list[str], meta: FullMeta) -> dict[str, str | None]:
     planned = unspelled(row.strategy_flags)
     changes: dict[str, str | None] = {}
     if not row.current:
@@ -75,7 +111,7 @@ def _changes(flags: Flags, row: pd.Series, meta: FullMeta) -> dict[str, str | No
         for name, value in flags.given.items():
             if name not in others and name not in planned and (flags.in_effect(name) or value == ""):
                 changes[name] = None
-        changes |= dict.fromkeys(re.findall(r"(?:^|; )--(\S+)", row.dropped))
+        changes |= dict.fromkeys(flag.removeprefix("--") for flag in dropped)
         changes["num-layers"] = str(sum(map(int, row.layers.split(","))))  # with no empty ones
     positions = flags.given.get("max-position-embeddings", "")
     if positions.isdecimal() and int(positions) < meta["seq_length"]:

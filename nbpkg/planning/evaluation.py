@@ -157,9 +157,8 @@ class Evaluator:
             dropped="; ".join(f"--{name} {why}" for name, why in start_up.dropped.items()),
             warning=self._warning(flags, strategy),
         )
-        return Evaluation(
-            row, layers, costed.memory, pipeline.stage_passes, self.recipe.faults + start_up.broken
-        )
+        broken = self.recipe.faults + start_up.broken
+        return Evaluation(row, layers, costed.memory, pipeline.stage_passes, broken, list(start_up.dropped))
 
     def _warning(self, flags: Flags, strategy: Strategy) -> str:
         if self.recipe.flags is None:

@@ -18,6 +18,7 @@ from nbpkg.planning.tracing import model
 from nbpkg.planning.workload import Workload
 from nbpkg.profiling.profile import profile
 from nbpkg.profiling.result import Profile
+from nbpkg.results.verdict import Finding
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import CPU, choose_device
 from nbpkg.runtime.files import PathLike, as_path
@@ -72,7 +73,8 @@ def profile_layers(
             with fused_operators(layers.gpt, workload, device) as fused:
                 part = profile(layers, batch, grid={**points, "tp": [tp], "sp": [sp]}, **options)
             if device.type == "npu":
-                part.meta["caveats"].append(f"Fused operators: {', '.join(fused) or 'none were asked for'}.")
+                text = f"Fused operators: {', '.join(fused) or 'none were asked for'}."
+                part._add_findings([Finding("fused_operators", "note", text)])
             part._request = None  # which would keep the model
             parts.append(part)
     return Profile._joining(parts, model=as_path(path).name)

@@ -32,7 +32,7 @@ from nbpkg.profiling.result import Profile
 from nbpkg.results.origin import Provenance
 from nbpkg.results.progress import progress_bar
 from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.runtime.files import PathLike
+from nbpkg.runtime.files import PathLike, as_path
 from nbpkg.runtime.garbage import collection_paused
 from nbpkg.version import __version__
 
@@ -177,7 +177,10 @@ def plan(
         "options": recipe.options,
         "unexplained_bytes": 4 * workload.seq_length**2 if recipe.old else 0,  # see docs/plan-costs.md
     }
-    return Plan._from_evaluations(found, meta, recipe.script)
+    result = Plan._from_evaluations(found, meta, recipe.script)
+    files = [each for each in (path, log, profile) if isinstance(each, str | os.PathLike)]
+    result._inputs = [as_path(each).absolute() for each in files]
+    return result
 
 
 def set_dtype(workload: Workload, dtype: "str | torch.dtype | None") -> None:

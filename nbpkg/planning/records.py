@@ -25,7 +25,7 @@ class PlanMeta(Provenance):
     devices_needed: int | None  # None if the model fits already, or if no number of cards would do
 
 
-class Findings(TypedDict, total=False):
+class _LaterMeta(TypedDict, total=False):
     """The part of a plan's `meta` that those saved in format versions 1 and 2 lack."""
 
     card: str
@@ -39,7 +39,7 @@ class Findings(TypedDict, total=False):
     options: list[str]  # the script's switches that change the cost
 
 
-class FullMeta(PlanMeta, Findings):
+class FullMeta(PlanMeta, _LaterMeta):
     """A plan's `meta`."""
 
 
@@ -94,3 +94,4 @@ class Evaluation(NamedTuple):
     memory: list[StageMemory]
     passes: list[tuple[float, float]]  # the forward and backward time of one micro-batch
     broken: list[str]  # the start-up rules that it breaks
+    dropped: list[str]  # the flags in its row's `dropped`

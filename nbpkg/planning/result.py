@@ -1,7 +1,7 @@
 """What `nbpkg.plan` returns."""
 
-import stat
 import warnings
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,14 +10,15 @@ import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.planning import verdict, views
-from nbpkg.planning.copies import Difference, difference
+from nbpkg.planning.copies import Difference, check_script_target, difference, write_copy
 from nbpkg.planning.inputs.script import Arguments, Environment, Script
 from nbpkg.planning.inputs.spelling import spelled
 from nbpkg.planning.records import Evaluation, FullMeta, StageMemory
 from nbpkg.planning.strategy import Strategy
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
-from nbpkg.runtime.files import PathLike, as_path, replacing, same_file
+from nbpkg.results.verdict import Finding, Verdict
+from nbpkg.runtime.files import PathLike, as_path
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,6 +67,7 @@ COLUMNS = {
         "forward_ms": "float64",
         "backward_ms": "float64",
     },
+    "codes": {"row": "int64", "code": "str"},  # "cannot_start", or a flag that the row drops, with its dashes
 }
 _MEMORY_FIGURES = ("held_bytes", "first_step_peak_bytes", "peak_bytes")
 
@@ -111,7 +113,9 @@ class Plan(Result):
     _kind = "plan"
     _columns = COLUMNS
     _compared = ("peak_bytes", "step_ms", "fits")
+    _headline_is_measured = True
     _script: Script | None = None
+    _inputs: Sequence[Path] = ()  # the script or the config, the log and the profile
 
     @classmethod
     def _from_evaluations(cls, found: list[Evaluation], meta: FullMeta, script: Script | None) -> "Plan":
@@ -137,7 +141,13 @@ class Plan(Result):
             for number, each in enumerate(ranked)
             for stage, memory in enumerate(each.memory)
         ]
+        codes = [
+            {"row": number, "code": code}
+            for number, each in enumerate(ranked)
+            for code in ["cannot_start"] * bool(each.broken) + [f"--{flag}" for flag in each.dropped]
+        ]
         tables = {
+            "codes": typed_table(codes, [], COLUMNS["codes"]),
             "table": typed_table(rows, [], COLUMNS["table"]),
             "stages": pd.DataFrame(stages, columns=list(COLUMNS["stages"])).astype(COLUMNS["stages"]),
         }
@@ -147,8 +157,10 @@ class Plan(Result):
 
     @property
     def _strategies(self) -> pd.DataFrame:
-        """The table, with no gaps in what describes a strategy."""
-        return self.table if "searched" in self.meta else _completed(self.table, self.meta)
+        """The table, with no gaps in what describes a strategy, and with whether each one `starts`."""
+        table = self.table if "searched" in self.meta else _completed(self.table, self.meta)
+        codes = self._tables["codes"]
+        return table.assign(starts=~table.index.isin(codes.row[codes.code == "cannot_start"]))
 
     @property
     def stages(self) -> pd.DataFrame:
@@ -203,14 +215,9 @@ class Plan(Result):
         args: Arguments | None = None,
     ) -> Difference:
         """Shows what `write_script` would change in the launch script, and what it could not. It writes nothing."""
-        planned = self._script
-        if planned is not None:
-            env, args = (
-                planned.environment if env is None else env,
-                planned.arguments if args is None else args,
-            )
-        original = Script.open(self._original(script), env, args)
-        return difference(original, self._row(row), self.meta, was_planned=original == planned)
+        original, chosen, codes = self._original(script, env, args), self._row(row), self._tables["codes"]
+        dropped = codes.code[(codes.row == chosen.name) & (codes.code != "cannot_start")].tolist()
+        return difference(original, chosen, dropped, self.meta, was_planned=original == self._script)
 
     def write_script(
         self,
@@ -220,28 +227,36 @@ class Plan(Result):
         script: PathLike | None = None,
         env: Environment | None = None,
         args: Arguments | None = None,
+        overwrite: bool = False,
     ) -> Path:
         """Writes a copy of the launch script with a row's strategy, and warns of what is left to do by hand.
 
-        A loaded plan needs `script` again, with any `env` and `args`.
+        A loaded plan needs `script` again, with any `env` and `args`. Without `overwrite`, it refuses to replace
+        the plan's inputs, a file that the script sources, or anything but a shell script. A file that it does
+        replace is kept beside the copy, as `NAME.bak`.
         """
-        original = self._original(script)
-        if same_file(path, original):
-            raise Error(f"{path} is the original script. Name another file for the copy.")
+        original = self._original(script, env, args)
+        self._check_script_target(path, overwrite, original)
         found = self.diff(row, script=script, env=env, args=args)
-        with replacing(path) as draft:
-            draft.write_bytes(found.copy)
-            draft.chmod(original.stat().st_mode | stat.S_IWUSR)
-        for note in found.notes:
+        backup = write_copy(path, found.copy, like=original.path)
+        for note in [*found.notes, *([f"The old file is kept as {backup.name}."] if backup else [])]:
             warnings.warn(f"{as_path(path).name}: {note}", stacklevel=2)
         return as_path(path)
 
-    def _original(self, script: PathLike | None) -> Path:
-        if script:
-            return as_path(script)
-        if self._script is None:
+    def _check_script_target(self, path: PathLike, overwrite: bool, script: Script | None = None) -> None:
+        check_script_target(path, script or self._original(), inputs=self._inputs, overwrite=overwrite)
+
+    def _original(
+        self, script: PathLike | None = None, env: Environment | None = None, args: Arguments | None = None
+    ) -> Script:
+        """Opens the script to copy, by default as it was planned."""
+        if planned := self._script:
+            script = script or planned.path
+            env = planned.environment if env is None else env
+            args = planned.arguments if args is None else args
+        if not script:
             raise Error("This plan holds no launch script. Pass `script=`, or use `.flags()`.")
-        return self._script.path
+        return Script.open(script, env, args)
 
     def plot(
         self, ax: "Axes | None" = None, *, view: str = "strategies", row: "int | pd.Series" = 0
@@ -262,27 +277,18 @@ class Plan(Result):
     def _keys(self) -> list[str]:
         return list(_STRATEGY)
 
-    def _verdict(self) -> tuple[str, bool]:
-        return verdict.verdict(self._strategies, self.meta, self.against_log)
-
-    def _finding(self) -> str:
-        return verdict.finding(self._strategies, self.meta)
-
-    def __repr__(self) -> str:
-        parts = [
-            super().__repr__(),
-            self._finding(),
-            *views.log_lines(self),
-            *self._cautions(0),
-            *verdict.remarks(self.table, self.meta),
-        ]
-        return " ".join(parts)
+    def _judge(self, findings: list[Finding]) -> Verdict:
+        return verdict.judge(self._strategies, self.meta, self.against_log, findings)
 
     def _details(self) -> list[str]:
         meta, table = self.meta, self._strategies
         setting = (
-            f"In {meta['dtype']}, with a global batch of {meta['global_batch']:,} × {meta['seq_length']:,} tokens. "
-            "Memory counts tensors alone: leave room for CANN, HCCL and fragmentation."
+            f"In {escape(meta['dtype'])}, with a global batch of {meta['global_batch']:,} × "
+            f"{meta['seq_length']:,} tokens. Memory counts tensors alone: leave room for CANN, HCCL and fragmentation."
         )
-        notes = [display.note(escape(text)) for text in [setting, *verdict.remarks(table, meta)]]
-        return [views.ranking(table), views.beside_the_log(self), views.flags(table.iloc[0]), *notes]
+        return [
+            views.ranking(table),
+            views.beside_the_log(self),
+            views.flags(table.iloc[0]),
+            display.note(setting),
+        ]

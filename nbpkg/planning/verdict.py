@@ -1,208 +1,194 @@
-"""What a plan says in words."""
+"""A plan's verdict. Its tables are `Plan._strategies`, which also say whether each row `starts`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
 from nbpkg.planning.records import FullMeta
 from nbpkg.results import display
+from nbpkg.results.verdict import Finding, Verdict
 
 MARGIN = 0.05  # of the memory limit: simulated peaks are often off by as much
+FIGURES = {
+    "held_bytes": "Held after a step",
+    "first_step_peak_bytes": "First step's peak",
+    "peak_bytes": "Steady peak",
+    "step_ms": "Step time",
+}
 _FAR = 0.1  # how far a log may be from the simulation before it is doubted
-
-
-class Verdict(NamedTuple):
-    text: str
-    good: bool
+_SEARCH = "Plan with the search on, or with more cards, to find a strategy with room to spare."
+_TRY = "Try a few steps on the cards, or choose a strategy that needs less memory."
+# By the code of the finding that decides the answer.
+_HEADLINES = {
+    "log_out_of_memory": "The script ran out of memory in its log.",
+    "log_over_limit": "The script does not fit on {cards}, according to its log.",
+    "cannot_start": "{subject} cannot start.",
+    "not_modelled": "Cannot tell whether the model fits on {cards}: some of its settings are not modelled.",
+    "log_differs": "Cannot tell whether the model fits on {cards}: the log contradicts the memory estimate.",
+    "long_context": "Cannot tell whether the model fits on {cards}: long sequences may need more than estimated.",
+    "lengths_vary": "Cannot tell whether the model fits on {cards}: that depends on the data's sequence lengths.",
+    "only_just_fits": "{subject} only just fits on {cards}, by less than the estimate's error.",
+    "just_over": "{subject} is just over the limit on {cards}, by less than the estimate's error.",
+    "second_step": "{subject} is estimated to run out of memory in step 2, on {cards}.",
+    "does_not_fit": "{subject} does not fit on {cards}: it needs an estimated {peak} on one card.",
+}
 
 
 def name(row: pd.Series) -> str:
     """Returns a strategy in a few words."""
-    parts = [f"tp {row.tp} × pp {row.pp} × dp {row.dp}"]
-    if row.cp > 1:
-        parts[0] += f" × cp {row.cp} ({row.cp_algorithm})"
-    if row.vpp > 1:
-        parts.append(f"{row.vpp} virtual stages")
-    if row.ep > 1:
-        parts.append(f"ep {row.ep}")
-    parts.append(f"micro-batch {row.micro_batch}")
-    if row.recompute == "block":
-        parts.append(f"{display.plural(row.recompute_layers, 'layer')} recomputed")
-    elif row.recompute != "none":
-        parts.append(f"{row.recompute} recompute")
-    return ", ".join(parts)
+    plain = {"cp": 1, "vpp": 1, "ep": 1, "recompute": "none"}
+    keys = ("tp", "pp", "dp", "cp", "vpp", "ep", "micro_batch", "recompute")
+    return ", ".join(f"{key}={row[key]}" for key in keys if row[key] != plain.get(key))
 
 
 def usable(table: pd.DataFrame, limit_gib: float) -> pd.Series:
     """Returns which rows start and are within a limit, leaving aside what is not modelled."""
-    return (table.peak_bytes <= limit_gib * 2**30) & ~table.reason.str.startswith("cannot start")
+    return (table.peak_bytes <= limit_gib * 2**30) & table.starts
 
 
-def _current(table: pd.DataFrame) -> pd.Series | None:
-    rows = table[table.current]
-    return rows.iloc[0] if len(rows) else None
-
-
-def verdict(table: pd.DataFrame, meta: FullMeta, against_log: pd.DataFrame) -> Verdict:
-    """Returns whether the script runs as it stands and, after a search, whether any strategy does."""
-    params = f"{meta['params']:,}" if meta["params_exact"] else f"about {meta['params']:,}"
-    model = f"{meta['model']}, of {params} parameters,"
+def judge(table: pd.DataFrame, meta: FullMeta, against_log: pd.DataFrame, kept: list[Finding]) -> Verdict:
+    """Returns whether the script runs as it stands or, after a search, whether any strategy does."""
+    current = table[table.current].iloc[0] if table.current.any() else None
+    searched = current is None or meta.get("searched")
+    best, row = table.iloc[0], _safest(table, meta)
+    findings = [*_from_log(meta, current, against_log), *_left_out(meta)]
+    doubted = any(each.level == "inconclusive" for each in findings)
+    if (problem := _problem(row, meta)) and not (doubted and row.starts):
+        findings.append(problem)
     cards = f"{display.plural(meta['devices'], 'card')} of {meta['memory_gib']:g} GiB"
-    current = _current(table)
-    if undecided := meta.get("undecided"):
-        text = f"Cannot tell what {model} needs of {cards}. "
-        text += f"Not modelled, and could change it much: {', '.join(undecided)}."
-        if current is not None and current.reason.startswith("cannot start"):
-            text += f" As it stands, it {current.reason}."
-        return Verdict(text, False)
-    if doubt := _doubt_from_log(meta, current, against_log):
-        return Verdict(f"Cannot tell what {model} needs of {cards}: {doubt}.", False)
-
-    if current is not None and not meta.get("searched"):
-        answer, good = _as_it_stands(current, meta, f" on {cards}")
-        text = f"As it stands, {model} {answer}."
+    peak = display.size(row.peak_bytes)
+    codes = {each.code for each in findings if each.level in ("fail", "inconclusive")}
+    if code := next((code for code in _HEADLINES if code in codes), None):
+        subject = "Even the best strategy" if searched else "The script"
+        headline = _HEADLINES[code].format(subject=subject, cards=cards, peak=peak)
+    elif not searched:
+        headline = f"The script is estimated to fit on {cards}, with a peak of {peak}."
     else:
-        text, good = _in_any_way(table, meta, model, cards)
-        if current is not None:
-            text += f" As it stands, it {_as_it_stands(current, meta, '').text}."
-        elif meta.get("no_current"):
-            text += f" The script's own strategy cannot be used. {meta['no_current']}"
-    if meta["unmodelled"] and "undecided" in meta:
-        text += f" The figures leave out the small cost of {', '.join(meta['unmodelled'])}."
-    return Verdict(text, good)
+        how = " after a change" if meta.get("no_current") or (table.current & ~table.fits).any() else ""
+        fastest = "the script's own strategy" if best.current else name(best)
+        headline = f"The model is estimated to fit on {cards}{how}, fastest with {fastest}."
+    for other in (best, current):  # the answer does not rest on these rows, but they are what people launch
+        found = other is not None and other.name != row.name and _problem(other, meta)
+        if found and found.code == "cannot_start":
+            findings.append(replace(found, level="warning"))
+        elif found and not doubted:
+            advice = problem.advice if problem else f"Row {row.name} is the fastest with room to spare."
+            findings.append(replace(found, level="warning", advice=advice))
+    return Verdict(headline, [*kept, *findings, *_notes(table, meta, current)])
 
 
-def _in_any_way(table: pd.DataFrame, meta: FullMeta, model: str, cards: str) -> Verdict:
-    limit = meta["memory_gib"] * 2**30
-    if table.fits.any():
-        if table.peak_bytes[table.fits].min() > (1 - MARGIN) * limit:
-            return Verdict(f"{model} only just fits on {cards}, by less than the simulation's error.", False)
-        if _may_be_too_low(table, meta)[table.fits].all():
-            return Verdict(f"{model} fits on {cards} {_long_context(meta)}.", False)
-        how = " with another strategy" if (table.current & ~table.fits).any() else ""
-        return Verdict(f"{model} fits on {cards}{how}.", True)
-    if (table.peak_bytes <= limit).any():
-        reason = table.reason[table.peak_bytes <= limit].iloc[0]
-        return Verdict(
-            f"{model} has no strategy that is small enough for {cards} and starts. One {reason}.", False
-        )
-    if meta.get("lengths_vary"):
-        return Verdict(f"Cannot tell what {model} needs of {cards}: it {_depends_on_data(meta)}.", False)
-    if needed := meta["devices_needed"]:
-        remedy = f"{needed:,} cards would do."
-    else:
-        remedy = "No number of them would do, at this batch and length."
-    return Verdict(f"{model} does not fit on {cards}. {remedy}", False)
+def _safest(table: pd.DataFrame, meta: FullMeta) -> pd.Series:
+    """Returns the fastest row that fits with room to spare, or else the one that comes closest."""
+    limit, fits = meta["memory_gib"] * 2**30, usable(table, meta["memory_gib"])
+    if (safe := fits & (table.peak_bytes <= (1 - MARGIN) * limit) & ~_may_be_too_low(table, meta)).any():
+        return table[safe].iloc[0]
+    rows = next(each for each in (table[fits], table[table.starts], table) if len(each))
+    return rows.loc[rows.peak_bytes.idxmin()]
 
 
 def _may_be_too_low(rows: pd.DataFrame | pd.Series, meta: FullMeta) -> Any:
-    """Returns whether each row would run out of memory if it erred as one published run did."""
+    """Returns whether each row would run out of memory if it were off by as much as one published run."""
     return (rows.cp > 1) & (rows.peak_bytes + meta.get("unexplained_bytes", 0) > meta["memory_gib"] * 2**30)
 
 
-def _long_context(meta: FullMeta) -> str:
-    return (
-        "in the simulation, but we cannot tell: with context parallelism on this old release, "
-        f"a long sequence may take {display.size(meta['unexplained_bytes'])} more"
-    )
-
-
-def _depends_on_data(meta: FullMeta) -> str:
-    return f"would run out of memory at the full {meta['seq_length']:,} tokens, and the data's sequences may be shorter"
-
-
-def _as_it_stands(row: pd.Series, meta: FullMeta, where: str) -> Verdict:
-    """Returns what the script does, as the end of a sentence."""
-    limit = meta["memory_gib"] * 2**30
-    if row.reason.startswith("cannot start"):
-        return Verdict(row.reason, False)
-    if row.fits and _may_be_too_low(row, meta):
-        return Verdict(f"fits{where} {_long_context(meta)}", False)
+def _problem(row: pd.Series, meta: FullMeta) -> Finding | None:
+    """Returns why a row cannot be relied on to run, if there is a reason."""
+    limit, who = meta["memory_gib"] * 2**30, "The script" if row.current else f"Row {row.name}"
+    if not row.starts:
+        return Finding("cannot_start", "fail", f"{who} {row.reason}.", "Fix that in the script.")
+    needs = f"{who} needs an estimated {display.size(row.peak_bytes)} of {meta['memory_gib']:g} GiB"
+    if row.peak_bytes <= limit and _may_be_too_low(row, meta):
+        more = display.size(meta["unexplained_bytes"])
+        text = f"{needs}, and context parallelism on MindSpeed-LLM 2.1 or earlier may take {more} more."
+        return Finding("long_context", "inconclusive", text, _TRY)
     if row.peak_bytes <= (1 - MARGIN) * limit:
-        return Verdict(f"fits{where}", True)
-    if row.fits:
-        return Verdict(f"only just fits{where}, by less than the simulation's error", False)
-    if meta.get("lengths_vary") and row.held_bytes <= limit:
-        return Verdict(f"{_depends_on_data(meta)}, so we cannot tell", False)
-    if row.first_step_peak_bytes <= limit:
-        return Verdict(
-            f"would pass step 1{where} and run out of memory in step 2, once Adam's moments exist", False
-        )
+        return None
     if row.peak_bytes <= (1 + MARGIN) * limit:
-        return Verdict(f"is just over the limit{where}, by less than the simulation's error", False)
-    return Verdict(f"does not fit{where}" if where else "runs out of memory", False)
+        code = "only_just_fits" if row.peak_bytes <= limit else "just_over"
+        return Finding(code, "inconclusive", f"{needs}, and estimates are often {MARGIN:.0%} off.", _TRY)
+    if meta.get("lengths_vary") and row.held_bytes <= limit:
+        text = f"{needs} at the full {meta['seq_length']:,} tokens, but the data's sequences may be shorter."
+        return Finding("lengths_vary", "inconclusive", text, "Pass the longest one's as `seq_length`.")
+    advice = _SEARCH
+    if meta.get("searched", True):
+        cards = meta["devices_needed"]
+        advice = (
+            f"{cards:,} cards would do." if cards else "More cards would not help: shorten the sequences."
+        )
+    if pd.notna(row.first_step_peak_bytes) and row.first_step_peak_bytes <= limit:
+        return Finding("second_step", "fail", f"{needs} from step 2 on, once Adam's moments exist.", advice)
+    return Finding("does_not_fit", "fail", f"{needs}: {row.reason}.", advice)
 
 
-def _doubt_from_log(meta: FullMeta, current: pd.Series | None, against_log: pd.DataFrame) -> str:
-    """Returns how a log contradicts the simulation, if it does."""
+def _from_log(meta: FullMeta, current: pd.Series | None, against_log: pd.DataFrame) -> Iterator[Finding]:
     if not (log := meta.get("log")) or current is None:
-        return ""
-    if log["out_of_memory"] and current.fits:
-        return f"{log['name']} ran out of memory, though the simulation leaves room"
-    memory = against_log[against_log.figure.str.endswith("bytes")].dropna()
-    if meta.get("lengths_vary"):  # the simulated peaks are then upper bounds
-        memory = memory[(memory.figure == "held_bytes") | (memory.error < 0)]
-    far = memory[memory.error.abs() > _FAR]
-    if far.empty:
-        return ""
-    worst = far.loc[far.error.abs().idxmax()]
-    return f"its simulated {display.heading_of(worst.figure)} memory is {worst.error:+.0%} from that in {log['name']}"
+        return
+    limit, memory = meta["memory_gib"] * 2**30, against_log[against_log.figure != "step_ms"]
+    if log["out_of_memory"]:
+        text, advice = f"{log['name']} ran out of memory", "Use a strategy that fits: row 0 after a search."
+        if current.peak_bytes <= limit:
+            text += f", though the estimate of {display.size(current.peak_bytes)} leaves room"
+            advice = (
+                "Check that `memory_gib` is what a card has free, and lower it until the script does not fit."
+            )
+        yield Finding("log_out_of_memory", "fail", f"{text}.", advice)
+    elif memory.logged.max() > limit >= current.peak_bytes:
+        text = f"{log['name']} reached {display.size(memory.logged.max())}, though the estimate is within the limit."
+        yield Finding("log_over_limit", "fail", text, "Choose a strategy that needs less memory.")
+    for row in against_log.dropna().itertuples():
+        show = display.duration if row.figure == "step_ms" else display.size
+        text = f"{FIGURES[row.figure]}: {show(row.predicted)} estimated, {show(row.logged)} logged ({row.error:+.0%})."
+        is_upper_bound = meta.get("lengths_vary") and row.figure != "held_bytes"
+        if abs(row.error) <= _FAR or (is_upper_bound and row.error > 0):
+            yield Finding("log_agrees", "note", text)
+        elif row.figure == "step_ms":
+            yield Finding("log_time_differs", "warning", text, "For a ranking to rely on, pass `profile`.")
+        else:
+            advice = "Check that the log is of this very script. If it is, trust the log."
+            yield Finding("log_differs", "inconclusive", text, advice)
 
 
-def finding(table: pd.DataFrame, meta: FullMeta) -> str:
-    """Returns the figures behind the verdict."""
-    best, current = table.iloc[0], _current(table)
-    opening = "Without that: " if meta.get("undecided") else ""
-    if current is not None and not meta.get("searched"):
-        held, first, steady = map(
-            display.size, current[["held_bytes", "first_step_peak_bytes", "peak_bytes"]]
+def _left_out(meta: FullMeta) -> Iterator[Finding]:
+    large = meta.get("undecided", meta["unmodelled"])  # the earliest plans do not tell large from small
+    if large:
+        text = f"The figures leave out {', '.join(large)}, which could change them a lot."
+        yield Finding("not_modelled", "inconclusive", text, "Try a few steps on the cards.")
+    if small := [each for each in meta["unmodelled"] if each not in large]:
+        yield Finding("small_costs", "note", f"The figures leave out the small cost of {', '.join(small)}.")
+    if meta.get("no_current"):
+        text = f"The script's own strategy cannot be used. {meta['no_current']}"
+        yield Finding("no_own_strategy", "warning", text, "Launch with one of the table's rows.")
+    if meta["device"] == "cpu":
+        text = (
+            "The profile is of a CPU, so these are a CPU's times, and memory is simulated for its operators."
         )
-        return (
-            f"{opening}{held} held after a step, {first} at the first step's peak, and {steady} at the steady peak "
-            f"(simulated). {_speed(current)}."
-        )
-    within = usable(table, meta["memory_gib"])
-    if not within.any():
-        return f"{opening}The leanest strategy needs {display.size(table.peak_bytes.min())} (simulated)."
-    text = f"{opening}The best of {within.sum():,} usable strategies is {name(best)}"
-    if best.current:
-        text += ", which is the script's own"
-    elif current is not None and within[current.name]:
-        text += f", {current.step_ms / best.step_ms:.2f}× as fast as the script's own"
-    text += f". {_speed(best)}, in {display.size(best.peak_bytes)} (simulated)"
-    if best.peak_bytes > (1 - MARGIN) * meta["memory_gib"] * 2**30:
-        text += ", which is closer to the limit than the simulation's error"
-    elif _may_be_too_low(best, meta):
-        text += f". It fits {_long_context(meta)}"
-    return f"{text}."
+        yield Finding("cpu_profile", "warning", text, "Run `nbpkg profile` on the cards.")
+
+
+def _notes(table: pd.DataFrame, meta: FullMeta, current: pd.Series | None) -> Iterator[Finding]:
+    best, within = table.iloc[0], usable(table, meta["memory_gib"])
+    text = f"Row 0 ({name(best)}) peaks at {display.size(best.peak_bytes)} (simulated), "
+    text += f"and a step takes {display.duration(best.step_ms)} ({best.time_source})"
+    if current is not None and not best.current and within[current.name]:
+        text += f": an estimated {current.step_ms / best.step_ms:.2f}× as fast as the script's own"
+    yield Finding("best", "note", f"{text}.")
+    if cautioned := " ".join(cautions(best)) if best.starts else "":
+        yield Finding("launch", "warning", f"Row 0: {cautioned}", "See to that before you launch it.")
+    params = f"{meta['params']:,}" if meta["params_exact"] else f"about {meta['params']:,}"
+    yield Finding("model", "note", f"{meta['model']} has {params} parameters.")
+    if meta["assumptions"]:
+        yield Finding("assumed", "note", f"Assumed: {'; '.join(meta['assumptions'])}.")
+    if (table.time_source != "measured parts").any():
+        card = f"an {meta['card']} card" if "card" in meta else "an assumed card"
+        yield Finding("estimated", "note", f"Times that no profile gives are estimated for {card}.")
 
 
 def cautions(row: pd.Series, copied: bool = False) -> list[str]:
     """Returns what a launch with a row's flags has to mind."""
-    found = [f"It {row.reason}."] if row.get("reason", "").startswith("cannot start") else []
-    if row.dropped and copied and not row.current:
-        found.append(f"Left out: {row.dropped}.")
-    elif row.dropped:
-        found.append(
-            f"{'Without effect' if row.current else 'To be dropped from the script'}: {row.dropped}."
-        )
+    found = [] if row.starts else [f"It {row.reason}."]
+    if row.dropped:
+        what = "Left out" if copied else "To be dropped from the script"
+        found.append(f"{'Without effect' if row.current else what}: {row.dropped}.")
     return [*found, row.warning] if row.warning else found
-
-
-def _speed(row: pd.Series) -> str:
-    return f"A step takes {display.duration(row.step_ms)} ({row.time_source})"
-
-
-def remarks(table: pd.DataFrame, meta: FullMeta) -> list[str]:
-    """Returns sentences on what the figures take for granted, and what they leave out."""
-    found = []
-    if meta["unmodelled"] and "undecided" not in meta:
-        found.append(f"Not modelled, though they change the cost: {', '.join(meta['unmodelled'])}.")
-    if meta["assumptions"]:
-        found.append(f"Assumed: {'; '.join(meta['assumptions'])}.")
-    if (table.time_source != "measured parts").any():
-        card = f"the card {meta['card']}" if "card" in meta else "an assumed card"
-        found.append(
-            f"Times that no profile gives are estimated for {card}, as meta['hardware'] describes it."
-        )
-    return found

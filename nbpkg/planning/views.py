@@ -8,7 +8,7 @@ import pandas as pd
 from nbpkg.errors import Error, suggest
 from nbpkg.planning.inputs.spelling import spelled, unspelled
 from nbpkg.planning.schedule import timeline
-from nbpkg.planning.verdict import cautions, name, usable
+from nbpkg.planning.verdict import FIGURES, cautions, name, usable
 from nbpkg.results import display, plots
 
 if TYPE_CHECKING:
@@ -40,12 +40,6 @@ _SHOWN = (
     "distributed_optimizer",
     "layers",
 )
-_FIGURES = {
-    "held_bytes": "Held after a step",
-    "first_step_peak_bytes": "First step's peak",
-    "peak_bytes": "Steady peak",
-    "step_ms": "Step time",
-}
 _GIB = 2**30
 _MAX_DRAWN = 32  # micro-batches in a timeline
 _MAX_SHOWN = 6  # rows in a ranking
@@ -88,7 +82,7 @@ def flags(row: pd.Series) -> str:
     return display.flags(spelled(unspelled(row.strategy_flags))) + notes
 
 
-def _log_rows(plan: "Plan") -> list[dict[str, str]]:
+def beside_the_log(plan: "Plan") -> str:
     log = plan.meta.get("log")
     where = (
         " on the ranks that logged"
@@ -99,39 +93,29 @@ def _log_rows(plan: "Plan") -> list[dict[str, str]]:
     def text(figure: str, value: float) -> str:
         return display.duration(value) if figure == "step_ms" else display.size(value)
 
-    return [
+    rows = [
         {
-            "figure": _FIGURES[row.figure] + (where if row.figure != "step_ms" else ""),
+            "figure": FIGURES[row.figure] + (where if row.figure != "step_ms" else ""),
             "predicted": text(row.figure, row.predicted),
             "logged": text(row.figure, row.logged),
             "error": f"{row.error:+.1%}",
         }
         for row in plan.against_log.dropna().itertuples()
     ]
-
-
-def log_lines(plan: "Plan") -> list[str]:
-    return [
-        "{figure}: {predicted} predicted, {logged} logged ({error}).".format(**row) for row in _log_rows(plan)
-    ]
-
-
-def beside_the_log(plan: "Plan") -> str:
-    rows = _log_rows(plan)
     return display.measured_table(pd.DataFrame(rows)) if rows else ""
 
 
 def _draw_strategies(plan: "Plan", ax: "Axes", row: pd.Series) -> _Labels:
     from matplotlib.ticker import LogFormatter
 
-    table = plan.table.assign(x=plan.table.peak_bytes / _GIB, y=plan.table.step_ms / 1e3)
+    table = plan._strategies.assign(x=plan.table.peak_bytes / _GIB, y=plan.table.step_ms / 1e3)
     within = usable(table, plan.meta["memory_gib"])
     ax.plot("x", "y", ".", data=table[~within], color="#bbbbbb", label="too large, or cannot start")
     for index, (recompute, rows) in enumerate(table[within].groupby("recompute")):
         ax.plot(
             rows.x, rows.y, "os^v"[index], color=plots.PALETTE[index], ms=4, label=f"recompute: {recompute}"
         )
-    if (current := table[plan._strategies.current]).size:
+    if (current := table[table.current]).size:
         ax.plot(current.x, current.y, "kD", markerfacecolor="none", markersize=10, label="the script's own")
     ax.plot(table.x[row.name], table.y[row.name], "k*", markersize=13, label=f"row {row.name}")
     ax.axvline(plan.meta["memory_gib"], color=plots.RED, linestyle="--", label="memory limit")
@@ -201,14 +185,13 @@ def explore(plan: "Plan") -> "Explorer":
     from nbpkg.results.explorer import Explorer
 
     table = plan._strategies
-    cannot_start = table.reason.str.startswith("cannot start")
     limit = Field("Memory (GiB)", f"{plan.meta['memory_gib']:.10g}")
     menus = filters(table, ["tp", "pp", "cp", "vpp", "ep", "micro_batch", "recompute"])
     pager, picked = Pager(limit, *menus.values()), Field("Row", "", "fastest")
 
     def chosen(number: int) -> list[str]:
         row = table.loc[number]
-        problem = row.reason if cannot_start[number] else ""
+        problem = "" if row.starts else row.reason
         if not problem and (over := row.peak_bytes - limit.number() * _GIB) > 0:
             problem = f"is {display.size(over)} over the limit"
         advice = f"Row {number} {problem}. Its flags," if problem else f"Row {number}'s flags,"
@@ -223,7 +206,7 @@ def explore(plan: "Plan") -> "Explorer":
     def view(memory_gib: str, page: str, row: str, **only: Any) -> list[str]:
         if limit.number() < 0:
             raise Error(f"{limit.description}: {memory_gib} is below 0.")
-        starting = kept(table[~cannot_start], only)
+        starting = kept(table[table.starts], only)
         rows = starting[starting.peak_bytes <= limit.number() * _GIB].sort_values("step_ms", kind="stable")
         if starting.empty:
             parts = [display.paragraph("No such strategy can start.")]

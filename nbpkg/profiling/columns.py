@@ -111,7 +111,7 @@ class Measured:
 
 
 class ProfileMeta(Provenance):
-    """A file of format version 1 has neither `optimizer` nor `caveats`."""
+    """A file of format version 1 has no `optimizer`."""
 
     model: str
     weights: str
@@ -121,7 +121,6 @@ class ProfileMeta(Provenance):
     axes: list[str]
     interrupted: bool
     sources: dict[str, str]  # each block's code
-    caveats: list[str]  # sentences for the verdict
 
 
 class TraceTime(TypedDict, total=False):

@@ -1,5 +1,6 @@
 """A table of operators by time: those of one block, or of a trace from Ascend's profiler."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -8,6 +9,7 @@ from nbpkg.profiling import trace_time
 from nbpkg.profiling.columns import OPERATOR_COLUMNS, OperatorsMeta, TraceTime
 from nbpkg.results import display, plots
 from nbpkg.results.base import Result
+from nbpkg.results.verdict import Finding, Verdict, listed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 _KEYS = ["operator", "direction", "shapes", "core"]
 _KINDS = [trace_time.COMPUTE, trace_time.COMMUNICATION, trace_time.CONVERSION, trace_time.AI_CPU]
+_NOTABLE = 0.05  # of a trace's time, from which avoidable work earns a warning
 
 
 def summed(calls: pd.DataFrame) -> pd.DataFrame:
@@ -35,45 +38,49 @@ def _amount(ms: float, time: TraceTime) -> str:
 
 
 def _division(time: TraceTime) -> str:
-    """Returns how a trace's time divides, and what that leaves open."""
-    total = display.duration(trace_time.total_ms(time))
     devices = f", summed over {time['devices']} devices" if time["devices"] > 1 else ""
-    compute, communication = _amount(time["compute_ms"], time), _amount(time["communication_ms"], time)
+    parts = f"compute {_amount(time['compute_ms'], time)}, communication {_amount(time['communication_ms'], time)}"
+    total = display.duration(trace_time.total_ms(time))
     if "idle_ms" not in time:
-        return (
-            f"Of {total} in kernels{devices}: compute {compute}, communication {communication}. "
-            "Idle time and overlap are unknown, as the start times are missing or rounded: "
-            "load the file as the profiler wrote it."
-        )
-    idle = _amount(time["idle_ms"], time)
-    text = f"Of {total}{devices}: compute {compute}, communication {communication}, idle {idle}."
-    if time["hidden_ms"] >= 0.001:
-        text += f" Another {display.duration(time['hidden_ms'])} of communication is hidden behind compute."
-    return text
+        return f"Idle time is unknown; of {total} in kernels{devices}: {parts}."
+    return f"Of {total}{devices}: {parts}, idle {_amount(time['idle_ms'], time)}."
 
 
-def _remarks(table: pd.DataFrame, time: TraceTime) -> list[str]:
-    """Returns a sentence for each thing in a trace that is worth a look."""
-    remarks = []
+def _about_a_trace(table: pd.DataFrame, time: TraceTime) -> Iterator[Finding]:
+    kinds = trace_time.kinds(table)
+    if "idle_ms" not in time:
+        text = "Idle time and overlap are unknown, as the start times are missing or rounded."
+        yield Finding("no_start_times", "inconclusive", text, "Load the file as the profiler wrote it.")
+    elif time["hidden_ms"] >= 0.001:
+        text = f"Another {display.duration(time['hidden_ms'])} of communication is hidden behind compute."
+        yield Finding("overlap", "note", text)
+    if time["compute_ms"]:
+        times = table[kinds != trace_time.COMMUNICATION].groupby("operator").time_ms.sum()
+        text = f"The slowest operator that computes is {times.idxmax()}, at {display.duration(times.max())}."
+        yield Finding("slowest", "note", text)
+    else:
+        text = "The trace has only communication, so it is not of a whole training step."
+        yield Finding("no_compute", "inconclusive", text, "Record a whole step, with all its kernels.")
     if "stalled" in time:
-        remarks.append(
-            f"One call of {time['stalled']} lasts {_amount(time['stalled_ms'], time)}, and probably waits "
-            "for another rank: look at that moment in the other ranks' traces."
-        )
+        lasts = _amount(time["stalled_ms"], time)
+        text = f"One call of {time['stalled']} lasts {lasts}, and probably waits for another rank."
+        yield Finding("stalled", "warning", text, "Look at that moment in the other ranks' traces.")
     if time["has_fused_communication"]:
-        remarks.append("Kernels that fuse communication with compute count as compute.")
+        text = "Kernels that fuse communication with compute count as compute."
+        yield Finding("fused_communication", "note", text)
     if (table.core == "").all():
-        remarks.append("The trace names no cores, so time on AI_CPU is unknown: profile at level 1.")
-    parts = {
-        "Operators on AI_CPU": table[trace_time.kinds(table) == trace_time.AI_CPU],
-        "Format conversions": trace_time.conversions(table),
-    }
-    for what, rows in parts.items():
+        text = "The trace names no cores, so time on AI_CPU is unknown."
+        yield Finding("no_cores", "warning", text, "Record it with `ProfilerLevel.Level1`.")
+    on_ai_cpu, converting = table[kinds == trace_time.AI_CPU], trace_time.conversions(table)
+    for code, what, rows, advice in (
+        ("ai_cpu", "Operators on AI_CPU", on_ai_cpu, "Try other dtypes, or operators that run on AI Core."),
+        ("conversions", "Format conversions", converting, "Keep tensors in one dtype and layout."),
+    ):
         if len(rows):
             times = rows.groupby("operator").time_ms.sum().sort_values(ascending=False)
-            names = ", ".join(times.index[:3]) + (" and others" if len(times) > 3 else "")
-            remarks.append(f"{what} take {_amount(times.sum(), time)}: {names}.")
-    return remarks
+            text = f"{what} take {_amount(times.sum(), time)}: {listed(times.index)}."
+            notable = times.sum() >= _NOTABLE * trace_time.total_ms(time)
+            yield Finding(code, "warning" if notable else "note", text, advice)
 
 
 class Operators(Result):
@@ -81,6 +88,7 @@ class Operators(Result):
 
     _kind, _columns = "operators", {"table": OPERATOR_COLUMNS}
     _compared = ("calls", "time_ms")
+    _headline_is_measured = True
     meta: OperatorsMeta
 
     def _by(self, keys: list[str]) -> pd.DataFrame:
@@ -127,22 +135,16 @@ class Operators(Result):
     def _keys(self) -> list[str]:
         return _KEYS
 
-    def _verdict(self) -> tuple[str, bool]:
-        if (time := self.meta.get("trace")) is None:
-            return "Operators by time.", True
-        return " ".join([_division(time), *_remarks(self.table, time)]), True
-
-    def _finding(self) -> str:
-        if "trace" in self.meta:
-            computing = self.table[trace_time.kinds(self.table) != trace_time.COMMUNICATION]
-            times = computing.groupby("operator").time_ms.sum().nlargest(1)
-            return "".join(
-                f"The slowest operator that computes is {name}, at {display.duration(ms)}."
-                for name, ms in times.items()
-            )
-        top = self._by(["operator"]).head(1)
-        return "".join(
-            f"In {self.meta['subject']}, {row.operator} takes {row.share:.0%}." for row in top.itertuples()
+    def _judge(self, findings: list[Finding]) -> Verdict:
+        if not self.table.time_ms.sum():
+            text, advice = "There are no operators, or all their times are 0.", "Record a whole step again."
+            nothing = Finding("no_time", "inconclusive", text, advice)
+            return Verdict("Cannot tell where the time goes: none was recorded.", [nothing, *findings])
+        if (time := self.meta.get("trace")) is not None:
+            return Verdict(_division(time), [*findings, *_about_a_trace(self.table, time)])
+        top = self._by(["operator"]).iloc[0]
+        return Verdict(
+            f"{top.operator} takes {top.share:.0%} of the time in {self.meta['subject']}.", findings
         )
 
     def _details(self) -> list[str]:

@@ -20,6 +20,7 @@ from nbpkg.results.grid import cell, expand
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import without_paths
+from nbpkg.results.verdict import Finding
 from nbpkg.runtime import devices, ranks
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.meters import Meter, Meters, Stopwatch, memory_meter
@@ -124,6 +125,7 @@ class ProfileRequest:
 
     def run(self, points: list[Point], progress: bool) -> Profile:
         results: list[tuple[Point, Measured]] = []
+        findings: list[Finding] = []
         meta = ProfileMeta(
             **provenance(self.device, self.seed),
             model=name_of(self.model),
@@ -134,7 +136,6 @@ class ProfileRequest:
             axes=list(points[0]),
             interrupted=False,
             sources={},
-            caveats=[],
         )
         try:
             with self._borrowed() as loan, progress_bar(len(points), "profiling", "point", progress) as bar:
@@ -143,7 +144,7 @@ class ProfileRequest:
                 for point in points:
                     place = {axis: cell(value) for axis, value in point.items()}
                     self.points[repr(place)] = point
-                    results.append((place, self._measure(point, loan, meta)))
+                    results.append((place, self._measure(point, loan, meta, findings)))
                     self.model.zero_grad()
                     devices.release_memory(self.device)
                     bar.update()
@@ -151,7 +152,9 @@ class ProfileRequest:
             if not results:
                 raise
         meta["interrupted"] = len(results) < len(points)
-        return Profile._from_points(results, meta, self)
+        result = Profile._from_points(results, meta, self)
+        result._add_findings(findings)
+        return result
 
     def operators_at(self, point: Point) -> list[OperatorRow]:
         with self._borrowed() as loan:
@@ -167,16 +170,14 @@ class ProfileRequest:
         batch = read_batch(self._inputs_at(point), self.model, self.loss)
         return Step(loan, batch.placed(self.device, self.dtype), self.loss, self.autocast)
 
-    def _measure(self, point: Point, loan: Loan, meta: ProfileMeta) -> Measured:
+    def _measure(self, point: Point, loan: Loan, meta: ProfileMeta, findings: list[Finding]) -> Measured:
         try:
             with ranks.failing_as_one():
                 step = self._step(point, loan)
                 memory, clock = memory_meter(self.device), Stopwatch(self.device)
                 blocks = proven_blocks(step, self.adapters, Meters(memory, clock))
                 meta["sources"] |= {name: block.source for name, block in blocks.items()}
-                meta["caveats"] = list(
-                    dict.fromkeys(meta["caveats"] + [each.text for each in blocks.findings])
-                )
+                findings += blocks.findings
                 operators = operator_rows(step, blocks) if self.operators else []
                 measured = measure(step, blocks, memory.spans, clock.ms, self.repeats)
                 return replace(measured, operators=operators)

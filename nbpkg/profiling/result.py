@@ -1,5 +1,6 @@
 """What `nbpkg.profile` returns."""
 
+from collections.abc import Iterator
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +21,10 @@ from nbpkg.profiling.columns import (
 )
 from nbpkg.profiling.operators import Operators
 from nbpkg.results import display
-from nbpkg.results.base import Result, typed_table
+from nbpkg.results.base import NPU_UNUSABLE, Result, typed_table
 from nbpkg.results.frames import captioned
 from nbpkg.results.grid import at, cell
+from nbpkg.results.verdict import Finding, Verdict, listed, status_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,6 +35,12 @@ if TYPE_CHECKING:
 _NOT_COUNTED = "Weights and optimizer state are not counted in its memory."
 _ENOUGH_REPEATS = 5  # for a spread to be trusted
 _NOISY = 0.1  # a spread above this share of the median earns a warning
+_EAGER = Finding(
+    "compiled",
+    "warning",
+    "`torch.compile` was switched off, so these figures are those of the eager model.",
+    "Time the compiled model's whole step yourself to see what compiling gains.",
+)
 
 
 def _joined(*tables: pd.DataFrame) -> pd.DataFrame:
@@ -45,6 +53,7 @@ class Profile(Result):
 
     _kind, _columns = "profile", COLUMNS | {"collectives": COLLECTIVES}
     _compared = ("forward_ms", "backward_ms", "activation_bytes", "peak_bytes")
+    _headline_is_measured = True
     _request: "ProfileRequest | None" = None
 
     meta: ProfileMeta
@@ -66,7 +75,12 @@ class Profile(Result):
         """Returns profiles that have the same axes as one, under this name."""
         tables = {name: _joined(*(part._tables[name] for part in parts)) for name in cls._columns}
         interrupted = any(part.meta["interrupted"] for part in parts)
-        return cls(tables, {**parts[0].meta, "interrupted": interrupted, "model": model})
+        joined = cls(tables, {**parts[0].meta, "interrupted": interrupted, "model": model})
+        joined._add_findings(each for part in parts for each in part._kept_findings())
+        return joined
+
+    def _kept_findings(self) -> list[Finding]:
+        return [Finding(**row) for row in self._tables["findings"].to_dict("records")]
 
     def _add_collectives(self, rows: list[CollectiveRow]) -> None:
         self._tables["collectives"] = typed_table(rows, [], COLLECTIVES)
@@ -115,7 +129,10 @@ class Profile(Result):
             subject=block,
             point=point,
         )
-        return Operators({"table": table.reset_index(drop=True)}, meta)
+        result = Operators({"table": table.reset_index(drop=True)}, meta)
+        shared = [each for each in self.verdict.findings if each in (_EAGER, NPU_UNUSABLE)]
+        result._add_findings([*self._kept_findings(), *shared])
+        return result
 
     def peak_tensors(self, **point: Any) -> pd.DataFrame:
         """Returns what fills the peak, by block and kind, the largest first. By default at the last point.
@@ -175,7 +192,7 @@ class Profile(Result):
             new._tables[name] = _joined(rest, new._tables[name])
         new.meta["interrupted"] = self.meta["interrupted"]
         new.meta["sources"] = self.meta["sources"] | new.meta["sources"]
-        new.meta["caveats"] = list(dict.fromkeys(self.meta["caveats"] + new.meta["caveats"]))
+        new._add_findings(self._kept_findings())
         return new
 
     def _live(self) -> "ProfileRequest":
@@ -230,39 +247,53 @@ class Profile(Result):
     def _keys(self) -> list[str]:
         return [*self.meta["axes"], "block"]
 
-    def _verdict(self) -> tuple[str, bool]:
-        done = self.totals.status == "ok"
-        model, blocks = self.meta["model"], display.plural(len(self.meta["sources"]), "block")
-        where = f" at {display.plural(done.sum(), 'grid point')}" if self.meta["axes"] else ""
-        sentences = [f"{model} in {blocks}, proven to give its loss and gradients, and measured{where}."]
-        if not done.any():
-            sentences = [f"{model} was not measured."]
-        if not done.all():
-            sentences.append(f"{display.plural((~done).sum(), 'point')} ran out of memory.")
+    def _judge(self, findings: list[Finding]) -> Verdict:
+        findings = [*findings, *self._about_the_grid()]
+        if (point := self._last_point()) is None:
+            return Verdict("The model ran out of memory, so nothing was measured.", findings)
+        findings += self._about_the_figures()
+        opening = "" if status_of(findings) == "pass" else "Provisional: "
+        return Verdict(opening + views.headline(self, point), findings)
+
+    def _about_the_grid(self) -> Iterator[Finding]:
+        failed = self.totals.status != "ok"
+        if failed.any():
+            text = f"{failed.sum()} of {display.plural(len(failed), 'grid point')} ran out of memory."
+            text = text if self.meta["axes"] else "The step ran out of memory."
+            advice = "Try a smaller batch or sequence length. `.totals` has the error message."
+            yield Finding("out_of_memory", "fail" if failed.all() else "warning", text, advice)
         if self.meta["interrupted"]:
-            sentences.append("Interrupted before the end of the grid.")
+            text, advice = "Interrupted before the end of the grid.", "Run it again for the other points."
+            yield Finding("interrupted", "inconclusive", text, advice)
+
+    def _about_the_figures(self) -> Iterator[Finding]:
+        done = self.totals[self.totals.status == "ok"]
+        if (
+            noise := np.maximum(done.step_spread_ms / done.step_ms, (done.explained - 1).abs()).max()
+        ) > _NOISY:
+            text = f"Timings of the same step differ by {noise:.0%}."
+            yield Finding("noisy", "warning", text, "Pass more `repeats`, on an idle machine.")
+        elif (done.repeats == 1).any():
+            yield Finding("timed_once", "note", "The step was timed once.", "For a median, pass `repeats=5`.")
         if self.meta["compile_disabled"]:
-            sentences.append("torch.compile was switched off.")
-        sentences += self.meta.get("caveats", [])
+            yield _EAGER
         if operators := derived.uncounted_operators(self.table):
-            short = ", ".join(self.table.block[self.table.uncounted != ""].unique())
-            sentences.append(
-                f"FLOPs are incomplete in {short}: nothing is counted for {', '.join(operators)}."
-            )
-        if done.any() and not self.meta.get("optimizer"):
-            sentences.append(_NOT_COUNTED)
-        return " ".join(sentences), bool(done.all()) and not self.meta["interrupted"]
+            short = listed(self.table.block[self.table.uncounted.fillna("") != ""])
+            text = f"FLOPs are incomplete in {short}: nothing is counted for {', '.join(operators)}."
+            yield Finding("flops_incomplete", "warning", text, "Read FLOPs and MFU as lower bounds.")
+        if not self.meta.get("optimizer"):
+            yield Finding("no_optimizer", "note", _NOT_COUNTED, "To count them, pass `optimizer=`.")
+        source = f" ({self.meta['weights']})" if self.meta["weights"] else ""
+        blocks = display.plural(len(self.meta["sources"]), "block")
+        yield Finding(
+            "proof",
+            "note",
+            f"{self.meta['model']}{source} was cut into {blocks}, with the same loss and gradients.",
+        )
 
     def _last_point(self) -> Point | None:
         done = self.totals[self.totals.status == "ok"]
         return done[self.meta["axes"]].astype(object).iloc[-1].to_dict() if len(done) else None
-
-    def _finding(self) -> str:
-        point = self._last_point()
-        sentences = [] if point is None else [views.finding(self, point)]
-        if self.meta["weights"]:
-            sentences.append(f"Weights: {self.meta['weights']}.")
-        return " ".join(sentences)
 
     def _details(self) -> list[str]:
         axes, done = self.meta["axes"], self.totals[self.totals.status == "ok"]
@@ -275,9 +306,4 @@ class Profile(Result):
         trouble = [] if len(done) == len(self.totals) else ["status"]
         parts += [display.paragraph(f"{escape(subject)}:")]
         parts += [display.table(self.totals[axes + columns + trouble], varying=columns)]
-        noisy = (np.maximum(done.step_spread_ms / done.step_ms, (done.explained - 1).abs()) > _NOISY).any()
-        warning = f"Noisy: timings of one step differ by over {_NOISY:.0%}. Try more `repeats`."
-        if not noisy:
-            once = "The step was timed once. For medians and real spreads, pass `repeats=5`."
-            warning = once if (done.repeats == 1).any() else ""
-        return [*parts, display.note(display.measured(warning))]
+        return parts

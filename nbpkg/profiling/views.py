@@ -55,14 +55,14 @@ def _rows(profile: "Profile", point: Point) -> pd.DataFrame:
     return rows.assign(time=time, time_share=time / time.sum())
 
 
-def finding(profile: "Profile", point: Point) -> str:
+def headline(profile: "Profile", point: Point) -> str:
     rows = _rows(profile, point)
     slowest, fullest = rows.loc[rows.time.idxmax()], rows.loc[rows.activation_bytes.idxmax()]
     text = f"{slowest.block} takes {slowest.time_share:.0%} of the time"
     if saved := rows.activation_bytes.sum():
         who = "and" if fullest.block == slowest.block else f"and {fullest.block}"
         text += f", {who} holds {fullest.activation_bytes / saved:.0%} of the saved activations"
-    return f"At {_name(point)}, {text}." if point else f"{text}."
+    return f"{text}{where(point) if len(where(point).split()) <= 7 else ', at the last grid point'}."
 
 
 def block_table(profile: "Profile", point: Point) -> str:

@@ -1,9 +1,10 @@
 """Bringing a file that an earlier release saved up to today's format."""
 
+import re
 from dataclasses import astuple
 from typing import Any
 
-from nbpkg.results.verdict import COMPILED, Finding
+from nbpkg.results.verdict import finding_in
 
 _BLOCK_COLUMNS = {"recompute_flops": "Int64", "uncounted": "str", "computed_in": "str"}
 
@@ -86,15 +87,23 @@ def _to_version_4(kind: str, meta: dict[str, Any], tables: dict[str, Any]) -> No
     """Turns sentences into findings and codes, so that nothing later has to read them."""
     columns = {column["name"]: column["values"] for column in tables["table"]}
     sentences = meta.get("caveats") or meta.get("model" if kind == "sweep" else "", meta).get("left_out", [])
-    findings = [
-        astuple(COMPILED if text == COMPILED.text else Finding("saved_remark", "note", text))
-        for text in sentences
-    ]
+    findings = [astuple(finding_in(text)) for text in sentences]
     tables["findings"] = _table(findings, code="str", level="str", text="str", advice="str")
+    found: list[list[str]] = []  # the codes of each row
     if kind == "sweep":
-        codes = [
-            (row, code) for row, message in enumerate(columns["message"]) for code in codes_in(message or "")
+        found = [codes_in(message or "") for message in columns["message"]]
+    elif kind == "audit":
+        found = [
+            re.findall(r"\w+", text.replace("; ", ";").replace(" ", "_")) for text in columns["findings"]
         ]
+    elif kind == "plan":
+        found = [
+            ["cannot_start"] * reason.startswith("cannot start")
+            + re.findall(r"(?:^|; )(--\S+)", dropped or "")
+            for reason, dropped in zip(columns["reason"], columns["dropped"], strict=True)
+        ]
+    if kind in ("sweep", "audit", "plan"):
+        codes = [(row, code) for row, each in enumerate(found) for code in each]
         tables["codes"] = _table(codes, row="int64", code="str")
 
 

@@ -29,15 +29,19 @@ def costing(monkeypatch):
     return make
 
 
+def outcome(timing):
+    return timing.verdict.status, *(each.code for each in timing.verdict.findings if each.level != "note")
+
+
 def test_medians_and_spreads_leave_out_the_check_and_the_warm_up(costing, tmp_path):
     both = {"a": costing([500] * 4 + [1, 2, 3, 4, 90]), "b": costing([12])}
     timing = nbpkg.time_kernel(DOUBLE, both, repeats=5, warmup=2)
     assert np.allclose(timing.table[["time_ms", "spread_ms", "relative"]], [[3, 2, 1], [12, 0, 4]])
     assert np.allclose(timing.samples.time_ms, [1, 2, 3, 4, 90] + [12] * 5)
-    assert "a is fastest in 1 case" in repr(timing) and "[cpu]" in repr(timing)
+    assert timing.verdict.headline.startswith("a is fastest") and timing.ok and "[cpu]" in repr(timing)
     loaded = nbpkg.load(timing.save(tmp_path / "timing.json"))
     assert loaded == timing and len(loaded.compare(timing)) == 2
-    assert "verdict bad" not in loaded.explore().output.value
+    assert "verdict fail" not in loaded.explore().output.value
 
 
 def test_they_take_turns_and_none_is_always_first():
@@ -49,7 +53,7 @@ def test_they_take_turns_and_none_is_always_first():
 
 def test_a_gap_within_the_spread_has_no_winner(costing):
     timing = nbpkg.time_kernel(DOUBLE, {"a": costing([8, 10, 12]), "b": costing([11])}, repeats=9)
-    assert "Too close" in repr(timing) and "fastest" not in repr(timing)
+    assert "too close" in timing.verdict.headline and "is fastest" not in repr(timing) and timing.ok
 
 
 def test_what_is_wrong_anywhere_wins_nowhere(costing):
@@ -61,8 +65,10 @@ def test_what_is_wrong_anywhere_wins_nowhere(costing):
     timing = nbpkg.time_kernel(DOUBLE, three, grid={"n": [32, 33]}, repeats=3)
     hasty = timing.table[timing.table.implementation == "<b>hasty"]
     assert hasty.status.tolist() == ["pass", "fail"] and hasty.relative.isna().all()
-    assert "good is fastest in 2 cases. Wrong, and so not ranked: <b>hasty." in repr(timing)
-    assert "verdict bad" in timing._repr_html_() and "<b>hasty" not in timing._repr_html_()
+    assert "good is fastest in 2 of 2" in repr(timing) and timing.verdict.headline.startswith(
+        "<b>hasty failed"
+    )
+    assert outcome(timing) == ("fail", "wrong") and "<b>hasty" not in timing._repr_html_()
     ax = timing.plot()
     assert ax.get_legend().get_texts()[0].get_text() == "<b>hasty (wrong in 1 case)"
     assert "fail" in [text.get_text() for text in ax.texts]
@@ -85,8 +91,15 @@ def test_one_that_breaks_or_spoils_its_inputs_harms_no_other():
 
     timing = nbpkg.time_kernel(DOUBLE, [tires, refuses, lambda x: x.mul_(2), watches], repeats=5)
     assert timing.table.status.tolist() == ["error", "unsupported", "fail", "pass"]
+    assert outcome(timing) == ("fail", "error", "wrong", "unsupported")
+    assert outcome(nbpkg.time_kernel(DOUBLE, [refuses])) == ("inconclusive", "nothing_timed", "unsupported")
     assert timing.table.time_ms.isna().tolist() == [True, True, False, False]
     assert all(torch.equal(each, seen[0]) for each in seen) and timing.plot()
+
+
+def test_empty_results_prove_nothing():
+    timing = nbpkg.time_kernel(DOUBLE, [lambda x: 3 * x], grid={"n": 0}, repeats=3)
+    assert outcome(timing) == ("inconclusive", "empty")
 
 
 def test_an_interrupt_gives_the_cases_so_far():
@@ -96,8 +109,8 @@ def test_an_interrupt_gives_the_cases_so_far():
         return x + x
 
     timing = nbpkg.time_kernel(DOUBLE, [stops], grid={"n": [32, 33]}, repeats=3)
-    assert timing.table.n.tolist() == [32] and "Interrupted" in repr(timing)
-    assert "verdict bad" in nbpkg.time_kernel(DOUBLE, [stops], grid={"n": 33})._repr_html_()
+    assert timing.table.n.tolist() == [32] and outcome(timing) == ("inconclusive", "interrupted")
+    assert nbpkg.time_kernel(DOUBLE, [stops], grid={"n": 33}).verdict.status == "inconclusive"
 
 
 @pytest.mark.parametrize(

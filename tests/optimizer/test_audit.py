@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import transformers
@@ -8,7 +10,7 @@ from tests.optimizer.models import Classifier, config, setting
 from tests.optimizer.test_schedule import run
 
 
-def test_a_hand_written_optimizer():
+def test_a_hand_written_optimizer(tmp_path):
     model = Classifier()
     model.cls_token.requires_grad = False
     slow = [*model.patch_embed.parameters(), *model.encoder_norm.parameters()]
@@ -32,6 +34,22 @@ def test_a_hand_written_optimizer():
         "blocks.0.multihead_attn.weight": "",
     }
     assert findings[list(expected)].to_dict() == expected
+    levels = {each.code: each.level for each in audit.verdict.findings}
+    assert levels == {
+        **dict.fromkeys(["left_out", "not_in_the_model"], "fail"),
+        **dict.fromkeys(["late_layer_at_the_lowest_rate", "below_min_lr", "decayed_norm"], "warning"),
+        "frozen": "note",
+    }
+    document = json.loads(audit.save(tmp_path / "old.json").read_text()) | {"format_version": 3}
+    del document["tables"]["codes"], document["tables"]["findings"]
+    (tmp_path / "old.json").write_text(json.dumps(document))
+    assert nbpkg.load(tmp_path / "old.json").verdict == audit.verdict
+
+
+def test_a_model_with_nothing_to_train_does_not_pass():
+    model = nn.Linear(4, 2).requires_grad_(False)
+    verdict = nbpkg.audit(model, torch.optim.SGD(model.parameters())).verdict
+    assert (verdict.status, verdict.findings[0].code) == ("inconclusive", "nothing_trainable")
 
 
 def test_ours_shows_peak_rates_during_warm_up():

@@ -31,7 +31,9 @@ def test_towers_have_their_own_depths(vision_layers):
     }
     rows = audit.table.set_index("parameter")[["depth", "lr"]]
     assert {name: rows.loc[name].tolist() for name in expected} == expected
-    assert audit.ok and not audit.meta["guesses"] and "late layer" not in repr(audit)
+    assert (
+        audit.ok and not audit.meta["guesses"] and not audit.table.findings.str.contains("late layer").any()
+    )
     assert audit.plot(by="step").lines and "no single decay" not in audit.explore().output.value
     assert "towers" in nbpkg.audit(model, nbpkg.create_optimizer(model, config())).meta["guesses"][0]
     with pytest.raises(nbpkg.Error, match="lies in the towers a and b"):

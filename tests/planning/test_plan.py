@@ -50,7 +50,7 @@ def test_the_search_covers_context_virtual_stages_and_the_fewest_recomputed_laye
 
 def test_each_rows_copy_is_predicted_as_that_row(plan, tmp_path):
     for _, row in plan.table.sample(12, random_state=0).iterrows():
-        again = nbpkg.plan(plan.write_script(tmp_path / "a.sh", row), search=False).table.iloc[0]
+        again = nbpkg.plan(plan.write_script(tmp_path / f"{row.name}.sh", row), search=False).table.iloc[0]
         compared = [*plan._keys(), "peak_bytes", "step_ms", "fits"]
         assert again[compared].tolist() == row[compared].tolist()
 
@@ -88,7 +88,7 @@ def test_the_script_is_copied_and_never_overwritten(plan, tmp_path):
     ) and "--recompute-granularity full" in plan.flags(row.name)
     assert "PP=4" in plan.write_script(tmp_path / "a.sh", row).read_text()
     (tmp_path / "link.sh").symlink_to(tmp_path / "a.sh")
-    with pytest.raises(nbpkg.Error, match="is the original"):
+    with pytest.raises(nbpkg.Error, match="one of the inputs"):
         plan.write_script(tmp_path / "link.sh", script=tmp_path / "a.sh")
     assert str(LLAMA_7B.parent) not in plan.save(tmp_path / "a.json").read_text()
 
@@ -105,7 +105,7 @@ def test_the_commands_write_a_plan_and_never_over_what_they_read(tmp_path, monke
         [*plan, "--write-script", "a.sh"],
         [*plan, "--write-script", "plan.json"],
     ):
-        assert main(command) == 1 and "already uses" in capsys.readouterr().err
+        assert main(command) == 1 and command[-1].removeprefix("./") in capsys.readouterr().err
     assert script.read_text() == TINY.read_text() and list(tmp_path.iterdir()) == [script]
     assert main([*plan, "--write-script", "b.sh"]) == 0 and (tmp_path / "b.sh").exists()
     assert nbpkg.load("plan.json").flags() in capsys.readouterr().out

@@ -61,9 +61,7 @@ def test_memory_on_ascend(name, tmp_path):
 def test_lora_on_one_card(tmp_path):
     lora = "--lora-r 16 --lora-target-modules linear_qkv linear_proj linear_fc1 linear_fc2"
     plan = nbpkg.plan(llama(tmp_path, lora, cards=1), search=False)
-    assert plan.table.held_bytes[0] / 2**20 == pytest.approx(13432, rel=0.005) and "fits on 1 card" in repr(
-        plan
-    )
+    assert plan.table.held_bytes[0] / 2**20 == pytest.approx(13432, rel=0.005) and plan.ok
 
 
 def test_a_long_context_on_b200s(tmp_path):

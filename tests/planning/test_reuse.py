@@ -103,7 +103,7 @@ def test_a_row_of_a_search_is_what_its_own_script_gets_alone(tmp_path, monkeypat
     figures = ["held_bytes", "first_step_peak_bytes", "peak_bytes", "step_ms"]
     for number, row in rows.iterrows():
         monkeypatch.setenv("NBPKG_CACHE", str(tmp_path / f"cache {number}"))
-        alone = nbpkg.plan(plan.write_script(tmp_path / "copy.sh", number), search=False)
+        alone = nbpkg.plan(plan.write_script(tmp_path / f"{number}.sh", number), search=False)
         assert alone.table.loc[0, figures].tolist() == pytest.approx(row[figures].tolist(), rel=1e-12)
 
 

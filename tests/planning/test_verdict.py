@@ -1,6 +1,6 @@
 """A plan claims only what it knows."""
 
-import re
+import json
 from pathlib import Path
 
 import pytest
@@ -15,8 +15,22 @@ SPLIT = "--sequence-parallel --use-distributed-optimizer"
 
 
 def verdict(plan):
-    """Returns the sentence, and whether it has a tick."""
-    return plan._repr_mimebundle_()[0]["text/plain"], "✓" in plan._repr_html_()
+    """Returns the status, and the codes that decide it."""
+    found = plan.verdict
+    return found.status, *(each.code for each in found.findings if each.level in ("fail", "inconclusive"))
+
+
+def warnings_of(plan):
+    return {each.code: each for each in plan.verdict.findings if each.level == "warning"}
+
+
+def as_version_3(result, folder):
+    """Returns a result as the release before findings and codes saved it."""
+    path = result.save(folder / "old.json")
+    document = json.loads(path.read_text()) | {"format_version": 3}
+    del document["tables"]["codes"], document["tables"]["findings"]
+    path.write_text(json.dumps(document))
+    return nbpkg.load(path)
 
 
 def test_a_run_that_dies_in_its_second_step(tmp_path):
@@ -27,14 +41,25 @@ def test_a_run_that_dies_in_its_second_step(tmp_path):
     )
     assert steady - first == pytest.approx(8 * 6.738e9 / 8 / 2**30, rel=0.01)  # a card's share of the moments
     limits = {
-        steady * 1.1: ("fits on 8 cards", True),
-        steady * 1.01: ("only just fits", False),
-        first * 1.01: ("run out of memory in step 2", False),
-        held * 0.9: ("does not fit on 8 cards", False),
+        steady * 1.1: ("pass",),
+        steady * 1.01: ("inconclusive", "only_just_fits"),
+        steady * 0.99: ("inconclusive", "just_over"),
+        first * 1.01: ("fail", "second_step"),
+        held * 0.9: ("fail", "does_not_fit"),
     }
-    for limit, (words, tick) in limits.items():
-        text, ticked = verdict(nbpkg.plan(path, search=False, memory_gib=limit))
-        assert words in text and ticked == tick
+    for limit, expected in limits.items():
+        assert verdict(nbpkg.plan(path, search=False, memory_gib=limit)) == expected
+
+
+def test_a_search_passes_if_some_strategy_has_room_and_warns_of_the_scripts_own(tmp_path):
+    path = llama(tmp_path, "--num-layers 4", cards=2, gbs=2)
+    table = nbpkg.plan(path).table
+    own, leanest = table.peak_bytes[table.current].item() / 2**30, table.peak_bytes.min() / 2**30
+    plan = nbpkg.plan(path, memory_gib=own * 0.6)
+    assert verdict(plan) == ("pass",) and "after a change" in plan.verdict.headline
+    assert warnings_of(plan).keys() & {"does_not_fit", "second_step"}
+    assert verdict(nbpkg.plan(path, memory_gib=leanest * 1.01)) == ("inconclusive", "only_just_fits")
+    assert nbpkg.plan(path, memory_gib=leanest * 0.9).verdict.status == "fail"
 
 
 @pytest.mark.parametrize("memory_gib", [1, 1000])
@@ -51,15 +76,15 @@ def test_a_run_that_dies_in_its_second_step(tmp_path):
 )
 def test_what_is_not_modelled_gets_no_answer(tmp_path, flags, memory_gib):
     plan = nbpkg.plan(llama(tmp_path, flags), search=False, memory_gib=memory_gib)
-    text, ticked = verdict(plan)
-    assert text.startswith("Cannot tell") and flags.split()[0] in text and not ticked
-    assert not re.search(r"\bfits?\b", repr(plan)) and not plan.table.fits.any()
+    assert verdict(plan) == ("inconclusive", "not_modelled") and not plan.table.fits.any()
+    assert (
+        plan.verdict.headline.startswith("Cannot tell") and flags.split()[0] in plan.verdict.findings[0].text
+    )
 
 
 def test_sequences_of_unknown_length(tmp_path):
     path = llama(tmp_path, "--no-pad-to-seq-lengths --sequence-parallel", tp=8, mbs=8, seq=32768)
-    text, ticked = verdict(nbpkg.plan(path, search=False))
-    assert "cannot tell" in text and not ticked
+    assert verdict(nbpkg.plan(path, search=False)) == ("inconclusive", "lengths_vary")
 
 
 def test_every_flag_that_is_called_modelled_is_read():
@@ -75,8 +100,11 @@ def test_every_flag_that_is_called_modelled_is_read():
 
 
 def test_a_script_that_cannot_start(tmp_path):
-    text, ticked = verdict(nbpkg.plan(llama(tmp_path, "--swap-optimizer", tp=8), search=False))
-    assert "cannot start: --swap-optimizer needs --use-distributed-optimizer" in text and not ticked
+    plan = nbpkg.plan(llama(tmp_path, "--swap-optimizer", tp=8), search=False)
+    assert "cannot start: --swap-optimizer needs --use-distributed-optimizer" in repr(plan)
+    assert verdict(plan) == verdict(as_version_3(plan, tmp_path)) == ("fail", "cannot_start")
+    plan.table["reason"] = "other words"
+    assert verdict(plan) == ("fail", "cannot_start")
     with pytest.raises(nbpkg.Error, match="8 cards are no multiple of tp 3"):
         nbpkg.plan(llama(tmp_path, tp=3), search=False)
     with pytest.raises(nbpkg.Error, match="is a switch and takes no value"):
@@ -111,6 +139,7 @@ def test_a_row_drops_what_it_cannot_keep_and_minds_the_checkpoint(tmp_path):
     assert row.fits and "--use-ascend-mc2 needs tp > 1" in row.dropped and "tied to tp 2" in row.warning
     with pytest.warns(UserWarning, match="Left out: --use-ascend-mc2|Convert it first"):
         assert "mc2" not in plan.write_script(tmp_path / "copy.sh", row).read_text()
+    assert b"mc2" not in as_version_3(plan, tmp_path).diff(row, script=tmp_path / "run.sh").copy
     assert plan.table[plan.table.current][["dropped", "warning"]].to_numpy().tolist() == [["", ""]]
 
 
@@ -147,14 +176,27 @@ def test_a_log_stands_beside_the_prediction(tmp_path):
     assert beside.error[["held_bytes", "first_step_peak_bytes"]].tolist() == pytest.approx(
         [0.02, 0], abs=1e-3
     )
-    assert beside.logged["step_ms"] == 810 and "810 ms logged" in repr(plan) and verdict(plan)[1]
+    assert beside.logged["step_ms"] == 810 and "810 ms logged" in repr(plan) and plan.ok
 
-    text, ticked = verdict(nbpkg.plan(path, search=False, log=log(tmp_path, held, 1.5 * peak, rank=4)))
-    assert text.startswith("Cannot tell") and "train.log" in text and not ticked
+    assert "log_time_differs" in warnings_of(plan)
+
+    above = nbpkg.plan(path, search=False, memory_gib=100, log=log(tmp_path, held, 1.78 * peak, rank=4))
+    assert verdict(above) == ("inconclusive", "log_differs") and not above.ok
+    over = nbpkg.plan(path, search=False, log=log(tmp_path, held, 57 * 1024, rank=4))
+    assert verdict(over)[:2] == ("fail", "log_over_limit")
     other = log(tmp_path, held, peak)
     other.write_text(other.read_text().replace(" |\n", " | global batch size: 64 |\n"))
     with pytest.raises(nbpkg.Error, match="another run: its global-batch-size is 64"):
         nbpkg.plan(path, search=False, log=other)
+
+
+@pytest.mark.parametrize("search", [False, True])
+def test_a_log_that_ran_out_of_memory_fails_whatever_is_estimated(tmp_path, search):
+    (path := tmp_path / "train.log").write_text(
+        "RuntimeError: NPU out of memory. Tried to allocate 2.00 GiB\n"
+    )
+    plan = nbpkg.plan(llama(tmp_path, "--num-layers 4", cards=2, gbs=2), search=search, log=path)
+    assert plan.table.fits[0] and verdict(plan) == ("fail", "log_out_of_memory")
 
 
 def test_the_exit_code_is_a_tick(tmp_path, monkeypatch):
@@ -174,13 +216,13 @@ def test_a_plan_from_an_earlier_release_still_gives_flags_and_pairs_up():
 
 
 @pytest.mark.parametrize(
-    ("megatron", "spare_gib", "tick"), [("0.8", 15, False), ("0.8", 17, True), ("0.12", 15, True)]
+    ("megatron", "spare_gib", "passes"), [("0.8", 15, False), ("0.8", 17, True), ("0.12", 15, True)]
 )
 def test_a_long_context_on_an_old_release_needs_room_for_what_is_unexplained(
-    tmp_path, megatron, spare_gib, tick
+    tmp_path, megatron, spare_gib, passes
 ):
     flags = "--num-layers 2 --context-parallel-algo megatron_cp_algo"
     path = llama(tmp_path, flags, cp=8, seq=65536)  # a float32 mask of this length squared is 16 GiB
     peak_gib = nbpkg.plan(path, search=False, megatron=megatron).table.peak_bytes[0] / 2**30
-    text, good = nbpkg.plan(path, search=False, megatron=megatron, memory_gib=peak_gib + spare_gib)._verdict()
-    assert good == tick and ("cannot tell" in text) != tick
+    plan = nbpkg.plan(path, search=False, megatron=megatron, memory_gib=peak_gib + spare_gib)
+    assert verdict(plan) == (("pass",) if passes else ("inconclusive", "long_context"))

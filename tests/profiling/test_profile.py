@@ -22,6 +22,10 @@ def by_block(result):
     return result.table.set_index("block")
 
 
+def levels(result):
+    return {each.code: each.level for each in result.verdict.findings}
+
+
 def test_counts_are_exact_and_the_same_every_time():
     model, inputs = build(second_guess=True)
     counted = ["count", "params", "flops", "activation_bytes", "peak_bytes"]
@@ -94,7 +98,9 @@ def test_one_timing_is_not_taken_to_be_free_of_noise(clock):
         return first.compare(timed(*durations)).set_index("block").change["norm"]
 
     first = timed(900, 400, 0, 400, 400)
-    assert "timed once" in first._repr_html_()
+    assert levels(first)["timed_once"] == "note" and "noisy" not in levels(first)
+    noisy = timed(900, 400, 0, 400, 480)
+    assert levels(noisy)["noisy"] == "warning" and noisy.ok
     assert change(900, 490, 0, 490, 490) == "noise"  # under a quarter
     assert change(900, 390, 0, 520, 520) == "noise"  # farther from its own proof
     assert change(900, 520, 0, 520, 520) == "slower"
@@ -142,14 +148,31 @@ def test_running_out_of_memory_is_a_row():
     result = profile(failing_at(2, lambda: torch.empty(2**50)), batch, grid={"size": [1, 2, 3]})
     assert result.totals.status.tolist() == ["ok", "out of memory", "ok"]
     assert result.table.query("size == 2").status.tolist() == ["out of memory"]
-    assert "1 point ran out of memory" in repr(result)
+    assert levels(result)["out_of_memory"] == "warning" and result.ok
+    nothing = profile(failing_at(2, lambda: torch.empty(2**50)), batch, grid={"size": [2]})
+    assert levels(nothing) == {"out_of_memory": "fail"}
     assert "out of memory" in [text.get_text().strip() for text in result.plot().texts]
 
 
 def test_an_interrupt_keeps_the_finished_points():
     result = profile(failing_at(3, interrupt), batch, grid={"size": [1, 2, 3, 4]})
     assert result.totals["size"].tolist() == [1, 2]
-    assert "Interrupted" in repr(result)
+    assert levels(result)["interrupted"] == result.verdict.status == "inconclusive"
+
+
+def test_findings_survive_another_point_and_a_file_and_reach_the_operators(tmp_path):
+    class Optional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.always, self.large = nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.large(self.always(x)) if len(x) > 1 else self.always(x)
+
+    result = nbpkg.profile(Optional(), lambda size: torch.randn(size, 4), grid={"size": [1]}, repeats=1)
+    wider = result.measure(size=2)
+    for each in (wider, nbpkg.load(wider.save(tmp_path / "a.json")), wider.operators()):
+        assert levels(each)["no_gradient"] == "warning"
 
 
 def snapshot(model):
@@ -245,11 +268,14 @@ def test_the_command_saves_what_a_laptop_can_study(tmp_path):
         assert str(tmp_path) not in (tmp_path / "a.json").read_text()
 
 
-def test_with_no_hub_the_example_says_what_it_used(monkeypatch):
+def test_with_no_hub_the_example_has_random_weights_only_when_asked(monkeypatch):
     def unreachable(*_, **__):
         raise OSError("no route")
 
     monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", unreachable)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
-    model, _ = nbpkg.example("distilgpt2")
-    assert model.name_or_path.startswith("random") and model.num_parameters() == 81_912_576
+    with pytest.raises(nbpkg.Error, match="random_weights=True"):
+        nbpkg.example("distilgpt2")
+    model, inputs = nbpkg.example("distilgpt2", random_weights=True, micro_batch=1, seq_length=2)
+    assert model.num_parameters() == 81_912_576
+    assert levels(nbpkg.profile(model, inputs, repeats=1))["random_weights"] == "warning"

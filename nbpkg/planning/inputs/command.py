@@ -3,7 +3,9 @@
 import os
 import posixpath
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from nbpkg.errors import Error
 from nbpkg.planning.inputs import launchers
@@ -94,6 +96,14 @@ def launch_of(script: Script) -> Launch:
             places = " and ".join(dict.fromkeys([commands[0].where, command.where]))
             raise Error(f"It may start training in more than one way, on {places}. Keep the one to plan.")
     return launches[0]
+
+
+def files_read_by(script: Script) -> list[Path]:
+    """Returns the files that a script sources or runs with bash, as far as it can be read."""
+    shell = Shell(script.code, script.path, script.environment, script.arguments)
+    with suppress(Error, RecursionError):
+        shell.run()
+    return shell.files
 
 
 def _trains(command: Command) -> bool:

@@ -110,7 +110,8 @@ def test_models_with_no_repeated_layer():
     assert rows(Layer(), {"x": x["input"]}).index.tolist() == ["up", "down", "loss", "other"]
     stacked = nn.Sequential(nn.Linear(8, 8), Layer(), Layer(), nn.LayerNorm(8), nn.Linear(8, 2))
     assert rows(stacked, x)["count"].to_dict() == around(**{"Layer 1-2": 2})
-    assert "compile was switched off" in repr(nbpkg.profile(torch.compile(stacked), x, repeats=1))
+    verdict = nbpkg.profile(torch.compile(stacked), x, repeats=1).verdict
+    assert ("compiled", "warning") in [(each.code, each.level) for each in verdict.findings]
 
 
 def test_stages_are_opened_and_residual_layers_are_not():

@@ -90,6 +90,7 @@ class Shell:
         self.commands: list[Command] = []
         self.assumed: dict[str, None] = {}  # the unset variables that steered it, in order
         self.skipped: list[str] = []  # files that were taken to set no flags
+        self.files: list[Path] = []  # all that it sources or runs with bash, read or not
         self.written: set[str] = set()
         self.exits = 0
         self.ending = ""  # why the script ended early, if it did
@@ -358,6 +359,7 @@ class Shell:
         base = posixpath.basename(plain(name))
         if _SETS_UP.fullmatch(base) and (plain(name).startswith("/") or not self.file_at_hand(name)):
             self.skipped.append(base)
+            self._note_file(name)
             return True
         if (source := self.sourced(name)) is None:
             self.now.forget_all(f"the file that {self.where} sources, which is not at hand")
@@ -373,7 +375,12 @@ class Shell:
             self.now.put(each, variable)
         return outcome
 
+    def _note_file(self, name: Text) -> None:
+        if not doubt_in(absolute := self.absolute(name)):
+            self.files.append(self.file_at_hand(name) or self.path_of(absolute))
+
     def sourced(self, name: Text) -> Source | None:
+        self._note_file(name)
         if (path := self.file_at_hand(name)) is None:
             return None
         code = (
