@@ -1,6 +1,7 @@
 """The command line. It parses arguments and hands them to a command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -164,6 +165,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal with no ✓ must not cost the result
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = _parser().parse_args(argv)
     try:
         return args.run(args)

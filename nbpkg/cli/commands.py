@@ -2,6 +2,7 @@
 
 import warnings
 from argparse import Namespace
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -154,10 +155,12 @@ def plan(args: Namespace) -> int:
     cautions = result._cautions(args.row) if args.row else []
     exit_code = finish(result, args, best, result.flags(args.row), *cautions)
     if args.write_script:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the difference has them
-            print(result.diff(args.row))
-            print(f"Saved {result.write_script(args.write_script, args.row, overwrite=args.force)}")
+        with suppress(Error):  # a script is copied as bytes, even if its text cannot be shown
+            print(*result.diff(args.row).lines, sep="\n")
+        with warnings.catch_warnings(record=True) as notes:
+            warnings.simplefilter("always", UserWarning)
+            path = result.write_script(args.write_script, args.row, overwrite=args.force)
+        print(*(note.message for note in notes), f"Saved {path}", sep="\n")
     return exit_code
 
 

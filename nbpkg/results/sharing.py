@@ -21,7 +21,7 @@ _SECRET_VALUE = re.compile(
 # Embedded data, and a URL that has a host. `file:///home/me` has none, so it is a path.
 _KEPT = r"""base64,\s?[\w+/=]+(?:\n[\w+/=]{40,})* | \b[a-z][a-z\d]{1,11}://[^\s/~][^\s"'`<>,]*"""
 _START = r"""
-    (?<![\w/.~…)\]}^]) (?<![\w.)\]][*+?])  # not after a word, a relative path, a placeholder or a regex's `+`
+    (?<![\w/.~…)\]}^]) (?<![\w.)\]+/][*+?])  # not after a word, a relative path, a placeholder or a regex's `+`
     | (?<=://) | (?<=:///) | (?<=-[A-Za-z])(?<!\w-.) | (?<=-isystem)
     | (?<=\\[nt]) | (?<=[\[;]\dm) | (?<=[\[;]\d\dm)  # after an escape, or a terminal's colour
 """
@@ -33,7 +33,7 @@ _PROSE = r"(?:and|or|to|in|at|on|is|as|by|for|from|with|into|has|was|not)\b|--?\
 def _part(slash: str) -> str:
     """Returns the pattern of a folder, which may have a few words unless they read as prose, or of a last part."""
     words = rf"[\w@+%=~'-]+ (?: ,?[ ] (?!{_PROSE}) \(?{_WORD}\)? ){{1,4}} (?={slash}(?!{_UNIT}(?![\w./\\])){_WORD})"
-    surname = rf"(?: (?<=Users.) | (?<=Users..) | (?<=home.) ) [A-Z]\w+ (?:[ ][A-Z][a-z]+){{1,2}}\b"
+    surname = r"(?: (?<=Users.) | (?<=Users..) | (?<=home.) ) [A-Z]\w+ (?:[ ][A-Z][a-z]+){1,2}\b"
     return rf"{slash} (?: {words} | {surname} | [\w.@+%=~'-]*\w[$]? (?={slash}) | {_WORD} )"
 
 

@@ -1,6 +1,7 @@
 """What may be replaced, what survives a run that does not finish, and how a command ends."""
 
 import errno
+import io
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -162,3 +163,28 @@ def test_only_a_folder_with_no_weights_at_all_is_profiled_with_random_ones():
     assert has_no_weights("model")
     Path("model/pytorch_model.bin").touch()
     assert not has_no_weights("model")
+
+
+def test_random_weights_are_used_only_when_asked_for():
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "vocab_size": 32}
+    pytest.importorskip("transformers").GPT2Config(**sizes).save_pretrained("model")
+    words = ["record", "model", "--batch", "seq_length=4"]
+    assert main(words) == 1 and not Path("recording.safetensors").exists()
+    assert main([*words, "--random-weights"]) == 0
+
+
+def test_an_ascii_terminal_and_a_windows_1252_script_are_no_obstacle(monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    Path("s.sh").write_bytes(SCRIPT.read_bytes() + (comment := "# Müller\n".encode("cp1252")))
+    assert main(["plan", "s.sh", "--no-search", "--write-script", "tuned.sh"]) == 0
+    assert Path("tuned.sh").read_bytes().endswith(comment)
+
+
+def test_a_path_in_a_flag_is_not_saved_and_the_loaded_plan_still_copies_the_script():
+    Path("s.sh").write_text(
+        SCRIPT.read_text().replace("--num-layers", "--spec /home/alice/a/spec.py f --num-layers")
+    )
+    plan = nbpkg.plan("s.sh", search=False)
+    loaded = nbpkg.load(path := plan.save("plan.json"))
+    assert "alice" not in path.read_text() and loaded.flags() == plan.flags()
+    assert loaded.diff(script="s.sh").copy == plan.diff().copy

@@ -56,6 +56,7 @@ def test_private_paths_are_cut(text, shared):
         "https://h:8080/@me/a?max_tokens=5&monkey=1 ssh://git@example.org/a",
         r'"Q:\nWhy\nA:\n" (?:\d\w) x:\d\s \\alpha\\beta\\gamma',
         "data:image/png;base64,\n" + "A" * 76 + "\n/data/" + "x/y" * 20,
+        "iVBOR++/data/x/yAA/+/data/x/y==",
         "/" + "x" * 300 + "/y",
     ],
 )
