@@ -63,8 +63,6 @@ def every_verdict_reads_at_a_glance(monkeypatch):
     monkeypatch.setattr(nbpkg.Verdict, "__post_init__", lambda self: (finish(self), made.append(self)))
     yield
     for verdict in made:
-        if any(each.code == "old" for each in verdict.findings):  # TRANSITIONAL
-            continue
         assert len(verdict.headline.split()) <= 25 and verdict.headline.endswith("."), verdict
         assert not re.search(r"\w\. +\w", verdict.headline), verdict
         assert all(each.advice or each.level == "note" for each in verdict.findings), verdict

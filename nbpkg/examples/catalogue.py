@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from nbpkg.errors import Error, suggest
+from nbpkg.results.verdict import Finding
+from nbpkg.stepping.loan import ORIGIN_FINDINGS
 
 _BUILDERS = {
     "megatron-gpt": "megatron_gpt:build",
@@ -55,4 +57,9 @@ def example(name: str, **options: Any) -> tuple[Any, ...]:
         raise Error(f"The example {name!r} {error}.") from None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return build(**options)
+        built = build(**options)
+    for model in built[0] if isinstance(built[0], list) else [built[0]]:
+        model.__dict__.setdefault(
+            ORIGIN_FINDINGS, [Finding("random_weights", "note", "This example's weights are random.")]
+        )
+    return built

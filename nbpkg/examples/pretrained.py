@@ -12,8 +12,16 @@ from torch import nn
 
 from nbpkg.errors import Error, describe
 from nbpkg.examples.families import Example, gpt2, transformers
+from nbpkg.results.verdict import Finding, listed
+from nbpkg.stepping.loan import ORIGIN_FINDINGS
 
 Batches = Callable[..., dict[str, Any]]
+RANDOM_WEIGHTS = Finding(
+    "random_weights",
+    "warning",
+    "The weights are random.",
+    "A fault that depends on their values needs the real ones.",
+)
 
 
 @contextmanager
@@ -31,26 +39,50 @@ def _quietly() -> Iterator[None]:
 def open_model(name: str, random_weights: bool = False) -> tuple[nn.Module, Batches]:
     """Returns the model of a folder or a hub name, and a function that makes batches for it.
 
-    Only safetensors are read, and no code from the hub is run. A folder with no weights gets random ones.
+    Only safetensors are read, and no code from the hub is run. With `random_weights`, only the config is.
     """
     folder = Path(name).expanduser()
+    if folder.is_dir() and not random_weights and not any(folder.glob("*.safetensors")):
+        raise Error(
+            f"{name} has no weights as safetensors, and pickled ones such as pytorch_model.bin are never opened. "
+            "Convert them with `save_pretrained`, or pass --random-weights."
+        )
     try:
         with _quietly():
             source = folder if folder.is_dir() else _reachable(name)
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
             cls = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-            if folder.is_dir() and not any(folder.glob("*.safetensors")):
+            if random_weights:
                 model = cls.from_config(config) if cls is transformers.AutoModel else cls(config)
-                model.name_or_path = f"random, since {folder.resolve().name} has no safetensors"
+                findings = [RANDOM_WEIGHTS]
             else:
-                model = cls.from_pretrained(source, use_safetensors=True, trust_remote_code=False)
+                options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+                model, loaded = cls.from_pretrained(source, **options)
+                findings = _missing(model, sorted(loaded["missing_keys"]))
             if model.loss_type is None and "LMHead" in cls.__name__:
                 model.loss_type = "ForCausalLM"  # else transformers warns, and assumes so
-            return model, _batches(model, _words(source))
+            words = _words(source)
+            has_text = words is not None and model.main_input_name == "input_ids"
+            batch = "Python's language reference as text" if has_text else "random"
+            vars(model)[ORIGIN_FINDINGS] = [
+                *findings,
+                Finding("batch", "note", f"A batch that nbpkg makes is {batch}."),
+            ]
+            return model, _batches(model, words)
     except Exception as error:
         raise Error(
             f"Cannot open {name!r} as a folder or on the hub: {describe(error).splitlines()[0]}"
         ) from error
+
+
+def _missing(model: nn.Module, names: list[str]) -> list[Finding]:
+    text = f"The checkpoint lacks {listed(names)}, so those weights are random."
+    advice = "Check `architectures` in its config.json, or build the model yourself and pass that."
+    sizes = {name: each.numel() for name, each in model.named_parameters()}
+    is_much = sum(sizes.get(name, 0) for name in names) > 0.01 * sum(sizes.values())  # more than a new head
+    return (
+        [Finding("missing_weights", "inconclusive" if is_much else "warning", text, advice)] if names else []
+    )
 
 
 def _reachable(name: str) -> str:
@@ -107,14 +139,17 @@ def _batches(model: Any, words: torch.Tensor | None) -> Batches:
     return batch
 
 
-def distilgpt2(*, micro_batch: int = 2, seq_length: int = 128) -> Example:
-    """Returns distilgpt2, with random weights if no hub is in reach. `name_or_path` says which it is."""
-    try:
-        model, batch = open_model("distilbert/distilgpt2")
-        inputs, used = batch(micro_batch, seq_length), "distilbert/distilgpt2, pretrained, on real text"
-    except Error:
+def distilgpt2(*, micro_batch: int = 2, seq_length: int = 128, random_weights: bool = False) -> Example:
+    """Returns the pretrained distilgpt2, or with `random_weights` one of its size that needs no hub."""
+    if random_weights:
         sizes = {"n_embd": 768, "n_layer": 6, "n_head": 12, "vocab_size": 50257}
         model, inputs = gpt2(micro_batch=micro_batch, seq_length=seq_length, **sizes)
-        used = "random, on random tokens, since distilbert/distilgpt2 is out of reach"
-    vars(model)["name_or_path"] = used
-    return model, inputs
+        vars(model)[ORIGIN_FINDINGS] = [RANDOM_WEIGHTS]
+        return model, inputs
+    try:
+        model, batch = open_model("distilbert/distilgpt2")
+    except Error as error:
+        raise Error(
+            f"{error} To do without the hub, pass `random_weights=True` or --random-weights."
+        ) from error
+    return model, batch(micro_batch, seq_length)

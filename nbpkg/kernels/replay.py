@@ -18,6 +18,7 @@ from nbpkg.kernels.record import Function, Kernel
 from nbpkg.kernels.request import BUILT_IN, SweepRequest
 from nbpkg.results import display
 from nbpkg.results.grid import cell
+from nbpkg.results.sharing import redact_label
 from nbpkg.results.verdict import Finding, Level, Verdict
 
 if TYPE_CHECKING:
@@ -133,6 +134,7 @@ def case_at(kernel: Kernel, point: Mapping[str, Any]) -> Case:
     axes, grid = axes_of(kernel), {}
     for axis, value in point.items():
         originals = {cell(original): original for original in axes.get(axis, [])}
+        originals |= {redact_label(key): each for key, each in originals.items()}  # as a saved table has them
         grid[axis] = [originals.get(cell(value), value)]
     (case,) = cases_of(kernel, grid)
     return case

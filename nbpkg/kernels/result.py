@@ -4,18 +4,21 @@ from collections.abc import Mapping
 from html import escape
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.kernels import changes, heat, journal, views
-from nbpkg.kernels.columns import CALL_COLUMNS, COLUMNS, EMPTY, MEASURES, REDUCED, STATUSES, measure_columns
-from nbpkg.kernels.explain import common_ground
+from nbpkg.kernels import verdict as of_a_kernel
+from nbpkg.kernels.columns import CALL_COLUMNS, CODES, COLUMNS, MEASURES, measure_columns
+from nbpkg.kernels.meta import SweepMeta as SweepMeta
 from nbpkg.kernels.models import verdict as of_a_model
 from nbpkg.results import display, store
 from nbpkg.results.base import Result, typed_table
-from nbpkg.results.origin import Provenance, reduced_precision_notes
+from nbpkg.results.codes import codes_table
+from nbpkg.results.migrations import codes_in
+from nbpkg.results.verdict import Finding, Verdict
 from nbpkg.runtime.files import PathLike
 
 if TYPE_CHECKING:
@@ -29,50 +32,14 @@ if TYPE_CHECKING:
     from nbpkg.results.explorer import Explorer
 
 
-class _Deviations(TypedDict, total=False):  # older files have none
-    deviations: list[dict[str, Any]]  # each with `code`, `kind`, `operators`, `text` and `remedy`
-
-
-class AboutAModel(_Deviations):
-    """What only the sweep of a model has."""
-
-    torch_npu: str | None  # what the `npu` column was read from
-    stopped: str  # the error at which the step stopped, if it did
-    finite: bool  # whether its loss was
-    own_reference: list[str]  # custom operators that nothing judges but their own code
-    left_out: list[str]
-
-
-class _OfAModel(TypedDict, total=False):
-    model: AboutAModel
-
-
-class SweepMeta(Provenance, _OfAModel):
-    """What a sweep checked, and how."""
-
-    kernel: str
-    implementation: str  # the name of the back end or of the function
-    backend: str | None  # None for a function
-    code: str  # a digest of the implementation, the reference and the maker of inputs
-    record: str  # a digest of what the Kernel states about a case; older files have none
-    accumulate: str
-    rules: list[str]
-    deterministic: bool
-    axes: list[str]
-    cases: int  # as asked for, whether or not they were reached
-    interrupted: bool
-    timeout: float | None  # None unless isolated
-
-
-class NotOk(Error, AssertionError):
-    """An assertion, so that test runners count it as a failure and not as an error."""
-
-
 class Sweep(Result):
     """An operator's verdicts. `table` has a row for each case."""
 
     _kind = "sweep"
-    _columns: ClassVar = {"table": COLUMNS | dict.fromkeys(MEASURES, "float64")}
+    _columns: ClassVar = {
+        "table": COLUMNS | dict.fromkeys(MEASURES, "float64"),
+        "codes": {"row": "int64", "code": "str"},
+    }
     _compared = ("status", "max_abs_err", "time_ms")
     _request: "SweepRequest | None" = None  # None once it has been saved and loaded
     _calls: "Calls | None" = None  # in its place, for a model
@@ -84,9 +51,8 @@ class Sweep(Result):
     ) -> "Sweep":
         measures = dict.fromkeys(measure_columns(meta["axes"]).values(), "float64")
         columns = COLUMNS | measures | dict.fromkeys(meta["rules"], "str")
-        result = cls(
-            {"table": typed_table(rows, CALL_COLUMNS if "model" in meta else meta["axes"], columns)}, meta
-        )
+        table = typed_table(rows, CALL_COLUMNS if "model" in meta else meta["axes"], columns)
+        result = cls({"table": table, "codes": codes_table([row[CODES] for row in rows])}, meta)
         result._request = request
         return result
 
@@ -95,48 +61,22 @@ class Sweep(Result):
         if saved is None and journal.is_journal(path):
             rows, meta = journal.read(path)
             with store.damage_in(path):
+                rows = [row if CODES in row else row | {CODES: codes_in(row["message"])} for row in rows]
                 saved = store.Saved(cls._kind, cls._from_rows(rows, meta, None)._tables, meta)
         return super()._open(path, saved)
 
     def _rows(self) -> list[dict[str, Any]]:
         """Returns what `_from_rows` takes."""
-        return self.table.astype(object).where(self.table.notna(), None).to_dict("records")
+        rows = self.table.astype(object).where(self.table.notna(), None).to_dict("records")
+        codes = self._tables["codes"].groupby("row").code.agg(list)
+        return [
+            row | {CODES: codes.get(number, [])} for number, row in zip(self.table.index, rows, strict=True)
+        ]
 
     @property
     def failures(self) -> pd.DataFrame:
         """The cases whose status is `fail` or `error`."""
         return self.table[self.table.status.isin(["fail", "error"])]
-
-    @property
-    def ok(self) -> bool:
-        """Whether the sweep finished, nothing failed, and each direction and dtype that ran has a real pass."""
-        passed = (self.table.status == "pass").any()
-        if "model" in self.meta and not self.meta["model"]["finite"]:
-            return False
-        return bool(passed and self.failures.empty and not self._unproven() and not self.meta["interrupted"])
-
-    def _unproven(self) -> list[str]:
-        """Returns each direction with no pass at all, and each dtype in which one ran and never passed."""
-        found = []
-        for direction, rows in self.table.groupby("direction", sort=False):
-            real = (rows.status == "pass") & (rows.message != EMPTY)
-            if not real.any():
-                found.append(direction)
-            if (
-                not real.any() or "model" in self.meta
-            ):  # whose verdict names each operator that it cannot tell of
-                continue
-            ran = rows.status != "unsupported"
-            passes = real[ran].groupby(rows["dtype"][ran], sort=False).any()
-            found += [f"{direction} in {dtype}" for dtype in passes.index[~passes]]
-        return found
-
-    def assert_ok(self) -> None:
-        """Raises an AssertionError with the first cases that did not pass, unless the sweep is `ok`."""
-        if not self.ok:
-            shown = self.failures if len(self.failures) else self.table[self.table.status != "pass"]
-            rows = shown[[*views.varied(self), "status", "message"]].head(5)
-            raise NotOk(f"{self!r}\n{rows.to_string()}" if len(rows) else repr(self))
 
     def replay(
         self,
@@ -173,6 +113,7 @@ class Sweep(Result):
         implementation: "str | Function | None" = None,
         kernel: "Kernel | None" = None,
         device: "str | torch.device | None" = None,
+        overwrite: bool = False,
     ) -> Path:
         """Writes a failing case for someone who has no nbpkg: its tensors, and a script that reproduces it.
 
@@ -183,6 +124,7 @@ class Sweep(Result):
             implementation: A loaded sweep needs it again, unless it was a back end.
             kernel: A loaded sweep needs it again, unless it is built in.
             device: Another one to run the case on.
+            overwrite: Whether to write into a folder that has other content.
 
         Returns:
             The folder, which holds `case.safetensors`, `case.json` and `reproduce.py`.
@@ -190,8 +132,8 @@ class Sweep(Result):
         from nbpkg.kernels.export import export
 
         if "model" in self.meta:
-            return export(self._of_a_call(case, implementation, device), {}, folder)
-        return export(self._asked(implementation, kernel, device), self._point(case), folder)
+            return export(self._of_a_call(case, implementation, device), {}, folder, overwrite)
+        return export(self._asked(implementation, kernel, device), self._point(case), folder, overwrite)
 
     def compare(self, other: Result) -> pd.DataFrame:
         """Returns this sweep beside a later one, whose columns end in `_other`.
@@ -238,11 +180,11 @@ class Sweep(Result):
             )
         if not len(rows) or rows[0] not in self._calls.calls:
             raise Error("This process holds no such call." if len(rows) else f"No call has {point}.")
-        if why_not := self._calls.calls[rows[0]].not_judged:
-            raise Error(f"That call cannot be made again: {why_not}.")
+        if skip := self._calls.calls[rows[0]].not_judged:
+            raise Error(f"That call cannot be made again: {skip.why}.")
         if isinstance(implementation, str):
             raise Error("A model's call has no back ends. Pass a function as `implementation`.")
-        checker = self._calls.checker(rows[0], implementation).as_for(self.table.message[rows[0]])
+        checker = self._calls.checker(rows[0], implementation).as_for(self._rows()[rows[0]][CODES])
         checker.device = choose_device(device or checker.device)
         return SweepRequest(checker, None, self.meta["timeout"])
 
@@ -296,51 +238,9 @@ class Sweep(Result):
     def _keys(self) -> list[str]:
         return list(self.meta["axes"])
 
-    def _verdict(self) -> tuple[str, bool]:
-        if "model" in self.meta:
-            return of_a_model.verdict(self)
-        counts = self.table.status.value_counts()
-        subject = self.meta["kernel"]
-        if not self.meta["backend"]:
-            subject += f" ({self.meta['implementation']})"
-        if counts.get("pass") == len(self.table):
-            outcome = "right" if self.ok else "not accepted"
-            text = f"{subject} is {outcome} in {display.plural(len(self.table), 'case')}."
-        else:
-            where = "could be told" if "inconclusive" in counts else "ran"
-            outcome = f"right wherever it {where}" if self.ok else "not accepted"
-            tally = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if status in counts)
-            text = f"{subject} is {outcome}: {tally or 'no cases'}."
-        if self.meta["interrupted"]:
-            remaining = self.meta["cases"] - len(self.table)
-            text += f" Interrupted, with {remaining:,} to go: pass it as `resume=`."
-        elif (self.table.status == "unsupported").all():
-            text += " Nothing ran."
-        elif self.failures.empty and (unproven := self._unproven()):
-            text += f" Cannot tell for {', '.join(unproven)}: no case there really passed."
-        sentences = [text, common_ground(self.table, self.meta["axes"]), *self._reduced_precision()]
-        return " ".join(filter(None, sentences)), self.ok
-
-    def _reduced_precision(self) -> list[str]:
-        mattered = self.table.message.str.contains(REDUCED, regex=False).any()
-        return reduced_precision_notes(self.meta) if mattered else []
-
-    def __repr__(self) -> str:
-        return " ".join([super().__repr__(), *self._remarks()])
-
-    def _remarks(self) -> list[str]:
-        """Returns sentences about what depends on the device even when all is well."""
-        remarks = []
-        if varying := int((~self.table.deterministic).sum()):
-            remarks.append(f"Not deterministic in {display.plural(varying, 'case')}.")
-        for status in ("inconclusive", "unsupported") if "model" not in self.meta else ():
-            for reason, count in (
-                self.table.message[self.table.status == status].value_counts().head(3).items()
-            ):
-                remarks.append(
-                    f"{status.capitalize()} in {display.plural(count, 'case')}: {reason.rstrip('.')}."
-                )
-        return remarks
+    def _judge(self, findings: list[Finding]) -> Verdict:
+        judge = of_a_model.verdict if "model" in self.meta else of_a_kernel.verdict
+        return judge(self.table, self._tables["codes"], self.meta, findings)
 
     def _details(self) -> list[str]:
         parts, failures, rules = [], self.failures, self.meta["rules"]
@@ -354,6 +254,4 @@ class Sweep(Result):
             alarms = ((self.table.status == "pass") & (self.table[rule] == "fail")).sum()
             told = f"{rule} lets {missed} of the failures through, and rejects {alarms} of the passes."
             parts += [display.paragraph(escape(told))]
-        implementation, accumulate = self.meta["implementation"], self.meta["accumulate"]
-        about = f"Implementation: {implementation}. Sums are held to {accumulate} accuracy."
-        return [*parts, display.note(display.measured(" ".join([about, *self._remarks()])))]
+        return parts

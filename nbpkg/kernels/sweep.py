@@ -99,7 +99,7 @@ def sweep(
         timeout=timeout,
     )
     cases = cases_of(request.checker.kernel, grid)
-    meta = _describe(request, cases)
+    meta = meta_for(request, cases)
     done = {} if resume is None else _resumed(resume, meta, cases)
     out = None if out is None else as_path(out).absolute()  # a kernel may change the current folder
     target = None if out is None else _begin_journal(out, meta, done, overwrite)
@@ -151,7 +151,7 @@ def name_of(function: Function) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _describe(request: SweepRequest, cases: list[Case]) -> SweepMeta:
+def meta_for(request: SweepRequest, cases: list[Case]) -> SweepMeta:
     """Returns the `meta` of a sweep that is about to start."""
     checker, function = request.checker, request.checker.implementation
     stated = {name: value for name, value in vars(checker.kernel).items() if name not in _NO_PART_OF_A_CASE}

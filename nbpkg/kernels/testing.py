@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,11 +11,14 @@ from nbpkg.errors import require
 from nbpkg.kernels.cases import Case, Grid, cases_of
 from nbpkg.kernels.checking.isolation import Worker
 from nbpkg.kernels.checking.row import Row
-from nbpkg.kernels.columns import UNJUDGED
+from nbpkg.kernels.columns import UNJUDGED, Code
 from nbpkg.kernels.record import Function, Kernel
 from nbpkg.kernels.replay import spelled
 from nbpkg.kernels.request import SweepRequest
+from nbpkg.kernels.result import Sweep
+from nbpkg.kernels.sweep import meta_for
 from nbpkg.results.grid import cell
+from nbpkg.results.verdict import Verdict
 
 
 def sweep_tests(
@@ -29,7 +33,9 @@ def sweep_tests(
     isolate: bool = False,
     timeout: float = 300,
 ) -> Callable[..., None]:
-    """Makes a pytest test of each case of a sweep. An unsupported or inconclusive case is skipped, with its reason.
+    """Makes a pytest test of each case of a sweep. They are green only if the sweep's verdict would be a pass.
+
+    An unsupported or inconclusive case is skipped with its reason, unless no chosen case of its direction passes.
 
     Args:
         kernel: A built-in's name, or a Kernel.
@@ -62,17 +68,43 @@ def sweep_tests(
     cases = cases_of(asked.checker.kernel, grid)
     worker = Worker(asked.checker, timeout) if isolate else None  # it starts with the first case
 
+    rows: dict[int, Row] = {}
+    meta = meta_for(asked, cases)
+
+    def row_of(case: Case) -> Row:
+        if id(case) not in rows:
+            with nullcontext(worker.check) if worker else asked.checking() as check:
+                rows[id(case)] = check(case)
+        return rows[id(case)]
+
+    def verdict_on(case: Case, chosen: list[Case]) -> Verdict:
+        """Returns that of a sweep of this case, and of as many like it as it takes to find one that passes."""
+        alike = [each for each in chosen if each["direction"] == case["direction"] and each is not case]
+        if row_of(case).status != "unsupported":
+            alike = [each for each in alike if each["dtype"] == case["dtype"]]
+        for other in [case, *alike]:
+            if row_of(other).status == "pass" and Code.EMPTY not in row_of(other).codes:
+                break
+        shown = [case] if other is case or row_of(other).status != "pass" else [case, other]
+        cells = [
+            row_of(each).cells(meta["axes"]) | {axis: cell(each[axis]) for axis in each} for each in shown
+        ]
+        return Sweep._from_rows(cells, meta, None).verdict
+
     def test(case: Case, request: Any) -> None:
         if worker:
             request.node.parent.addfinalizer(worker.close)  # one process serves all of a module's cases
-            row = worker.check(case)
-        else:
-            with asked.checking() as check:
-                row = check(case)
-        if row.status in UNJUDGED:
-            pytest.skip(f"{row.status}: {row.message}")
-        if row.status != "pass":
+        rows.pop(id(case), None)
+        request.node.user_properties.append(("device", str(asked.checker.device)))
+        row = row_of(case)
+        if row.status in ("fail", "error"):
             pytest.fail(_report(asked, case, row), pytrace=False)
+        items = request.session.items if row.status != "pass" or row.codes else []
+        chosen = [item.callspec.params["case"] for item in items if getattr(item, "function", None) is test]
+        if (verdict := verdict_on(case, chosen or cases)).status != "pass":
+            pytest.fail(str(verdict), pytrace=False)
+        if row.status in UNJUDGED:
+            pytest.skip(f"{row.status} on {asked.checker.device}: {row.message}")
 
     return pytest.mark.parametrize("case", cases, ids=_ids(cases))(test)
 

@@ -20,7 +20,7 @@ from nbpkg.results.base import typed_table
 from nbpkg.results.grid import cell
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
-from nbpkg.results.sharing import without_paths
+from nbpkg.results.sharing import redact
 from nbpkg.results.verdict import Finding
 from nbpkg.runtime import devices
 from nbpkg.runtime.meters import Stopwatch
@@ -144,7 +144,7 @@ def _in_turns(
                         time_ms = next(timers[entry.name])
                 except Exception as error:
                     entry.status, entry.samples = "error", []
-                    entry.message = f"While it was timed: {without_paths(describe(error))[:500]}"
+                    entry.message = f"While it was timed: {redact(describe(error))[:500]}"
                     ran.remove(entry)
                 else:
                     if turn >= 0:

@@ -11,15 +11,17 @@ from nbpkg.errors import Error
 from nbpkg.numerics.comparing import compare, recorded_part, refuse_another_start
 from nbpkg.numerics.dtypes import coarsest, dtypes_of
 from nbpkg.numerics.following import rounds_whole_numbers
-from nbpkg.numerics.judging import Finding, judge
+from nbpkg.numerics.judging import Outcome, judge
+from nbpkg.numerics.meta import PrecisionMeta
 from nbpkg.numerics.parts import blaming, lies_in, read_part, refuse_split_layers
 from nbpkg.numerics.recording import Recording, Trial, record
 from nbpkg.numerics.reference import refer, shake
 from nbpkg.numerics.repeating import Repeats, blames_anywhere
-from nbpkg.numerics.result import Precision, PrecisionMeta
+from nbpkg.numerics.result import Precision
 from nbpkg.numerics.saved import opened
 from nbpkg.numerics.taps import LOSS
 from nbpkg.results.provenance import provenance
+from nbpkg.results.verdict import Finding
 from nbpkg.runtime import devices
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike
@@ -99,22 +101,25 @@ def precision(
             recording = record(trial, recording, lead)
             repeats = Repeats(trial, recording, lead)
         if saved:
-            findings = compare(trial, recording, saved)
+            outcomes = compare(trial, recording, saved)
         else:
             with blaming("On the CPU in float64, the reference"):
-                findings = _compare(trial, trusted, recording)
+                outcomes = _compare(trial, trusted, recording)
         with blaming("The model"):
-            unsteady = repeats.review(findings)
+            unsteady = repeats.review(outcomes)
 
     if saved:
-        findings = [finding for finding in findings if lies_in(finding.place.module, part)]
+        outcomes = [outcome for outcome in outcomes if lies_in(outcome.place.module, part)]
         recording.never_called = [path for path in recording.never_called if lies_in(path, part)]
     for name, tensor in batch.tensors().items():
         if cast and rounds_whole_numbers(tensor, cast):
-            recording.left_out.append(
-                f"The cast rounds the whole numbers in {name}, and that was not judged."
+            text = f"The cast rounds the integers in {name}, and that was not judged."
+            recording.findings.append(
+                Finding(
+                    "rounded_integers", "inconclusive", text, "Pass them as integers, or use `autocast=`."
+                )
             )
-    if not findings:
+    if not outcomes:
         raise Error(f"Nothing was checked: this step never calls {', '.join(part)}.")
     meta: PrecisionMeta = {
         **provenance(chosen, 0),
@@ -127,15 +132,16 @@ def precision(
         "never_called": recording.never_called,
         "unmatched": unmatched,
         "unsteady": unsteady,
-        "left_out": recording.left_out,
     }
     if saved:
         meta["recording"] = saved.origin
-    return Precision._from_rows([finding.row() for finding in findings], meta)
+    result = Precision._from_rows([outcome.row() for outcome in outcomes], meta)
+    result._add_findings(recording.findings)
+    return result
 
 
-def _compare(trial: Trial, trusted: nn.Module, recording: Recording) -> list[Finding]:
-    """Returns the findings on a recording, with `trusted` as its reference."""
+def _compare(trial: Trial, trusted: nn.Module, recording: Recording) -> list[Outcome]:
+    """Returns the outcomes on a recording, with `trusted` as its reference."""
     with ExitStack() as stack:
         if trusted is not trial.loan.model:
             loan = stack.enter_context(
@@ -150,8 +156,8 @@ def _compare(trial: Trial, trusted: nn.Module, recording: Recording) -> list[Fin
                 "No output could be compared. The modules to check must return tensors, and a reference must "
                 "have modules of the same names and output shapes."
             )
-        findings = judge(recording, reference)
-        if blames_anywhere(findings):  # a kink, such as a maximum's, may lie on the other side
+        outcomes = judge(recording, reference)
+        if blames_anywhere(outcomes):  # a kink, such as a maximum's, may lie on the other side
             shake(trial, recording, reference, sign=-1)
-            findings = judge(recording, reference)
-    return findings
+            outcomes = judge(recording, reference)
+    return outcomes

@@ -14,13 +14,12 @@ from nbpkg.numerics.taps import Taps, unobserved
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.pooling import POOLS, are_same_indices, chosen_indices, pooled
 from nbpkg.runtime.private import TorchDispatchMode, by_name
-from nbpkg.stepping.operators import public_outputs
+from nbpkg.stepping.operators import RANDOM_LAYERS, public_outputs
 from nbpkg.stepping.tensors import tensors_in
 
 Tape = MutableMapping[Hashable, list[Tensor]]
 Tie = Callable[[str], float]  # for a module, the relative difference that rounding alone can make
 
-_LAYERS = ("attention", "rnn", "lstm", "gru")  # torch calls these random for their dropout, which is off
 _COPIES = ("_to_copy", "clone", "copy_")  # a run in another dtype, or on another device, has other ones
 _PICKS = ("topk", "sort", "max", "min", "argmax", "argmin", "cummax", "cummin", "kthvalue", "median")
 
@@ -41,7 +40,9 @@ class Draws(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name, taken, made = func._opname, tensors_in((args, kwargs)), tensors_in(result)
-        draws = torch.Tag.nondeterministic_seeded in func.tags and not any(word in name for word in _LAYERS)
+        draws = torch.Tag.nondeterministic_seeded in func.tags and not any(
+            word in name for word in RANDOM_LAYERS
+        )
         if not draws and not (taken and all(tensor in self._drawn for tensor in taken)):
             for tensor in made:
                 self._drawn.pop(tensor, None)

@@ -1,6 +1,7 @@
 """Judging a step on this device by a recording from another. docs/recordings.md explains the method."""
 
 import zlib
+from collections.abc import Iterator
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
@@ -13,16 +14,16 @@ from nbpkg.numerics.choices import Draws
 from nbpkg.numerics.dtypes import MARGIN, MASKED, Row, coarsest, is_inexact, unit
 from nbpkg.numerics.fingerprints import fingerprints, other_batch, other_weights
 from nbpkg.numerics.following import Follower, Measures, measure
-from nbpkg.numerics.judging import Finding, judge
+from nbpkg.numerics.judging import Outcome, judge
 from nbpkg.numerics.parts import lies_in
 from nbpkg.numerics.plain import OBJECT
 from nbpkg.numerics.recording import Recording, Trial, fed
 from nbpkg.numerics.reference import Reference, refer, shake
 from nbpkg.numerics.repeating import blames_anywhere
-from nbpkg.numerics.result import listed
 from nbpkg.numerics.saved import Saved
 from nbpkg.numerics.taps import OUTSIDE, Place, Taps, unobserved
 from nbpkg.numerics.widening import FillingGaps, shaken, wide
+from nbpkg.results.verdict import Finding, listed
 
 _NOISE = 1e-6  # what rounding leaves in float64, at most, as a share of what it leaves in float32
 
@@ -44,9 +45,9 @@ def refuse_another_start(trial: Trial, saved: Saved) -> None:
     """Raises unless the weights and the batch are those that were recorded."""
     here, sentences = fingerprints(trial.loan.model, trial.batch), []
     if found := other_weights(here, saved.fingerprints):
-        sentences.append(f"The recording was made with other weights: {listed(found, '; ')}.")
+        sentences.append(f"The recording was made with other weights: {listed(found, between='; ')}.")
     if found := other_batch(here, saved.fingerprints):
-        sentences.append(f"The recording was made with another batch: {listed(found, '; ')}.")
+        sentences.append(f"The recording was made with another batch: {listed(found, between='; ')}.")
     if sentences:
         advice = (
             "Nothing was compared. Copy them from one machine to the other: a seed may not give the same."
@@ -54,8 +55,8 @@ def refuse_another_start(trial: Trial, saved: Saved) -> None:
         raise Error(" ".join([*sentences, advice]))
 
 
-def compare(trial: Trial, here: Recording, saved: Saved) -> list[Finding]:
-    """Returns the findings on a step that was fed from `saved`, and adds to its `left_out`."""
+def compare(trial: Trial, here: Recording, saved: Saved) -> list[Outcome]:
+    """Returns the outcomes on a step that was fed from `saved`, and adds to its `findings`."""
     there = saved.recording
     _count_casts(here, there)
     both = _in_both_dtypes(here, there)
@@ -63,15 +64,16 @@ def compare(trial: Trial, here: Recording, saved: Saved) -> list[Finding]:
         module: dtype for module, dtype in here.hidden.items() if unit(dtype) > unit(both.dtype(module))
     }
     measures = _measures(here, there)
-    here.left_out += _limits(trial, here, saved)
+    here.findings += list(_limits(trial, here, saved))
     try:
         float64 = refer(trial, both)
     except Exception as error:
         float64 = Reference({}, {}, {})
-        here.left_out.append(
+        text = (
             f"The model does not run on the CPU in float64 ({describe(error).splitlines()[0]}), so no module "
             "was allowed more than a few roundings."
         )
+        here.findings.append(Finding("no_float64", "note", text))
     for place, exact in float64.exact.items():
         if place.direction == "backward" and place in measures and exact.size < _NOISE * measures[place].size:
             measures[place].size = exact.size  # it is zero on paper, and the recording holds only rounding
@@ -81,20 +83,20 @@ def compare(trial: Trial, here: Recording, saved: Saved) -> list[Finding]:
         if len({side.stored.get(f"{module}.{buffer.name}".lstrip(".")) for side in (here, there)}) > 1
     }
 
-    def judged(moved: dict[Place, float]) -> list[Finding]:
+    def judged(moved: dict[Place, float]) -> list[Outcome]:
         known = dict.fromkeys(measures, 0.0) | moved | float64.moved
         return judge(here, Reference(measures, known, rounded, there.dtypes))
 
-    findings = judged({})
-    if blames_anywhere(findings):
+    outcomes = judged({})
+    if blames_anywhere(outcomes):
         if float64.exact:  # a kink, such as a maximum's, may lie on the other side
             shake(trial, both, float64, sign=-1)
-            findings = judged({})
-        if blames_anywhere([finding for finding in findings if finding.place not in float64.moved]):
-            _spare_the_sensitive(findings, judged(_moved_on_the_device(trial, here, both)))
-    for finding in findings:
-        _explain(finding, here, saved, float64)
-    return findings + _only_recorded(here, there)
+            outcomes = judged({})
+        if blames_anywhere([outcome for outcome in outcomes if outcome.place not in float64.moved]):
+            _spare_the_sensitive(outcomes, judged(_moved_on_the_device(trial, here, both)))
+    for outcome in outcomes:
+        _explain(outcome, here, saved, float64)
+    return outcomes + _only_recorded(here, there)
 
 
 def _count_casts(here: Recording, there: Recording) -> None:
@@ -126,9 +128,8 @@ def _in_both_dtypes(here: Recording, there: Recording) -> Recording:
     for name, dtype in there.stored.items():
         if name in stored and dtype.is_floating_point and stored[name].is_floating_point:
             stored[name] = coarsest([stored[name], dtype])
-    return replace(
-        there, paths=here.paths, dtypes=dtypes, stored=stored, trained=here.trained, narrowed=here.narrowed
-    )
+    own = {name: getattr(here, name) for name in ("paths", "trained", "narrowed", "findings")}
+    return replace(there, dtypes=dtypes, stored=stored, **own)
 
 
 @unobserved()
@@ -157,10 +158,10 @@ def _is_reached(place: Place, side: Recording) -> bool:
     return ahead and (place.module, "backward") in side.dtypes
 
 
-def _only_recorded(here: Recording, there: Recording) -> list[Finding]:
+def _only_recorded(here: Recording, there: Recording) -> list[Outcome]:
     reason = "the recording has this tensor, and this step does not compute it"
     return [
-        Finding(place, there.dtype(place.module, place.direction), "unchecked", reason)
+        Outcome(place, there.dtype(place.module, place.direction), "unchecked", reason)
         for place in there.values
         if place.module != OUTSIDE and place not in here.values
         if place.direction == "forward" or not _is_reached(place, here)
@@ -184,35 +185,38 @@ def _moved_on_the_device(trial: Trial, here: Recording, both: Recording) -> dict
     return {place: each.gap for place, each in follower.finish().items()}
 
 
-def _spare_the_sensitive(findings: list[Finding], lenient: list[Finding]) -> None:
-    failing = {finding.place for finding in lenient if finding.status == "fail"}
-    for finding in findings:
-        if finding.status == "fail" and finding.place not in failing:
-            finding.status = "inconclusive"
-            finding.reason = (
+def _spare_the_sensitive(outcomes: list[Outcome], lenient: list[Outcome]) -> None:
+    failing = {outcome.place for outcome in lenient if outcome.status == "fail"}
+    for outcome in outcomes:
+        if outcome.status == "fail" and outcome.place not in failing:
+            outcome.status = "inconclusive"
+            outcome.reason = (
                 "it differs from the recording, and only a run in float64 could tell rounding from a fault"
             )
 
 
-def _explain(finding: Finding, here: Recording, saved: Saved, float64: Reference) -> None:
+def _explain(outcome: Outcome, here: Recording, saved: Saved, float64: Reference) -> None:
     """Takes back the blame that chance explains, and adds what else differs to the rest."""
-    if finding.status != "fail":
+    if outcome.status != "fail":
         return
-    place, there = finding.place, saved.recording
+    place, there = outcome.place, saved.recording
     if place.module in _drawing(here.drawn ^ there.drawn):
-        finding.status, finding.reason = (
+        outcome.status, outcome.reason = (
             "inconclusive",
             "its random numbers are not drawn as they were recorded",
         )
-    elif MARGIN * saved.strays.get(place, 0) >= finding.error * finding.scale > 0:
-        finding.status, finding.reason = "inconclusive", "it did not repeat itself where it was recorded"
+    elif MARGIN * saved.strays.get(place, 0) >= outcome.error * outcome.scale > 0:
+        outcome.status, outcome.reason = "inconclusive", "it was not deterministic where it was recorded"
+        outcome.code = "not_deterministic"
     elif place.module in _otherwise_called(here, there):
-        finding.reason += ", but its mode or its arguments other than tensors are not the recorded ones"
-    elif place in float64.exact and float64.exact[place].gap > finding.allowed * finding.scale:
-        finding.reason += (
+        outcome.reason += ", but its mode or its arguments other than tensors are not the recorded ones"
+        outcome.code = "other_arguments"
+    elif place in float64.exact and float64.exact[place].gap > outcome.allowed * outcome.scale:
+        outcome.reason += (
             "; the recording also differs from this model in float64 on the CPU, so either the code differs "
             "or the fault is on the recorded side"
         )
+        outcome.code = "differs_in_float64"
 
 
 def _drawing(serials: set[Any]) -> set[str]:
@@ -225,21 +229,24 @@ def _otherwise_called(here: Recording, there: Recording) -> list[str]:
     ]
 
 
-def _limits(trial: Trial, here: Recording, saved: Saved) -> list[str]:
-    """Returns sentences on what the comparison does not cover."""
+def _limits(trial: Trial, here: Recording, saved: Saved) -> Iterator[Finding]:
+    """Yields what the comparison does not cover."""
 
     def names(paths: list[str]) -> str:
         return listed([path or "the model" for path in paths])
 
-    there, sentences = saved.recording, ["Dropout was off on both sides."]
+    there = saved.recording
     if drawing := sorted(_drawing(here.drawn | there.drawn)):
-        sentences.append(
-            f"Random numbers were taken from the recording, and not checked, in {names(drawing)}."
-        )
+        text = f"Random numbers were taken from the recording, and not checked, in {names(drawing)}."
+        yield Finding("random", "note", text)
     if called := _otherwise_called(here, there):
-        sentences.append(f"Called otherwise than recorded, apart from tensors: {names(called)}.")
+        text = f"Called otherwise than recorded, apart from tensors: {names(called)}."
+        yield Finding("other_arguments", "warning", text, "Check that this is meant.")
     if objects := [name for name, text in saved.fingerprints["arguments"].items() if text == OBJECT]:
-        sentences.append(f"Objects in the batch were not compared: {listed(objects)}.")
+        yield Finding("batch_objects", "note", f"Objects in the batch were not compared: {listed(objects)}.")
     if trial.objective.name != saved.origin["loss"]:
-        sentences.append(f"The recorded loss was {saved.origin['loss']}.")
-    return sentences + [f"In the recording: {each}" for each in there.left_out if each not in here.left_out]
+        text = f"The recorded loss was {saved.origin['loss']}."
+        yield Finding("other_loss", "warning", text, "Give both sides the same `loss=`.")
+    for each in there.findings:
+        if each not in here.findings:
+            yield replace(each, text=f"In the recording: {each.text}")

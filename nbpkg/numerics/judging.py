@@ -15,14 +15,14 @@ from nbpkg.numerics.taps import OUTSIDE, Place, unobserved
 from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.dtypes import dtype_name
 
-_WRONG = "it errs by more than the dtype allows"
+_WRONG = "its error is larger than rounding can explain"
 _DIFFERS = "it differs from the recording by more than the two dtypes explain"
 _FEWEST_FOR_A_FACTOR = 8  # elements; in fewer, noise can look like one
 _FLOAT64_DUST = 1e-10  # what is left, at most, of a sum that is zero on paper
 
 
 @dataclass
-class Finding:
+class Outcome:
     """What is known of one tensor. The error and the allowance are relative to `scale`."""
 
     place: Place
@@ -32,6 +32,7 @@ class Finding:
     error: float = math.nan
     allowed: float = math.nan
     scale: float = 1.0
+    code: str = ""  # what `reason` says, where the status alone does not
 
     def row(self) -> PrecisionRow:
         return PrecisionRow(
@@ -44,58 +45,61 @@ class Finding:
             tensor=self.place.tensor,
             dtype=dtype_name(self.dtype),
             reason=self.reason,
+            code=self.code,
         )
 
 
 @unobserved()
-def judge(recording: Recording, reference: Reference) -> list[Finding]:
-    """Returns a finding for each tensor, in the order of the step, and then for each gradient that never came."""
-    rule, findings, spoiled = _Rule(recording, reference), [], False
+def judge(recording: Recording, reference: Reference) -> list[Outcome]:
+    """Returns an outcome for each tensor, in the order of the step, and then for each gradient that never came."""
+    rule, outcomes, spoiled = _Rule(recording, reference), [], False
     for place, value in recording.values.items():
         dtype, exact = recording.dtype(place.module, place.direction), reference.exact.get(place)
         finite = _is_finite(value)
         if place.module == OUTSIDE or (exact is None and place.direction == "backward" and not value.any()):
             pass
         elif spoiled and (exact is None or not exact.finite):
-            findings.append(Finding(place, dtype, "unchecked", "it was given NaN or inf"))
+            outcomes.append(Outcome(place, dtype, "unchecked", "it was given NaN or inf", code="given_nan"))
         elif not finite:
-            findings.append(Finding(place, dtype, "nan", "it gives NaN or inf", math.inf))
+            outcomes.append(Outcome(place, dtype, "nan", "it gives NaN or inf", math.inf))
         elif exact is None:
-            findings.append(Finding(place, dtype, "unchecked", "the reference does not compute this tensor"))
+            outcomes.append(Outcome(place, dtype, "unchecked", "the reference does not compute this tensor"))
         elif not exact.finite:
-            findings.append(Finding(place, dtype, "unchecked", "the reference gives NaN or inf"))
+            outcomes.append(Outcome(place, dtype, "unchecked", "the reference gives NaN or inf"))
         else:
-            findings.append(rule.weigh(place))
+            outcomes.append(rule.weigh(place))
         spoiled = spoiled or not finite
     for place, exact in reference.exact.items():
         if (
             place not in recording.values
             and exact.size > 0
-            and (finding := rule.weigh(place)).status != "pass"
+            and (outcome := rule.weigh(place)).status != "pass"
         ):
-            finding.status, finding.reason = "fail", "it gives no gradient, where the reference gives one"
-            findings.append(finding)
+            outcome.status, outcome.reason = "fail", "it gives no gradient, where the reference gives one"
+            outcome.code = "missing_gradient"
+            outcomes.append(outcome)
     for module, buffer in reference.rounded.items():
-        _blame_buffer(findings, module, buffer)
-    return findings
+        _blame_buffer(outcomes, module, buffer)
+    return outcomes
 
 
-def _blame_buffer(findings: list[Finding], module: str, buffer: Rounded) -> None:
+def _blame_buffer(outcomes: list[Outcome], module: str, buffer: Rounded) -> None:
     """Marks the forward of a module whose buffer is harmed by its dtype."""
     widest, dtype = math.sqrt(unit(buffer.dtype)), dtype_name(buffer.dtype)
-    for finding in findings:
-        if finding.place[:2] != (module, "forward"):
+    for outcome in outcomes:
+        if outcome.place[:2] != (module, "forward"):
             continue
-        if buffer.known and buffer.harm > widest and finding.status == "pass":
-            finding.status, finding.error, finding.allowed = "fail", buffer.harm, widest
-        if buffer.known and finding.status == "fail":
-            finding.reason = f"{_WRONG}, with its buffer {buffer.name} cast to {dtype}"
-        if not buffer.known and buffer.harm > widest and finding.status == "pass":
-            finding.status, finding.allowed = "inconclusive", max(finding.allowed, buffer.harm)
-            finding.reason = (
-                f"its buffer {buffer.name} came in {dtype}, and one rounding of it changes the result; "
-                "keep it in float32, or pass the model as it was before its cast"
+        if buffer.known and buffer.harm > widest and outcome.status == "pass":
+            outcome.status, outcome.error, outcome.allowed = "fail", buffer.harm, widest
+        if buffer.known and outcome.status == "fail":
+            outcome.reason = f"{_WRONG}, with its buffer {buffer.name} cast to {dtype}"
+            outcome.code = "rounded_buffer"
+        if not buffer.known and buffer.harm > widest and outcome.status == "pass":
+            outcome.status, outcome.allowed = "inconclusive", max(outcome.allowed, buffer.harm)
+            outcome.reason = (
+                f"its buffer {buffer.name} came in {dtype}, and one rounding of it changes the result"
             )
+            outcome.code = "rounded_buffer"
 
 
 def _smallest(dtype: DType) -> float:
@@ -121,7 +125,7 @@ class _Rule:
             if place.direction == "backward" and place.tensor == f"output of {place.taker}":
                 self._incoming[place.taker].append(value)
 
-    def weigh(self, place: Place) -> Finding:
+    def weigh(self, place: Place) -> Outcome:
         dtype, exact = self.recording.dtype(place.module, place.direction), self.reference.exact[place]
         sides = [dtype]
         if theirs := self.reference.dtypes.get((place.module, place.direction)):
@@ -143,27 +147,25 @@ class _Rule:
         widest = math.sqrt(rounding) * scale  # half of the dtype's digits
 
         hidden = self.recording.hidden.get(place.module)
-        status, reason, limit = "pass", "", min(allowed + underflow, widest)
+        status, reason, code, limit = "pass", "", "", min(allowed + underflow, widest)
         if not exact.gap <= allowed + underflow or exact.gap == math.inf:
             status, reason, limit = "fail", _DIFFERS if theirs else _WRONG, allowed + underflow
             if place.direction == "forward" and (givers := self.recording.givers.get(place.module)):
                 others = ", ".join(giver or "the model" for giver in givers[:3])
                 reason += f", or else that of {others} does, whose tensors reach it inside an object"
         elif hidden and place.direction == "forward" and exact.gap > 2 * rounding * size + underflow:
-            status, limit = "fail", 2 * rounding * size + underflow
+            status, code, limit = "fail", "hidden_cast", 2 * rounding * size + underflow
             reason = f"it computes in {dtype_name(hidden)}, which nothing asked for"
         elif exact.rounds_whole_numbers and place.direction == "forward":
-            status = "inconclusive"
-            reason = (
-                "it rounds whole numbers, such as positions or timesteps, which later modules may magnify"
-            )
+            status, code = "inconclusive", "rounded_integers"
+            reason = "it rounds integers, such as positions or timesteps, which later modules may magnify"
         elif exact.gap > widest:
             status, limit = "inconclusive", allowed + underflow
-            reason = "its error is large, yet rounding alone could cause it; a finer dtype would tell"
+            reason = "its error is large, yet rounding alone could cause it"
             if exact.gap > allowed:
-                reason = f"its values underflow {dtype_name(narrowest)}; a scaled `loss=` may lift them"
+                reason, code = f"its values underflow {dtype_name(narrowest)}", "underflow"
         scale = scale if 0 < scale < math.inf else 1
-        return Finding(place, dtype, status, reason, exact.gap / scale, limit / scale, scale)
+        return Outcome(place, dtype, status, reason, exact.gap / scale, limit / scale, scale, code)
 
     def _count(self, place: Place) -> int:
         value = self.recording.values.get(place, self.reference.exact[place].sketch)

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from nbpkg.numerics.choices import Draws, Exports, Picks, Tape, Tie
 from nbpkg.numerics.dropout import WithoutDropout
 from nbpkg.numerics.dtypes import MARGIN, MASKED, DType, Dtypes, Row, coarsest, unit
-from nbpkg.numerics.result import listed
 from nbpkg.numerics.taps import LOSS, OUTSIDE, Place, Taps
 from nbpkg.numerics.widening import FillingGaps
-from nbpkg.results.origin import reduced_precision_notes
+from nbpkg.results.origin import reduced_precision_findings
 from nbpkg.results.provenance import provenance
+from nbpkg.results.verdict import COMPILED, Finding, listed
 from nbpkg.runtime import private
 from nbpkg.runtime.deviations import DIFFERENT
 from nbpkg.runtime.devices import CPU
@@ -52,7 +52,7 @@ class Recording:
     settings: dict[str, int] = field(default_factory=dict)  # by module, a checksum of how it was called
     narrowed: dict[Place, torch.dtype] = field(default_factory=dict)  # what was rounded as it was fed in
     never_called: list[str] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)  # sentences on what was not run as in training
+    findings: list[Finding] = field(default_factory=list)  # on what was not run as in training
 
     def dtype(self, module: str, direction: str = "forward") -> DType:
         return self.dtypes.get((module, direction)) or coarsest(self.dtypes.values())
@@ -126,17 +126,21 @@ def record(trial: Trial, recording: Recording, lead: Recording | None = None) ->
             if parameter.ndim == 1 or path in dtypes.indexing:
                 recording.row_sums.add((path, name))
     recording.never_called = _never_called(taps, dtypes)
-    recording.left_out = [each.text for each in trial.loan.findings]
+    recording.findings = [*trial.loan.findings, *_findings(dtypes, filling), *[COMPILED] * bool(compiled)]
+    return recording
+
+
+def _findings(dtypes: Dtypes, filling: FillingGaps) -> Iterator[Finding]:
     for known, modules in dtypes.deviations.items():
         if known.kind == DIFFERENT:
-            recording.left_out.append(f"{listed(list(dict.fromkeys(modules)))}: {known.text} {known.remedy}")
+            yield Finding(known.code, "warning", f"{listed(modules)}: {known.text}", known.remedy)
     if dtypes.reduced:
-        recording.left_out += reduced_precision_notes(provenance(trial.loan.device, 0))
-    if compiled:
-        recording.left_out.append("Compiled code was not run: its eager form was checked in its place.")
+        yield from reduced_precision_findings(provenance(dtypes.device, 0))
     for name, dtype in sorted(filling.gaps):
-        recording.left_out.append(f"{name} fails in {dtype} on this device, and was run in float32.")
-    return recording
+        text = f"{name} fails in {dtype} on this device, and was run in float32."
+        yield Finding(
+            "run_in_float32", "warning", text, "Training would raise there. Cast its inputs to float32."
+        )
 
 
 def fed(recorded: Tensor | None, own: Tensor) -> Tensor:

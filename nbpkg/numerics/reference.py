@@ -15,6 +15,7 @@ from nbpkg.numerics.recording import Recording, Trial, narrow
 from nbpkg.numerics.sketch import real
 from nbpkg.numerics.taps import OUTSIDE, Place, Taps, unobserved
 from nbpkg.numerics.widening import ExactConstants, InFloat64, Underlying, Widened, on_the_host, shaken, wide
+from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime.devices import float64_by_default
 from nbpkg.stepping.reach import reach
 from nbpkg.stepping.stand_ins import install, stand_in_for
@@ -120,6 +121,11 @@ def _follow(
         widening = InFloat64(lambda: recording.dtype(taps.running), sign)
         with float64_by_default(), ExactConstants(), widening, Draws(taps, recording.draws):
             trial.step(taps, batch, recording.picks, recording.tie)
+    if widening.in_float32:
+        text = (
+            f"The reference ran {listed(sorted(widening.in_float32))} in float32, for lack of a float64 form."
+        )
+        recording.findings.append(Finding("reference_in_float32", "note", text))
     return follower.finish()
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nbpkg.numerics.choices import Draws, Tape
 from nbpkg.numerics.following import Follower, Measures
-from nbpkg.numerics.judging import Finding
+from nbpkg.numerics.judging import Outcome
 from nbpkg.numerics.recording import Recording, Trial, fed
 from nbpkg.numerics.taps import Place, Taps
 from nbpkg.numerics.widening import FillingGaps
@@ -28,28 +28,29 @@ class Repeats:
         self._runs = [repeat(trial, recording, lead)]
         self._generator_moves = _generator_states(trial) != before
 
-    def review(self, findings: list[Finding]) -> str | None:
-        """Returns how the model strays from itself, if it does, and then takes back the blame in `findings`."""
-        if blames_anywhere(findings):
+    def review(self, outcomes: list[Outcome]) -> str | None:
+        """Returns how the model strays from itself, if it does, and then takes back the blame in `outcomes`."""
+        if blames_anywhere(outcomes):
             self._runs += [repeat(self.trial, self.recording, self.lead) for _ in range(_MORE_TRIES)]
-        how = self._how(findings)
-        for finding in findings:
-            if how and finding.status in ("fail", "inconclusive"):
-                finding.status, finding.reason = "inconclusive", "the model does not repeat itself"
+        how = self._how(outcomes)
+        for outcome in outcomes:
+            if how and outcome.status in ("fail", "inconclusive"):
+                outcome.status, outcome.reason = "inconclusive", "the model is not deterministic"
+                outcome.code = "not_deterministic"
         return how
 
-    def _how(self, findings: list[Finding]) -> str | None:
+    def _how(self, outcomes: list[Outcome]) -> str | None:
         if self._generator_moves or not all(_agree(self.recording.draws, draws) for _, draws in self._runs):
             return "it draws from a generator of its own, which a seed does not reach"
         for measures, _ in self._runs:
-            if place := _first_to_differ(findings, self.recording, measures):
+            if place := _first_to_differ(outcomes, self.recording, measures):
                 return f"two runs from the same seed differ in the {place.direction} of {place.module or 'the model'}"
         return None
 
 
-def blames_anywhere(findings: list[Finding]) -> bool:
+def blames_anywhere(outcomes: list[Outcome]) -> bool:
     """Returns whether any rank has a failure, so that all of them take the same further steps."""
-    return any(ranks.gather(any(finding.status == "fail" for finding in findings)))
+    return any(ranks.gather(any(outcome.status == "fail" for outcome in outcomes)))
 
 
 def repeat(trial: Trial, recording: Recording, lead: Recording | None = None) -> tuple[Measures, Tape]:
@@ -68,13 +69,13 @@ def repeat(trial: Trial, recording: Recording, lead: Recording | None = None) ->
     return follower.finish(), draws.tape
 
 
-def _first_to_differ(findings: list[Finding], recording: Recording, again: Measures) -> Place | None:
+def _first_to_differ(outcomes: list[Outcome], recording: Recording, again: Measures) -> Place | None:
     """Returns where a second run of the step first strays from the recording by more than is allowed."""
-    for finding in findings:
-        if finding.place in recording.values and finding.place not in again:
-            return finding.place
-        if finding.place in again and again[finding.place].gap > finding.allowed * finding.scale:
-            return finding.place
+    for outcome in outcomes:
+        if outcome.place in recording.values and outcome.place not in again:
+            return outcome.place
+        if outcome.place in again and again[outcome.place].gap > outcome.allowed * outcome.scale:
+            return outcome.place
     return next((place for place in again if place not in recording.values), None)
 
 

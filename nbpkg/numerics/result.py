@@ -4,9 +4,13 @@ from typing import TYPE_CHECKING, TypedDict
 
 import pandas as pd
 
+from nbpkg.numerics.meta import PrecisionMeta
+from nbpkg.numerics.meta import Recorded as Recorded
+from nbpkg.numerics.verdict import verdict, worded
 from nbpkg.results import display, plots
 from nbpkg.results.base import Result, typed_table
-from nbpkg.results.origin import Provenance
+from nbpkg.results.codes import codes_table
+from nbpkg.results.verdict import Finding, Verdict
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,35 +44,7 @@ class PrecisionRow(TypedDict):
     tensor: str
     dtype: str
     reason: str
-
-
-class Recorded(Provenance):
-    """Where and how a recording was made."""
-
-    model: str
-    dtype: str
-    autocast: str | None
-    loss: str
-    modules: list[str] | None
-
-
-class _Compared(TypedDict, total=False):
-    recording: Recorded  # only if the reference was one
-
-
-class PrecisionMeta(Provenance, _Compared):
-    """A file from an earlier version has only the first three of these keys."""
-
-    model: str
-    reference: str
-    dtype: str
-    autocast: str | None
-    loss: str
-    modules: list[str] | None  # the part that was asked for
-    never_called: list[str]
-    unmatched: list[str]  # the modules that the reference lacks
-    unsteady: str | None  # how the model fails to repeat itself
-    left_out: list[str]  # sentences on what was not run as in training
+    code: str  # what `reason` says, where the status alone does not
 
 
 class Precision(Result):
@@ -92,7 +68,8 @@ class Precision(Result):
             if (_GRAVITY[row["status"]], row["ratio"]) > (_GRAVITY[kept["status"]], kept["ratio"]):
                 worst[key] = row
         ordered = [worst[key] for key in sorted(worst, key=places.__getitem__)]
-        return cls({"table": typed_table(ordered, [], COLUMNS)}, meta)
+        codes = codes_table(filter(None, [row["code"]]) for row in ordered)
+        return cls({"table": typed_table(ordered, [], COLUMNS), "codes": codes}, meta)
 
     @property
     def failures(self) -> pd.DataFrame:
@@ -103,11 +80,6 @@ class Precision(Result):
     def undecided(self) -> pd.DataFrame:
         """The rows that are known neither to be right nor to be wrong."""
         return self.table[self.table.status.isin(["inconclusive", "unchecked"])]
-
-    @property
-    def ok(self) -> bool:
-        """Whether every row passes, and the model repeats itself."""
-        return self.failures.empty and self.undecided.empty and not self.meta.get("unsteady")
 
     @property
     def first_failure(self) -> "pd.Series | None":
@@ -133,7 +105,9 @@ class Precision(Result):
             ax.annotate(label, (first.name, ratios.get(first.name, 1)), ha=side, va="center")
         ax.set_yscale("log")
         ax.grid(axis="y", alpha=0.3)
-        title = f"{self.meta['model']}: error of each module, in {self._dtypes()}"
+        title = f"{self.meta['model']}: error of each module, in {worded(self.meta)}"
+        if there := self.meta.get("recording"):
+            title += f", against a recording from {there['device']} in {worded(there)}"
         return plots.finish(ax, title, "modules, in the order of the step", "error ÷ allowed", self.meta)
 
     def explore(self) -> "Explorer":
@@ -156,75 +130,14 @@ class Precision(Result):
     def _keys(self) -> list[str]:
         return ["module", "direction"]
 
-    def _dtypes(self) -> str:
-        own = _worded(self.meta)
-        if there := self.meta.get("recording"):
-            return f"{own}, against a recording from {there['device']} in {_worded(there)}"
-        return own
-
-    def _verdict(self) -> tuple[str, bool]:
-        sentences = [f"{self.meta['model']} in {self._dtypes()}: {self._outcome()}.", *self._limits()]
-        return " ".join(sentences), self.ok
-
-    def _outcome(self) -> str:
-        if (first := self.first_failure) is not None:
-            how = "gives NaN or inf" if first.status == "nan" else "errs by more than the dtype allows"
-            if isinstance(first.get("reason"), str) and first.reason:
-                how = first.reason.removeprefix("it ")
-            return f"the first to go wrong is {first.module}, whose {first.direction} {how}"
-        if unsteady := self.meta.get("unsteady"):
-            return f"cannot tell, because the model does not repeat itself: {unsteady}"
-        if not self.ok:
-            first = self.undecided.iloc[0]
-            rows = display.plural(len(self.undecided), "row")
-            return f"cannot tell for {rows}. The first is the {first.direction} of {first.module}: {first.reason}"
-        if "left_out" not in self.meta:
-            return "no module that ran in eval mode exceeded its allowance"
-        if self.meta.get("recording"):
-            agrees = "agrees with it, within what the two dtypes explain"
-            if part := self.meta["modules"]:
-                return f"only {listed(part)} was compared, and all of it that ran {agrees}"
-            return f"every module that ran {agrees}"
-        if part := self.meta["modules"]:
-            return f"only {listed(part)} was checked, and all of it that ran is within what its dtype allows"
-        return "every module that ran is within what its dtype allows"
-
-    def _limits(self) -> list[str]:
-        """Returns sentences on what the check was made of, and on what it did not cover."""
-        meta = self.meta
-        if "left_out" not in meta:
-            return [
-                "An earlier version made this check: allowances had no limit, and what did not run was not noted."
-            ]
-        sentences = [f"The loss is {meta['loss']}."]
-        if meta["modules"] and not self.ok:
-            sentences.append(f"Only {listed(meta['modules'])} was checked.")
-        if "backward" not in set(self.table.direction):
-            sentences.append("Backward was not checked: no gradient arrives.")
-        if meta["never_called"]:
-            sentences.append(f"Never called, and so not checked: {listed(meta['never_called'])}.")
-        if meta["unmatched"]:
-            sentences.append(f"Not in the reference, and so with no rows: {listed(meta['unmatched'])}.")
-        if not self.failures.empty and not self.undecided.empty:
-            sentences.append(f"{display.plural(len(self.undecided), 'more row')} could not be judged.")
-        return sentences + meta["left_out"]
+    def _judge(self, findings: list[Finding]) -> Verdict:
+        return verdict(self.table, self._tables.get("codes", codes_table([])), self.meta, findings)
 
     def _details(self) -> list[str]:
-        if self.ok:
+        if self.failures.empty and self.undecided.empty:
             closest = self.table.nlargest(3, "ratio").drop(columns="reason", errors="ignore")
             return [display.note("Closest to their limits:"), display.measured_table(closest)]
         shown = pd.concat([self.failures, self.undecided])
         if self.undecided.empty:
             shown = shown.drop(columns="reason", errors="ignore")
         return [display.table(shown, ["error", "allowed", "ratio", "tensor"], limit=8)] if len(shown) else []
-
-
-def _worded(meta: PrecisionMeta | Recorded) -> str:
-    if autocast := meta.get("autocast"):
-        return f"{meta['dtype']} under {autocast} autocast"
-    return meta["dtype"]
-
-
-def listed(paths: list[str], between: str = ", ") -> str:
-    more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
-    return between.join(paths[:3]) + more

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,10 +12,12 @@ import xxhash
 
 from nbpkg.errors import Error, describe
 from nbpkg.numerics.fingerprints import Fingerprints
+from nbpkg.numerics.meta import Recorded
 from nbpkg.numerics.recording import Recording
-from nbpkg.numerics.result import Recorded
 from nbpkg.numerics.shelf import Shelf, Shelved, Ticket, read_header
 from nbpkg.numerics.taps import Place
+from nbpkg.results.sharing import redact
+from nbpkg.results.verdict import Finding, finding_in
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike, as_path
 
@@ -55,7 +57,7 @@ def write(saved: Saved, shelf: Shelf, path: Path) -> None:
         "dtypes": [[*row, dtype_name(dtype)] for row, dtype in recording.dtypes.items()],
         "stored": {name: dtype_name(dtype) for name, dtype in recording.stored.items()},
         "settings": recording.settings,
-        "left_out": recording.left_out,
+        "findings": redact(list(map(astuple, recording.findings))),
     }
     text = json.dumps(step, separators=(",", ":"))
     shelf.save(path, {_MARK: str(VERSION), "step": text, "checksum": _checksum(text)})
@@ -75,13 +77,6 @@ def opened(path: PathLike) -> Iterator[Saved]:
             why = error if type(error) is ValueError else f"its header cannot be read ({describe(error)})"
             raise Error(f"{path} is damaged: {why}. Copy it again, or record it again.") from error
         yield saved
-
-
-def refuse_other_files(path: PathLike) -> None:
-    """Keeps a recording from replacing a model's weights, which have the same suffix."""
-    with suppress(OSError, ValueError), as_path(path).open("rb") as file:
-        if (found := read_header(file)) and _MARK not in (found[0].get("__metadata__") or {}):
-            raise Error(f"{path} holds other tensors, perhaps a model's weights. Name another file to write.")
 
 
 def _read(shelf: Shelf, path: PathLike) -> Saved:
@@ -122,7 +117,11 @@ def _read(shelf: Shelf, path: PathLike) -> Saved:
         for module, direction, name in step["dtypes"]
     }
     recording.stored = {name: _dtype(dtype) for name, dtype in step["stored"].items()}
-    recording.settings, recording.left_out = step["settings"], step["left_out"]
+    recording.settings = step["settings"]
+    if int(metadata[_MARK]) == 1:
+        recording.findings = list(map(finding_in, step["left_out"]))
+    else:
+        recording.findings = [Finding(*each) for each in step["findings"]]
     return Saved(recording, step["origin"], step["fingerprints"], strays)
 
 

@@ -136,6 +136,7 @@ class InFloat64(TorchDispatchMode):
     def __init__(self, dtype: Callable[[], DType], sign: int) -> None:
         super().__init__()
         self.dtype, self.sign = dtype, sign
+        self.in_float32: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -152,6 +153,7 @@ class InFloat64(TorchDispatchMode):
         try:
             return run(*args, **kwargs)
         except RuntimeError:  # it has no float64 form
+            self.in_float32.add(func._opname)
             return _in_float32(func, args, kwargs, torch.float64)
 
 

@@ -19,7 +19,7 @@ from nbpkg.profiling.tracing import operator_rows
 from nbpkg.results.grid import cell, expand
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
-from nbpkg.results.sharing import without_paths
+from nbpkg.results.sharing import redact
 from nbpkg.results.verdict import Finding
 from nbpkg.runtime import devices, ranks
 from nbpkg.runtime.dtypes import dtype_name
@@ -129,7 +129,7 @@ class ProfileRequest:
         meta = ProfileMeta(
             **provenance(self.device, self.seed),
             model=name_of(self.model),
-            weights=without_paths(str(getattr(self.model, "name_or_path", ""))),
+            weights=redact(str(getattr(self.model, "name_or_path", ""))),
             dtype="",
             compile_disabled=is_compiled(self.model),
             optimizer="" if self.optimizer is None else type(self.optimizer).__name__,
@@ -184,7 +184,7 @@ class ProfileRequest:
         except Exception as error:
             if not devices.is_out_of_memory(error):
                 raise
-            status, message = "out of memory", without_paths(describe(error))[:300]
+            status, message = "out of memory", redact(describe(error))[:300]
         return Measured([BlockRow(block=WHOLE, status=status)], [TotalsRow(status=status, message=message)])
 
     def _inputs_at(self, point: Point) -> Inputs:

@@ -90,10 +90,9 @@ class Result(ABC):
     def _keys(self) -> list[str]:
         """Returns the columns that say what a row is about."""
 
+    @abstractmethod
     def _judge(self, findings: list[Finding]) -> Verdict:
         """Returns the verdict, which includes these findings from the run itself."""
-        text, good = self._verdict()  # type: ignore[attr-defined]  # TRANSITIONAL: make this abstract
-        return Verdict(text, [Finding("old", "note" if good else "fail", "", ""), *findings])
 
     @abstractmethod
     def _details(self) -> list[str]:

@@ -46,7 +46,3 @@ def reduced_precision_findings(origin: Provenance) -> list[Finding]:
         )
         for each in origin.get("reduced_precision", [])
     ]
-
-
-def reduced_precision_notes(origin: Provenance) -> list[str]:
-    return list(map(str, reduced_precision_findings(origin)))

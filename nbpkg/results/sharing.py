@@ -71,9 +71,6 @@ def redact(value: Any) -> Any:
     return _candidates(Path.home()).sub(_shortened, masked)
 
 
-without_paths = redact  # TRANSITIONAL: rename its callers
-
-
 def redact_label(value: Any) -> Any:
     """Redacts a value that tells rows apart, such as an axis's. A checksum keeps those that differ distinct."""
     if not isinstance(value, str) or (shared := redact(value)) == value:

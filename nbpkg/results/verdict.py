@@ -71,6 +71,11 @@ COMPILED = Finding(
 )
 
 
+def finding_in(sentence: str) -> Finding:
+    """Returns a remark that an earlier release saved as a sentence."""
+    return COMPILED if sentence == COMPILED.text else Finding("saved_remark", "note", sentence)
+
+
 def status_of(findings: Iterable[Finding]) -> Status:
     levels = {finding.level for finding in findings}
     return "fail" if "fail" in levels else "inconclusive" if "inconclusive" in levels else "pass"

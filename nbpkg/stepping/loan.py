@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import getattr_static
 from itertools import chain
 from typing import Any
 
@@ -218,7 +219,7 @@ def _train(loan: Loan) -> None:
         name: (module, patch)
         for name, module in loan.model.named_modules()
         if (patch := vars(module).get("forward"))
-        and getattr(patch, "__func__", None) is not type(module).forward
+        and getattr(patch, "__func__", None) is not getattr_static(type(module), "forward")
     }
     loan.model.train()
     lost = [name for name, (module, patch) in patches.items() if vars(module).get("forward") is not patch]

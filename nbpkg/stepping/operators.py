@@ -6,6 +6,8 @@ from typing import Any
 from nbpkg.runtime import private
 from nbpkg.runtime.private import TorchDispatchMode
 
+RANDOM_LAYERS = ("attention", "rnn", "lstm", "gru")  # torch calls these random for their dropout
+
 
 class OperatorMode(TorchDispatchMode):
     """A dispatch mode that is given higher-order operators too, such as flex attention. They have no schema."""

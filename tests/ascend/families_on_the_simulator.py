@@ -7,23 +7,9 @@ import torch
 from torch.nn import functional
 
 import nbpkg
-from tests.ascend import models
+from tests.ascend.models import FAMILIES, HEALTHY, healthy
 
-_TEXT = {"seq_length": 8, "vocab_size": 64}
-_WIDTHS = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48}
-FAMILIES = {
-    "qwen3-moe": _TEXT | _WIDTHS | {"moe_intermediate_size": 16},
-    "bert": _TEXT | _WIDTHS,
-    "t5": _TEXT | {"d_model": 32, "d_ff": 48, "num_layers": 1},
-    "vit": _WIDTHS | {"image_size": 16},
-    "hiera": {"micro_batch": 2},
-    "megatron-gpt": _TEXT | {"num_layers": 2, "hidden_size": 32},
-}
-EVERY = [*models.HEALTHY, *FAMILIES]
-
-
-def build(name):
-    return models.example(name, **FAMILIES[name]) if name in FAMILIES else models.healthy(name)
+EVERY = [*HEALTHY, *FAMILIES]
 
 
 def loss_of(output):
@@ -40,7 +26,7 @@ def gradients(model, inputs, device):
 
 @pytest.mark.parametrize("name", [name for name in EVERY if name != "megatron-gpt"])  # it cannot be copied
 def test_gradients_are_the_cpus_but_for_hf32_and_gelu(monkeypatch, name):
-    model, inputs = build(name)
+    model, inputs = healthy(name)
     model.train(name == "resnet")  # the others would draw dropout masks
     monkeypatch.setattr(torch.npu.conv, "allow_hf32", False)
     for module in model.modules():
@@ -52,7 +38,7 @@ def test_gradients_are_the_cpus_but_for_hf32_and_gelu(monkeypatch, name):
 
 @pytest.mark.parametrize("name", EVERY)
 def test_a_profile_counts_the_cpus_flops(name):
-    model, inputs = build(name)
+    model, inputs = healthy(name)
     there, here = (
         nbpkg.profile(model, inputs, loss=loss_of, device=device, repeats=1, progress=False).table
         for device in ("npu", "cpu")

@@ -203,7 +203,7 @@ def test_cudnns_batch_norm(monkeypatch, spoil):
 
 def test_an_operator_with_no_reference_is_named():
     result = swept(nn.Sequential(Applying(npu.npu_mystery), nn.Linear(10, 2)))
-    assert "Not judged: npu.npu_mystery (it has no float64 form on the CPU" in repr(result)
+    assert "npu.npu_mystery could not be judged" in repr(result) and not result.ok
 
 
 def test_an_exact_gelu_fails_with_its_cause():
@@ -269,3 +269,20 @@ def test_hf32_matmuls_in_a_llama_with_its_rotary_angles(settings):
     model, inputs = nbpkg.example("llama", num_hidden_layers=1, hidden_size=32, vocab_size=64, seq_length=128)
     assert nbpkg.sweep_model(model, inputs, device="npu", progress=False).ok
     assert nbpkg.precision(model, inputs, device="npu").failures.empty
+
+
+@pytest.mark.parametrize("fault", [lambda y: y * 0.7, torch.zeros_like], ids=["no scale", "drops all"])
+def test_dropout_is_judged_given_its_mask(spoil, fault):
+    spoil("aten.native_dropout.default", lambda each: fault(each) if each.is_floating_point() else each)
+    assert swept(around(nn.Dropout(0.3))).failures.iloc[0][["module", "direction"]].tolist() == [
+        "1",
+        "forward",
+    ]
+
+
+def test_attention_with_dropout_is_judged_without_it(spoil):
+    model = around(lambda x: functional.scaled_dot_product_attention(x, x.cos(), x.sin(), dropout_p=0.2))
+    result = swept(model)
+    assert result.ok and "dropout_off" in [each.code for each in result.verdict.findings]
+    spoil("npu.npu_fusion_attention_grad_v3.default", lambda gradient: gradient * 1.05)
+    assert swept(model).failures.direction.tolist() == ["backward"]

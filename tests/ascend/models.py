@@ -58,8 +58,17 @@ _BUILDERS = {
     "unet": unet,
 }
 HEALTHY = list(_BUILDERS)
+_WIDTHS = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48}
+FAMILIES = {  # the other examples, with their sizes
+    "qwen3-moe": _TEXT | _WIDTHS | {"moe_intermediate_size": 16},
+    "bert": _TEXT | _WIDTHS,
+    "t5": _TEXT | {"d_model": 32, "d_ff": 48, "num_layers": 1},
+    "vit": _WIDTHS | {"image_size": 16},
+    "hiera": {"micro_batch": 2},
+    "megatron-gpt": _TEXT | {"num_layers": 2, "hidden_size": 32},
+}
 
 
 def healthy(name):
     torch.manual_seed(0)
-    return _BUILDERS[name]()
+    return example(name, **FAMILIES[name]) if name in FAMILIES else _BUILDERS[name]()

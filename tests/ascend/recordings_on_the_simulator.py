@@ -3,14 +3,14 @@
 import sys
 
 import tests.ascend.simulator  # noqa: F401
-from tests.numerics.recorded_models import command
+from nbpkg.cli import main
 
 if __name__ == "__main__":
     folder = sys.argv[1]
     for name in ("sound", "wrong_forward", "wrong_backward"):
         model = [f"tests.numerics.recorded_models:{name}", "--device", "npu"]
-        assert command(["record", *model, "-o", f"{folder}/{name}.safetensors"]) == 0
+        assert main(["record", *model, "-o", f"{folder}/{name}.safetensors"]) == 0
         for mode, flags in [("plain", []), ("cast", ["--dtype", "bf16"]), ("mixed", ["--autocast", "bf16"])]:
             files = ["--reference", f"{folder}/cpu.safetensors", "-o", f"{folder}/{name}-{mode}.json"]
             if name != "wrong_forward" or mode == "plain":  # that fault is smaller than bfloat16's rounding
-                assert command(["precision", *model, *files, *flags]) == (0 if name == "sound" else 1)
+                assert main(["precision", *model, *files, *flags]) == (0 if name == "sound" else 1)

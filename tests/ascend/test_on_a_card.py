@@ -76,11 +76,8 @@ def test_real_models_with_dropout(card, name, dtype):
 def test_a_healthy_model_is_clean(card, name, options):
     model, inputs = healthy(name)
     result = nbpkg.sweep_model(model, inputs, device=card, progress=False, **options)
-    unjudged = result.table.message[result.table.message.str.startswith("not judged")]
-    assert result.ok, result.failures.to_string()
-    assert unjudged.str.contains("it is random|no dropout").all(), repr(result)
-    result = nbpkg.precision(model, inputs, device=card, **options)
-    assert result.ok, result.table[result.table.status != "pass"].to_string()
+    result.assert_ok()
+    nbpkg.precision(model, inputs, device=card, **options).assert_ok()
 
 
 def convolving():

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import nbpkg
 from nbpkg.results.provenance import provenance
-from nbpkg.results.sharing import without_paths
+from nbpkg.results.sharing import redact
 from nbpkg.runtime.files import check_writable, replacing
 from nbpkg.runtime.processes import end_process
 
@@ -96,7 +96,7 @@ def main():
         args.patience,
     )
     for entry in tests:
-        entry["message"] = without_paths(entry.get("message", ""))
+        entry["message"] = redact(entry.get("message", ""))
     counts = Counter(entry["outcome"] for entry in tests)
     report = {
         **provenance(device, None),

@@ -32,7 +32,7 @@ def test_a_function_with_no_backward_is_not_ok_unless_that_is_stated():
     doubled = function(lambda ctx, x: 2 * x)
     result = sweep(kernel(lambda x: x + x), doubled)
     assert result.table.status.tolist() == ["pass", "unsupported"] and not result.ok
-    assert "Cannot tell for backward" in repr(result)
+    assert "No case could be judged for backward" in repr(result)
     stated = sweep(kernel(lambda x: x + x, directions=["forward"]), doubled, None)
     assert stated.ok and set(stated.table.direction) == {"forward"}
 
@@ -40,14 +40,14 @@ def test_a_function_with_no_backward_is_not_ok_unless_that_is_stated():
 def test_a_backward_with_nothing_to_compare_is_no_pass():
     result = sweep(kernel(lambda x: x.argmax(1)))
     assert result.table.status.tolist() == ["pass", "inconclusive"] and not result.ok
-    assert "1 inconclusive" in repr(result) and "nothing to compare" in repr(result)
+    assert result.verdict.status == "inconclusive" and "nothing to compare" in repr(result)
 
 
 def test_a_dtype_with_no_real_pass_is_not_ok():
     own = kernel(torch.exp, tolerance={"bfloat16": (0.1, 0)})
     result = sweep(own, grid={"dtype": ["float32", "bfloat16"]})
     assert result.table.status.tolist() == ["pass", "inconclusive"]
-    assert not result.ok and "Cannot tell for forward in bfloat16" in repr(result)
+    assert not result.ok and "could be judged for forward in bfloat16" in repr(result)
 
 
 def test_an_empty_case_alone_proves_nothing():

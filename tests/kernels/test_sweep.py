@@ -28,7 +28,7 @@ def buggy():
 def test_failures_are_explained(buggy):
     assert not buggy.ok
     assert "C is not a multiple of 8" in repr(buggy) and "direction is backward" in repr(buggy)
-    with pytest.raises(AssertionError, match="18 pass, 6 fail"):
+    with pytest.raises(AssertionError, match="fails in 6 of 24 cases"):
         buggy.assert_ok()
     ax = buggy.plot(x="C", y="direction")
     assert (ax.collections[0].get_array() > 0).tolist() == [[False] * 6, [True, False] * 3]
@@ -162,7 +162,7 @@ def test_a_case_too_large_is_refused_before_it_allocates(monkeypatch):
 def test_a_sweep_in_which_nothing_ran_is_not_ok():
     result = sweep("mx_driving", {"C": [8, 2000]})
     assert set(result.table.status) == {"unsupported"} and not result.ok
-    assert "Nothing ran" in repr(result)
+    assert result.verdict.findings[0].code == "nothing_judged"
 
 
 @pytest.mark.parametrize(

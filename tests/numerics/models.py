@@ -50,3 +50,7 @@ def wrong(result):
 def dtypes(result, direction="forward"):
     rows = result.table[result.table.direction == direction]
     return dict(zip(rows.module, rows["dtype"], strict=True))
+
+
+def finding(result, code):
+    return next(each for each in result.verdict.findings if each.code == code)

@@ -1,18 +1,7 @@
 """Models for the two ends of a recording, some with a fault that only an NPU shows."""
 
-from argparse import ArgumentParser
-
 import torch
 from torch import nn
-
-from nbpkg.cli import recordings
-
-
-def command(words):
-    """Runs `nbpkg record …` or `nbpkg precision …`, and returns its exit code."""
-    parser = ArgumentParser()
-    getattr(recordings, f"{words[0]}_arguments")(parser)
-    return getattr(recordings, words[0])(parser.parse_args(words[1:]))
 
 
 class Skewed(torch.autograd.Function):

@@ -10,7 +10,7 @@ from torch import nn
 import nbpkg
 from nbpkg.numerics.result import Precision
 from tests.benchmarks.precision import in_a_new_process
-from tests.numerics.models import Does, around, batch, squares, wrong
+from tests.numerics.models import Does, around, batch, finding, squares, wrong
 
 
 def test_a_criterion_takes_its_target_from_the_batch():
@@ -73,7 +73,7 @@ def test_what_the_reference_does_not_compute_is_not_passed():
     assert not result.ok and result.failures.empty and "1.inner" in set(result.undecided.module)
     trusted[1] = nn.Tanh()
     result = nbpkg.precision(model, batch(), reference=trusted)
-    assert result.ok and "Not in the reference, and so with no rows: 1.inner." in repr(result)
+    assert result.ok and "1.inner" in finding(result, "unmatched").text
 
 
 def test_nan_in_the_batch_blames_nobody_and_earns_no_tick():
@@ -85,10 +85,10 @@ def test_nan_in_the_batch_blames_nobody_and_earns_no_tick():
 def test_a_result_from_an_earlier_version_claims_no_more_than_it_checked(middle, tmp_path):
     result = nbpkg.precision(around(middle), batch())
     assert nbpkg.load(result.save(tmp_path / "result.json")) == result
-    added = ("autocast", "loss", "modules", "never_called", "unmatched", "unsteady", "left_out")
+    added = ("autocast", "loss", "modules", "never_called", "unmatched", "unsteady")
     meta = {key: value for key, value in result.meta.items() if key not in added}
     old = Precision({"table": result.table.assign(dtype=None, reason=None)}, meta)
-    assert old.ok == result.ok and "earlier version" in old._repr_html_() and "every module" not in repr(old)
+    assert old.ok == result.ok and finding(old, "earlier_release") and "every module" not in repr(old)
     assert old.plot().lines
 
 

@@ -133,7 +133,7 @@ def test_large_angles_in_float32_are_no_fault():
 def test_an_allowance_too_wide_to_catch_a_fault_is_no_pass():
     model = around(Does(lambda _, x: (x * 301).sin()))
     result = nbpkg.precision(model, batch(), dtype="bfloat16")
-    assert not result.ok and result.first_failure is None and "cannot tell" in repr(result)
+    assert result.verdict.status == "inconclusive" and result.first_failure is None
     assert set(result.undecided.module) == {"1"} and set(result.undecided.status) == {"inconclusive"}
     assert result.table[result.table.status == "pass"].allowed.max() < 0.07
     assert "cannot tell" in result.plot().get_legend_handles_labels()[1] and "✓" not in result._repr_html_()

@@ -44,8 +44,8 @@ def test_timesteps_that_a_cast_rounds():
     model = Doing(forward, linear=nn.Linear(16, 4), waves=Doing(lambda _, steps: steps.sin()))
     x, late, early = torch.randn(8, 16), torch.arange(993, 1001), torch.arange(8)
     result = nbpkg.precision(model, (x, late), dtype="bfloat16")
-    assert not result.ok and "rounds whole numbers" in repr(result)
-    assert "whole numbers in inputs[1]" in repr(nbpkg.precision(model, (x, late.float()), dtype="bfloat16"))
+    assert not result.ok and result.verdict.findings[0].code == "rounded_integers"
+    assert "integers in inputs[1]" in repr(nbpkg.precision(model, (x, late.float()), dtype="bfloat16"))
     assert nbpkg.precision(model, (x, early), dtype="bfloat16").ok
 
 

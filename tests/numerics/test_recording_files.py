@@ -11,9 +11,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import nbpkg
+from nbpkg.cli import main
 from nbpkg.numerics.shelf import Shelf
 from tests.numerics.models import Does, batch, wrong
-from tests.numerics.recorded_models import command, convolving, skew, sound
+from tests.numerics.recorded_models import convolving, skew, sound
 
 # `nbpkg.record(*sound(), SAMPLE)` in format 1. Never write it again: a new format gets a new sample beside it.
 SAMPLE = Path(__file__).with_name("samples") / "recording-1.safetensors"
@@ -79,19 +80,19 @@ def test_other_files_are_neither_read_nor_replaced(tmp_path):
     ]:
         with pytest.raises(nbpkg.Error, match=message):
             nbpkg.precision(*sound(), reference=path)
-    with pytest.raises(nbpkg.Error, match="perhaps a model's weights"):
+    with pytest.raises(nbpkg.Error, match="another kind of file"):
         nbpkg.record(*sound(), weights)
 
 
 def test_a_failure_leaves_the_old_file_and_no_other(tmp_path):
     path = tmp_path / "step.safetensors"
-    path.write_bytes(b"old")
+    path.write_bytes(SAMPLE.read_bytes())
     for limit in (1000, 10_000):  # reached by the tensors, and only with the header
         with pytest.raises(nbpkg.Error, match=r"exceed max_gib.*modules="):
             nbpkg.record(*sound(), path, max_gib=limit / 2**30)
     with pytest.raises(nbpkg.Error, match="ZeroDivisionError"):
         nbpkg.record(Does(lambda _, x: 1 / 0), batch(), path)
-    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == SAMPLE.read_bytes()
 
 
 def test_what_is_written_is_not_also_held(tmp_path, monkeypatch):
@@ -113,8 +114,8 @@ def test_both_ends_from_the_command_line(tmp_path, capsys):
         str(tmp_path / "step"),
         str(tmp_path / "r.json"),
     )
-    assert command(["record", model, "-o", path, "--modules", "1", "5"]) == 0
-    assert command(["precision", model, "--reference", path, "--dtype", "bfloat16", "-o", out]) == 0
+    assert main(["record", model, "-o", path, "--modules", "1", "5"]) == 0
+    assert main(["precision", model, "--reference", path, "--dtype", "bfloat16", "-o", out]) == 0
     assert "only 1, 5 was compared" in capsys.readouterr().out and not wrong(nbpkg.load(out))
     with pytest.raises(nbpkg.Error, match="already uses"):
-        command(["precision", model, "--reference", path, "-o", path])
+        main(["precision", model, "--reference", path, "-o", path])

@@ -38,7 +38,9 @@ def test_a_sound_model_agrees_and_a_fault_is_named(path, there, here):
 def test_a_transformer_with_masks_and_tied_weights(path):
     model, inputs = tiny("gpt2", layers=1, attn_implementation="eager")
     result = nbpkg.precision(model, inputs, reference=nbpkg.record(model, inputs, path), **BF16)
-    assert result.ok and "in bfloat16, against a recording from cpu in float32" in repr(result)
+    assert result.ok and "in bfloat16, with dropout off, against a recording from cpu in float32" in repr(
+        result
+    )
     assert nbpkg.load(result.save(path.with_suffix(".json"))) == result
 
 
@@ -47,7 +49,7 @@ def test_the_verdict_names_chance_and_the_model_is_left_as_found(path):
     model.eval()
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     verdict = repr(against(model, model, inputs, path, **BF16))
-    assert "Dropout was off" in verdict and "taken from the recording, and not checked, in 4" in verdict
+    assert "with dropout off" in verdict and "taken from the recording, and not checked, in 4" in verdict
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not model.training and torch.equal(state, torch.get_rng_state())
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -86,7 +88,11 @@ def test_a_part_is_named_and_never_taken_for_the_whole(path):
     with skew(model[0], ahead=2), skew(model[6], back=2):
         for options in ({"reference": path}, {"reference": whole, "modules": "1"}):
             result = nbpkg.precision(model, inputs, **options)
-            assert result.ok and set(result.table.module) == {"1"} and "only 1 was compared" in repr(result)
+            assert (
+                result.ok
+                and set(result.table.module) == {"1"}
+                and "the checked part (1)" in result.verdict.headline
+            )
     with pytest.raises(nbpkg.Error, match="holds only 1, and not all of 5"):
         nbpkg.precision(model, inputs, reference=path, modules="5")
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import nbpkg
-from tests.numerics.models import Does, around, batch, squares, tiny, wrong
+from tests.numerics.models import Does, around, batch, finding, squares, tiny, wrong
 
 
 def test_nan_in_a_branch_that_only_training_takes():
@@ -74,7 +74,7 @@ def test_a_model_with_a_generator_of_its_own_is_told_so(kind):
 
     layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(6))
     result = nbpkg.precision(around(Does(layer_drop, layers=layers, generator=generator)), batch())
-    assert not result.ok and result.failures.empty and "does not repeat itself" in repr(result)
+    assert not result.ok and result.failures.empty and finding(result, "not_deterministic")
 
 
 def test_near_ties_go_the_same_way():
@@ -157,7 +157,7 @@ def test_modules_that_are_never_called_are_named():
     result = nbpkg.precision(model, batch())
     assert result.ok and "Never called, and so not checked: spare." in repr(result)
     assert "Compiled" not in repr(result)
-    assert "Backward was not checked" in repr(nbpkg.precision(model.requires_grad_(False), batch()))
+    assert finding(nbpkg.precision(model.requires_grad_(False), batch()), "no_backward")
 
 
 def test_modules_may_write_to_what_they_are_given():

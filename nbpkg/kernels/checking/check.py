@@ -13,13 +13,13 @@ from nbpkg.kernels.checking import other_rules, stated
 from nbpkg.kernels.checking.arguments import outputs_of
 from nbpkg.kernels.checking.reference import Expected, Question, exactly, expected_of
 from nbpkg.kernels.checking.row import Row
-from nbpkg.kernels.checking.rule import Judgement, judge
+from nbpkg.kernels.checking.rule import A_FEW_PERCENT, Judgement, judge
 from nbpkg.kernels.checking.running import Misshapen, Placed, Run, blanks_spoiled
 from nbpkg.kernels.checking.sample import ReferenceFault, Sample, make_sample
-from nbpkg.kernels.columns import EMPTY, REDUCED
+from nbpkg.kernels.columns import Code
 from nbpkg.kernels.golden.keys import digest
 from nbpkg.kernels.record import Function, Kernel
-from nbpkg.results.sharing import without_paths
+from nbpkg.results.sharing import redact
 from nbpkg.runtime import devices, tf32
 from nbpkg.runtime.devices import CPU, FLOAT_TYPES
 from nbpkg.runtime.dtypes import dtype_name
@@ -59,9 +59,9 @@ class Checker:
         except Misshapen as error:
             return Row("fail", str(error))
         except (Exception, SystemExit) as error:
-            message = without_paths(describe(error))[:500]
+            message = redact(describe(error))[:500]
             if isinstance(error, ReferenceFault):
-                return Row("inconclusive", message)
+                return Row("inconclusive", message, codes=[Code.REFERENCE_FAILED])
             return Row("unsupported" if isinstance(error, NotImplementedError) else "error", message)
 
     def sample(self, case: Case) -> Sample:
@@ -204,15 +204,20 @@ class Checker:
         is_empty = not any(each.value.numel() for each in expected)
         if is_empty:  # then it is right by its shape and its dtype
             doubts = []
+        pairs = [(got, each.value) for got, each in zip(runs[0], expected, strict=True)]
         row = Row("pass", "", deterministic=repeatable)
         if problems or (self.deterministic and not repeatable):
             row.status = "fail"
         elif doubts:
             row.status, problems = "inconclusive", doubts
+            unsure = (pair for pair, each in zip(pairs, judged, strict=False) if each.doubt)
+            row.codes += [Code.LARGE_ERROR] * any(_is_far(got, exact) for got, exact in unsure)
         elif is_empty:
-            problems = [EMPTY]
+            problems, row.codes = ["the result has no elements"], [Code.EMPTY]
         if any(each.is_reduced for each in expected):
-            problems = [*problems, REDUCED]
+            row.codes.append(Code.REDUCED)
+        if any(each.has_perturbed_inputs for each in expected):
+            row.codes.append(Code.PERTURBED_INPUTS)
         row.message = "; ".join(problems if repeatable else [*problems, "not deterministic: two runs differ"])
         row.max_abs_err = max(
             (each.max_abs_err for each in judged if each.max_abs_err is not None), default=None
@@ -221,9 +226,13 @@ class Checker:
             worst = max(measured, key=lambda each: each.ratio or 0)
             row.error, row.allowed, row.ratio = worst.error, worst.allowed, worst.ratio
         row.worst = [element for each in judged for element in each.worst]
-        pairs = [(got, each.value) for got, each in zip(runs[0], expected, strict=True)]
         row.verdicts = {rule: other_rules.verdict(rule, pairs) for rule in self.rules}
         return row
+
+
+def _is_far(got: Tensor | None, exact: Tensor) -> bool:
+    error = exact if got is None else got.to(exact.dtype) - exact
+    return bool(error.abs().nan_to_num(0, 0).sum() > 1.5 * A_FEW_PERCENT * exact.abs().nan_to_num(0, 0).sum())
 
 
 def slots_of(sample: Sample) -> list[Slot]:

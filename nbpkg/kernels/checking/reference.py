@@ -50,6 +50,9 @@ class Expected(NamedTuple):
     spread: Tensor | None = None  # None if the bound says all
     slope: float = 0.0
     is_reduced: bool = False  # whether that allows for TF32 or its like
+    has_perturbed_inputs: bool = (
+        False  # whether it was measured in float64, as the reference cannot be followed
+    )
     second_look: "Callable[[], Expected] | None" = None  # returns the same, measured on more runs
 
 
@@ -128,11 +131,14 @@ def _compute(known: Known, effort: int) -> list[tuple[Any, ...]]:
         (unit_of_operands(name, question.formats) for name in tracker.names if has_float32), default=0
     )
 
+    methods: set[Any] = set()
+
     @cache
     def runs() -> list[list[Tensor]]:
         count = effort * max(_FEWEST_RUNS, min(_MOST_RUNS, _WORK // max(tracker.work, 1)))
         found = [_sound_run(question, number, watch.left, values) for number in range(count)]
-        return [each for each in found if each is not None]
+        methods.update(method for method, _ in filter(None, found))
+        return [results for _, results in filter(None, found)]
 
     expected: list[tuple[Any, ...]] = []
     for number, (value, dtype) in enumerate(zip(values, question.result_dtypes, strict=True)):
@@ -149,7 +155,7 @@ def _compute(known: Known, effort: int) -> list[tuple[Any, ...]]:
         value, bound, spread, slope = measure(value, results, dtype, question.dtype, reduced)
         if strict is not None:
             bound = strict.where(strict.isinf(), strict.minimum(bound))
-        expected.append((value, bound, spread, slope, reduced > 0))
+        expected.append((value, bound, spread, slope, reduced > 0, _on_rounded_inputs in methods))
     return expected
 
 
@@ -163,13 +169,15 @@ def _results(question: Question, tensors: list[Tensor], incoming: list[Tensor]) 
     return [result.detach() for result in results]
 
 
-def _sound_run(question: Question, number: int, is_opaque: bool, values: list[Tensor]) -> list[Tensor] | None:
-    """Returns one sound kernel's results, or None if rounding has made its inputs invalid."""
+def _sound_run(
+    question: Question, number: int, is_opaque: bool, values: list[Tensor]
+) -> tuple[Any, list[Tensor]] | None:
+    """Returns the method that worked and a correct kernel's results, or None if rounding made its inputs invalid."""
     for run in [_on_rounded_inputs] if is_opaque else [_as_written, _on_rounded_inputs]:
         with suppress(Exception):
             results = run(question, number)
             if [each.shape for each in results] == [each.shape for each in values]:
-                return results
+                return run, results
     return None
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nbpkg.kernels.columns import COLUMNS, Status, measure_columns
+from nbpkg.kernels.columns import CODES, COLUMNS, Status, measure_columns
 
 
 class WrongElement(NamedTuple):
@@ -32,9 +32,15 @@ class Row:
     allowed: float | None = None
     ratio: float | None = None
     worst: list[WrongElement] = field(default_factory=list)
+    codes: list[str] = field(default_factory=list)
     verdicts: dict[str, str] = field(default_factory=dict)  # of the other rules, by name
 
     def cells(self, axes: list[str]) -> dict[str, Any]:
         """Returns what goes into a sweep's table, by column."""
         measures = {column: getattr(self, name) for name, column in measure_columns(axes).items()}
-        return {column: getattr(self, column) for column in COLUMNS} | measures | self.verdicts
+        return (
+            {column: getattr(self, column) for column in COLUMNS}
+            | measures
+            | self.verdicts
+            | {CODES: self.codes}
+        )

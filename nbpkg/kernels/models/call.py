@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +11,21 @@ from torch import Tensor
 from nbpkg.kernels.checking.arguments import Arguments, is_inexact
 from nbpkg.kernels.checking.bounds import roundoff
 from nbpkg.kernels.checking.operations import mapped, tensors_in
+from nbpkg.kernels.columns import Code
 from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.private import by_name
 
 # What tells one call from another: its operator, its shapes, the rest of its arguments, and its direction.
 Identity = tuple[str, str, str, str]
-RANDOM = "it is random"  # why a call is not judged
+_DROPOUT_OFF = {"dropout_p": 0.0, "keep_prob": 1.0}  # in the arguments of fused attention
+
+
+class Skip(NamedTuple):
+    """Why a call is not judged."""
+
+    why: str
+    code: str = Code.NOT_JUDGED
 
 
 @dataclass
@@ -35,7 +43,9 @@ class Call:
     function: Callable[..., Any] | None = None  # an autograd Function's `apply`
     differentiated: tuple[int, ...] = ()  # if any, it stands for its own backward, to these of its tensors
     inner: dict[Identity, "Call"] = field(default_factory=dict)  # that backward's calls which have no row
-    not_judged: str = ""  # why
+    not_judged: Skip | None = None
+    is_random: bool = False
+    is_torch_function: bool = False  # whether `function` is one of torch's, and so its own reference
     count: int = 1
 
     @property
@@ -90,9 +100,17 @@ class Call:
         """Returns an operator's arguments by name, with the defaults of those that were left out."""
         return self.arguments.give_to(lambda *args, **kwargs: by_name(self.implementation, args, kwargs))
 
+    def switch_dropout_off(self) -> None:
+        """Has a fused attention judged without its dropout, whose mask cannot be seen."""
+        values, names = self.arguments.values, list(self.named())
+        for key in values:
+            name = names[key] if isinstance(key, int) else key
+            if name in _DROPOUT_OFF and values[key] != _DROPOUT_OFF[name]:
+                values[key], self.is_random = _DROPOUT_OFF[name], True
+
 
 def is_all_zeros(tensor: Tensor) -> bool:
-    return is_inexact(tensor) and tensor.numel() > 0 and not tensor.is_meta and not tensor.any()
+    return is_inexact(tensor) and tensor.numel() > 0 and not tensor.any()
 
 
 def shapes_of(values: Any) -> str:

@@ -12,17 +12,20 @@ from torch import Tensor, nn
 from nbpkg.kernels.checking.arguments import Arguments, is_inexact
 from nbpkg.kernels.checking.drawing import laid_out_like
 from nbpkg.kernels.checking.operations import FRESH, is_view, mapped, name_of, tensors_in, written_by
+from nbpkg.kernels.columns import Code
 from nbpkg.kernels.models.backwards import Backwards, Forward
-from nbpkg.kernels.models.call import RANDOM, Call, Identity, described, shapes_of
+from nbpkg.kernels.models.call import Call, Identity, Skip, described, shapes_of
 from nbpkg.kernels.models.modules import ModuleTracker
 from nbpkg.kernels.models.outputs import OutputTracker, storages_in
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.meters import Meter
 from nbpkg.stepping.calls import intercepted
-from nbpkg.stepping.operators import OperatorMode, is_higher_order, public_outputs
+from nbpkg.stepping.operators import RANDOM_LAYERS, OperatorMode, is_higher_order, public_outputs
 
 ATTENTION = "aten.scaled_dot_product_attention.default"
+# These are judged given the mask that they draw. Each takes its input, and then the rate.
+DROPOUTS = ("aten.native_dropout.default", "npu._npu_dropout.default", "npu._dropout_with_byte_mask.default")
 UNSEEN = "code outside torch's operators"
 _COPIES = ("copy", "_to_copy", "clone")
 _PLAIN = (
@@ -43,6 +46,7 @@ _FRAMEWORKS = (
     "torch.",
     "megatron.",
     "deepspeed.",
+    "transformers.",
     "nbpkg.stepping",
 )  # whose Functions move data, or recompute
 
@@ -96,7 +100,7 @@ class Collector(Meter, OperatorMode):
         kwargs = kwargs or {}
         self._backwards.link_operators()
         if is_higher_order(func):
-            self._keep(func.name(), (), {}, "it is made of other code, which is not followed")
+            self._keep(func.name(), (), {}, Skip("it is made of other code, which is not followed"))
             return func(*args, **kwargs)
         if is_view(func) or func.namespace in _BOOKKEEPING:
             return func(*args, **kwargs)
@@ -107,7 +111,8 @@ class Collector(Meter, OperatorMode):
         if not _gives_tensors(func):
             return func(*args, **kwargs)
         if name not in FRESH:
-            self._look_for_unseen_work(read)
+            # With beta=0, as Megatron calls baddbmm, the first operand is not read.
+            self._look_for_unseen_work(read[1:] if kwargs.get("beta") == 0 else read)
         is_judged = "empty" not in name and self._is_the_devices(args, kwargs)
         whole = self._covering(func, args, kwargs) if is_judged else None
         forward = self._keep_operator(func, args, kwargs) if is_judged and not whole else None
@@ -136,13 +141,18 @@ class Collector(Meter, OperatorMode):
             used = {number for number, is_wanted in enumerate(mask) if is_wanted}
         if "_scaled_dot_product_" in operator and "backward" not in operator:  # each device has its own
             operator, (args, kwargs) = ATTENTION, _as_attention(func, args, kwargs)
-            is_random = kwargs["dropout_p"] > 0
-        else:
-            is_random = torch.Tag.nondeterministic_seeded in func.tags and not self._has_reference(operator)
-        why_not = RANDOM if is_random else "it is a collective" if func.namespace in _COLLECTIVES else ""
-        forward = self._keep(operator, args, kwargs, why_not)
+        skip = None
+        is_random = torch.Tag.nondeterministic_seeded in func.tags and operator != ATTENTION
+        if func.namespace in _COLLECTIVES:
+            skip = Skip("it is a collective", Code.COLLECTIVE)
+        elif is_random and not self._has_reference(operator) and operator not in DROPOUTS:
+            only_draws = func.namespace == "aten" and not any(word in operator for word in RANDOM_LAYERS)
+            skip = Skip("it is random", Code.RANDOM if only_draws else Code.NOT_JUDGED)
+        forward = self._keep(operator, args, kwargs, skip)
         if forward.call.count == 1:
-            forward.call.used = used
+            forward.call.used, forward.call.is_random = used, operator in DROPOUTS
+            if "attention" in operator and not forward.call.not_judged:
+                forward.call.switch_dropout_off()
         key = "Autograd" + {"cpu": "CPU", "cuda": "CUDA"}.get(self._device.type, "PrivateUse1")
         forward.has_own_backward = (
             operator == ATTENTION
@@ -179,7 +189,7 @@ class Collector(Meter, OperatorMode):
         operator: str,
         args: Any,
         kwargs: dict[str, Any],
-        why_not: str = "",
+        skip: Skip | None = None,
         among: dict[Identity, Call] | None = None,
     ) -> Forward:
         """Counts a call, and copies its arguments if it is the first of its kind."""
@@ -187,14 +197,14 @@ class Collector(Meter, OperatorMode):
         values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         if not _is_plain(values):
             values = dict(enumerate(tensors_in(values)))
-            why_not = why_not or "its arguments are not all plain tensors and numbers"
+            skip = skip or Skip("its arguments are not all plain tensors and numbers")
         identity = (operator, shapes_of(values), described(Arguments(values)), direction)
         if identity in calls:
             calls[identity].count += 1
         else:
             with private.without_modes(), torch.no_grad():
-                kept = mapped(Tensor, _blank_like if why_not else _on_the_host, values)
-            calls[identity] = Call(operator, module, direction, Arguments(kept), not_judged=why_not)
+                kept = mapped(Tensor, _blank_like if skip else _on_the_host, values)
+            calls[identity] = Call(operator, module, direction, Arguments(kept), not_judged=skip)
         wanted = tuple(place for place, each in enumerate(tensors_in(values)) if each.requires_grad)
         return Forward(calls[identity], identity, wanted)
 
@@ -214,26 +224,26 @@ class Collector(Meter, OperatorMode):
         if outer and not isinstance(outer[0], private.Operator):  # torch's function is what is promised
             self._derivatives.add(function)
             forward = self._keep(outer[0].__name__, *outer[1:])
-            forward.call.function = outer[0]
+            forward.call.function, forward.call.is_torch_function = outer[0], True
         else:
             forward = self._keep(function.__name__, args, kwargs)
             forward.call.function = function.apply
         call = forward.call
-        before = {identity: each.count for identity, each in self.calls.items() if each.not_judged}
+        before = {identity: each.count for identity, each in self.calls.items() if _cannot_be_repeated(each)}
         try:
             result = apply(*args, **kwargs)
         except Exception as error:
             if error is not self.error:
                 self.raised_in, self.error = call, error
             raise
-        inner = (each.not_judged for key, each in self.calls.items() if each.count > before.get(key, 0))
-        why_not = next(filter(None, inner), "")
+        inner = (each for key, each in self.calls.items() if each.count > before.get(key, 0))
+        why_not = next(filter(None, map(_cannot_be_repeated, inner)), "")
         made = set(storages_in(result)) - set(storages_in((args, kwargs)))
         if any(storage not in self._written for storage in made):
             why_not = "it computes outside torch's operators, and has no reference"
         self._written.update(made)
-        if not self._has_reference(call.operator):
-            call.not_judged = call.not_judged or why_not
+        if why_not and not self._has_reference(call.operator):
+            call.not_judged = call.not_judged or Skip(why_not)
         self._note_outputs(call, result, (args, kwargs))
         self._backwards.note_function(forward, result)
         return result
@@ -243,7 +253,12 @@ class Collector(Meter, OperatorMode):
         for storage in storages_in([each for each in operands if each.numel() and is_inexact(each)]):
             if storage in self._blank and storage not in self._written:
                 self._written.add(storage)
-                self._keep(UNSEEN, (), {}, "an operator reads values that no operator wrote")
+                self._keep(UNSEEN, (), {}, Skip("an operator reads values that no operator wrote"))
+
+
+def _cannot_be_repeated(call: Call) -> str:
+    """Returns why a Function that makes this call cannot be compared with its own code on the CPU."""
+    return call.not_judged.why if call.not_judged else "it is random" if call.is_random else ""
 
 
 def _gives_tensors(func: Any) -> bool:

@@ -18,11 +18,11 @@ from nbpkg.kernels.checking.drawing import draw, laid_out_like
 from nbpkg.kernels.checking.operations import mapped
 from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.checking.sample import Sample
-from nbpkg.kernels.columns import HALF_SUMS, NOT_JUDGED, ZEROS_FILLED
+from nbpkg.kernels.columns import Code
 from nbpkg.kernels.export import importable_name
 from nbpkg.kernels.golden.keys import digest
-from nbpkg.kernels.models.call import RANDOM, Call, is_all_zeros
-from nbpkg.kernels.models.collecting import ATTENTION
+from nbpkg.kernels.models.call import Call, Skip, is_all_zeros
+from nbpkg.kernels.models.collecting import ATTENTION, DROPOUTS
 from nbpkg.kernels.models.references import BUILT_IN, plain_attention
 from nbpkg.kernels.record import Function, Kernel
 from nbpkg.runtime import private
@@ -30,14 +30,16 @@ from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.pooling import POOLS, chosen_indices, pooled
 from nbpkg.runtime.randomness import seed_everything
 
+_RANDOM_VALUES = {
+    Code.RANDOM_VALUES: "with random values in place of an operand of zeros",
+    Code.ALL_RANDOM_VALUES: "with random operands, since the step's own cancel",
+}
 _RUNNING_STATISTICS = ("running_mean", "running_var")  # which batch norms write to, and do not say so
 # torch's own kernels for these add half types up in their own precision, so that is no fault of a device.
 _SUMS_IN_HALVES = re.compile(
     r"embedding_dense_backward|native_(layer|group)_norm_backward|_?index_(add|put|put_impl)|scatter_add"
     r"|nll_loss\w*_forward|(\w*pool|upsample|grid_sampler|unfold|re\w+_pad)\w*_backward|col2im"
 )
-# Their backward is judged given the mask that their forward draws. Each takes its input, and then the rate.
-_DROPOUTS = ("aten.native_dropout.default", "npu._npu_dropout.default", "npu._dropout_with_byte_mask.default")
 # The outputs that hold vectors of either sign, each with the dimension along which they lie.
 _SIGNED_VECTORS = {"aten._linalg_svd.default": {0: -2, 2: -1}, "aten._linalg_eigh.default": {1: -2}}
 # The output of indices of each operator that chooses along a dimension, where a tie may go either way.
@@ -59,7 +61,7 @@ class CallChecker(Checker):
     """The checker of one call, whose sample is the call's own arguments."""
 
     call: Call | None = None
-    fills_zeros: bool = False  # whether operands that are all zeros get random values
+    random_values: str = ""  # one of `_RANDOM_VALUES`, which says which operands get them
     shortens_sums: bool = False  # whether most of the incoming gradient is zero
 
     def sample(self, case: Case) -> Sample:
@@ -83,14 +85,17 @@ class CallChecker(Checker):
         return Sample(arguments, outputs, [], list(call.differentiated), gradients)
 
     def _values_of(self, tensor: Tensor) -> Tensor:
-        if tensor.is_meta or (self.fills_zeros and is_all_zeros(tensor)):
+        is_replaced = is_all_zeros(tensor) if self.random_values == Code.RANDOM_VALUES else is_inexact(tensor)
+        if self.random_values and is_replaced:
             return (0.1 + 0.8 * torch.rand(tensor.shape)).to(tensor.dtype)  # which few functions refuse
         return tensor
 
-    def as_for(self, message: str) -> "CallChecker":
-        """Returns the checker that gave a row with this message."""
-        accumulate = "input" if HALF_SUMS in message else self.accumulate
-        return replace(self, accumulate=accumulate, fills_zeros=ZEROS_FILLED in message)
+    def as_for(self, codes: list[str]) -> "CallChecker":
+        """Returns the checker that gave a row with these codes."""
+        accumulate = "input" if Code.HALF_SUMS in codes else self.accumulate
+        return replace(
+            self, accumulate=accumulate, random_values=next(iter(_RANDOM_VALUES.keys() & codes), "")
+        )
 
 
 @dataclass
@@ -112,7 +117,7 @@ class Calls:
         if reference in BUILT_IN.values():
             used = used[:1]
         tested: partial[Any] = partial(_only, used, implementation or own)
-        if _is_dropouts_backward(call):
+        if call.operator in DROPOUTS:
             tested = partial(_seeded, self.seed, self.device, tested)
         reference = partial(_only, used, reference or self._reference(call, own, tested))
         if call.operator == "aten.topk.default" and not call.named()["sorted"]:
@@ -150,11 +155,15 @@ class Calls:
         name = call.operator.split(".")[1] if call.is_torchs else ""
         if call.operator == ATTENTION:
             return plain_attention
-        if _is_dropouts_backward(call):
+        if call.operator in DROPOUTS:
             x, rate, *rest = call.arguments.values.values()
             ones = laid_out_like(torch.ones(x.shape, dtype=x.dtype), x, self.device)
             kept = tested(ones, rate, *rest)[0].cpu() != 0
-            return lambda x, *_: x * kept / (1 - rate if kept.any() else 1)
+            if (
+                abs(float(kept.sum()) - (1 - rate) * kept.numel()) > 4 * kept.numel() ** 0.5
+            ):  # 8 sigma or more
+                kept = torch.rand(x.shape) > rate
+            return lambda x, *_: x * kept / (1 - rate or 1)
         if name in POOLS and call.differentiated and call.keeps_outputs:
             named = call.named()
             named["self"] = laid_out_like(named["self"], named["self"], self.device)
@@ -173,43 +182,56 @@ class Calls:
     def check(self, case: Case) -> Row:
         """Returns the row of the call whose number is the case's one value."""
         call = self.calls[case["row"]]
-        if call.not_judged and not _is_dropouts_backward(call):
-            return Row("inconclusive", f"{NOT_JUDGED}{call.not_judged}")
+        if call.not_judged:
+            return _skipped(call.not_judged)
         try:
             checker = self.checker(case["row"])
         except AttributeError:
-            return Row(
-                "inconclusive",
-                f"{NOT_JUDGED}a process of its own does not know it, as no module registers it",
-            )
+            return _skipped(Skip("a process of its own does not know it, as no module registers it"))
         row = _row_of(checker, call)
-        if row.status == "pass" and call.has_zeros:
-            filled = _row_of(replace(checker, fills_zeros=True), call)
-            if filled.status != "pass":
-                row = replace(filled, message=f"{filled.message}; {ZEROS_FILLED}")
-        if row.status == "pass" and len(checker.used_outputs or ()) < len(call.judged_outputs):
-            return Row("inconclusive", f"{NOT_JUDGED}the model uses outputs that its reference does not give")
-        if row.status == "inconclusive" and row.message.startswith("The reference fails: "):
+        if Code.REFERENCE_FAILED in row.codes:
             has_reference = reference_for(call.operator, self.references)
-            what = (
+            why = (
                 "its reference fails"
                 if has_reference
                 else "it has no float64 form on the CPU, and no reference"
             )
-            row.message = f"{NOT_JUDGED}{what} ({row.message.partition(': ')[2].splitlines()[0]:.120})"
+            return _skipped(Skip(f"{why} ({row.message.partition(': ')[2].splitlines()[0]:.120})"))
+        if row.status == "pass" and len(checker.used_outputs or ()) < len(call.judged_outputs):
+            return _skipped(Skip("the model uses outputs that its reference does not give"))
+        if row.status == "pass" and call.has_zeros:
+            again = _row_of(replace(checker, random_values=Code.RANDOM_VALUES), call)
+            row = row if again.status == "pass" else again
+        elif Code.LARGE_ERROR in row.codes:  # terms may cancel, as in the gradient of a bias before a norm
+            again = _row_of(replace(checker, random_values=Code.ALL_RANDOM_VALUES), call)
+            row = again if again.status in ("pass", "fail") else row
+        row.codes += [Code.DROPOUT_OFF] * (call.is_random and call.operator not in DROPOUTS)
         return row
+
+
+def _skipped(skip: Skip) -> Row:
+    return Row("inconclusive", f"not judged: {skip.why}", codes=[skip.code])
 
 
 def _row_of(checker: CallChecker, call: Call) -> Row:
     row = checker.check(call.case)
     if row.status == "fail" and checker.accumulate != "input" and _may_sum_in_halves(call):
         is_a_norm = call.differentiated and "norm" in call.operator
-        if is_a_norm and replace(checker, shortens_sums=True).check(call.case).status == "fail":
-            return row  # no long sum explains it
+        short = replace(checker, shortens_sums=True).check(call.case).status if is_a_norm else None
         lenient = replace(checker, accumulate="input").check(call.case)
-        if lenient.status in ("pass", "inconclusive"):
-            return replace(lenient, message="; ".join(filter(None, [HALF_SUMS, lenient.message])))
-    return row
+        if short != "fail" and lenient.status in ("pass", "inconclusive"):
+            row = _with(Code.HALF_SUMS, "only as exact as a sum in half precision", lenient)
+            if short == "pass":
+                row.codes = [code for code in row.codes if code != Code.LARGE_ERROR]
+    return (
+        _with(checker.random_values, _RANDOM_VALUES[checker.random_values], row)
+        if checker.random_values
+        else row
+    )
+
+
+def _with(code: str, remark: str, row: Row) -> Row:
+    return replace(row, message="; ".join(filter(None, [row.message, remark])), codes=[*row.codes, code])
 
 
 def reference_for(operator: str, references: Mapping[str, Function]) -> Function | None:
@@ -222,10 +244,6 @@ def _may_sum_in_halves(call: Call) -> bool:
         each.operator.split(".")[1].rstrip("_") for each in call.inner.values() or [call] if each.is_torchs
     ]
     return call.dtype.itemsize < 4 and any(map(_SUMS_IN_HALVES.fullmatch, names))
-
-
-def _is_dropouts_backward(call: Call) -> bool:
-    return call.not_judged == RANDOM and bool(call.differentiated) and call.operator in _DROPOUTS
 
 
 def _on(device: torch.device, values: Any) -> Any:

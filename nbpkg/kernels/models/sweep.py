@@ -13,7 +13,7 @@ from nbpkg.kernels.checking.isolation import Worker
 from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.columns import CALL_AXES
 from nbpkg.kernels.journal import Cells
-from nbpkg.kernels.models.call import Call, Identity
+from nbpkg.kernels.models.call import Call, Identity, Skip
 from nbpkg.kernels.models.collecting import Collector
 from nbpkg.kernels.models.composites import counting_parts
 from nbpkg.kernels.models.judging import Calls, reference_for
@@ -23,8 +23,9 @@ from nbpkg.kernels.request import check_settings
 from nbpkg.kernels.result import Sweep, SweepMeta
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
-from nbpkg.results.sharing import without_paths
-from nbpkg.runtime import devices, ranks
+from nbpkg.results.sharing import redact
+from nbpkg.results.verdict import COMPILED
+from nbpkg.runtime import devices, private, ranks
 from nbpkg.runtime.deviations import DEVIATIONS, DIFFERENT, FALLBACK, UNSUPPORTED, Deviation, deviation_of
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike
@@ -100,6 +101,7 @@ def sweep_model(
     with (
         borrowed(module, chosen, cast, beside=[loss], whole=True, keep_weights=False) as loan,
         counting_parts(collector.calls, support, chosen) as parts,
+        private.noting_compiled_code() as compiled,
     ):
         seed_everything(seed, chosen)
         stopped, finite = _take_step(Step(loan, batch.placed(chosen, cast), loss, mixed), collector)
@@ -155,14 +157,14 @@ def sweep_model(
                 {
                     call.operator
                     for call in collector.calls.values()
-                    if not call.is_torchs and not reference_for(call.operator, given)
+                    if not (call.is_torchs or call.is_torch_function or reference_for(call.operator, given))
                 }
             ),
-            "left_out": [each.text for each in loan.findings],
             "deviations": _deviations(collector.calls.values()),
         },
     }
     result = Sweep._from_rows([done[row] for row in sorted(done)], meta, None)
+    result._add_findings([*loan.findings, *[COMPILED] * bool(compiled)])
     result._calls = Calls(
         {index: calls.calls[row] for index, row in enumerate(sorted(done)) if row in mine},
         given,
@@ -183,7 +185,7 @@ def _take_step(step: Step, collector: Collector) -> tuple[str, bool]:
             raise
         if collector.raised_in is None or collector.error is not error:
             raise Error(f"The model fails on these inputs, with {describe(error)}") from error
-        return without_paths(describe(error))[:500], True
+        return redact(describe(error))[:500], True
     collector.raised_in = None  # the model caught it
     return "", bool(loss.isfinite().all())
 
@@ -201,7 +203,7 @@ def _shared_out(calls: dict[Identity, Call]) -> tuple[int, dict[int, tuple[Ident
     }
     for _, call in mine.values():
         if ranks.count() > 1 and call.function and call.differentiated:
-            call.not_judged = call.not_judged or "its backward might wait for other ranks"
+            call.not_judged = call.not_judged or Skip("its backward might wait for other ranks")
     return len(makers), mine
 
 

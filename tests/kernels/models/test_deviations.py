@@ -110,9 +110,9 @@ def test_a_deviation_is_named_with_its_remedy(case, version):
     code, place, function = CASES[case]
     result = swept(function, version)
     (found,) = result.meta["model"]["deviations"]
-    text, good = result._verdict()
-    assert found["code"] == code and f"{found['text']} {found['remedy']}" in text
-    assert good == (code in ("gelu_tanh", "conditional_kernel"))
+    (finding,) = (each for each in result.verdict.findings if each.code == code)
+    assert found["code"] == code and found["text"] in finding.text and finding.advice == found["remedy"]
+    assert finding.level == "warning"
     if place:
         assert place in set(result.table.npu[result.table.operator.isin(found["operators"])])
 
@@ -131,7 +131,7 @@ def test_gelu_is_a_warning_that_survives_saving(tmp_path):
     assert repr(nbpkg.load(tmp_path / "sweep.json")) == repr(result)
     del result.meta["model"]["deviations"]  # as in older files
     result.save(tmp_path / "older.json")
-    assert nbpkg.load(tmp_path / "older.json")._verdict()[1]
+    assert nbpkg.load(tmp_path / "older.json").ok
 
 
 def test_the_size_of_gelus_error_is_as_stated():

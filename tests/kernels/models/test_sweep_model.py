@@ -142,7 +142,7 @@ def test_a_call_keeps_its_strides_and_what_it_writes_to():
 
 
 def test_a_wrong_formula_needs_a_reference_and_the_verdict_says_so():
-    assert "Cube met only its own code" in repr(swept(net(Cube.apply)))
+    assert swept(net(Cube.apply)).verdict.findings[0].code == "no_reference"
     result = swept(net(Cube.apply), references={"Cube": lambda x: x**3})
     assert result.failures[["operator", "direction"]].to_numpy().tolist() == [["Cube", "backward"]]
     with pytest.raises(nbpkg.Error, match="never calls"):
@@ -190,7 +190,7 @@ def test_a_function_may_return_other_things_and_a_loss_must_be_finite():
         forward = staticmethod(lambda ctx, x: (x * 2, 3, "a"))
         backward = staticmethod(lambda ctx, gradient, *_: gradient * 2)
 
-    assert swept(net(lambda x: Labelled.apply(x)[0])).ok
+    assert swept(net(lambda x: Labelled.apply(x)[0]), references={"Labelled": lambda x: x * 2}).ok
     result = swept(net(torch.log))
     assert not result.ok and "loss is not finite" in repr(result)
 
@@ -202,16 +202,17 @@ def filled_out_of_sight(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "words"),
+    ("function", "level", "words"),
     [
-        (functional.dropout, "bernoulli_ (it is random)"),
-        (InNumpy.apply, "InNumpy (it computes outside torch's operators"),
-        (filled_out_of_sight, "an operator reads values that no operator wrote"),
+        (functional.dropout, "note", "bernoulli_"),
+        (InNumpy.apply, "inconclusive", "it computes outside torch's operators"),
+        (filled_out_of_sight, "inconclusive", "an operator reads values that no operator wrote"),
     ],
 )
-def test_what_cannot_be_judged_is_named(function, words):
+def test_what_cannot_be_judged_is_named(function, level, words):
     result = swept(net(function))
-    assert words in result._verdict()[0] and result.failures.empty
+    first = result.verdict.findings[0]
+    assert first.level == level and words in first.text and result.failures.empty
 
 
 def test_ties_batch_norms_and_recurrent_layers():
@@ -237,11 +238,11 @@ def test_an_operator_that_raises_is_a_row_and_a_model_that_does_is_an_error():
 
 
 @pytest.mark.skipif(not WHEELS, reason="needs torch_npu's wheels")
-def test_the_verdict_leads_with_what_would_fall_back():
+def test_the_verdict_warns_of_what_would_fall_back():
     result = swept(net(lambda x: (x.abs() + 1).lgamma().double().cos().float()), torch_npu=WHEELS[0])
-    text, good = result._verdict()
-    assert text.startswith("On an NPU, lgamma, digamma would fall back to the CPU, as read from torch_npu")
-    assert "and not run" in text and "has no float64" in text and result.ok and not good
+    warnings = {each.code: each.text for each in result.verdict.findings if each.level == "warning"}
+    assert list(warnings) == ["float64", "cpu_fallback"] and "lgamma, digamma" in warnings["cpu_fallback"]
+    assert "and not run" in repr(result) and result.ok
     assert set(result.table.npu[result.table.operator == "aten.addmm.default"]) == {"native"}
 
 
@@ -272,7 +273,7 @@ def with_a_loss():
 def test_the_command_takes_a_model(tmp_path, capsys):
     assert main(["sweep", f"{__name__}:with_a_loss", "-o", str(tmp_path / "a.json")]) == 1
     assert (
-        "swept.softsign on 6×13" in capsys.readouterr().err
+        "swept.softsign on 6×13" in capsys.readouterr().out
         and len(nbpkg.load(tmp_path / "a.json").failures) == 1
     )
 
