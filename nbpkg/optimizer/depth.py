@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from torch import nn
 
-from nbpkg.errors import Error
+from nbpkg.errors import Error, describe
 from nbpkg.optimizer.layers import Layers, Stack, Stated, find_layers, is_norm, stated_paths, unwrapped
 from nbpkg.optimizer.matcher import matched_depths
 from nbpkg.optimizer.places import Depths, Place, tower_places
@@ -54,8 +54,8 @@ def _against_timm(model: nn.Module, depths: Depths) -> str:
         return ""
     try:
         theirs = matched_depths(model, matcher)
-    except Exception:  # nobody asked for it, so it must not stop the default
-        return ""
+    except Exception as error:  # nobody asked for it, so it must not stop the default
+        return f"These learning rates could not be compared with timm's ({describe(error)})."
     for name, parameter in model.named_parameters():
         here, there = depths.of[id(parameter)].power, theirs.of[id(parameter)].power
         if here != there:

@@ -77,7 +77,8 @@ def _failures(failures: pd.DataFrame) -> Iterator[Finding]:
 
 
 def _unjudged(table: pd.DataFrame, codes: pd.DataFrame, about: AboutAModel) -> Iterator[Finding]:
-    is_harmless = having(table, codes, Code.RANDOM, Code.COLLECTIVE)
+    is_custom = table.operator.isin(about["own_reference"])
+    is_harmless = having(table, codes, Code.COLLECTIVE) | (having(table, codes, Code.RANDOM) & ~is_custom)
     is_skipped = (having(table, codes, Code.NOT_JUDGED) | (table.status == "unsupported")) & ~is_harmless
     for message, rows in table[is_skipped].groupby("message", sort=False):
         text = f"{_listed(rows.operator)} could not be judged: {message.removeprefix('not judged: ').rstrip('.')}."
@@ -87,7 +88,7 @@ def _unjudged(table: pd.DataFrame, codes: pd.DataFrame, about: AboutAModel) -> I
                 "Wrap that code in an autograd Function, and pass a plain torch version in `references=`."
             )
         yield Finding(Code.NOT_JUDGED, "inconclusive", text, advice)
-    own = table.operator[table.operator.isin(about["own_reference"]) & ~is_skipped & ~is_harmless]
+    own = table.operator[is_custom & ~is_skipped & ~is_harmless]
     if len(own):
         text = f"{_listed(own)}: compared only with its own code in float64, so a wrong formula would pass."
         yield Finding("no_reference", "inconclusive", text, _give_a_reference(own.iloc[0]))
