@@ -47,7 +47,8 @@ def surface():
         cls = type(nbpkg.load(path))
         yield from members(cls)
         for table, columns in cls._columns.items():
-            yield f"{cls.__name__}.{table}: {' '.join(columns)}"
+            if table != "codes":  # only the verdict reads it
+                yield f"{cls.__name__}.{table}: {' '.join(columns)}"
     for name, command in _parser()._subparsers._group_actions[0].choices.items():
         words = [word for each in command._actions[1:] for word in each.option_strings or [each.dest]]
         yield f"nbpkg {name} {' '.join(words)}"

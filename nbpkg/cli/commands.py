@@ -38,9 +38,11 @@ def check_out(args: Namespace, kind: str) -> None:
 
 
 def finish(result: Any, args: Namespace, *details: object) -> int:
-    """Prints the verdict, saves the result, and returns the exit code."""
-    print(result, *details, sep="\n")
-    print(f"Saved {result.save(args.out, overwrite=args.force)}")
+    """Saves the result, prints its verdict, and returns the exit code. Either may fail without the other."""
+    try:
+        details += (f"Saved {result.save(args.out, overwrite=args.force)}",)
+    finally:
+        print(result, *details, sep="\n")
     return 0 if result.ok else 1
 
 

@@ -63,10 +63,10 @@ def open_model(name: str, random_weights: bool = False) -> tuple[nn.Module, Batc
                 model.loss_type = "ForCausalLM"  # else transformers warns, and assumes so
             words = _words(source)
             has_text = words is not None and model.main_input_name == "input_ids"
-            batch = "Python's language reference as text" if has_text else "random"
+            batch = "sample English text" if has_text else "random values"
             vars(model)[ORIGIN_FINDINGS] = [
                 *findings,
-                Finding("batch", "note", f"A batch that nbpkg makes is {batch}."),
+                Finding("batch", "note", f"The default batch is {batch}."),
             ]
             return model, _batches(model, words)
     except Exception as error:

@@ -70,7 +70,15 @@ class Replay:
             smallest = escape(spelled(self.smallest))
             parts.append(display.paragraph(f"The smallest failing case found: {smallest}."))
         headline, level, advice = _OUTCOMES[self.status]
-        findings = [Finding(self.status, level, f"{self.message}.", advice)] if self.message else []
+        findings = (
+            [
+                Finding(
+                    self.status, level, f"{self.message[:1].upper()}{self.message[1:].rstrip('.')}.", advice
+                )
+            ]
+            if self.message
+            else []
+        )
         return display.card(Verdict(headline, findings), parts)
 
 

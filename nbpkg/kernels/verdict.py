@@ -17,7 +17,7 @@ _ADVICE = {
 
 
 def verdict(table: pd.DataFrame, codes: pd.DataFrame, meta: SweepMeta, findings: list[Finding]) -> Verdict:
-    findings = [*_failures(table, meta), *findings, *coverage(table, codes, meta), *_unjudged(table)]
+    findings = [*_failures(table, meta), *findings, *coverage(table, codes, meta), *_unjudged(table, codes)]
     if meta["interrupted"]:
         text = f"The sweep was interrupted, with {plural(meta['cases'] - len(table), 'case')} to go."
         findings.append(Finding("interrupted", "inconclusive", text, "Pass it, or its file, as `resume=`."))
@@ -52,8 +52,14 @@ def _failures(table: pd.DataFrame, meta: SweepMeta) -> list[Finding]:
     return findings
 
 
-def _unjudged(table: pd.DataFrame) -> list[Finding]:
-    return [
+def _unjudged(table: pd.DataFrame, codes: pd.DataFrame) -> list[Finding]:
+    raised, findings = having(table, codes, Code.REFERENCE_FAILED), []
+    if raised.any():
+        text = f"{plural(int(raised.sum()), 'case')} could not be judged. {table.message[raised].iloc[0].rstrip('.')}."
+        advice = "Fix the reference, or leave those cases out of the grid."
+        findings.append(Finding(Code.REFERENCE_FAILED, "inconclusive", text, advice))
+    table = table[~raised]
+    return findings + [
         Finding(
             status,
             "warning",

@@ -119,6 +119,18 @@ def precision(
                     "rounded_integers", "inconclusive", text, "Pass them as integers, or use `autocast=`."
                 )
             )
+    if recording.sketched and not any(recording.values[place].any() for place in recording.sketched):
+        text = "Every parameter's gradient is zero, so a wrong backward would not have shown."
+        recording.findings.append(
+            Finding("zero_gradients", "inconclusive", text, "Check the loss and the labels.")
+        )
+    if not saved and trusted is tested:
+        text = (
+            "The reference is the same code in float64, so a formula that is wrong in every dtype would pass."
+        )
+        recording.findings.append(
+            Finding("own_reference", "note", text, "To rule that out, pass `reference=`.")
+        )
     if not outcomes:
         raise Error(f"Nothing was checked: this step never calls {', '.join(part)}.")
     meta: PrecisionMeta = {

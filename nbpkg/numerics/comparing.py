@@ -212,9 +212,8 @@ def _explain(outcome: Outcome, here: Recording, saved: Saved, float64: Reference
         outcome.reason += ", but its mode or its arguments other than tensors are not the recorded ones"
         outcome.code = "other_arguments"
     elif place in float64.exact and float64.exact[place].gap > outcome.allowed * outcome.scale:
-        outcome.reason += (
-            "; the recording also differs from this model in float64 on the CPU, so either the code differs "
-            "or the fault is on the recorded side"
+        outcome.reason = (
+            "it differs in float64 too, so the two sides run different code or the recorded side is wrong"
         )
         outcome.code = "differs_in_float64"
 

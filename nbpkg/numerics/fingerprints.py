@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor, nn
 
 from nbpkg.numerics.dtypes import HALVES, MASKED, coarsest, is_inexact, unit
-from nbpkg.numerics.plain import plain_values
+from nbpkg.numerics.plain import checksum_of, plain_values
 from nbpkg.numerics.sketch import real, sketch
 from nbpkg.numerics.taps import unobserved
 from nbpkg.runtime.devices import FLOAT_TYPES
@@ -63,7 +63,7 @@ def other_batch(here: Fingerprints, there: Fingerprints) -> list[str]:
     found = _differences(here["batch"], there["batch"])
     for name in here["arguments"] | there["arguments"]:
         own, theirs = (side["arguments"].get(name, "not given") for side in (here, there))
-        if own != theirs:
+        if checksum_of(own) != checksum_of(theirs):
             found.append(f"{name} is {own}, and was {theirs}")
     return found
 

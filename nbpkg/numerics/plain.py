@@ -1,5 +1,6 @@
 """The arguments of a call that are not tensors, as text that is the same on every machine."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+
+from nbpkg.results.sharing import redact
 
 OBJECT = "an object"  # whose content is not looked at
 _LONGEST = 60
@@ -40,6 +43,12 @@ def plain_values(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, 
 
 
 def _shortened(text: str) -> str:
-    if len(text) <= _LONGEST:
-        return text
-    return f"{text[:_LONGEST]}… (checksum {xxhash.xxh3_64_hexdigest(text.encode())})"
+    """Returns what a recording may hold of a value. If that is not all of it, a checksum stands for the rest."""
+    shown = redact(text)[:_LONGEST]
+    return text if shown == text else f"{shown}… (checksum {checksum_of(text)})"
+
+
+def checksum_of(text: str) -> str:
+    """Returns the same for a value's text and for its shortened form."""
+    found = re.search(r"… \(checksum (\w{16})\)$", text)
+    return found[1] if found else xxhash.xxh3_64_hexdigest(text.encode())

@@ -35,7 +35,7 @@ def verdict(
     failures = table[table.status.isin(["fail", "nan"])]
     findings = [*_rows(table), *_scope(table, meta), *findings]
     part = f"the checked part ({listed(modules)})" if (modules := meta.get("modules")) else meta["model"]
-    claim = "agrees with the recording" if "recording" in meta else f"is right in {worded(meta)}"
+    claim = "agrees with the recording" if "recording" in meta else f"is accurate in {worded(meta)}"
     if len(failures):
         headline = _first_failure(failures.iloc[0], meta)
     elif status_of(findings) == "pass":
@@ -70,9 +70,9 @@ def _rows(table: pd.DataFrame) -> Iterator[Finding]:
     for (code, status), rows in table[table.status != "pass"].groupby(["code", "status"], sort=False):
         first = rows.iloc[0]
         reason = first.reason if isinstance(first.reason, str) else "it does not pass"
-        text = f"The {first.direction} of {first.module}: {reason}."
         if status == "fail" and 0 < first.allowed < first.error < float("inf"):
-            text += f" Its error is {_percent(first.error)}, where {_percent(first.allowed)} is allowed."
+            reason += f" ({_percent(first.error)} error, and {_percent(first.allowed)} is allowed)"
+        text = f"The {first.direction} of {first.module}: {reason}."
         if others := [name for name in rows.module if name != first.module]:
             text += f" Likewise {listed(others)}."
         level = "fail" if status in ("fail", "nan") else "inconclusive"
@@ -89,7 +89,11 @@ def _scope(table: pd.DataFrame, meta: PrecisionMeta) -> Iterator[Finding]:
         text = f"The model is not deterministic, so a difference proves no fault: {how}."
         yield Finding("not_deterministic", "inconclusive", text, _ADVICE["not_deterministic"])
     if "backward" not in set(table.direction):
-        yield NO_BACKWARD
+        yield (
+            Finding(NO_BACKWARD.code, "note", "No gradient reaches that part.")
+            if meta["modules"]
+            else NO_BACKWARD
+        )
     text = f"Checked {plural(table.module.nunique(), 'module')} of {meta['model']} in {worded(meta)}, with dropout off"
     if there := meta.get("recording"):
         text += f", against a recording from {there['device']} in {worded(there)}"

@@ -141,9 +141,13 @@ class Audit(Result):
             if len(rows := table[table.index.isin(codes.row[codes.code == _code(name)])]):
                 findings.append(Finding(_code(name), level, f"{text}: {listed(rows.parameter)}.", advice))
                 faulty |= set(rows.index if level == "fail" else ())
-        level = (
-            "warning" if table.lr.nunique() > 1 else "note"
-        )  # with one learning rate, depths change nothing
+        if len(bad := self.schedule[~(self.schedule.lr >= 0)]):
+            text = f"The schedule's learning rate is negative or NaN from about step {bad.step.min():,}."
+            findings.append(
+                Finding("bad_learning_rate", "warning", text, "End the run before that, or clamp it.")
+            )
+        # With one learning rate, depths change nothing.
+        level = "warning" if table.lr.nunique() > 1 else "note"
         for guess in self.meta["guesses"]:
             text = f"The order of the layers is a guess. {guess}"
             findings.append(Finding("layers_guessed", level, text, "If that is wrong, pass `layers=`."))

@@ -54,6 +54,13 @@ def _about_a_trace(table: pd.DataFrame, time: TraceTime) -> Iterator[Finding]:
     elif time["hidden_ms"] >= 0.001:
         text = f"Another {display.duration(time['hidden_ms'])} of communication is hidden behind compute."
         yield Finding("overlap", "note", text)
+    if time.get("idle_ms", 0) > trace_time.total_ms(time) / 2:
+        yield Finding(
+            "mostly_idle",
+            "warning",
+            "The card is idle most of the time.",
+            "Check the host and the data loader.",
+        )
     if time["compute_ms"]:
         times = table[kinds != trace_time.COMMUNICATION].groupby("operator").time_ms.sum()
         text = f"The slowest operator that computes is {times.idxmax()}, at {display.duration(times.max())}."

@@ -66,6 +66,7 @@ _CODES_IN_MESSAGES = {
     "random": "not judged: it is random",
     "collective": "not judged: it is a collective",
     "not_judged": "not judged: ",
+    "reference_failed": "The reference fails: ",
     "half_sums": "only as exact as a sum in half precision",
     "random_values": "with random values in place of",
 }

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 _USER_INFO = re.compile(  # a password may hold a slash, but a port is no password
-    r"""(?<=://)(?!git@)(?:[^\s/?#"'<>]{1,4096}|[\w.%-]{1,99}:(?!\d+[/?#])[^\s@"'<>]{1,256})@"""
+    r"""(?:(?<=://)|(?<=:\\/\\/)) (?!git@)
+    (?: (?: [^\s/?\#"'<>]{1,4096} | [\w.%-]{1,99}:(?!\d+[/?\#])[^\s@"'<>]{1,256} ) @
+      | [\w.%-]{1,99}:(?!\d+\b)[^\s/@"'<>]{1,256} (?=\.\.\.|…) )  # cut short, as pandas shows a long cell""",
+    re.VERBOSE,
 )
 _SECRET_VALUE = re.compile(
-    r"""( (?:[?&]|&amp;|\#(?=access_|id_))
+    r"""( (?:[?&]|&amp;|;(?=password|pwd)|\#(?=access_|id_))
     (?: x-(?:amz|goog)-[\w-]{1,40} | (?:[\w.-]{0,40}[_.-])? (?:sig|auth|authorization|jwt|pwd|pass|key)
       | [\w.-]{0,40} (?:token|secret|passw(?:or)?d|signature|credentials?|(?:api|access|secret)_?key(?:_?id)?)
-    ) = ) [^\s&\#"'`<>)\]]+""",
+    ) = ) [^\s&;\#"'`<>)\]]+""",
     re.VERBOSE | re.IGNORECASE,
 )
 # Embedded data, and a URL that has a host. `file:///home/me` has none, so it is a path.
@@ -23,6 +26,7 @@ _KEPT = r"""base64,\s?[\w+/=]+(?:\n[\w+/=]{40,})* | \b[a-z][a-z\d]{1,11}://[^\s/
 _START = r"""
     (?<![\w/.~…)\]}^]) (?<![\w.)\]+/][*+?])  # not after a word, a relative path, a placeholder or a regex's `+`
     | (?<=://) | (?<=:///) | (?<=-[A-Za-z])(?<!\w-.) | (?<=-isystem)
+    | (?<=[\u3000-\u9fff])(?=[A-Z]:|/[a-zA-Z]) | (?<=\.\.)(?=/(?:home|Users)/)  # Chinese has no spaces
     | (?<=\\[nt]) | (?<=[\[;]\dm) | (?<=[\[;]\d\dm)  # after an escape, or a terminal's colour
 """
 _WORD = r"[\w.@+%-]+"

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import stat
 import tempfile
 import uuid
@@ -27,7 +28,9 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"Expected a file's path, and got a {type(path).__name__}.")
-    return Path(path).expanduser()
+    found = Path(path).expanduser()
+    # `missing/../a.py` does not exist as it stands, yet a write would go to `a.py`.
+    return found.resolve() if ".." in found.parts and not os.path.lexists(found) else found
 
 
 def same_file(one: PathLike, other: PathLike) -> bool:
@@ -55,6 +58,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield draft
+        with suppress(OSError):  # a private file stays private
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         raise cannot_write(path, error) from error

@@ -188,3 +188,26 @@ def test_a_path_in_a_flag_is_not_saved_and_the_loaded_plan_still_copies_the_scri
     loaded = nbpkg.load(path := plan.save("plan.json"))
     assert "alice" not in path.read_text() and loaded.flags() == plan.flags()
     assert loaded.diff(script="s.sh").copy == plan.diff().copy
+
+
+def test_a_path_through_a_missing_folder_is_the_file_that_it_leads_to():
+    before, result = contents(), nbpkg.load("plan.json")
+    for write in (result.save, result.to_csv, lambda path: nbpkg.record(*build(), path)):
+        with pytest.raises(nbpkg.Error, match="another kind"):
+            write("missing/../my.py")
+    assert contents() == before
+
+
+def test_a_private_file_stays_private():
+    Path("plan.json").chmod(0o600)
+    assert nbpkg.load("plan.json").save("plan.json").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_closed_pipe_loses_no_result(monkeypatch):
+    def closed(*_, **__):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("builtins.print", closed)
+    with pytest.raises(BrokenPipeError):
+        main(["precision", f"{__name__}:build"])
+    assert nbpkg.load("precision.json").ok

@@ -157,7 +157,7 @@ def test_a_fault_on_the_recorded_side_is_pointed_out(path):
     model = around(nn.Tanh())
     with skew(model[1], ahead=1.1):
         nbpkg.record(model, batch(), path)
-    assert "the fault is on the recorded side" in repr(nbpkg.precision(model, batch(), reference=path))
+    assert "the recorded side is wrong" in repr(nbpkg.precision(model, batch(), reference=path))
 
 
 def test_a_kernel_with_no_float64_form(path):

@@ -14,6 +14,7 @@ MATMUL, ALL_REDUCE = "MatMul,AI_CORE,{},900", "hcom_allReduce_,HCCL,{},100"
         ([MATMUL.format(1.5), "Sort,AI_CPU,902.5,100"], "pass", ["ai_cpu"]),
         ([MATMUL.format(1.5), "Sort,AI_CPU,902.5,1"], "pass", []),
         ([MATMUL.format("N/A"), ALL_REDUCE.format("N/A")], "inconclusive", ["no_start_times"]),
+        ([MATMUL.format(1.5), MATMUL.format(9001.5)], "pass", ["mostly_idle"]),
         ([ALL_REDUCE.format(1.5)], "inconclusive", ["no_compute"]),
         (["MatMul,AI_CORE,1.5,0", "Add,AI_CORE,7.5,0"], "inconclusive", ["no_time"]),
     ],

@@ -32,6 +32,10 @@ from nbpkg.results.sharing import redact
         ("git+https://bob:TOKEN@example.org/a@v1", "git+https://***@example.org/a@v1"),
         ("s3://bob:TO/KEN@host/a redis://:p@ss@host", "s3://***@host/a redis://***@host"),
         ("https://h/a?v=1&token=T&amp;api_key=K#top", "https://h/a?v=1&token=***&amp;api_key=***#top"),
+        ("找不到/home/alice/a.py，找不到C:\\Users\\alice\\b.py", "找不到…/a.py，找不到…/b.py"),
+        ("../../home/alice/a.py", "../..…/a.py"),
+        (r"https:\/\/bob:TOKEN@h and https://bob:TOKENaa...", r"https:\/\/***@h and https://***@..."),
+        ("jdbc:x://h;user=u;password=P;v=1", "jdbc:x://h;user=u;password=***;v=1"),
         ("url: /get?X-Amz-Signature=S&sig=S (gone)", "url: /get?X-Amz-Signature=***&sig=*** (gone)"),
     ],
 )
@@ -46,6 +50,7 @@ def test_private_paths_are_cut(text, shared):
         "bytes /token/layer/card",
         "total /count/2",
         "a /b/c",
+        "训练集/验证集/测试集/推理 and http://localhost:8888...",
         "a/b/c, 1/2/3, 1 /2/3.5 and (a + b)/data/2",
         "https://example.org/a/b and https://example.org/?file=/data/a/b.py#/home/x",
         r"s/old/new/g, /ab+c/gi, ^/api/v1/users$ and \d+/data/.*/home/x",

@@ -145,6 +145,63 @@ def test_a_large_error_that_half_precision_could_explain_is_no_pass():
         assert not nbpkg.sweep_model(model, torch.randn(8, 3, 24, 24), **options).ok
 
 
+def _written_in_numpy(x):
+    y = x.clone()
+    y.detach().numpy()[:] = 123
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "status"),
+    [
+        (_written_in_numpy, "inconclusive"),
+        (lambda x: x + torch.from_numpy(np.tanh(x.detach().numpy())), "inconclusive"),
+        (lambda x: x + torch.tensor(x.tolist()), "inconclusive"),
+        (lambda x: (x.detach().numpy(), x.tolist(), x * 2)[-1], "pass"),  # as for a log
+    ],
+)
+def test_work_that_leaves_torch_and_comes_back_is_no_pass(function, status):
+    result = nbpkg.sweep_model(nn.Sequential(nn.Linear(8, 8), Applying(function)), X, progress=False)
+    assert_all_agree(result, status)
+
+
+def test_a_reference_that_raises_is_no_pass():
+    def reference(x):
+        return x * 2 if len(x) == 8 else 1 / 0
+
+    kernel = nbpkg.Kernel(
+        "double", inputs=lambda n: (torch.randn(n),), reference=reference, axes={"n": [8, 9]}
+    )
+    result = nbpkg.sweep(kernel, implementation=lambda x: x + x, grid={"n": [8, 9]}, progress=False)
+    assert codes(result, "fail", "inconclusive") == ["reference_failed"]
+
+
+def test_gradients_of_zero_check_no_backward():
+    result = nbpkg.precision(nn.Linear(8, 8), X, loss=lambda y: 0 * y.sum())
+    assert codes(result, "fail", "inconclusive") == ["zero_gradients"]
+
+
+def test_a_recording_keeps_no_secret_of_the_batch(tmp_path):
+    class Named(nn.Linear):
+        def forward(self, x, source):
+            return super().forward(x)
+
+    model, source = Named(8, 8), "https://bob:SECRET@host/a /home/alice/a.py"
+    path = nbpkg.record(model, (X, source), tmp_path / "a.safetensors")
+    assert b"SECRET" not in path.read_bytes() and b"alice" not in path.read_bytes()
+    assert nbpkg.precision(model, (X, source), reference=path).ok
+    with pytest.raises(nbpkg.Error, match="another batch"):
+        nbpkg.precision(model, (X, source.replace("alice", "carol")), reference=path)
+
+
+def test_a_negative_learning_rate_is_named():
+    model = nn.Linear(8, 8)
+    for steps, expected in [(5, []), (20, ["bad_learning_rate"])]:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 5)
+        assert codes(nbpkg.audit(model, optimizer, scheduler, steps=steps), "warning") == expected
+
+
 def test_compiled_code_is_not_passed_on_its_eager_form():
     model = torch.compile(nn.Linear(8, 8), backend="eager")
     for result in (nbpkg.precision(model, X), nbpkg.sweep_model(model, X, progress=False)):

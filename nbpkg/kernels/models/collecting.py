@@ -27,6 +27,7 @@ ATTENTION = "aten.scaled_dot_product_attention.default"
 # These are judged given the mask that they draw. Each takes its input, and then the rate.
 DROPOUTS = ("aten.native_dropout.default", "npu._npu_dropout.default", "npu._dropout_with_byte_mask.default")
 UNSEEN = "code outside torch's operators"
+_UNSEEN_WORK = Skip("an operator reads values that no operator wrote")
 _COPIES = ("copy", "_to_copy", "clone")
 _PLAIN = (
     bool,
@@ -73,6 +74,7 @@ class Collector(Meter, OperatorMode):
         )
         self._forward_operators: set[Any] = set()  # a checkpoint runs these in backward too
         self._derivatives: set[Any] = set()  # Functions that a device registered for torch's operators
+        self._in_function = False
         self._written = weakref.WeakSet[torch.UntypedStorage]()
         self._blank = weakref.WeakSet[torch.UntypedStorage]()
 
@@ -89,6 +91,8 @@ class Collector(Meter, OperatorMode):
             self,
         ):
             yield
+        if self._outputs.changed_outside():
+            self._keep(UNSEEN, (), {}, _UNSEEN_WORK)
 
     def _module(self, path: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._modules.inside(path):
@@ -102,6 +106,10 @@ class Collector(Meter, OperatorMode):
         if is_higher_order(func):
             self._keep(func.name(), (), {}, Skip("it is made of other code, which is not followed"))
             return func(*args, **kwargs)
+        if func is torch.ops.aten.lift_fresh.default and self._outputs.exported and not self._in_function:
+            self._blank.update(
+                storages_in(args[0]) if args[0].numel() > 1 else ()
+            )  # it may be those, come back
         if is_view(func) or func.namespace in _BOOKKEEPING:
             return func(*args, **kwargs)
         name, written = name_of(func, args, kwargs), written_by(func, args, kwargs)
@@ -230,12 +238,16 @@ class Collector(Meter, OperatorMode):
             forward.call.function = function.apply
         call = forward.call
         before = {identity: each.count for identity, each in self.calls.items() if _cannot_be_repeated(each)}
+        exported, outside = self._outputs.exported, self._in_function
+        self._outputs.exported, self._in_function = [], True  # its own row covers what leaves torch inside it
         try:
             result = apply(*args, **kwargs)
         except Exception as error:
             if error is not self.error:
                 self.raised_in, self.error = call, error
             raise
+        finally:
+            self._outputs.exported, self._in_function = exported, outside
         inner = (each for key, each in self.calls.items() if each.count > before.get(key, 0))
         why_not = next(filter(None, map(_cannot_be_repeated, inner)), "")
         made = set(storages_in(result)) - set(storages_in((args, kwargs)))
@@ -253,7 +265,7 @@ class Collector(Meter, OperatorMode):
         for storage in storages_in([each for each in operands if each.numel() and is_inexact(each)]):
             if storage in self._blank and storage not in self._written:
                 self._written.add(storage)
-                self._keep(UNSEEN, (), {}, Skip("an operator reads values that no operator wrote"))
+                self._keep(UNSEEN, (), {}, _UNSEEN_WORK)
 
 
 def _cannot_be_repeated(call: Call) -> str:

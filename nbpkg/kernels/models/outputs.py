@@ -12,7 +12,13 @@ from nbpkg.kernels.checking.operations import tensors_in
 from nbpkg.kernels.models.call import Call
 from nbpkg.runtime import private
 
-_READS_WITHOUT_AN_OPERATOR = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr)
+_READS_WITHOUT_AN_OPERATOR = (
+    Tensor.tolist,
+    Tensor.numpy,
+    Tensor.__array__,
+    Tensor.__dlpack__,
+    Tensor.data_ptr,
+)
 
 
 class OutputTracker(TorchFunctionMode):
@@ -25,14 +31,27 @@ class OutputTracker(TorchFunctionMode):
             None  # the torch function that the model called
         )
 
+        # The floating tensors that left torch, as for NumPy, each with its version and its values at the time.
+        self.exported: list[tuple[Tensor, int, Tensor]] = []
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READS_WITHOUT_AN_OPERATOR:
             self.note_read(args)
+            if func is not Tensor.data_ptr and args[0].is_floating_point() and args[0].numel() > 1:
+                with private.without_modes():
+                    self.exported.append((args[0], args[0]._version, args[0].detach().clone()))
         self.running = func, args, kwargs or {}
         try:
             return func(*args, **(kwargs or {}))
         finally:
             self.running = None
+
+    def changed_outside(self) -> bool:
+        """Returns whether an exported tensor has been written to by something other than an operator."""
+        return any(
+            tensor._version == version and not torch.equal(tensor.nan_to_num(), before.nan_to_num())
+            for tensor, version, before in self.exported
+        )
 
     def note_made(self, call: Call, result: Any, arguments: Any) -> None:
         outputs = private.tree_leaves(result)

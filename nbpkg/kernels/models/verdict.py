@@ -51,6 +51,10 @@ def verdict(table: pd.DataFrame, codes: pd.DataFrame, meta: SweepMeta, findings:
         how = "gives a wrong result" if first.status == "fail" else "raises an error"
         place = f"{first.direction} of {first.module}"
         headline = f"{short(first.operator)} is the first operator that {how} on {device} ({place})."
+    elif status == "pass" and table.npu.isin(["native", "decomposed"]).all():
+        headline = (
+            f"The operators of {model} are right on {device}, and by torch_npu's list an NPU has them all."
+        )
     elif status == "pass":
         passes = plural(int((table.status == "pass").sum()), "distinct call")
         headline = f"The operators of {model} are right on {device} ({passes} checked)."
@@ -160,5 +164,4 @@ def _on_an_npu(table: pd.DataFrame, about: AboutAModel) -> Iterator[Finding]:
         yield Finding(
             "placement_unknown", "note", f"It is unknown where an NPU would run {_listed(unknown)}."
         )
-    text = f"The `npu` column was read from {about['torch_npu']}, and not run."
-    yield Finding("wheel", "note", text if len(fallbacks) else f"{text} It shows no other CPU fallback.")
+    yield Finding("wheel", "note", f"The `npu` column was read from {about['torch_npu']}, and not run.")

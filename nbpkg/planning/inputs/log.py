@@ -43,7 +43,13 @@ _TIME = re.compile(
     + rb"(?:[^\n]{0,400}? global batch size: +(\d{1,12}) )?"
     + rb"(?:[^\n]{0,1000}? number of skipped iterations: +(\d{1,12}) )?"
 )
-_OUT_OF_MEMORY = (b"NPU out of memory", b"CUDA out of memory", b"CUDA error: out of memory")
+_OUT_OF_MEMORY = (
+    b"NPU out of memory",
+    b"CUDA out of memory",
+    b"CUDA error: out of memory",
+    b"EL0004",
+    b"CUBLAS_STATUS_ALLOC_FAILED",
+)
 
 
 class Log(TypedDict):

@@ -138,7 +138,15 @@ def test_a_step_that_overflowed_says_nothing_of_what_is_held(read):
     assert (found["held_bytes"], found["first_step_peak_bytes"], found["step_ms"]) == (None, 2 * MIB, None)
 
 
-@pytest.mark.parametrize("error", [OUT_OF_MEMORY, "torch.OutOfMemoryError: CUDA out of memory. Tried to"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        OUT_OF_MEMORY,
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to",
+        "EL0004: Failed to allocate memory.",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED",
+    ],
+)
 def test_running_out_of_memory(read, error):
     assert read(RUN + error) == EXPECTED | {"out_of_memory": True}
     found = read(RUN + DUMP + error)
