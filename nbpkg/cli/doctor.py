@@ -41,7 +41,7 @@ for package in sys.argv[1:]:
 """
 _TRIAL = """
 import sys, nbpkg, torch
-device = nbpkg.choose_device(sys.argv[1] or None)
+device = str(nbpkg.choose_device(sys.argv[1] or None))  # the doctor says itself why this is no NPU
 layers = (torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()) for _ in range(2))
 print(nbpkg.profile(torch.nn.Sequential(*layers), {"input": torch.randn(8, 64)}, device=device, repeats=3), flush=True)
 grid = {"C": [3, 16], "dtype": ["float32", "float16"], "direction": ["forward", "backward"]}

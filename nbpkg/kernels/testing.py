@@ -104,7 +104,7 @@ def sweep_tests(
         if (verdict := verdict_on(case, chosen or cases)).status != "pass":
             pytest.fail(str(verdict), pytrace=False)
         if row.status in UNJUDGED:
-            pytest.skip(f"{row.status} on {asked.checker.device}: {row.message}")
+            pytest.skip(f"{row.status}: {row.message} (on {asked.checker.device})")
 
     return pytest.mark.parametrize("case", cases, ids=_ids(cases))(test)
 

@@ -36,7 +36,10 @@ def test_a_wheel_lays_down_notebooks_that_run(tmp_path):
     ]
     assert sorted(os.listdir(tmp_path / "work/data")) == sorted(os.listdir(ROOT / "data"))  # noqa: PTH208
     run(python.with_name("nbpkg"), "report", "work/notebooks/05_find_precision_fault.ipynb", "-o", "a.html")
-    assert "first to go wrong" in (page := (tmp_path / "a.html").read_text()) and str(tmp_path) not in page
+    assert (
+        "is the first module that" in (page := (tmp_path / "a.html").read_text())
+        and str(tmp_path) not in page
+    )
 
 
 def test_init_loses_no_work(tmp_path, capsys):

@@ -39,15 +39,16 @@ def test_each_case_is_a_test_that_runs_only_if_it_is_chosen(tmp_path):
     )
     assert {path.name for path in tmp_path.glob("ran-*")} == {"ran-32", "ran-33", "ran-34", "ran-35"}
     found = {
-        case.get("name"): [(each.tag, each.get("message")) for each in case]
+        case.get("name"): [(each.tag, each.get("message")) for each in case if each.tag != "properties"]
         for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")
     }
     assert found.pop("test_double[n:32]") == []
+    assert '<property name="device" value="cpu"' in (tmp_path / "out.xml").read_text()
     for n, tag, text in [
         (33, "failure", "the output"),
         (34, "skipped", "unsupported: too wide"),
         (35, "failure", "ValueError: broke"),
-        (36, "skipped", "inconclusive: The reference fails"),
+        (36, "failure", "The reference fails"),
     ]:
         ((outcome, message),) = found[f"test_double[n:{n}]"]
         assert outcome == tag and text in message

@@ -116,6 +116,6 @@ def test_both_ends_from_the_command_line(tmp_path, capsys):
     )
     assert main(["record", model, "-o", path, "--modules", "1", "5"]) == 0
     assert main(["precision", model, "--reference", path, "--dtype", "bfloat16", "-o", out]) == 0
-    assert "only 1, 5 was compared" in capsys.readouterr().out and not wrong(nbpkg.load(out))
-    with pytest.raises(nbpkg.Error, match="already uses"):
-        main(["precision", model, "--reference", path, "-o", path])
+    assert "the checked part (1, 5)" in capsys.readouterr().out and not wrong(nbpkg.load(out))
+    assert main(["precision", model, "--reference", path, "-o", path]) == 1
+    assert "one of the inputs" in capsys.readouterr().err
