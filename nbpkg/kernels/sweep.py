@@ -189,8 +189,5 @@ def _rows_to_keep(earlier: Sweep, meta: SweepMeta, cases: list[Case]) -> dict[in
 
 
 def _settings(meta: SweepMeta) -> Mapping[str, object]:
-    return {
-        "reduced_precision": [],
-        **redact(meta),
-        "device": meta["device"].partition(":")[0],
-    }  # any card of the kind will do
+    kind = meta["device"].partition(":")[0]  # any card of the kind will do
+    return {"reduced_precision": [], **redact(meta), "device": kind}

@@ -7,6 +7,7 @@ import pandas as pd
 from nbpkg.optimizer import views
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
+from nbpkg.results.codes import having
 from nbpkg.results.origin import Provenance
 from nbpkg.results.verdict import Finding, Level, Verdict, listed
 
@@ -138,7 +139,7 @@ class Audit(Result):
     def _judge(self, findings: list[Finding]) -> Verdict:
         codes, table, faulty = self._tables["codes"], self.table, set()
         for name, (level, text, advice) in FINDINGS.items():
-            if len(rows := table[table.index.isin(codes.row[codes.code == _code(name)])]):
+            if len(rows := table[having(table, codes, _code(name))]):
                 findings.append(Finding(_code(name), level, f"{text}: {listed(rows.parameter)}.", advice))
                 faulty |= set(rows.index if level == "fail" else ())
         if len(bad := self.schedule[~(self.schedule.lr >= 0)]):

@@ -17,6 +17,7 @@ from nbpkg.planning.records import Evaluation, FullMeta, StageMemory
 from nbpkg.planning.strategy import Strategy
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
+from nbpkg.results.codes import having
 from nbpkg.results.verdict import Finding, Verdict
 from nbpkg.runtime.files import PathLike, as_path
 
@@ -160,7 +161,7 @@ class Plan(Result):
         """The table, with no gaps in what describes a strategy, and with whether each one `starts`."""
         table = self.table if "searched" in self.meta else _completed(self.table, self.meta)
         codes = self._tables["codes"]
-        return table.assign(starts=~table.index.isin(codes.row[codes.code == "cannot_start"]))
+        return table.assign(starts=~having(table, codes, "cannot_start"))
 
     @property
     def stages(self) -> pd.DataFrame:

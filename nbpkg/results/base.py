@@ -49,16 +49,12 @@ class Result(ABC):
     _kind: ClassVar[str]  # its name in a saved file
     _columns: ClassVar[dict[str, dict[str, str]]]  # of each table, with their types, besides a grid's axes
     _compared: ClassVar[tuple[str, ...]]  # the columns that `compare` sets side by side
-    _headline_is_measured: ClassVar[bool] = (
-        False  # whether its words, and not just its figures, differ between runs
-    )
+    _headline_is_measured: ClassVar[bool] = False  # whether its words too differ between runs
     meta: Origin
 
     def __init__(self, tables: dict[str, pd.DataFrame], meta: Mapping[str, Any]) -> None:
-        self._tables, self.meta = (
-            {"findings": typed_table([], [], FINDING_COLUMNS), **tables},
-            cast(Origin, meta),
-        )
+        self._tables = {"findings": typed_table([], [], FINDING_COLUMNS), **tables}
+        self.meta = cast(Origin, meta)
 
     @classmethod
     def _open(cls: type[Kind], path: PathLike, saved: store.Saved | None = None) -> Kind:
