@@ -26,7 +26,7 @@ class SweepMeta(Provenance, _OfAModel):
     """What a sweep checked, and how."""
 
     kernel: str
-    implementation: str  # the name of the back end or of the function
+    implementation: str  # the name of the backend or of the function
     backend: str | None  # None for a function
     code: str  # a digest of the implementation, the reference and the maker of inputs
     record: str  # a digest of what the Kernel states about a case; older files have none

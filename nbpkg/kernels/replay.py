@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from html import escape
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import pandas as pd
 import torch
@@ -14,15 +14,13 @@ from nbpkg.errors import Error
 from nbpkg.kernels.cases import Case, axes_of, cases_of, identity, is_size
 from nbpkg.kernels.checking.row import Row, WrongElement
 from nbpkg.kernels.columns import Status
+from nbpkg.kernels.meta import SweepMeta
 from nbpkg.kernels.record import Function, Kernel
 from nbpkg.kernels.request import BUILT_IN, SweepRequest
 from nbpkg.results import display
 from nbpkg.results.grid import cell
 from nbpkg.results.sharing import redact_label
 from nbpkg.results.verdict import Finding, Level, Verdict
-
-if TYPE_CHECKING:
-    from nbpkg.kernels.result import SweepMeta
 
 _MAX_TRIES, _MAX_SECONDS = 300, 20
 _OUTCOMES: dict[str, tuple[str, Level, str]] = {
@@ -70,15 +68,8 @@ class Replay:
             smallest = escape(spelled(self.smallest))
             parts.append(display.paragraph(f"The smallest failing case found: {smallest}."))
         headline, level, advice = _OUTCOMES[self.status]
-        findings = (
-            [
-                Finding(
-                    self.status, level, f"{self.message[:1].upper()}{self.message[1:].rstrip('.')}.", advice
-                )
-            ]
-            if self.message
-            else []
-        )
+        text = f"{self.message[:1].upper()}{self.message[1:].rstrip('.')}."
+        findings = [Finding(self.status, level, text, advice)] if self.message else []
         return display.card(Verdict(headline, findings), parts)
 
 
@@ -87,7 +78,7 @@ def spelled(case: Case) -> str:
 
 
 def request_from(
-    meta: "SweepMeta",
+    meta: SweepMeta,
     kernel: Kernel | None,
     implementation: str | Function | None,
     device: str | torch.device,

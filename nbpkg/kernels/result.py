@@ -12,11 +12,11 @@ from nbpkg.errors import Error
 from nbpkg.kernels import changes, heat, journal, views
 from nbpkg.kernels import verdict as of_a_kernel
 from nbpkg.kernels.columns import CALL_COLUMNS, CODES, COLUMNS, MEASURES, measure_columns
-from nbpkg.kernels.meta import SweepMeta as SweepMeta
+from nbpkg.kernels.meta import SweepMeta
 from nbpkg.kernels.models import verdict as of_a_model
 from nbpkg.results import display, store
 from nbpkg.results.base import Result, typed_table
-from nbpkg.results.codes import codes_table
+from nbpkg.results.codes import CODE_COLUMNS, codes_table
 from nbpkg.results.migrations import codes_in
 from nbpkg.results.verdict import Finding, Verdict
 from nbpkg.runtime.files import PathLike
@@ -38,7 +38,7 @@ class Sweep(Result):
     _kind = "sweep"
     _columns: ClassVar = {
         "table": COLUMNS | dict.fromkeys(MEASURES, "float64"),
-        "codes": {"row": "int64", "code": "str"},
+        "codes": CODE_COLUMNS,
     }
     _compared = ("status", "max_abs_err", "time_ms")
     _request: "SweepRequest | None" = None  # None once it has been saved and loaded

@@ -11,11 +11,11 @@ from torch import nn
 from nbpkg.errors import Error
 from nbpkg.numerics.dtypes import coarsest, dtypes_of
 from nbpkg.numerics.fingerprints import fingerprints
+from nbpkg.numerics.meta import Recorded
 from nbpkg.numerics.parts import blaming, lies_in, read_part, refuse_split_layers
 from nbpkg.numerics.recording import Recording, Trial
 from nbpkg.numerics.recording import record as record_step
 from nbpkg.numerics.repeating import repeat
-from nbpkg.numerics.result import Recorded
 from nbpkg.numerics.saved import Saved, on_shelf, write
 from nbpkg.numerics.shelf import Shelf, TooLarge
 from nbpkg.numerics.taps import OUTSIDE

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, TypedDict
 import pandas as pd
 
 from nbpkg.numerics.meta import PrecisionMeta
-from nbpkg.numerics.meta import Recorded as Recorded
 from nbpkg.numerics.verdict import verdict, worded
 from nbpkg.results import display, plots
 from nbpkg.results.base import Result, typed_table

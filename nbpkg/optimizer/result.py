@@ -7,7 +7,7 @@ import pandas as pd
 from nbpkg.optimizer import views
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
-from nbpkg.results.codes import having
+from nbpkg.results.codes import CODE_COLUMNS, codes_table, having
 from nbpkg.results.origin import Provenance
 from nbpkg.results.verdict import Finding, Level, Verdict, listed
 
@@ -58,7 +58,7 @@ COLUMNS = {
         "size": "Int64",
     },
     "schedule": {"layer": "str", "depth": "Int64", "step": "Int64", "lr": "float64"},
-    "codes": {"row": "int64", "code": "str"},
+    "codes": CODE_COLUMNS,
 }
 
 
@@ -114,9 +114,10 @@ class Audit(Result):
     @classmethod
     def _from_rows(cls, rows: list[dict[str, Any]], rates: list[LayerRate], meta: AuditMeta) -> "Audit":
         schedule = typed_table(rates, [], COLUMNS["schedule"]).drop_duplicates(ignore_index=True)
-        codes = [{"row": row, "code": _code(name)} for row, each in enumerate(rows) for name in each["found"]]
-        tables = {"table": typed_table(rows, [], COLUMNS["table"]), "schedule": schedule}
-        return cls(tables | {"codes": typed_table(codes, [], COLUMNS["codes"])}, meta)
+        codes = codes_table(map(_code, row["found"]) for row in rows)
+        return cls(
+            {"table": typed_table(rows, [], COLUMNS["table"]), "schedule": schedule, "codes": codes}, meta
+        )
 
     @property
     def schedule(self) -> pd.DataFrame:

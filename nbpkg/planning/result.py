@@ -17,7 +17,7 @@ from nbpkg.planning.records import Evaluation, FullMeta, StageMemory
 from nbpkg.planning.strategy import Strategy
 from nbpkg.results import display
 from nbpkg.results.base import Result, typed_table
-from nbpkg.results.codes import having
+from nbpkg.results.codes import CODE_COLUMNS, codes_table, having
 from nbpkg.results.verdict import Finding, Verdict
 from nbpkg.runtime.files import PathLike, as_path
 
@@ -68,7 +68,7 @@ COLUMNS = {
         "forward_ms": "float64",
         "backward_ms": "float64",
     },
-    "codes": {"row": "int64", "code": "str"},  # "cannot_start", or a flag that the row drops, with its dashes
+    "codes": CODE_COLUMNS,  # "cannot_start", or a flag that the row drops, with its dashes
 }
 _MEMORY_FIGURES = ("held_bytes", "first_step_peak_bytes", "peak_bytes")
 
@@ -142,13 +142,11 @@ class Plan(Result):
             for number, each in enumerate(ranked)
             for stage, memory in enumerate(each.memory)
         ]
-        codes = [
-            {"row": number, "code": code}
-            for number, each in enumerate(ranked)
-            for code in ["cannot_start"] * bool(each.broken) + [f"--{flag}" for flag in each.dropped]
-        ]
+        codes = (
+            ["cannot_start"] * bool(each.broken) + [f"--{flag}" for flag in each.dropped] for each in ranked
+        )
         tables = {
-            "codes": typed_table(codes, [], COLUMNS["codes"]),
+            "codes": codes_table(codes),
             "table": typed_table(rows, [], COLUMNS["table"]),
             "stages": pd.DataFrame(stages, columns=list(COLUMNS["stages"])).astype(COLUMNS["stages"]),
         }
@@ -237,15 +235,12 @@ class Plan(Result):
         replace is kept beside the copy, as `NAME.bak`.
         """
         original = self._original(script, env, args)
-        self._check_script_target(path, overwrite, original)
+        check_script_target(path, original, inputs=self._inputs, overwrite=overwrite)
         found = self.diff(row, script=script, env=env, args=args)
         backup = write_copy(path, found.copy, like=original.path)
         for note in [*found.notes, *([f"The old file is kept as {backup.name}."] if backup else [])]:
             warnings.warn(f"{as_path(path).name}: {note}", stacklevel=2)
         return as_path(path)
-
-    def _check_script_target(self, path: PathLike, overwrite: bool, script: Script | None = None) -> None:
-        check_script_target(path, script or self._original(), inputs=self._inputs, overwrite=overwrite)
 
     def _original(
         self, script: PathLike | None = None, env: Environment | None = None, args: Arguments | None = None

@@ -79,9 +79,6 @@ class Profile(Result):
         joined._add_findings(each for part in parts for each in part._kept_findings())
         return joined
 
-    def _kept_findings(self) -> list[Finding]:
-        return [Finding(**row) for row in self._tables["findings"].to_dict("records")]
-
     def _add_collectives(self, rows: list[CollectiveRow]) -> None:
         self._tables["collectives"] = typed_table(rows, [], COLLECTIVES)
 

@@ -97,7 +97,7 @@ class Result(ABC):
     @property
     def verdict(self) -> Verdict:
         """The answer: its `status`, a `headline` and the `findings`."""
-        findings = [Finding(**row) for row in self._tables["findings"].to_dict("records")]
+        findings = self._kept_findings()
         if self.meta.get("npu_unusable"):
             findings.append(NPU_UNUSABLE)
         return self._judge(findings)
@@ -111,6 +111,9 @@ class Result(ABC):
         """Raises an AssertionError with the verdict, unless that is a pass."""
         if not self.ok:
             raise NotOk(repr(self))
+
+    def _kept_findings(self) -> list[Finding]:
+        return [Finding(**row) for row in self._tables["findings"].to_dict("records")]
 
     def _add_findings(self, findings: Iterable[Finding]) -> None:
         """Keeps what only the run itself could know, such as what it left out, with the result."""

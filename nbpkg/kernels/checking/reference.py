@@ -50,9 +50,7 @@ class Expected(NamedTuple):
     spread: Tensor | None = None  # None if the bound says all
     slope: float = 0.0
     is_reduced: bool = False  # whether that allows for TF32 or its like
-    has_perturbed_inputs: bool = (
-        False  # whether it was measured in float64, as the reference cannot be followed
-    )
+    has_perturbed_inputs: bool = False  # whether it was measured on the reference in float64
     second_look: "Callable[[], Expected] | None" = None  # returns the same, measured on more runs
 
 

@@ -43,6 +43,11 @@ class Sample:
     gradients: list[Tensor]  # in a backward case, one for each inexact output
 
 
+def seed_for(seed: int, case: str) -> None:
+    """Seeds the CPU's generators from a sweep's seed and the name of one case."""
+    seed_everything(int(digest([seed, case])[:15], 16), CPU)
+
+
 def make_sample(kernel: Kernel, case: Case, seed: int, device: torch.device) -> Sample:
     """Returns a case's inputs, which depend on the seed and the case alone. Refuses a case that cannot fit."""
     shapes = None
@@ -53,7 +58,7 @@ def make_sample(kernel: Kernel, case: Case, seed: int, device: torch.device) -> 
         shapes = _try_reference(kernel, blank)
     _check_room(kernel, case, device, tensors, shapes[0] if shapes else [])
 
-    seed_everything(int(digest([seed, identity(case)])[:15], 16), CPU)
+    seed_for(seed, identity(case))
     try:
         arguments = make_arguments(kernel, case)
     except Exception as error:

@@ -37,9 +37,8 @@ class Call:
     direction: str  # the pass of the step that it belongs to
     arguments: Arguments
     outputs: list[Tensor | None] | None = None  # with no data. None if the call raised
-    used: set[int] = field(
-        default_factory=lambda: {0}
-    )  # the outputs to judge; the rest are kept for backward
+    # The outputs to judge. The rest are kept for backward.
+    used: set[int] = field(default_factory=lambda: {0})
     function: Callable[..., Any] | None = None  # an autograd Function's `apply`
     differentiated: tuple[int, ...] = ()  # if any, it stands for its own backward, to these of its tensors
     inner: dict[Identity, "Call"] = field(default_factory=dict)  # that backward's calls which have no row
@@ -74,6 +73,11 @@ class Call:
     @property
     def is_torchs(self) -> bool:
         return self.operator.startswith("aten.")
+
+    @property
+    def aten_name(self) -> str:
+        """Such as "mm" for "aten.mm.default", and empty for what is not one of torch's operators."""
+        return self.operator.split(".")[1] if self.is_torchs else ""
 
     @property
     def dtype(self) -> torch.dtype:

@@ -107,9 +107,8 @@ class Collector(Meter, OperatorMode):
             self._keep(func.name(), (), {}, Skip("it is made of other code, which is not followed"))
             return func(*args, **kwargs)
         if func is torch.ops.aten.lift_fresh.default and self._outputs.exported and not self._in_function:
-            self._blank.update(
-                storages_in(args[0]) if args[0].numel() > 1 else ()
-            )  # it may be those, come back
+            # These values may have been computed outside torch, from those that left it.
+            self._blank.update(storages_in(args[0]) if args[0].numel() > 1 else ())
         if is_view(func) or func.namespace in _BOOKKEEPING:
             return func(*args, **kwargs)
         name, written = name_of(func, args, kwargs), written_by(func, args, kwargs)

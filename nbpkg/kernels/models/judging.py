@@ -17,10 +17,9 @@ from nbpkg.kernels.checking.check import Checker
 from nbpkg.kernels.checking.drawing import draw, laid_out_like
 from nbpkg.kernels.checking.operations import mapped
 from nbpkg.kernels.checking.row import Row
-from nbpkg.kernels.checking.sample import Sample
+from nbpkg.kernels.checking.sample import Sample, seed_for
 from nbpkg.kernels.columns import Code
 from nbpkg.kernels.export import importable_name
-from nbpkg.kernels.golden.keys import digest
 from nbpkg.kernels.models.call import Call, Skip, is_all_zeros
 from nbpkg.kernels.models.collecting import ATTENTION, DROPOUTS
 from nbpkg.kernels.models.references import BUILT_IN, plain_attention
@@ -68,7 +67,7 @@ class CallChecker(Checker):
         call = self.call
         assert call
         # With the plain seed, a gradient could equal an input that the user drew, and cancel in a norm's backward.
-        seed_everything(int(digest([self.seed, call.operator])[:15], 16), CPU)
+        seed_for(self.seed, call.operator)
         tensors = [laid_out_like(self._values_of(each), each, CPU) for each in call.arguments.tensors]
         arguments = Arguments(_on(self.device, call.arguments.holding(tensors).values))
         outputs = _only(self.used_outputs or [], lambda: call.outputs)
@@ -152,16 +151,15 @@ class Calls:
 
     def _reference(self, call: Call, own: Function, tested: Function) -> Function:
         """Returns the operator itself on the CPU, unless its backward depends on what the device drew or chose."""
-        name = call.operator.split(".")[1] if call.is_torchs else ""
+        name = call.aten_name
         if call.operator == ATTENTION:
             return plain_attention
         if call.operator in DROPOUTS:
             x, rate, *rest = call.arguments.values.values()
             ones = laid_out_like(torch.ones(x.shape, dtype=x.dtype), x, self.device)
             kept = tested(ones, rate, *rest)[0].cpu() != 0
-            if (
-                abs(float(kept.sum()) - (1 - rate) * kept.numel()) > 4 * kept.numel() ** 0.5
-            ):  # 8 sigma or more
+            expected, eight_sigma = (1 - rate) * kept.numel(), 4 * kept.numel() ** 0.5
+            if abs(float(kept.sum()) - expected) > eight_sigma:  # no such mask is drawn by chance
                 kept = torch.rand(x.shape) > rate
             return lambda x, *_: x * kept / (1 - rate or 1)
         if name in POOLS and call.differentiated and call.keeps_outputs:
@@ -216,18 +214,23 @@ def _skipped(skip: Skip) -> Row:
 def _row_of(checker: CallChecker, call: Call) -> Row:
     row = checker.check(call.case)
     if row.status == "fail" and checker.accumulate != "input" and _may_sum_in_halves(call):
-        is_a_norm = call.differentiated and "norm" in call.operator
-        short = replace(checker, shortens_sums=True).check(call.case).status if is_a_norm else None
-        lenient = replace(checker, accumulate="input").check(call.case)
-        if short != "fail" and lenient.status in ("pass", "inconclusive"):
-            row = _with(Code.HALF_SUMS, "only as exact as a sum in half precision", lenient)
-            if short == "pass":
-                row.codes = [code for code in row.codes if code != Code.LARGE_ERROR]
-    return (
-        _with(checker.random_values, _RANDOM_VALUES[checker.random_values], row)
-        if checker.random_values
-        else row
-    )
+        row = _allowing_half_sums(checker, call) or row
+    code = checker.random_values
+    return _with(code, _RANDOM_VALUES[code], row) if code else row
+
+
+def _allowing_half_sums(checker: CallChecker, call: Call) -> Row | None:
+    """Returns the row of a failed call if sums in half precision could explain its error."""
+    is_a_norm = call.differentiated and "norm" in call.operator
+    short = replace(checker, shortens_sums=True).check(call.case).status if is_a_norm else None
+    if short == "fail":
+        return None
+    row = replace(checker, accumulate="input").check(call.case)
+    if row.status not in ("pass", "inconclusive"):
+        return None
+    if short == "pass":
+        row.codes = [code for code in row.codes if code != Code.LARGE_ERROR]
+    return _with(Code.HALF_SUMS, "only as exact as a sum in half precision", row)
 
 
 def _with(code: str, remark: str, row: Row) -> Row:
@@ -240,9 +243,7 @@ def reference_for(operator: str, references: Mapping[str, Function]) -> Function
 
 
 def _may_sum_in_halves(call: Call) -> bool:
-    names = [
-        each.operator.split(".")[1].rstrip("_") for each in call.inner.values() or [call] if each.is_torchs
-    ]
+    names = [each.aten_name.rstrip("_") for each in call.inner.values() or [call]]
     return call.dtype.itemsize < 4 and any(map(_SUMS_IN_HALVES.fullmatch, names))
 
 
@@ -291,7 +292,7 @@ def _overwritten(call: Call) -> list[int | str]:
 
 
 def _ties(call: Call) -> dict[int, Function]:
-    name = call.operator.split(".")[1] if call.is_torchs else ""
+    name = call.aten_name
     if name in POOLS and 1 in call.judged_outputs:
         return {1: lambda indices, x, *_, **__: pooled(x, indices, POOLS[name])}
     if name not in _CHOOSERS or len(call.outputs or ()) <= _CHOOSERS[name] or call.named().get("stable"):

@@ -13,6 +13,7 @@ from nbpkg.kernels.checking.isolation import Worker
 from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.columns import CALL_AXES
 from nbpkg.kernels.journal import Cells
+from nbpkg.kernels.meta import SweepMeta
 from nbpkg.kernels.models.call import Call, Identity, Skip
 from nbpkg.kernels.models.collecting import Collector
 from nbpkg.kernels.models.composites import counting_parts
@@ -20,7 +21,7 @@ from nbpkg.kernels.models.judging import Calls, reference_for
 from nbpkg.kernels.models.support import NATIVE, Support, read_support, worst_place
 from nbpkg.kernels.record import Function
 from nbpkg.kernels.request import check_settings
-from nbpkg.kernels.result import Sweep, SweepMeta
+from nbpkg.kernels.result import Sweep
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import redact
