@@ -4,12 +4,12 @@ VENV := .venv
 PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/ready)
 OLD_MEGATRON := build/megatron-core-0.12.1
-MEGATRON_TESTS := tests/extraction/cutting/test_megatron.py tests/stepping/test_megatron.py \
-	tests/stepping/test_mindspeed_patches.py tests/planning/test_models.py tests/planning/test_published.py
+MEGATRON_TESTS := tests/extraction/cutting/test_megatron.py tests/step/test_megatron.py \
+	tests/step/test_mindspeed_patches.py tests/planning/test_models.py tests/planning/test_published.py
 PYTEST := pytest -q -n 2 --dist loadgroup
 WHEELS := build/ascend-wheels
 # These are long, and owe little to torch's version.
-NOT_ON_OLD_TORCH := reporting results test_docs.py test_help.py test_notebooks.py cli/test_outputs.py \
+NOT_ON_OLD_TORCH := results test_docs.py test_help.py test_notebooks.py cli/test_outputs.py \
 	kernels/checking/test_acceptance.py kernels/ops/test_operators.py
 OLD_TORCH := build/torch-2.7.1
 ASCEND_TRITON := build/triton-ascend
@@ -44,7 +44,7 @@ notebooks: $(READY)
 
 test-torch-2.7: $(OLD_TORCH)/ready  ## The unit tests on mx_driving's torch, beside a torch_npu with no CANN
 	$(OLD_TORCH)/bin/python -m $(PYTEST) -m "not slow" tests $(addprefix --ignore=tests/,$(NOT_ON_OLD_TORCH))
-	$(OLD_TORCH)/bin/python -m pytest -q tests/stepping/test_two_ranks.py
+	$(OLD_TORCH)/bin/python -m pytest -q tests/step/test_two_ranks.py
 
 test-mindspeed: $(READY)  ## The real MindSpeed-LLM. MINDSPEED_LLM, MINDSPEED and MEGATRON_LM name checkouts. ARGS goes to pytest.
 	$(foreach name,MINDSPEED_LLM MINDSPEED MEGATRON_LM,$(if $($(name)),,$(error $(name) is not set. Name three checkouts: \

@@ -6,7 +6,7 @@ import pytest
 
 import nbpkg  # before torch, which cannot be imported beside a torch_npu that has no CANN
 
-pytest_plugins = ["tests.reporting.blank_plots"]
+pytest_plugins = ["tests.results.reports.blank_plots"]
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers' threads fight for the cores
     os.environ["OMP_NUM_THREADS"] = "1"

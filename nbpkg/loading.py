@@ -4,7 +4,7 @@ from nbpkg.errors import Error
 from nbpkg.kernels.journal import is_journal
 from nbpkg.kernels.result import Sweep
 from nbpkg.kernels.timing_result import Timing
-from nbpkg.numerics.result import Precision
+from nbpkg.model_check.precision.result import Precision
 from nbpkg.optimizer.result import Audit
 from nbpkg.planning.result import Plan
 from nbpkg.profiling.kernel_details import load_operators

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nbformat
 
-from nbpkg.reporting import running
+from nbpkg.results.reports import running
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 

@@ -8,7 +8,7 @@ import pytest
 from matplotlib import pyplot
 
 from tests.refresh_notebooks import NOTEBOOKS, refresh
-from tests.reporting.blank_plots import is_blank
+from tests.results.reports.blank_plots import is_blank
 from tests.results.test_store import SAMPLES
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from nbpkg.errors import Error, describe
 from nbpkg.examples.catalogue import NAMES, example
-from nbpkg.kernels.record import Kernel
+from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.request import BUILT_IN
 
 _WEIGHTS = (

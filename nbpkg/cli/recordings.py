@@ -42,7 +42,7 @@ def precision_arguments(parser: ArgumentParser) -> None:
 
 
 def record(args: Namespace) -> int:
-    from nbpkg.numerics.record import is_recording
+    from nbpkg.model_check.precision.record import is_recording
 
     check_output(args.out, is_recording, inputs=inputs_of(args), overwrite=args.force)
     path = nbpkg.record(

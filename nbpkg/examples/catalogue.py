@@ -9,7 +9,7 @@ from torch import nn
 
 from nbpkg.errors import Error, suggest
 from nbpkg.results.verdict import Finding
-from nbpkg.stepping.loan import ORIGIN_FINDINGS
+from nbpkg.step.session import ORIGIN_FINDINGS
 
 _BUILDERS = {
     "megatron-gpt": "megatron_gpt:build",

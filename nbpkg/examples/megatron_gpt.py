@@ -11,7 +11,7 @@ from torch import nn
 
 from nbpkg.errors import Error
 from nbpkg.runtime.devices import CPU, choose_device
-from nbpkg.runtime.megatron.stand_in import optimizing_on, standing_in_for_cuda
+from nbpkg.runtime.megatron.shims import cuda_shims, optimizing_on
 
 
 def build(
@@ -29,7 +29,7 @@ def build(
 ) -> tuple[Any, ...]:
     """Returns the model and a batch, and if it is `wrapped` its optimizer. `config` goes to TransformerConfig."""
     settings = {"num_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "use_cpu_initialization": True}
-    with quietly(), standing_in_for_cuda(CPU):
+    with quietly(), cuda_shims(CPU):
         start_megatron()
         try:
             chosen = TransformerConfig(**settings | config)
@@ -64,7 +64,7 @@ def build(
 def _as_in_training(model: Any) -> tuple[list[nn.Module], Any]:
     """Returns what Megatron's training script would make of the model, on the default device."""
     device, config = choose_device(), model.config
-    with quietly(), standing_in_for_cuda(device), optimizing_on(device):
+    with quietly(), cuda_shims(device), optimizing_on(device):
         from megatron.core import distributed, optimizer
         from megatron.core.transformer.module import Float16Module
 

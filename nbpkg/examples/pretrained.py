@@ -13,7 +13,7 @@ from torch import nn
 from nbpkg.errors import Error, describe
 from nbpkg.examples.families import Example, gpt2, transformers
 from nbpkg.results.verdict import Finding, listed
-from nbpkg.stepping.loan import ORIGIN_FINDINGS
+from nbpkg.step.session import ORIGIN_FINDINGS
 
 Batches = Callable[..., dict[str, Any]]
 RANDOM_WEIGHTS = Finding(

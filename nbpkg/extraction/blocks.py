@@ -11,10 +11,10 @@ from torch import nn
 from nbpkg.errors import Error, suggest
 from nbpkg.results import display
 from nbpkg.results.verdict import Finding, Verdict
-from nbpkg.stepping.batch import Batch
-from nbpkg.stepping.loan import running_on
-from nbpkg.stepping.step import Mark, Step
-from nbpkg.stepping.tensors import device_of
+from nbpkg.step.batch import Batch
+from nbpkg.step.session import running_on
+from nbpkg.step.step import Mark, Step
+from nbpkg.step.tensors import device_of
 
 OTHER = "other"  # the row for whatever no block owns
 

@@ -15,12 +15,12 @@ from nbpkg.extraction.cutting.adapted import AdaptedBlocks
 from nbpkg.extraction.discovery.discovered import DiscoveredBlocks
 from nbpkg.extraction.proof import prove
 from nbpkg.runtime.meters import Meter
-from nbpkg.stepping.autocast import active_autocast
-from nbpkg.stepping.batch import Inputs, read_batch
-from nbpkg.stepping.loan import borrowed
-from nbpkg.stepping.loss import Loss
-from nbpkg.stepping.step import Step
-from nbpkg.stepping.wrappers import as_module, nesting
+from nbpkg.step.autocast import active_autocast
+from nbpkg.step.batch import Inputs, read_batch
+from nbpkg.step.loss import Loss
+from nbpkg.step.session import open_session
+from nbpkg.step.step import Step
+from nbpkg.step.wrappers import as_module, nesting
 
 
 def extract(
@@ -53,8 +53,8 @@ def extract(
     """
     module = as_module(model)
     batch = read_batch(inputs, module, loss)
-    with borrowed(module, beside=[loss]) as loan:
-        return proven_blocks(Step(loan, batch, loss, active_autocast(loan.device)), adapters, Meter())
+    with open_session(module, beside=[loss]) as session:
+        return proven_blocks(Step(session, batch, loss, active_autocast(session.device)), adapters, Meter())
 
 
 def proven_blocks(step: Step, adapters: Sequence[BlockAdapter] | None, meter: Meter) -> Blocks:

@@ -15,9 +15,9 @@ from nbpkg.results.verdict import NO_BACKWARD, Finding
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import is_out_of_memory
 from nbpkg.runtime.meters import Meter, Stopwatch
-from nbpkg.stepping.loss import OWN_LOSS
-from nbpkg.stepping.step import Forward, Step
-from nbpkg.stepping.tensors import tensors_in
+from nbpkg.step.loss import OWN_LOSS
+from nbpkg.step.step import Forward, Step
+from nbpkg.step.tensors import tensors_in
 
 EXACT, ROUNDED = "bit for bit", "within rounding"
 _LOSS = "the loss"
@@ -60,7 +60,7 @@ def prove(blocks: Blocks, step: Step, meter: Meter) -> None:
     wrong = _unequal(real, chained)
     exact = not wrong
     # That takes one more step, which ranks that share a model must take together.
-    if any(ranks.gather(bool(wrong))) or ranks.has_strangers():
+    if any(ranks.gather(bool(wrong))) or ranks.has_other_ranks():
         again = _outcome(step, step.uncut, Meter())
         # Watching a call closely keeps torch from some fused paths, so the first run may be the odd one.
         exact = exact or not _unequal(again, chained)
@@ -68,11 +68,11 @@ def prove(blocks: Blocks, step: Step, meter: Meter) -> None:
     blocks.proof = EXACT if exact else ROUNDED
     if any(ranks.gather(bool(wrong))):
         # Looking for the fault runs the model again, which a rank must not do alone.
-        cause = None if ranks.has_strangers() else blocks.first_fault(step)
+        cause = None if ranks.has_other_ranks() else blocks.first_fault(step)
         if wrong:
             raise _refusal(cause or _blame(wrong, real, chained, blocks))
     _check_calls(real, chained)
-    blocks.findings = [*_about_the_loss(step, real), *step.loan.findings]
+    blocks.findings = [*_about_the_loss(step, real), *step.session.findings]
     blocks.forget()
 
 

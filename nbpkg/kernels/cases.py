@@ -7,7 +7,7 @@ from typing import Any
 from nbpkg.errors import Error, suggest
 from nbpkg.kernels.checking.drawing import LAYOUTS
 from nbpkg.kernels.columns import COLUMNS
-from nbpkg.kernels.record import Kernel
+from nbpkg.kernels.kernel import Kernel
 from nbpkg.results.grid import axis_values, cell, check_apart, expand
 from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.dtypes import dtype_name

@@ -22,7 +22,7 @@ from nbpkg.kernels.checking.reference import Expected
 from nbpkg.kernels.checking.rule import MARGIN
 from nbpkg.kernels.checking.sample import Sample
 from nbpkg.kernels.checking.yardstick import FEWEST_SPREADS
-from nbpkg.kernels.record import GRADIENT, Function
+from nbpkg.kernels.kernel import GRADIENT, Function
 from nbpkg.kernels.replay import case_at, spelled
 from nbpkg.kernels.request import SweepRequest
 from nbpkg.results.provenance import provenance

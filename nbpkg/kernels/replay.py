@@ -14,8 +14,8 @@ from nbpkg.errors import Error
 from nbpkg.kernels.cases import Case, axes_of, cases_of, identity, is_size
 from nbpkg.kernels.checking.row import Row, WrongElement
 from nbpkg.kernels.columns import Status
+from nbpkg.kernels.kernel import Function, Kernel
 from nbpkg.kernels.meta import SweepMeta
-from nbpkg.kernels.record import Function, Kernel
 from nbpkg.kernels.request import BUILT_IN, SweepRequest
 from nbpkg.results import display
 from nbpkg.results.grid import cell

@@ -13,7 +13,7 @@ from nbpkg.kernels.checking.check import Checker
 from nbpkg.kernels.checking.isolation import Worker
 from nbpkg.kernels.checking.other_rules import RULES
 from nbpkg.kernels.checking.row import Row
-from nbpkg.kernels.record import Function, Kernel, default_backend
+from nbpkg.kernels.kernel import Function, Kernel, default_backend
 from nbpkg.runtime.devices import choose_device
 from nbpkg.runtime.randomness import save_random_state
 

@@ -13,7 +13,7 @@ from nbpkg.kernels import changes, heat, journal, views
 from nbpkg.kernels import verdict as of_a_kernel
 from nbpkg.kernels.columns import CALL_COLUMNS, CODES, COLUMNS, MEASURES, measure_columns
 from nbpkg.kernels.meta import SweepMeta
-from nbpkg.kernels.models import verdict as of_a_model
+from nbpkg.model_check.sweep import verdict as of_a_model
 from nbpkg.results import display, store
 from nbpkg.results.base import Result, typed_table
 from nbpkg.results.codes import CODE_COLUMNS, codes_table
@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     import torch
     from matplotlib.axes import Axes
 
-    from nbpkg.kernels.models.judging import Calls
-    from nbpkg.kernels.record import Function, Kernel
+    from nbpkg.kernels.kernel import Function, Kernel
     from nbpkg.kernels.replay import Replay
     from nbpkg.kernels.request import SweepRequest
+    from nbpkg.model_check.sweep.judging import Calls
     from nbpkg.results.explorer import Explorer
 
 

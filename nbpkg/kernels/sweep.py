@@ -11,8 +11,8 @@ from nbpkg.kernels import journal
 from nbpkg.kernels.cases import Case, Grid, axes_of, cases_of, identity
 from nbpkg.kernels.golden.keys import code_digest
 from nbpkg.kernels.journal import Cells
+from nbpkg.kernels.kernel import Function, Kernel
 from nbpkg.kernels.meta import SweepMeta
-from nbpkg.kernels.record import Function, Kernel
 from nbpkg.kernels.request import SweepRequest
 from nbpkg.kernels.result import Sweep
 from nbpkg.results import store

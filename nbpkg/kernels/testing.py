@@ -12,7 +12,7 @@ from nbpkg.kernels.cases import Case, Grid, cases_of
 from nbpkg.kernels.checking.isolation import Worker
 from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.columns import UNJUDGED, Code
-from nbpkg.kernels.record import Function, Kernel
+from nbpkg.kernels.kernel import Function, Kernel
 from nbpkg.kernels.replay import spelled
 from nbpkg.kernels.request import SweepRequest
 from nbpkg.kernels.result import Sweep

@@ -12,7 +12,7 @@ from nbpkg.errors import Error, check_count, describe
 from nbpkg.kernels.cases import Case, Grid, axes_of, cases_of
 from nbpkg.kernels.checking.check import Checker
 from nbpkg.kernels.columns import Code, Status
-from nbpkg.kernels.record import Function, Kernel
+from nbpkg.kernels.kernel import Function, Kernel
 from nbpkg.kernels.request import SweepRequest, find_kernel
 from nbpkg.kernels.sweep import name_of
 from nbpkg.kernels.timing_result import COLUMNS, SAMPLE_COLUMNS, Timing, TimingMeta

@@ -22,7 +22,7 @@ from nbpkg.results.verdict import Finding
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import CPU, choose_device
 from nbpkg.runtime.files import PathLike, as_path
-from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
+from nbpkg.runtime.megatron.shims import cuda_shims
 
 
 class SampleLayers(nn.Module):
@@ -81,7 +81,7 @@ def profile_layers(
 
 
 def _seeded_layers(workload: Workload, tp: int, sp: bool) -> SampleLayers:
-    with torch.random.fork_rng([]), standing_in_for_cuda(CPU):
+    with torch.random.fork_rng([]), cuda_shims(CPU):
         torch.default_generator.manual_seed(0)
         gpt = model.build(
             workload,

@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 
 from nbpkg.runtime import private
 from nbpkg.runtime.private import without_modes
-from nbpkg.stepping.tensors import weights_of
+from nbpkg.step.tensors import weights_of
 
 _ZEROS = {"zeros", "zeros_like", "new_zeros"}
 

@@ -18,7 +18,7 @@ from nbpkg.profiling.suspects import may_do_products
 from nbpkg.runtime import private
 from nbpkg.runtime.meters import Meter
 from nbpkg.runtime.private import DispatchKey, FakeTensor
-from nbpkg.stepping.operators import OperatorMode, is_higher_order
+from nbpkg.step.operators import OperatorMode, is_higher_order
 
 FORMULAS = formulas.FORMULAS | npu_formulas.FORMULAS
 _NO_BACKWARD = -1  # the number of autograd's current task, while it has none

@@ -14,11 +14,11 @@ from nbpkg.profiling.columns import KINDS, MomentRow, TensorRow
 from nbpkg.profiling.resident import Held
 from nbpkg.runtime.meters import Meter
 from nbpkg.runtime.private import FakeTensor
-from nbpkg.stepping.operators import OperatorMode, is_higher_order
-from nbpkg.stepping.reach import reach
-from nbpkg.stepping.sharding import fsdp_states
-from nbpkg.stepping.step import UPDATE, WHOLE, Step
-from nbpkg.stepping.tensors import is_freed, local, memory_of, storage_of
+from nbpkg.step.operators import OperatorMode, is_higher_order
+from nbpkg.step.reach import reach
+from nbpkg.step.sharding import fsdp_states
+from nbpkg.step.step import UPDATE, WHOLE, Step
+from nbpkg.step.tensors import is_freed, local, memory_of, storage_of
 
 
 @dataclass

@@ -18,7 +18,7 @@ from nbpkg.profiling.saved import SavedBytes
 from nbpkg.runtime import ranks
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.meters import Meters, Span, Stopwatch, memory_meter, peak_of
-from nbpkg.stepping.step import UPDATE, Step
+from nbpkg.step.step import UPDATE, Step
 
 Times = Mapping[Hashable, float]
 DIRECTIONS = ("forward", "backward")
@@ -43,7 +43,7 @@ def measure(step: Step, blocks: Blocks, spans: list[Span], proof_ms: Times, repe
         status="ok",
     )
 
-    updating = step.loan.optimizer is not None
+    updating = step.session.optimizer is not None
     if updating:
         _peak(step, updating)  # a first update makes the optimizer's state
         held = sum(each.size for each in resident(step, owners))
@@ -157,7 +157,7 @@ def _times(step: Step, blocks: Blocks, repeats: int | None) -> tuple[list[Times]
 
 def _wanted(deadline: float, chained: list[Times], uncut: list[float]) -> int:
     """Returns how many repeats to take, which is the same on every rank."""
-    if ranks.has_strangers():
+    if ranks.has_other_ranks():
         return _AMONG_STRANGERS
     if uncut and all(ranks.gather(_is_slow_and_steady(chained, uncut))):
         return len(uncut)

@@ -25,13 +25,13 @@ from nbpkg.runtime import devices, ranks
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.meters import Meter, Meters, Stopwatch, memory_meter
 from nbpkg.runtime.randomness import seed_everything
-from nbpkg.stepping.autocast import choose_autocast
-from nbpkg.stepping.batch import Inputs, read_batch
-from nbpkg.stepping.loan import Loan, borrowed
-from nbpkg.stepping.loss import Loss
-from nbpkg.stepping.step import WHOLE, Step
-from nbpkg.stepping.update import as_optimizer
-from nbpkg.stepping.wrappers import as_module, is_compiled, name_of
+from nbpkg.step.autocast import choose_autocast
+from nbpkg.step.batch import Inputs, read_batch
+from nbpkg.step.loss import Loss
+from nbpkg.step.session import Session, open_session
+from nbpkg.step.step import WHOLE, Step
+from nbpkg.step.update import as_optimizer
+from nbpkg.step.wrappers import as_module, is_compiled, name_of
 
 
 def profile(
@@ -138,13 +138,16 @@ class ProfileRequest:
             sources={},
         )
         try:
-            with self._borrowed() as loan, progress_bar(len(points), "profiling", "point", progress) as bar:
+            with (
+                self._borrowed() as session,
+                progress_bar(len(points), "profiling", "point", progress) as bar,
+            ):
                 dtypes = {dtype_name(parameter.dtype) for parameter in self.model.parameters()}
                 meta["dtype"], meta["ranks"] = ", ".join(sorted(dtypes)), len(ranks.gather(None))
                 for point in points:
                     place = {axis: cell(value) for axis, value in point.items()}
                     self.points[repr(place)] = point
-                    results.append((place, self._measure(point, loan, meta, findings)))
+                    results.append((place, self._measure(point, session, meta, findings)))
                     self.model.zero_grad()
                     devices.release_memory(self.device)
                     bar.update()
@@ -157,23 +160,25 @@ class ProfileRequest:
         return result
 
     def operators_at(self, point: Point) -> list[OperatorRow]:
-        with self._borrowed() as loan:
-            step = self._step(self.points.get(repr(point), point), loan)
+        with self._borrowed() as session:
+            step = self._step(self.points.get(repr(point), point), session)
             return operator_rows(step, proven_blocks(step, self.adapters, Meter()))
 
-    def _borrowed(self) -> AbstractContextManager[Loan]:
-        return borrowed(self.model, self.device, self.dtype, beside=[self.loss], optimizer=self.optimizer)
+    def _borrowed(self) -> AbstractContextManager[Session]:
+        return open_session(self.model, self.device, self.dtype, beside=[self.loss], optimizer=self.optimizer)
 
-    def _step(self, point: Point, loan: Loan) -> Step:
-        loan.rewind()
+    def _step(self, point: Point, session: Session) -> Step:
+        session.rewind()
         seed_everything(self.seed, self.device)
         batch = read_batch(self._inputs_at(point), self.model, self.loss)
-        return Step(loan, batch.placed(self.device, self.dtype), self.loss, self.autocast)
+        return Step(session, batch.placed(self.device, self.dtype), self.loss, self.autocast)
 
-    def _measure(self, point: Point, loan: Loan, meta: ProfileMeta, findings: list[Finding]) -> Measured:
+    def _measure(
+        self, point: Point, session: Session, meta: ProfileMeta, findings: list[Finding]
+    ) -> Measured:
         try:
             with ranks.failing_as_one():
-                step = self._step(point, loan)
+                step = self._step(point, session)
                 memory, clock = memory_meter(self.device), Stopwatch(self.device)
                 blocks = proven_blocks(step, self.adapters, Meters(memory, clock))
                 meta["sources"] |= {name: block.source for name, block in blocks.items()}

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from nbpkg.runtime.devices import backend
 from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.runtime.megatron.stand_in import is_megatron, scratch_space
-from nbpkg.stepping.reach import is_composite, reach
-from nbpkg.stepping.step import WHOLE, Step
-from nbpkg.stepping.tensors import AddressRanges, local, memory_of, storage_of, tensors_in
-from nbpkg.stepping.wrappers import torch_ddp
+from nbpkg.runtime.megatron.shims import is_megatron, scratch_space
+from nbpkg.step.reach import is_composite, reach
+from nbpkg.step.step import WHOLE, Step
+from nbpkg.step.tensors import AddressRanges, local, memory_of, storage_of, tensors_in
+from nbpkg.step.wrappers import torch_ddp
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Held:
 def resident(step: Step, owners: dict[str, str]) -> list[Held]:
     """Returns what is held as a step starts. `owners` has the block of each parameter, by name."""
     step.clear_gradients(by_optimizer=True)
-    aside = dict(memory_of(tensor) for tensor in step.loan.set_aside if _is_on(tensor, step.device))
+    aside = dict(memory_of(tensor) for tensor in step.session.set_aside if _is_on(tensor, step.device))
     ranges, counted, held = AddressRanges(), [], []
     for tensor, kind, name, parameter in _tensors(step):
         tensor = local(tensor)
@@ -50,7 +50,7 @@ def resident(step: Step, owners: dict[str, str]) -> list[Held]:
     held.append(Held(WHOLE, "other", "padding", sum(ranges.add(t, whole_storage=True) for t in counted)))
     for wrapper in torch_ddp(step.model):
         buckets = sum(each.nbytes for each in wrapper.parameters() if each.requires_grad)
-        if wrapper.gradient_as_bucket_view:  # the loan has buffers of its own in their place
+        if wrapper.gradient_as_bucket_view:  # the session has buffers of its own in their place
             aside[id(wrapper)] = buckets
         else:
             held.append(Held(WHOLE, "gradient", "DDP's buckets", buckets))
@@ -69,7 +69,7 @@ def _is_on(tensor: Tensor, device: torch.device) -> bool:
 def _tensors(step: Step) -> Iterator[tuple[Tensor, str, str, str]]:
     """Yields tensors with their kind, name and parameter. One that comes twice keeps its first description."""
     parameters = dict(step.model.named_parameters())
-    optimizer = reach([step.loan.optimizer])
+    optimizer = reach([step.session.optimizer])
     states = [each.state for each in optimizer.objects if isinstance(each, torch.optim.Optimizer)]
     for name, parameter in parameters.items():
         yield parameter, "weight", name, name
@@ -86,9 +86,9 @@ def _tensors(step: Step) -> Iterator[tuple[Tensor, str, str, str]]:
                     yield tensor, "optimizer state", f"{name}: {key}", name
     for tensor in step.batch.tensors().values():
         yield tensor, "other", "the batch", ""
-    for tensor in reach([root for root in step.loan.roots if root is not step.loan.optimizer]).tensors:
+    for tensor in reach([root for root in step.session.roots if root is not step.session.optimizer]).tensors:
         yield tensor, "other", "a buffer, or a weight outside the model", ""
-    for tensor in tensors_in([leaf.grad for leaf in step.loan.leaves]):
+    for tensor in tensors_in([leaf.grad for leaf in step.session.leaves]):
         yield tensor, "gradient", "outside the model", ""
     for tensor in scratch_space() if is_megatron(step.model) else []:
         yield tensor, "other", "Megatron's scratch space", ""

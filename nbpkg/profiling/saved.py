@@ -13,7 +13,7 @@ from torch.autograd import graph
 from torch.autograd.function import BackwardCFunction
 
 from nbpkg.runtime.meters import Meter
-from nbpkg.stepping.tensors import AddressRanges, memory_of, weights_of
+from nbpkg.step.tensors import AddressRanges, memory_of, weights_of
 
 
 class _Saved:

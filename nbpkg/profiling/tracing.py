@@ -17,7 +17,7 @@ from nbpkg.profiling.kernel_details import read_kernels
 from nbpkg.profiling.operators import summed
 from nbpkg.runtime.devices import npu_profiler, synchronize, torchs_own_activities
 from nbpkg.runtime.meters import Meter, quiet_profiler
-from nbpkg.stepping.step import Step
+from nbpkg.step.step import Step
 
 _MARK = "nbpkg.mark"
 

@@ -11,8 +11,8 @@ import torch
 from torch import distributed
 
 from nbpkg.errors import Error, describe
-from nbpkg.runtime.company import Company
 from nbpkg.runtime.devices import backend, choose_device
+from nbpkg.runtime.rank_group import RankGroup
 
 BACKENDS = {"npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl", "cpu": "gloo"}
 # A rank that dies closes its connections, which the others notice at once. So patience costs nothing.
@@ -21,7 +21,7 @@ _side: list[Any] = []  # a group on the hosts, which cannot get mixed up with a 
 # Freeing a gloo group waits for its threads with the GIL held, while in torch 2.7 they need the GIL to drop their
 # last tensors. So a group that has just been used stays here.
 _retired: list[Any] = []
-_company: list[Company] = []  # the ranks that share the model which is lent
+_company: list[RankGroup] = []  # the ranks that share the model which is lent
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def together(members: list[int]) -> Iterator[None]:
     if len(members) < 2 or _company:
         yield
         return
-    _company.append(Company(members))
+    _company.append(RankGroup(members))
     try:
         with failing_as_one():
             yield
@@ -92,7 +92,7 @@ def check_in() -> None:
         gather(None)
 
 
-def has_strangers() -> bool:
+def has_other_ranks() -> bool:
     """Returns whether the job has ranks that cannot be asked, though a step may communicate with them.
 
     Then nothing that can differ between ranks, such as a time, may decide how many steps are taken.
@@ -103,7 +103,7 @@ def has_strangers() -> bool:
 
 
 def is_alone() -> bool:
-    return not _company and not has_strangers()
+    return not _company and not has_other_ranks()
 
 
 def is_known_to_all(error: BaseException) -> bool:

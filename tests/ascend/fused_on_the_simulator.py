@@ -15,7 +15,7 @@ from nbpkg.planning.workload import Workload
 from nbpkg.profiling import collectives
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.megatron.gpt import start_megatron
-from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
+from nbpkg.runtime.megatron.shims import cuda_shims
 from tests.ascend import simulator
 from tests.ascend import test_operators_contract as manual
 
@@ -61,7 +61,7 @@ def operators(monkeypatch):
 def build(workload):
     start_megatron(1)
     torch.manual_seed(0)
-    with standing_in_for_cuda(CPU):
+    with cuda_shims(CPU):
         gpt = model.build(workload, workload.distinct_kinds, use_cpu_initialization=True)
     for parameter in gpt.parameters():  # large enough for attention to depend on positions
         torch.nn.init.normal_(parameter, std=0.5)
@@ -71,7 +71,7 @@ def build(workload):
 def loss_and_gradients(gpt, workload, device):
     torch.manual_seed(1)
     inputs = {name: x if x is None else x.to(device) for name, x in model.batch(workload, 2).items()}
-    with standing_in_for_cuda(device):
+    with cuda_shims(device):
         loss = gpt(**inputs).mean()
         gradients = torch.autograd.grad(loss, list(gpt.parameters()))
     return [each.cpu() for each in (loss, *gradients)]

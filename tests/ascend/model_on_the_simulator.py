@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 import nbpkg
 from tests.ascend import simulator
 from tests.ascend.simulator.registry import kernel
-from tests.kernels.models.other_forms import Applying
+from tests.model_check.sweep.other_forms import Applying
 
 npu = torch.ops.npu
 kernel("npu_mystery(Tensor self) -> Tensor")(torch.cos)

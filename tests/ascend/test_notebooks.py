@@ -6,7 +6,7 @@ import nbformat
 import pytest
 
 import nbpkg
-from nbpkg.reporting import running
+from nbpkg.results.reports import running
 from tests.ascend.test_contract import WHEELS
 from tests.ascend.test_simulated import ENVIRONMENT, ROOT, needs_simulator
 from tests.refresh_notebooks import NOTEBOOKS

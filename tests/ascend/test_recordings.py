@@ -9,8 +9,8 @@ import pytest
 from torch.utils import backend_registration
 
 import nbpkg
-from tests.numerics import recorded_models
-from tests.numerics.models import wrong
+from tests.model_check.precision import recorded_models
+from tests.model_check.precision.models import wrong
 
 
 @pytest.mark.slow

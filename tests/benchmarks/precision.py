@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 import nbpkg
-from nbpkg.numerics import check
+from nbpkg.model_check.precision import check
 
 MIB = 2**20
 

@@ -7,9 +7,9 @@ import pandas as pd
 import torch
 
 import nbpkg
-from nbpkg.stepping.loss import Objective
+from nbpkg.step.loss import Objective
 from tests.benchmarks.peers import allocator_peak, race
-from tests.stepping.training import plain_loop, training_peak_ratio
+from tests.step.training import plain_loop, training_peak_ratio
 
 MODELS = {
     "Megatron GPT": lambda: nbpkg.example("megatron-gpt"),

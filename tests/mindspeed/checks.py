@@ -9,7 +9,7 @@ from torch import distributed
 
 from nbpkg.runtime.processes import die_with_parent
 from tests.mindspeed import job
-from tests.stepping.training import assert_peak_on_all_ranks, assert_unharmed, run_checks
+from tests.step.training import assert_peak_on_all_ranks, assert_unharmed, run_checks
 
 BLOCKS = ["embedding", "transformer_block", "final_norm", "post_process"]
 

@@ -15,7 +15,7 @@ from torch import distributed
 
 import nbpkg
 from tests.mindspeed import shims
-from tests.stepping.training import Training
+from tests.step.training import Training
 
 DOCUMENT_ENDS = [[20, 45], [9, 50]]  # where the packed rows are divided
 _EARLIER_MASKS = []  # freeing one would lower the next job's count of allocated bytes

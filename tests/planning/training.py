@@ -26,7 +26,7 @@ from nbpkg.planning.inputs.reading import read_recipe
 from nbpkg.planning.tracing import model
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
+from nbpkg.runtime.megatron.shims import cuda_shims
 from nbpkg.runtime.meters import memory_meter, peak_of
 from nbpkg.runtime.processes import LOOPBACK
 
@@ -116,7 +116,7 @@ def _rank(index, folder, work, script, rows):
         *size, device=None if device == "cuda" else device, **more
     )
     torch.cuda.synchronize, torch.Tensor.cuda = lambda *_: None, lambda self: self
-    with standing_in_for_cuda(CPU):
+    with cuda_shims(CPU):
         Path(folder, str(index)).write_bytes(pickle.dumps([work(script, row) for row in rows]))
     distributed.barrier()
     distributed.destroy_process_group()

@@ -16,7 +16,7 @@ import nbpkg
 from nbpkg.profiling.flops import FORMULAS, FlopCounter
 from nbpkg.profiling.suspects import may_do_products
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.megatron import stand_in as megatron
+from nbpkg.runtime.megatron import shims as megatron
 from tests.profiling.counting import BACKWARD, FORWARD, blank, count, flops, trained
 
 PRODUCT = 2 * 4 * 4 * 4  # of two 4 × 4 matrices
@@ -57,7 +57,7 @@ def test_recompute(wrap):
             gate = hidden @ weight
         return multiply(multiply(hidden @ weight * gate, weight), weight).sin()
 
-    with megatron.standing_in_for_cuda(CPU):
+    with megatron.cuda_shims(CPU):
         counter = count(lambda: multiply(wrap(block, trained(4, 4)), weight))
     assert counter.flops == {FORWARD: 5 * PRODUCT, BACKWARD: (8 + 4) * PRODUCT}
     assert counter.recomputed == {BACKWARD: 4 * PRODUCT}
@@ -261,7 +261,7 @@ def test_a_function_that_launches_triton():
 def test_the_examples_have_no_flags(name):
     size = {} if name in ("vit", "hiera") else {"seq_length": 8}
     model, inputs = nbpkg.example(name, micro_batch=1, **size)
-    with megatron.standing_in_for_cuda(CPU):
+    with megatron.cuda_shims(CPU):
         forward, backward = flops(lambda: model(**inputs), model)
     assert 1.5 * forward < backward < 2.5 * forward
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import nbpkg
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.megatron import stand_in as megatron
+from nbpkg.runtime.megatron import shims as megatron
 from tests.profiling.counting import BACKWARD, FORWARD, blank, count, flops, plain_attention, trained
 
 # Formulas read arguments by name, so each stand-in has only those that decide its work.
@@ -200,7 +200,7 @@ def test_mindspeeds_grouped_product(monkeypatch, fusion):
 def test_megatrons_fused_weight_gradient(monkeypatch, accumulate_gradient):
     model, inputs = nbpkg.example("megatron-gpt", micro_batch=1, seq_length=8)
     name = "fused_weight_gradient_mlp_cuda"
-    with megatron.standing_in_for_cuda(CPU):
+    with megatron.cuda_shims(CPU):
         unfused = count(lambda: model(**inputs), model)
         extension = module_of(monkeypatch, name, wgrad_gemm_accum_fp32=accumulate_gradient)
         monkeypatch.setattr(f"megatron.core.tensor_parallel.layers.{name}", extension, raising=False)

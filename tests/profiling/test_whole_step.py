@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nbpkg
 from tests.benchmarks.peers import allocator_peak_from_nothing
-from tests.stepping.training import classifier, classifying, plain_loop, training_peak_ratio
+from tests.step.training import classifier, classifying, plain_loop, training_peak_ratio
 
 
 def profile(model, inputs, **options):

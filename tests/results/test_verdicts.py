@@ -16,10 +16,10 @@ from torch import nn
 import nbpkg
 from nbpkg.cli import main
 from nbpkg.examples import pretrained
-from nbpkg.stepping import snapshot
+from nbpkg.step import snapshot
 from tests.ascend.models import FAMILIES, healthy
-from tests.kernels.models.other_forms import Applying
-from tests.kernels.models.test_sweep_model import Spoiling
+from tests.model_check.sweep.other_forms import Applying
+from tests.model_check.sweep.test_sweep_model import Spoiling
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("v*/*.json"))
 MARKS = {"pass": "✓", "fail": "✗", "inconclusive": "?"}
@@ -121,7 +121,7 @@ def test_an_earlier_releases_unjudged_call_is_no_pass_either(tmp_path):
 
 @pytest.mark.parametrize("name", ["gpt2", *FAMILIES])
 def test_a_healthy_model_passes_with_dropout_on_and_no_wheel(name, monkeypatch):
-    monkeypatch.setattr("nbpkg.kernels.models.sweep.read_support", lambda _: None)
+    monkeypatch.setattr("nbpkg.model_check.sweep.sweep.read_support", lambda _: None)
     result = nbpkg.sweep_model(*healthy(name), progress=False)
     assert_all_agree(result, "pass")
     (note,) = (each for each in result.verdict.findings if each.code == "no_wheel")

@@ -16,8 +16,8 @@ from nbpkg.extraction.cutting.observe import Variables, Watch, first_line, line_
 from nbpkg.extraction.cutting.source import Method, find_methods, source_of
 from nbpkg.extraction.cutting.statements import KeywordRange
 from nbpkg.extraction.proof import differs
-from nbpkg.stepping.batch import Batch, argument_names
-from nbpkg.stepping.step import Mark, Step
+from nbpkg.step.batch import Batch, argument_names
+from nbpkg.step.step import Mark, Step
 
 # Is told that a block "takes" or "gives" these variables.
 Spy = Callable[[CutBlock, str, Variables], None]

@@ -17,8 +17,8 @@ from nbpkg.extraction.cutting.cuts import Cut
 from nbpkg.extraction.cutting.observe import Variables, Watch, line_after
 from nbpkg.extraction.cutting.source import enclosed_values
 from nbpkg.runtime.private import tree_map_only
-from nbpkg.stepping.loan import running_on
-from nbpkg.stepping.tensors import device_of, tensors_in
+from nbpkg.step.session import running_on
+from nbpkg.step.tensors import device_of, tensors_in
 
 
 @dataclass(frozen=True)

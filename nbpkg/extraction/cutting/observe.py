@@ -11,8 +11,8 @@ from typing import Any
 from nbpkg.extraction.cutting.cuts import Cut
 from nbpkg.extraction.cutting.source import Method
 from nbpkg.extraction.cutting.statements import leaves
-from nbpkg.stepping.step import Mark
-from nbpkg.stepping.tensors import frozen
+from nbpkg.step.step import Mark
+from nbpkg.step.tensors import frozen
 
 Variables = dict[str, Any]
 

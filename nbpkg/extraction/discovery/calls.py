@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from nbpkg.stepping.batch import Batch
-from nbpkg.stepping.calls import intercepted
-from nbpkg.stepping.step import Mark
-from nbpkg.stepping.tensors import tensors_in
+from nbpkg.step.batch import Batch
+from nbpkg.step.calls import intercepted
+from nbpkg.step.step import Mark
+from nbpkg.step.tensors import tensors_in
 
 
 @dataclass(eq=False)

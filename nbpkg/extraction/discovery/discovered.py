@@ -16,11 +16,11 @@ from nbpkg.extraction.discovery.calls import Call, CallTree, record_calls
 from nbpkg.extraction.discovery.stacks import calls_between, has_parameters
 from nbpkg.extraction.discovery.stretches import Stretch, divide
 from nbpkg.runtime.private import tree_map_only
-from nbpkg.stepping.batch import Batch
-from nbpkg.stepping.calls import intercepted
-from nbpkg.stepping.loan import running_on
-from nbpkg.stepping.step import Mark
-from nbpkg.stepping.tensors import device_of, tensors_in
+from nbpkg.step.batch import Batch
+from nbpkg.step.calls import intercepted
+from nbpkg.step.session import running_on
+from nbpkg.step.step import Mark
+from nbpkg.step.tensors import device_of, tensors_in
 
 
 class Edge(NamedTuple):

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from torch import nn
 
 from nbpkg.extraction.discovery.calls import Call
-from nbpkg.stepping.chunks import Chunks
+from nbpkg.step.chunks import Chunks
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 

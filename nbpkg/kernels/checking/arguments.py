@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nbpkg.errors import Error
 from nbpkg.kernels.cases import Case
-from nbpkg.kernels.record import GRADIENT, Function, Kernel, stated_dtype
+from nbpkg.kernels.kernel import GRADIENT, Function, Kernel, stated_dtype
 from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.private import tree_leaves, tree_map_only
 

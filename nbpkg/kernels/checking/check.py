@@ -18,7 +18,7 @@ from nbpkg.kernels.checking.running import Misshapen, Placed, Run, blanks_spoile
 from nbpkg.kernels.checking.sample import ReferenceFault, Sample, make_sample
 from nbpkg.kernels.columns import Code
 from nbpkg.kernels.golden.keys import digest
-from nbpkg.kernels.record import Function, Kernel
+from nbpkg.kernels.kernel import Function, Kernel
 from nbpkg.results.sharing import redact
 from nbpkg.runtime import devices, tf32
 from nbpkg.runtime.devices import CPU, FLOAT_TYPES

@@ -15,7 +15,7 @@ from nbpkg.kernels.checking.drawing import laid_out
 from nbpkg.kernels.checking.reference import gradients_of
 from nbpkg.kernels.checking.sample import Sample
 from nbpkg.kernels.golden.keys import digest
-from nbpkg.kernels.record import GRADIENT, Function, Kernel
+from nbpkg.kernels.kernel import GRADIENT, Function, Kernel
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.meters import Stopwatch

@@ -18,7 +18,7 @@ from nbpkg.kernels.checking.arguments import (
 from nbpkg.kernels.checking.drawing import VALUES, draw, laid_out
 from nbpkg.kernels.checking.reference import exactly
 from nbpkg.kernels.golden.keys import digest
-from nbpkg.kernels.record import Kernel, stated_dtype
+from nbpkg.kernels.kernel import Kernel, stated_dtype
 from nbpkg.results.display import size
 from nbpkg.runtime import devices
 from nbpkg.runtime.devices import CPU, FLOAT_TYPES

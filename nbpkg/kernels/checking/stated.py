@@ -8,7 +8,7 @@ from torch import Tensor
 from nbpkg.errors import describe
 from nbpkg.kernels.checking.arguments import Arguments, is_inexact
 from nbpkg.kernels.checking.rule import A_FEW_PERCENT, Judgement
-from nbpkg.kernels.record import Function, Kernel
+from nbpkg.kernels.kernel import Function, Kernel
 from nbpkg.runtime.dtypes import dtype_name
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
-from nbpkg.kernels.record import Kernel
 
 _RIGHT_DOWN_CAUSAL, _WHOLE_MASK, _NO_MASK = 3, 1, 0  # torch_npu's `sparse_mode`
 _CAUSAL_TILE = 2048  # for a causal mask of any size, torch_npu takes a triangle of this one

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nbpkg.errors import Error, Unsupported, suggest
-from nbpkg.kernels.record import Kernel, default_backend
+from nbpkg.kernels.kernel import Kernel, default_backend
 from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.dtypes import dtype_name
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
-from nbpkg.kernels.record import Kernel
 
 _IGNORED = -100
 _SIZES = {"normal": 1.0, "spread": 4.0, "large": 64.0}  # the exponentials of large logits overflow float32

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.contract import HALF_OR_SINGLE, TRAINING_DTYPES, vendors_package, widened
-from nbpkg.kernels.record import Kernel
 
 _RANGES = {"inside": (0.0, 1.0), "beyond": (-0.25, 1.25), "crowded": (0.4, 0.45)}
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
-from nbpkg.kernels.record import Kernel
 
 # Large values have squares that overflow float16. Beside small ones, `eps` counts.
 _SIZES = {"normal": 1.0, "positive": 1.0, "large": 300.0, "small": 1e-3}

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from nbpkg.errors import Error
 from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
-from nbpkg.kernels.record import Kernel
 
 
 def inputs(

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from nbpkg.errors import Error
 from nbpkg.kernels.checking.drawing import PATTERNS, draw_indices
+from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.calling import check_tensors, run_backend
 from nbpkg.kernels.ops.contract import check_range, vendor
-from nbpkg.kernels.record import Kernel
 
 
 def inputs(N: int, C: int, groups: int, pattern: str, sign: str) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
-from nbpkg.kernels.record import Kernel
 
 _GATE_SIZES = {"normal": 1.0, "large": 40.0, "small": 0.01}  # a large gate's exponential overflows float32
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from nbpkg.errors import Error
 from nbpkg.kernels.checking.drawing import PATTERNS, draw, draw_indices
+from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.calling import check_tensors, run_backend
 from nbpkg.kernels.ops.contract import HALF_OR_SINGLE, check_range, vendor
-from nbpkg.kernels.record import Kernel
 
 
 def inputs(

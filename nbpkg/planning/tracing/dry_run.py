@@ -21,11 +21,11 @@ from nbpkg.planning.tracing.worker import ANSWER, DONE, FAILURE
 from nbpkg.planning.workload import Workload
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.megatron import stand_in as megatron
-from nbpkg.stepping.batch import Batch
-from nbpkg.stepping.calls import intercepted
-from nbpkg.stepping.loan import Loan
-from nbpkg.stepping.step import Mark, Step
+from nbpkg.runtime.megatron import shims as megatron
+from nbpkg.step.batch import Batch
+from nbpkg.step.calls import intercepted
+from nbpkg.step.session import Session
+from nbpkg.step.step import Mark, Step
 
 META = torch.device("meta")
 
@@ -77,7 +77,7 @@ def _trace(workload: Workload, gpt: Any, shard: Shard) -> ShardTrace:
 
     with META:
         inputs = model.batch(replace(workload, seq_length=shard.length), shard.micro_batch)
-    ledger, step = Ledger(), Step(Loan(gpt, CPU), Batch(kwargs=inputs), None)
+    ledger, step = Ledger(), Step(Session(gpt, CPU), Batch(kwargs=inputs), None)
     copies = 1 if workload.kernels == "torch" else shard.tp
     with megatron.own_scratch_space(gpt):
         step.run(chain, ledger)  # this one fills the scratch buffers and the tables
@@ -124,7 +124,7 @@ def _traces(workload: Workload, shards: list[Shard]) -> Iterator[ShardTrace]:
 def _answer(question: dict[str, Any]) -> None:
     workload = replace(Workload(**question["workload"]), tied=False)
     shards, on_cpu = [Shard(*each) for each in question["shards"]], question["on_cpu"]
-    with a_cards_kernels(workload, on_cpu), megatron.standing_in_for_cuda(META):
+    with a_cards_kernels(workload, on_cpu), megatron.cuda_shims(META):
         if workload.gated and not on_cpu:  # so that Megatron calls the gate that was just put in
             workload.fused_activation = True
         for trace in _traces(workload, shards):

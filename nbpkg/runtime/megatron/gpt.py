@@ -13,7 +13,7 @@ from torch import distributed
 
 from nbpkg.errors import require
 from nbpkg.runtime.devices import why_absent
-from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
+from nbpkg.runtime.megatron.shims import cuda_shims
 from nbpkg.runtime.processes import LOOPBACK
 from nbpkg.runtime.ranks import BACKENDS
 
@@ -41,7 +41,7 @@ class GPTModel(MegatronsGPT):
     """Megatron's GPT, with the stand-in for CUDA around each call."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with standing_in_for_cuda(next(self.parameters()).device):
+        with cuda_shims(next(self.parameters()).device):
             return super().__call__(*args, **kwargs)
 
 

@@ -8,7 +8,7 @@ import torch
 
 import nbpkg
 from nbpkg import MethodLocation
-from nbpkg.runtime.megatron.stand_in import standing_in_for_cuda
+from nbpkg.runtime.megatron.shims import cuda_shims
 from tests.miniature import assert_reproduces
 
 SMALL = {"num_layers": 2, "hidden_size": 32, "seq_length": 8, "max_seq_length": 8, "vocab_size": 64}
@@ -21,7 +21,7 @@ def gpt(**options):
 
 def check(model, inputs, adapters=None):
     blocks = nbpkg.extract(model, inputs, adapters=adapters)
-    with standing_in_for_cuda(torch.device("cpu")):
+    with cuda_shims(torch.device("cpu")):
         assert_reproduces(model, inputs, blocks)
     return blocks
 

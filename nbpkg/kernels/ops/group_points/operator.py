@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nbpkg.errors import Error, Unsupported, suggest
+from nbpkg.kernels.kernel import default_backend
 from nbpkg.kernels.ops.contract import check_range
-from nbpkg.kernels.record import default_backend
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.dtypes import dtype_name

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from nbpkg.kernels.checking.drawing import PATTERNS, draw, draw_indices
+from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.group_points.operator import BACKENDS, group_points
-from nbpkg.kernels.record import Kernel
 
 _CHUNK = 2**18  # float64 elements converted at a time, so that they stay in cache
 

@@ -1,0 +1,105 @@
+"""Tensors that take the place of a model's own during a session.
+
+Wrappers and optimizers act through hooks on parameters. A stand-in shares its parameter's memory and has none of
+those hooks, so a step on it reduces nothing, updates nothing, and leaves the user's gradients alone.
+"""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nbpkg.errors import Error
+from nbpkg.runtime import private
+from nbpkg.step.reach import is_composite, items_of
+from nbpkg.step.tensors import tensors_of, weights_of
+
+Proxies = dict[int, Tensor]  # by the id of the tensor that each stands for
+
+
+def make_proxies(model: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> Proxies:
+    """Returns one for each tensor that takes a gradient or lies elsewhere. The model is not touched."""
+    registered = {id(tensor) for tensor in weights_of(model)}
+    scripts = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
+    scripted = {id(tensor) for module in scripts for tensor in tensors_of(module).values()}
+    stand_ins = {}
+    for name, tensor in tensors_of(model).items():
+        if nn.parameter.is_lazy(tensor):
+            continue
+        # As with `model.to(dtype)`, a table kept as a plain attribute keeps its precision.
+        cast = tensor.is_floating_point() and (id(tensor) in registered or tensor.requires_grad)
+        data = tensor.detach() if is_composite(tensor) else tensor.data
+        moved = data.to(device, dtype if cast else None)
+        if id(tensor) in scripted:
+            if moved is not data:
+                raise Error(
+                    f"{name} is in a TorchScript module. Move or cast the model yourself, with `.to`."
+                )
+        elif moved is not data or tensor.requires_grad:
+            stand_ins[id(tensor)] = proxy_for(tensor, moved)
+    return stand_ins
+
+
+def proxy_for(tensor: Tensor, data: Tensor) -> Tensor:
+    """Returns `data` with the tensor's type and attributes, and the hooks that change its gradient."""
+    if not isinstance(tensor, nn.Parameter):
+        stand_in = data.requires_grad_(tensor.requires_grad)
+    elif type(data) is Tensor and not is_composite(tensor):
+        stand_in = private.subclass_of(type(tensor), data, tensor.requires_grad)
+    else:
+        stand_in = nn.Parameter(data, tensor.requires_grad)
+    if not is_composite(tensor):
+        vars(stand_in).update(
+            {key: value for key, value in vars(tensor).items() if key not in vars(stand_in)}
+        )
+    if getattr(stand_in, "grad_added_to_main_grad", False):  # left over from the user's last step
+        vars(stand_in)["grad_added_to_main_grad"] = False
+    if tensor.is_leaf and tensor.requires_grad:
+        for hook in (tensor._backward_hooks or {}).values():
+            stand_in.register_hook(hook)
+    return stand_in
+
+
+def install(stand_ins: Proxies, holders: Iterable[Any]) -> None:
+    """Sets only attributes. A container that holds one of the tensors gives way to a changed copy."""
+    done: dict[int, Any] = dict(stand_ins)
+
+    def swapped(value: Any) -> Any:
+        if id(value) not in done and isinstance(value, dict | list | set | tuple) and len(value):
+            done[id(value)] = value  # for a container that holds itself
+            old = items_of(value)
+            new = [swapped(item) for item in old]
+            if any(a is not b for a, b in zip(old, new, strict=True)):
+                done[id(value)] = _rebuilt(value, new)
+        return done.get(id(value), value)
+
+    changes = [
+        (vars(holder), name, new)
+        for holder in holders
+        for name, value in vars(holder).items()
+        if (new := swapped(value)) is not value
+    ]
+    for attributes, name, new in changes:
+        attributes[name] = new
+
+
+def _rebuilt(container: Any, items: list[Any]) -> Any:
+    if isinstance(container, dict):
+        rebuilt, half = copy.copy(container), len(items) // 2
+        rebuilt.clear()
+        rebuilt.update(zip(items[:half], items[half:], strict=True))
+        return rebuilt
+    return container._make(items) if hasattr(container, "_make") else type(container)(items)
+
+
+def gather_into_main_grad(parameter: Any) -> None:
+    """Does what Megatron's DDP does with a finished gradient, short of reducing it: adds it up, and drops it."""
+    if parameter.grad is None:
+        return
+    if not getattr(parameter, "grad_added_to_main_grad", False) or getattr(
+        parameter, "zero_out_wgrad", False
+    ):
+        parameter.main_grad.add_(parameter.grad)
+    parameter.grad = None

@@ -1,0 +1,158 @@
+"""The wrappers that people train with: which can be lent, what of them is left out, and who shares them."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+from unittest import mock
+
+from torch import distributed, nn
+
+from nbpkg.errors import Error
+from nbpkg.runtime import private, ranks
+from nbpkg.runtime.megatron import shims as megatron
+from nbpkg.step.chunks import Chunks, from_chunks
+from nbpkg.step.tensors import tensors_of
+
+_MEGATRON_DDP = "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel"
+# These keep weights or gradients where a session cannot reach them.
+_REFUSED = {
+    "FullyShardedDataParallel": "Pass the model before it is wrapped, or shard it with FSDP2's `fully_shard`.",
+    "MegatronFSDP": "Pass the model before it is wrapped.",
+    "DeepSpeedEngine": "Pass the model before `deepspeed.initialize`.",
+    "DDP": "Pass the model before `replicate`, or wrap it in DistributedDataParallel.",
+}
+
+
+def as_module(model: Any) -> nn.Module:
+    """Returns the model as one module that can take a step, or says why it cannot."""
+    if isinstance(model, list | tuple):
+        model = from_chunks(model)
+    if not isinstance(model, nn.Module):
+        raise Error(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    for base in {base for module in model.modules() for base in type(module).__mro__}:
+        if base.__name__ in _REFUSED and base.__module__.startswith(("torch.", "megatron", "deepspeed")):
+            raise Error(f"The state of {base.__name__} cannot be kept safe. {_REFUSED[base.__name__]}")
+    if any(getattr(wrapper, "mixed_precision", None) for wrapper in torch_ddp(model)):
+        raise Error(
+            "DDP's own `mixed_precision` swaps weights in hooks. Pass the model before it is wrapped."
+        )
+    for name, tensor in tensors_of(model).items():
+        if nn.parameter.is_lazy(tensor):
+            raise Error(f"{name} is lazy and has no shape yet. Call the model once first.")
+        if tensor.is_meta:
+            raise Error(f"{name} is on the meta device, and has no values. Load the model's weights first.")
+        if hasattr(tensor, "ds_id"):
+            raise Error(f"DeepSpeed has partitioned {name}. {_REFUSED['DeepSpeedEngine']}")
+    return model
+
+
+def nesting(model: nn.Module) -> dict[str, nn.Module]:
+    """Returns the model, and whatever each wrapper holds as its only part, by path and from the outside in."""
+    found, path = {"": model}, ""
+    while len(model._modules) == 1 and not model._parameters:
+        ((name, inner),) = model._modules.items()
+        if name not in ("module", "_orig_mod", "base_model", "model") or inner is None:
+            break
+        model, path = inner, f"{path}.{name}".lstrip(".")
+        found[path] = model
+    return found
+
+
+def name_of(model: nn.Module) -> str:
+    """Returns the name of the model's class, looking through data parallelism, casts and torch.compile."""
+    while isinstance(model, Chunks) or list(model._modules.keys()) in (["module"], ["_orig_mod"]):
+        model = next(model.children())
+    return type(model).__name__
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return any("_orig_mod" in each._modules or each._compiled_call_impl for each in model.modules())
+
+
+def torch_ddp(model: nn.Module) -> list[Any]:
+    return [each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
+
+
+def megatron_ddp(model: nn.Module) -> list[Any]:
+    def names(module: nn.Module) -> list[str]:
+        return [f"{base.__module__}.{base.__name__}" for base in type(module).__mro__]
+
+    return [each for each in model.modules() if _MEGATRON_DDP in names(each)]
+
+
+def finish_transfers(model: nn.Module) -> None:
+    """Waits for Megatron's overlapped collectives, which would write to its buffers during the session."""
+    for wrapper in megatron_ddp(model):
+        for group in _bucket_groups(wrapper):
+            # MindSpeed keeps a list of handles where Megatron keeps one.
+            for handle in filter(
+                None, private.tree_leaves([group.grad_reduce_handle, group.param_gather_handle])
+            ):
+                handle.wait()
+
+
+def gather_parameters(model: nn.Module) -> None:
+    """Does now what `overlap_param_gather` leaves to the next forward pass, whose hooks are taken off.
+
+    Until then the other ranks' shards are a step old, and with `--reuse-fp32-param` they are overwritten.
+    """
+    for wrapper in megatron_ddp(model):
+        if wrapper.ddp_config.overlap_param_gather:
+            ranks.check_in()
+            finish_transfers(wrapper)
+            for group in _bucket_groups(wrapper):
+                group.param_gather_handle = None
+                with mock.patch.object(group, "param_gather_dispatched", False):
+                    group.start_param_sync(force_sync=True)
+
+
+def _bucket_groups(wrapper: Any) -> list[Any]:
+    return [*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups]
+
+
+def bypass_data_parallelism(model: nn.Module) -> list[str]:
+    """Takes DDP out of the step, and returns sentences that say so.
+
+    A reducer counts iterations, reorders its buckets after the first, and cannot recover from half a backward.
+    """
+    left_out = []
+    for wrapper in torch_ddp(model):
+        vars(wrapper)["forward"] = wrapper.module.__call__
+        left_out.append("DDP's gradient reduction was not run.")
+    for wrapper in megatron_ddp(model):
+        left_out.append("Megatron's gradient reduction was not run.")
+        for handle in wrapper.remove_forward_pre_hook_handles.values():
+            handle.remove()
+            left_out.append("Its overlapped gathering of parameters was not measured.")
+    return list(dict.fromkeys(left_out))
+
+
+def sharing_ranks(model: nn.Module, objects: Iterable[Any]) -> list[int]:
+    """Returns the ranks that must take each step together, as far as the model and the optimizer tell."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return []
+    world, groups = set(range(distributed.get_world_size())), []
+    for each in objects:
+        if isinstance(group := vars(each).get("process_group"), distributed.ProcessGroup):
+            groups.append(set(distributed.get_process_group_ranks(group)))
+        elif isinstance(each, nn.SyncBatchNorm):
+            groups.append(world)
+    meshes = {tensor.device_mesh for tensor in model.parameters() if hasattr(tensor, "device_mesh")}
+    groups += [set(mesh.mesh.flatten().tolist()) for mesh in meshes]
+    if megatron_ddp(model) or (megatron.is_megatron(model) and _splits_layers()):
+        groups.append(world)
+    largest = max(groups, key=len, default=set())
+    # Groups that cross, as in a mesh, chain every rank to every other.
+    return sorted(largest if all(group <= largest for group in groups) else world)
+
+
+def _splits_layers() -> bool:
+    state = sys.modules.get("megatron.core.parallel_state")
+    if state is None or not state.model_parallel_is_initialized():
+        return False
+    sizes = [
+        state.get_tensor_model_parallel_world_size(),
+        state.get_context_parallel_world_size(),
+        state.get_expert_model_parallel_world_size(),
+    ]
+    return max(sizes) > 1

@@ -1,0 +1,121 @@
+"""A recording as a file, and from the command line."""
+
+import json
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import nbpkg
+from nbpkg.cli import main
+from nbpkg.model_check.precision.shelf import Shelf
+from tests.model_check.precision.models import Does, batch, wrong
+from tests.model_check.precision.recorded_models import convolving, skew, sound
+
+# `nbpkg.record(*sound(), SAMPLE)` in format 1. Never write it again: a new format gets a new sample beside it.
+SAMPLE = Path(__file__).with_name("samples") / "recording-1.safetensors"
+# The same of `convolving()` in format 2, on the simulated NPU, whose convolutions use HF32.
+HF32_SAMPLE = SAMPLE.with_name("recording-2.safetensors")
+
+
+def test_a_recording_in_the_first_format_still_opens():
+    model, inputs = sound()
+    assert nbpkg.precision(model, inputs, reference=SAMPLE).ok
+    skew(model[1], ahead=1.001)
+    assert nbpkg.precision(model, inputs, reference=str(SAMPLE)).first_failure.module == "1"
+
+
+def test_a_recording_in_the_second_format_keeps_its_hf32_setting():
+    model, inputs = convolving()
+    result = nbpkg.precision(model, inputs, reference=HF32_SAMPLE)
+    assert result.ok and set(result.table["dtype"][result.table.module == "0"]) == {"hf32"}
+    assert result.meta["recording"]["reduced_precision"][0]["format"] == "hf32"
+    assert "torch.npu.conv.allow_hf32 = False" in repr(result)
+    skew(model[1], ahead=1.001)
+    assert nbpkg.precision(model, inputs, reference=HF32_SAMPLE).first_failure.module == "1"
+
+
+def test_the_safetensors_library_reads_it(tmp_path):
+    model, x = nn.Linear(16, 4), batch()
+    path = nbpkg.record(model, x, tmp_path / "step.safetensors")
+    with safe_open(path, "pt") as file:
+        assert file.metadata()["nbpkg.recording"] == "2"
+        origin = json.loads(file.metadata()["step"])["origin"]
+    assert (origin["device"], origin["versions"]["torch"]) == ("cpu", torch.__version__)
+    assert any(torch.equal(tensor, model(x)) for tensor in load_file(path).values())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: data[:-1], "damaged: it is cut short"),
+        (lambda data: data[:100], "damaged: it is cut short"),
+        (lambda data: data + b"0", "damaged: it is too long"),
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged: a tensor does not match"),
+        (lambda data: data.replace(b"float32", b"float16", 1), "damaged: its description"),
+        (lambda data: data.replace(b'"F32"', b'"I32"', 1), "damaged: a tensor does not match"),
+        (lambda data: data.replace(b'"shape":', b'"shape";'), "damaged: its header"),
+        (lambda data: data.replace(b'recording":"1"', b'recording":"3"'), "format 3.*Upgrade"),
+        (lambda data: b"", "is not a recording"),
+        (lambda data: b"PK\x03\x04" + data, "is not a recording"),
+    ],
+)
+def test_a_spoiled_file_gets_a_clear_error(tmp_path, spoil, message):
+    (tmp_path / "step").write_bytes(spoil(SAMPLE.read_bytes()))
+    with pytest.raises(nbpkg.Error, match=message):
+        nbpkg.precision(*sound(), reference=tmp_path / "step")
+
+
+def test_other_files_are_neither_read_nor_replaced(tmp_path):
+    weights = tmp_path / "model.safetensors"
+    save_file({"weight": torch.ones(2)}, weights)
+    for path, message in [
+        (weights, "but not a recording"),
+        (tmp_path, "folder"),
+        (tmp_path / "x", "Cannot read"),
+    ]:
+        with pytest.raises(nbpkg.Error, match=message):
+            nbpkg.precision(*sound(), reference=path)
+    with pytest.raises(nbpkg.Error, match="another kind of file"):
+        nbpkg.record(*sound(), weights)
+
+
+def test_a_failure_leaves_the_old_file_and_no_other(tmp_path):
+    path = tmp_path / "step.safetensors"
+    path.write_bytes(SAMPLE.read_bytes())
+    for limit in (1000, 10_000):  # reached by the tensors, and only with the header
+        with pytest.raises(nbpkg.Error, match=r"exceed max_gib.*modules="):
+            nbpkg.record(*sound(), path, max_gib=limit / 2**30)
+    with pytest.raises(nbpkg.Error, match="ZeroDivisionError"):
+        nbpkg.record(Does(lambda _, x: 1 / 0), batch(), path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == SAMPLE.read_bytes()
+
+
+def test_what_is_written_is_not_also_held(tmp_path, monkeypatch):
+    held, counts, put = [], [], Shelf.put
+
+    def counting(shelf, tensor):
+        held.append(weakref.ref(tensor))
+        counts.append(len({id(each()) for each in held if each() is not None}))
+        return put(shelf, tensor)
+
+    monkeypatch.setattr(Shelf, "put", counting)
+    nbpkg.record(nn.Sequential(*(nn.Linear(16, 16) for _ in range(10))), batch(), tmp_path / "step")
+    assert len(counts) > 40 and max(counts) <= 2
+
+
+def test_both_ends_from_the_command_line(tmp_path, capsys):
+    model, path, out = (
+        "tests.model_check.precision.recorded_models:sound",
+        str(tmp_path / "step"),
+        str(tmp_path / "r.json"),
+    )
+    assert main(["record", model, "-o", path, "--modules", "1", "5"]) == 0
+    assert main(["precision", model, "--reference", path, "--dtype", "bfloat16", "-o", out]) == 0
+    assert "the checked part (1, 5)" in capsys.readouterr().out and not wrong(nbpkg.load(out))
+    assert main(["precision", model, "--reference", path, "-o", path]) == 1
+    assert "one of the inputs" in capsys.readouterr().err
