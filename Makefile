@@ -9,7 +9,7 @@ MEGATRON_TESTS := tests/extraction/cutting/test_megatron.py tests/step/test_mega
 PYTEST := pytest -q -n 2 --dist loadgroup
 WHEELS := build/ascend-wheels
 # These are long, and owe little to torch's version.
-NOT_ON_OLD_TORCH := results test_docs.py test_help.py test_notebooks.py cli/test_outputs.py \
+NOT_ON_OLD_TORCH := results test_docs.py test_help.py test_pinned_tables.py test_notebooks.py cli/test_outputs.py \
 	kernels/checking/test_acceptance.py kernels/ops/test_operators.py
 OLD_TORCH := build/torch-2.7.1
 ASCEND_TRITON := build/triton-ascend
