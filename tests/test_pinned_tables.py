@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import nbpkg
-from tests.planning.files import LLAMA_7B, LLAMA_70B, TINY, b200_script, llama
+from tests.planning.files import DATA, LLAMA_7B, LLAMA_70B, TINY, b200_script, llama
 
 PINNED = Path(__file__).with_name("pinned")
 # Wording is free to change. Times and rounding errors differ between machines.
@@ -98,10 +98,7 @@ def against_a_recording(folder, fault):
 
 def audit(_):
     model, _ = example("llama")
-    config = {
-        "training": {"optimizer": "adamw", "learning_rate": 1e-3, "weight_decay": 0.05, "layer_decay": 0.8}
-    }
-    return nbpkg.audit(model, nbpkg.create_optimizer(model, config))
+    return nbpkg.audit(model, nbpkg.create_optimizer(model, DATA / "finetune.yaml"))
 
 
 plan, sweep = partial(nbpkg.plan, progress=False), partial(nbpkg.sweep, progress=False)
