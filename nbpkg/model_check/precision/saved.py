@@ -2,24 +2,30 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-import xxhash
 
 from nbpkg.errors import Error, describe
 from nbpkg.model_check.precision.fingerprints import Fingerprints
 from nbpkg.model_check.precision.meta import Recorded
 from nbpkg.model_check.precision.recording import Recording
-from nbpkg.model_check.precision.shelf import Shelf, Shelved, Ticket, read_header
 from nbpkg.model_check.precision.taps import Place
 from nbpkg.results.sharing import redact
 from nbpkg.results.verdict import Finding, finding_in
 from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.runtime.files import PathLike, as_path
+from nbpkg.runtime.files import PathLike, as_path, opening
+from nbpkg.runtime.tensor_store import (
+    DamagedFileError,
+    StoredDict,
+    TensorKey,
+    TensorReader,
+    TensorWriter,
+    checksum,
+)
 
 VERSION = 2
 _MARK = "nbpkg.recording"  # the key of the metadata that holds the version
@@ -35,23 +41,27 @@ class Saved:
     strays: dict[Place, float]  # by how much a second run there differed
 
 
-def on_shelf(paths: list[str], shelf: Shelf) -> Recording:
+def on_disk(paths: list[str], store: TensorWriter | TensorReader) -> Recording:
     """Returns an empty recording that keeps its tensors on disk."""
-    return Recording(paths, values=Shelved(shelf), draws=Shelved(shelf), picks=Shelved(shelf))
+    return Recording(paths, values=StoredDict(store), draws=StoredDict(store), picks=StoredDict(store))
 
 
-def write(saved: Saved, shelf: Shelf, path: Path) -> None:
+on_shelf = on_disk  # FORWARD: use on_disk
+
+
+def write(saved: Saved, writer: TensorWriter, path: Path | None = None) -> None:
+    """Describes the step in the metadata of the writer that holds its tensors."""
     recording = saved.recording
     step = {
         "origin": saved.origin,
         "fingerprints": saved.fingerprints,
         "paths": recording.paths,
         "values": [
-            [place, ticket, recording.sketched.get(place), saved.strays.get(place, 0)]
-            for place, ticket in cast(Shelved, recording.values).tickets.items()
+            [place, key, recording.sketched.get(place), saved.strays.get(place, 0)]
+            for place, key in cast(StoredDict, recording.values).index.items()
         ],
-        "draws": list(cast(Shelved, recording.draws).tickets.items()),
-        "picks": list(cast(Shelved, recording.picks).tickets.items()),
+        "draws": list(cast(StoredDict, recording.draws).index.items()),
+        "picks": list(cast(StoredDict, recording.picks).index.items()),
         "drawn": sorted(recording.drawn, key=repr),
         "attached": sorted(recording.attached, key=repr),
         "dtypes": [[*row, dtype_name(dtype)] for row, dtype in recording.dtypes.items()],
@@ -60,57 +70,72 @@ def write(saved: Saved, shelf: Shelf, path: Path) -> None:
         "findings": redact(list(map(astuple, recording.findings))),
     }
     text = json.dumps(step, separators=(",", ":"))
-    shelf.save(path, {_MARK: str(VERSION), "step": text, "checksum": _checksum(text)})
+    writer.metadata = {_MARK: str(VERSION), "step": text, "checksum": checksum(text)}
+    if path:  # FORWARD: use tensor_store.writing, and pass no path
+        with path.open("wb") as file:
+            writer.save(file)
 
 
 @contextmanager
 def opened(path: PathLike) -> Iterator[Saved]:
-    """Yields a recording once all of it has been found whole. Its tensors are read as they are needed."""
+    """Verifies a recording and yields it. Its tensors are read as they are needed."""
+    file = as_path(path)
     with ExitStack() as stack:
         try:
-            if as_path(path).exists() and not as_path(path).is_file():
+            if file.exists() and not file.is_file():
                 raise Error(f"{path} is a folder or a device, not a recording.")
-            saved = _read(Shelf(stack.enter_context(as_path(path).open("rb"))), path)
+            file.open("rb").close()  # safetensors reports every OSError as a missing file
+            if opening(file, 9)[8:] != b"{":
+                raise Error(f"{path} is not a recording. `nbpkg.record` makes one.")
+            saved = _read(stack.enter_context(closing(TensorReader(file))), path)
         except OSError as error:
             raise Error(f"Cannot read {path}: {error.strerror or error}.") from error
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            why = error if type(error) is ValueError else f"its header cannot be read ({describe(error)})"
+        except (
+            DamagedFileError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+        ) as error:
+            why = (
+                error if isinstance(error, DamagedFileError) else f"its header is invalid ({describe(error)})"
+            )
             raise Error(f"{path} is damaged: {why}. Copy it again, or record it again.") from error
         yield saved
 
 
-def _read(shelf: Shelf, path: PathLike) -> Saved:
-    header, start = read_header(shelf.file) or ({}, 0)
-    metadata = header.get("__metadata__") or {}
+def _read(reader: TensorReader, path: PathLike) -> Saved:
+    metadata = reader.metadata
     if _MARK not in metadata:
-        what = "a safetensors file, but not" if start else "not"
-        raise Error(f"{path} is {what} a recording. `nbpkg.record` makes one.")
+        raise Error(f"{path} is a safetensors file, but not a recording. `nbpkg.record` makes one.")
     if not metadata[_MARK].isdecimal() or int(metadata[_MARK]) < 1:
-        raise ValueError("it has no valid version")
+        raise DamagedFileError("it has no valid version")
     if int(metadata[_MARK]) > VERSION:
         raise Error(
             f"{path} is a recording in format {metadata[_MARK]}, and this nbpkg reads up to {VERSION}. "
             "Upgrade nbpkg here, or record with this version."
         )
-    if _checksum(metadata["step"]) != metadata["checksum"]:
-        raise ValueError("its description does not match its checksum")
-    shelf.load(header, start)
+    if checksum(metadata["step"]) != metadata["checksum"]:
+        raise DamagedFileError("its description does not match its checksum")
+    for name in reader.names:
+        reader.verify(name)
 
-    def ticket(listed: list[Any]) -> Ticket:
-        if Ticket(*listed) not in shelf:
-            raise ValueError("a tensor is missing")
-        return Ticket(*listed)
+    def key(listed: list[Any]) -> TensorKey:
+        if TensorKey(*listed).name not in reader.names:
+            raise DamagedFileError("a tensor is missing")
+        return TensorKey(*listed)
 
     step = json.loads(metadata["step"])
-    recording, strays = on_shelf(step["paths"], shelf), {}
+    recording, strays = on_disk(step["paths"], reader), {}
     for listed, held, length, stray in step["values"]:
         place = Place(*_tuples(listed))
-        cast(Shelved, recording.values).tickets[place], strays[place] = ticket(held), stray
+        cast(StoredDict, recording.values).index[place], strays[place] = key(held), stray
         if length is not None:
             recording.sketched[place] = length
     for tape, name in [(recording.draws, "draws"), (recording.picks, "picks")]:
         for serial, held in step[name]:
-            cast(Shelved, tape).tickets[_tuples(serial)] = [ticket(each) for each in held]
+            cast(StoredDict, tape).index[_tuples(serial)] = [key(each) for each in held]
     recording.drawn, recording.attached = set(_tuples(step["drawn"])), set(_tuples(step["attached"]))
     recording.dtypes = {
         (module, direction): name if name in ("tf32", "hf32") else _dtype(name)
@@ -123,10 +148,6 @@ def _read(shelf: Shelf, path: PathLike) -> Saved:
     else:
         recording.findings = [Finding(*each) for each in step["findings"]]
     return Saved(recording, step["origin"], step["fingerprints"], strays)
-
-
-def _checksum(text: str) -> str:
-    return xxhash.xxh3_64_hexdigest(text.encode())
 
 
 def _tuples(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Dry runs in the cache, each under a digest of its question and of the code that would answer it."""
+"""The disk cache of dry runs, keyed by the request and by the code that would run it."""
 
 import os
 import sys
@@ -12,7 +12,8 @@ from xxhash import xxh3_128_hexdigest
 from nbpkg.errors import Error
 from nbpkg.planning.tracing.worker import search_path
 from nbpkg.runtime.cann import AUTOLOAD
-from nbpkg.runtime.files import cache_folder, replacing
+from nbpkg.runtime.files import cache_folder
+from nbpkg.runtime.tensor_store import DiskCache
 
 _OPTIONAL = ("transformer_engine", "apex", "mindspeed", "triton", "flash_attn")  # Megatron uses what it finds
 
@@ -43,26 +44,13 @@ def _code() -> str:
     return xxh3_128_hexdigest(ascii([sys.version, source, installed, variables, optional]).encode())
 
 
-def _path(question: str) -> Path:
-    return cache_folder("dry-runs") / xxh3_128_hexdigest(f"{_code()} {question}".encode())
+def read(request: str) -> str | None:
+    """Returns the cached answer, or None if it is missing or damaged."""
+    entry = DiskCache(cache_folder("dry-runs"), ".trace").read(f"{_code()} {request}")
+    return entry[0] if entry else None
 
 
-def _checksum(path: Path, answer: bytes) -> bytes:
-    return xxh3_128_hexdigest(path.name.encode() + answer).encode()
-
-
-def read(question: str) -> str | None:
-    """Returns the answer, or None if it is absent or damaged."""
-    path = _path(question)
-    try:
-        checksum, _, answer = path.read_bytes().partition(b"\n")
-    except OSError:
-        return None
-    return answer.decode() if checksum == _checksum(path, answer) else None
-
-
-def write(question: str, answer: str) -> None:
-    """Keeps the answer, if the cache can be written to."""
-    path = _path(question)
-    with suppress(Error), replacing(path) as draft:
-        draft.write_bytes(_checksum(path, answer.encode()) + b"\n" + answer.encode())
+def write(request: str, answer: str) -> None:
+    """Caches the answer, if the cache is writable."""
+    with suppress(Error):
+        DiskCache(cache_folder("dry-runs"), ".trace").write(f"{_code()} {request}", answer)

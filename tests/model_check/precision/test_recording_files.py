@@ -12,7 +12,7 @@ from torch import nn
 
 import nbpkg
 from nbpkg.cli import main
-from nbpkg.model_check.precision.shelf import Shelf
+from nbpkg.runtime.tensor_store import TensorWriter
 from tests.model_check.precision.models import Does, batch, wrong
 from tests.model_check.precision.recorded_models import convolving, skew, sound
 
@@ -50,22 +50,22 @@ def test_the_safetensors_library_reads_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("damage", "message"),
     [
         (lambda data: data[:-1], "damaged: it is cut short"),
         (lambda data: data[:100], "damaged: it is cut short"),
-        (lambda data: data + b"0", "damaged: it is too long"),
+        (lambda data: data + b"0", "damaged: .*too long"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged: a tensor does not match"),
         (lambda data: data.replace(b"float32", b"float16", 1), "damaged: its description"),
         (lambda data: data.replace(b'"F32"', b'"I32"', 1), "damaged: a tensor does not match"),
-        (lambda data: data.replace(b'"shape":', b'"shape";'), "damaged: its header"),
+        (lambda data: data.replace(b'"shape":', b'"shape";'), "damaged: .*broken header"),
         (lambda data: data.replace(b'recording":"1"', b'recording":"3"'), "format 3.*Upgrade"),
         (lambda data: b"", "is not a recording"),
         (lambda data: b"PK\x03\x04" + data, "is not a recording"),
     ],
 )
-def test_a_spoiled_file_gets_a_clear_error(tmp_path, spoil, message):
-    (tmp_path / "step").write_bytes(spoil(SAMPLE.read_bytes()))
+def test_a_damaged_file_gets_a_clear_error(tmp_path, damage, message):
+    (tmp_path / "step").write_bytes(damage(SAMPLE.read_bytes()))
     with pytest.raises(nbpkg.Error, match=message):
         nbpkg.precision(*sound(), reference=tmp_path / "step")
 
@@ -96,14 +96,14 @@ def test_a_failure_leaves_the_old_file_and_no_other(tmp_path):
 
 
 def test_what_is_written_is_not_also_held(tmp_path, monkeypatch):
-    held, counts, put = [], [], Shelf.put
+    held, counts, put = [], [], TensorWriter.put
 
-    def counting(shelf, tensor):
+    def counting(writer, tensor):
         held.append(weakref.ref(tensor))
         counts.append(len({id(each()) for each in held if each() is not None}))
-        return put(shelf, tensor)
+        return put(writer, tensor)
 
-    monkeypatch.setattr(Shelf, "put", counting)
+    monkeypatch.setattr(TensorWriter, "put", counting)
     nbpkg.record(nn.Sequential(*(nn.Linear(16, 16) for _ in range(10))), batch(), tmp_path / "step")
     assert len(counts) > 40 and max(counts) <= 2
 
