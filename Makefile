@@ -14,7 +14,7 @@ NOT_ON_OLD_TORCH := results test_docs.py test_help.py test_pinned_tables.py test
 OLD_TORCH := build/torch-2.7.1
 ASCEND_TRITON := build/triton-ascend
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
-EXTRAS := megatron,transformers,test,triton
+EXTRAS := cpu,plan,transformers,test,triton
 ARGS ?=
 # Containers often set this, and then each of the many processes that tests start compiles nbpkg and pytest's plugins anew.
 unexport PYTHONDONTWRITEBYTECODE

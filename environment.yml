@@ -13,4 +13,4 @@ dependencies:
   - pip
   - pip:
       - torch_npu==2.13.0
-      - -e .[megatron,transformers,test]
+      - -e .[cpu,plan,transformers,test]

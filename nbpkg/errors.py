@@ -14,7 +14,7 @@ class Error(RuntimeError):
 
 
 class Unsupported(Error, NotImplementedError):
-    """The inputs are valid, but outside what this back end promises. A sweep reports it, and does not fail."""
+    """The inputs are valid, but outside what this backend promises. A sweep reports it, and does not fail."""
 
     __module__ = "nbpkg"
 
@@ -29,7 +29,7 @@ def suggest(typed: object, known: Iterable[object]) -> str:
 
 def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise Error(f"`{name}` must be a whole number, {least} or more. Got {value!r}.")
+        raise Error(f"`{name}` must be an integer, {least} or more. Got {value!r}.")
 
 
 def describe(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import nbpkg
-from nbpkg.cli.arguments import _parser
+from nbpkg.cli.options import build_parser
 
 ROOT = Path(__file__).parents[1]
 pages = pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_a_page(page_path, tmp_path, monkeypatch):
     for command in re.findall(
         r"(?m)^(?:torchrun .*-m )?nbpkg (.+)", "".join(re.findall(r"(?s)```sh\n(.*?)```", text))
     ):
-        assert _parser().parse_args(shlex.split(command, comments=True)).run
+        assert build_parser().parse_args(shlex.split(command, comments=True)).command
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").symlink_to(ROOT / "data")
     for example in re.findall(r"(?s)```python\n(.*?)```", text):

@@ -1,10 +1,8 @@
 """What editors and `help()` show: real types, and docstrings whose examples run."""
 
-import ast
 import doctest
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,11 +14,9 @@ FUNCTIONS = [name for name in nbpkg.__all__ if inspect.isfunction(getattr(nbpkg,
 CLASSES = [name for name in nbpkg.__all__ if inspect.isclass(getattr(nbpkg, name))]
 
 
-def test_the_stub_names_what_is_imported_at_run_time():
-    stub = ast.parse(Path(nbpkg.__file__).with_suffix(".pyi").read_text())
-    homes = {alias.asname: node.module for node in stub.body for alias in node.names}
-    expected = {name: f"nbpkg.{home}" for name, home in nbpkg._HOMES.items()}
-    assert homes == expected | {"__version__": "nbpkg.version"}
+def test_dir_lists_the_public_names_and_the_version():
+    assert set(dir(nbpkg)) >= {*nbpkg.__all__, "__version__"} and "profile" in nbpkg.__all__
+    assert re.fullmatch(r"\d+\.\d+.*", nbpkg.__version__)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import nbpkg
-from nbpkg.cli.arguments import _parser
+from nbpkg.cli.options import build_parser
 from nbpkg.extraction.blocks import Blocks
 from nbpkg.kernels.replay import Replay
 from nbpkg.results.store import VERSION
@@ -49,7 +49,7 @@ def surface():
         for table, columns in cls._columns.items():
             if table != "codes":  # only the verdict reads it
                 yield f"{cls.__name__}.{table}: {' '.join(columns)}"
-    for name, command in _parser()._subparsers._group_actions[0].choices.items():
+    for name, command in build_parser()._subparsers._group_actions[0].choices.items():
         words = [word for each in command._actions[1:] for word in each.option_strings or [each.dest]]
         yield f"nbpkg {name} {' '.join(words)}"
 

@@ -1,5 +1,5 @@
-"""What drives the package from above: the command line, `doctor`, `init` and `launch`."""
+"""The command line, and `launch`, which runs a command on several processes."""
 
-from nbpkg.cli.arguments import main
+from nbpkg.cli.commands import main
 
 __all__ = ["main"]

@@ -1,180 +1,80 @@
-"""What each command does with its arguments. Each imports what it needs, so that `--help` stays quick."""
+"""What each command does. Each imports what it needs, so that `--help` stays quick."""
 
+import inspect
+import io
+import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import nbpkg
+from nbpkg.cli.options import build_parser
 from nbpkg.errors import Error
-from nbpkg.runtime.files import check_writable, same_file
+from nbpkg.runtime.files import as_path, check_output, check_writable, replacing, same_file
 
+_INPUTS = ("model", "kernel", "implementation", "loss", "reference", "torch_npu", "file", "profile", "log")
 _TOPIC_WIDTH = 15
 
 
-def inputs_of(args: Namespace) -> list[str]:
+def _call(function: Callable[..., Any], args: Namespace, *positional: Any, **keywords: Any) -> Any:
+    """Calls a function, with each option that was given as the keyword-only argument of the same name."""
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY and getattr(args, name, None) is not None:
+            keywords.setdefault(name, getattr(args, name))
+    return function(*positional, **keywords)
+
+
+def _refuse(args: Namespace, options: Sequence[str], subject: str) -> None:
+    if given := [name for name in options if getattr(args, name)]:
+        raise Error(f"--{given[0].replace('_', '-')} is not for {subject}.")
+
+
+def _input_paths(args: Namespace) -> list[str]:
     """Returns the files and folders that a command reads. That of `my.py:build` is `my.py`."""
-    options = (
-        "model",
-        "kernel",
-        "implementation",
-        "loss",
-        "reference",
-        "torch_npu",
-        "file",
-        "profile",
-        "log",
-    )
-    names = [name for option in options if (name := getattr(args, option, None))]
+    names = [name for option in _INPUTS if (name := getattr(args, option, None))]
     return [*names, *(name.rpartition(":")[0] for name in names)]
 
 
-def check_out(args: Namespace, kind: str) -> None:
+def _check_out(args: Namespace) -> None:
     from nbpkg.results.store import check_target
 
-    check_target(args.out, kind, args.force, inputs_of(args))
+    check_target(args.out, args.command, args.overwrite, _input_paths(args))
 
 
-def finish(result: Any, args: Namespace, *details: object) -> int:
+def _finish(result: Any, args: Namespace, *details: object) -> int:
     """Saves the result, prints its verdict, and returns the exit code. Either may fail without the other."""
     try:
-        details += (f"Saved {result.save(args.out, overwrite=args.force)}",)
+        details += (f"Saved {result.save(args.out, overwrite=args.overwrite)}",)
     finally:
         print(result, *details, sep="\n")
     return 0 if result.ok else 1
 
 
 def report(args: Namespace) -> int:
-    options = {"device": args.device, "timeout": args.timeout, "overwrite": args.force}
-    print(nbpkg.report(args.notebook, args.out, parameters=dict(args.parameter), **options))
+    print(_call(nbpkg.report, args, args.notebook, args.out))
     return 0
 
 
-def sweep(args: Namespace) -> int:
-    from nbpkg.cli.naming import kernel_or_model
-    from nbpkg.runtime import ranks
-
-    with ranks.joined(args.device) as device:
-        if ranks.index() == 0:
-            check_out(args, "sweep")
-        options = {name: getattr(args, name) for name in ("seed", "accumulate", "isolate", "timeout")}
-        subject = kernel_or_model(args.kernel, args.random_weights)
-        sweep_of = _sweep_of_a_model if isinstance(subject, tuple) else _sweep_of_a_kernel
-        result = sweep_of(subject, args, device=device, **options)
-        return finish(result, args) if ranks.index() == 0 else 0
-
-
-def _refuse_options(args: Namespace, names: tuple[str, ...], subject: str) -> None:
-    if given := [name for name in names if getattr(args, name)]:
-        raise Error(f"--{given[0].replace('_', '-')} is not for the sweep of a {subject}.")
-
-
-def _sweep_of_a_kernel(kernel: Any, args: Namespace, **options: Any) -> Any:
-    from nbpkg.cli.naming import name_or_object
-
-    _refuse_options(args, ("dtype", "autocast", "torch_npu", "random_weights"), "kernel")
-    return nbpkg.sweep(
-        kernel,
-        implementation=name_or_object(args.implementation),
-        grid=dict(args.grid) or None,
-        rules=args.rules,
-        deterministic=args.deterministic,
-        resume=args.resume,
-        out=args.out,
-        overwrite=args.force,
-        **options,
-    )
-
-
-def _sweep_of_a_model(subject: Any, args: Namespace, **options: Any) -> Any:
-    _refuse_options(args, ("implementation", "grid", "rules", "deterministic", "resume"), "model")
-    model, inputs = subject
-    return nbpkg.sweep_model(
-        model,
-        inputs() if callable(inputs) else inputs,
-        dtype=args.dtype,
-        autocast=args.autocast,
-        torch_npu=args.torch_npu,
-        **options,
-    )
-
-
-def profile(args: Namespace) -> int:
-    from nbpkg.cli.naming import has_no_weights, named_model
-    from nbpkg.profiling.collectives import measure_collectives
-    from nbpkg.runtime import ranks
-
-    for_a_plan = Path(args.model).is_file()
-    with ranks.joined(args.device) as device:
-        if ranks.index() == 0:
-            check_out(args, "profile")
-        options: dict[str, Any] = {
-            "device": device,
-            "dtype": args.dtype,
-            "repeats": args.repeats,
-            "seed": args.seed,
-            "operators": args.operators,
-        }
-        if for_a_plan:
-            from nbpkg.planning.measure import profile_layers
-
-            result = profile_layers(
-                args.model, dict(args.grid), env=dict(args.env), args=args.args, **options
-            )
-        else:
-            model = named_model(args.model, args.random_weights or has_no_weights(args.model))
-            result = nbpkg.profile(*model, grid=dict(args.grid) or None, **options)
-        if for_a_plan or ranks.count() > 1:
-            result._add_collectives(measure_collectives(device))
-        return finish(result, args, result.table.to_string(index=False)) if ranks.index() == 0 else 0
-
-
-def plan(args: Namespace) -> int:
-    check_out(args, "plan")
-    if args.write_script:
-        _check_script_target(args)
-    result = nbpkg.plan(
-        args.file,
-        devices=args.devices,
-        memory_gib=args.memory_gib,
-        search=args.search,
-        log=args.log,
-        env=dict(args.env),
-        args=args.args,
-        card=args.card,
-        lora=args.lora,
-        megatron=args.megatron,
-        global_batch=args.global_batch,
-        seq_length=args.seq_length,
-        profile=args.profile,
-        dtype=args.dtype,
-        vocab_size=args.vocab_size,
-        hardware=dict(args.hardware),
-    )
-    best = result.table.head(10).drop(columns=["dropped", "warning", "strategy_flags"]).to_string()
-    cautions = result._cautions(args.row) if args.row else []
-    exit_code = finish(result, args, best, result.flags(args.row), *cautions)
-    if args.write_script:
-        with suppress(Error):  # a script is copied as bytes, even if its text cannot be shown
-            print(*result.diff(args.row).lines, sep="\n")
-        with warnings.catch_warnings(record=True) as notes:
-            warnings.simplefilter("always", UserWarning)
-            path = result.write_script(args.write_script, args.row, overwrite=args.force)
-        print(*(note.message for note in notes), f"Saved {path}", sep="\n")
-    return exit_code
-
-
-def _check_script_target(args: Namespace) -> None:
-    from nbpkg.planning.copies import check_script_target
-    from nbpkg.planning.inputs.script import Script
-
-    check_writable(args.write_script)
-    if same_file(args.write_script, args.out):
-        raise Error(f"The plan and the script cannot both go to {args.out}. Name another file for one.")
-    script = Script.open(args.file, dict(args.env), args.args)
-    check_script_target(args.write_script, script, inputs=inputs_of(args), overwrite=args.force)
+def init(args: Namespace) -> int:
+    """Copies the notebooks and their data into a folder. If one of them is refused, nothing is copied."""
+    package = Path(nbpkg.__file__).parent
+    home = package / "starter" if (package / "starter").is_dir() else package.parent  # a wheel, or a checkout
+    sources = [file for part in ("notebooks", "data") for file in sorted((home / part).glob("[!.]*"))]
+    folder = as_path(args.folder)
+    contents = {folder / file.relative_to(home): file.read_bytes() for file in sources if file.is_file()}
+    for target in contents:  # an edited notebook is the user's own
+        check_output(target, lambda file: file.read_bytes() == contents[file], overwrite=args.overwrite)
+    for target, content in contents.items():
+        with replacing(target) as draft:
+            draft.write_bytes(content)
+    print(*contents, sep="\n")
+    if not all(map(find_spec, ["jupyterlab", "megatron", "transformers", "numba", "tree_sitter_bash"])):
+        print('To run them all: pip install "nbpkg[notebooks]"')
+    return 0
 
 
 def doctor(args: Namespace) -> int:
@@ -189,11 +89,125 @@ def doctor(args: Namespace) -> int:
     return exit_code
 
 
-def init(args: Namespace) -> int:
-    from nbpkg.cli.init import lay_down
+def profile(args: Namespace) -> int:
+    from nbpkg.cli import models
+    from nbpkg.profiling.collectives import measure_collectives
+    from nbpkg.runtime import ranks
 
-    print(*lay_down(args.folder, args.force), sep="\n")
-    needed = {"jupyterlab": "jupyterlab", "megatron": "megatron-core", "transformers": "transformers"}
-    if missing := [package for module, package in needed.items() if not find_spec(module)]:
-        print(f"To run them all: pip install {' '.join(missing)}")
+    for_a_plan = Path(args.model).is_file()
+    with ranks.joined(args.device) as device:
+        if ranks.index() == 0:
+            _check_out(args)
+        if for_a_plan:
+            from nbpkg.planning.measure import profile_layers
+
+            _refuse(args, ("autocast", "batch", "loss"), "the profile of a config or a launch script")
+            options = {name: getattr(args, name) for name in ("env", "args", "repeats", "seed", "operators")}
+            result = profile_layers(args.model, args.grid or {}, args.dtype, device=device, **options)
+        else:
+            if both := sorted({*(args.batch or ())} & {*(args.grid or ())}):
+                raise Error(f"--batch and --grid both set {both[0]}. Keep one.")
+            args.random_weights |= models.has_no_weights(args.model)
+            model, inputs = models.with_batch_sizes(models.load(args.model, args.random_weights), args)
+            result = _call(nbpkg.profile, args, model, inputs, device=device, loss=models.resolve(args.loss))
+        if for_a_plan or ranks.count() > 1:
+            result._add_collectives(measure_collectives(device))
+        return _finish(result, args, result.table.to_string(index=False)) if ranks.index() == 0 else 0
+
+
+def plan(args: Namespace) -> int:
+    _check_out(args)
+    if args.write_script:
+        _check_script_target(args)
+    result = _call(nbpkg.plan, args, args.file)
+    best = result.table.head(10).drop(columns=["dropped", "warning", "strategy_flags"]).to_string()
+    cautions = result._cautions(args.row) if args.row else []
+    exit_code = _finish(result, args, best, result.flags(args.row), *cautions)
+    if args.write_script:
+        with suppress(Error):  # a script is copied as bytes, even if its text cannot be shown
+            print(*result.diff(args.row).lines, sep="\n")
+        with warnings.catch_warnings(record=True) as notes:
+            warnings.simplefilter("always", UserWarning)
+            path = result.write_script(args.write_script, args.row, overwrite=args.overwrite)
+        print(*(note.message for note in notes), f"Saved {path}", sep="\n")
+    return exit_code
+
+
+def _check_script_target(args: Namespace) -> None:
+    from nbpkg.planning.copies import check_script_target
+    from nbpkg.planning.inputs.script import Script
+
+    check_writable(args.write_script)
+    if same_file(args.write_script, args.out):
+        raise Error(f"The plan and the script cannot both go to {args.out}. Name another file for one.")
+    script = Script.open(args.file, args.env, args.args)
+    check_script_target(args.write_script, script, inputs=_input_paths(args), overwrite=args.overwrite)
+
+
+def _check_model(check: Callable[..., Any], args: Namespace, loaded: Any, *rest: Any, **keywords: Any) -> Any:
+    """Calls `record`, `precision` or `sweep_model` on a model and one batch."""
+    from nbpkg.cli import models
+
+    model, inputs = models.with_batch_sizes(loaded, args)
+    batch = models.one_batch(inputs)
+    return _call(check, args, model, batch, *rest, loss=models.resolve(args.loss), **keywords)
+
+
+def record(args: Namespace) -> int:
+    from nbpkg.cli import models
+    from nbpkg.model_check.precision.record import is_recording
+
+    check_output(args.out, is_recording, inputs=_input_paths(args), overwrite=args.overwrite)
+    path = _check_model(nbpkg.record, args, models.load(args.model, args.random_weights), args.out)
+    print(f"Saved {path} ({path.stat().st_size / 2**20:.1f} MiB)")
     return 0
+
+
+def precision(args: Namespace) -> int:
+    from nbpkg.cli import models
+
+    _check_out(args)
+    result = _check_model(nbpkg.precision, args, models.load(args.model, args.random_weights))
+    tables = [
+        rows.head(10).drop(columns="reason") for rows in (result.failures, result.undecided) if len(rows)
+    ]
+    return _finish(result, args, *(table.to_string(index=False) for table in tables))
+
+
+def sweep(args: Namespace) -> int:
+    from nbpkg.cli import models
+    from nbpkg.runtime import ranks
+
+    with ranks.joined(args.device) as device:
+        if ranks.index() == 0:
+            _check_out(args)
+        subject = models.load_kernel_or_model(args.kernel, args.random_weights)
+        if isinstance(subject, tuple):
+            _refuse(
+                args, ("implementation", "grid", "rules", "deterministic", "resume"), "the sweep of a model"
+            )
+            result = _check_model(nbpkg.sweep_model, args, subject, device=device)
+        else:
+            for_models = ("dtype", "autocast", "batch", "loss", "random_weights", "torch_npu")
+            _refuse(args, for_models, "the sweep of a kernel")
+            name = args.implementation
+            implementation = models.resolve(name) if name and ":" in name else name
+            result = _call(nbpkg.sweep, args, subject, device=device, implementation=implementation)
+        return _finish(result, args) if ranks.index() == 0 else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot print ✓ must not cost the result
+        sys.stdout.reconfigure(errors="backslashreplace")
+    args = build_parser().parse_args(argv)
+    commands = {
+        each.__name__: each for each in (report, init, doctor, profile, plan, record, precision, sweep)
+    }
+    try:
+        return commands[args.command](args)
+    except Error as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

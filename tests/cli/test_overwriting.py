@@ -11,7 +11,7 @@ import torch
 
 import nbpkg
 from nbpkg.cli import main
-from nbpkg.cli.naming import has_no_weights
+from nbpkg.cli.models import has_no_weights
 from tests.cli.test_outputs import DOUBLE
 from tests.results.test_store import SAMPLES
 
