@@ -14,12 +14,11 @@ import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.planning import verdict
-from nbpkg.planning.inputs.command import files_read_by, launch_of
 from nbpkg.planning.inputs.copying import copy_of
-from nbpkg.planning.inputs.flags import Flags
-from nbpkg.planning.inputs.from_script import read_script
+from nbpkg.planning.inputs.flags import Flags, parse_flags
+from nbpkg.planning.inputs.launch import files_read_by, launch_of
+from nbpkg.planning.inputs.recipe import script_recipe
 from nbpkg.planning.inputs.script import Script
-from nbpkg.planning.inputs.spelling import unspelled
 from nbpkg.planning.records import FullMeta
 from nbpkg.results import display
 from nbpkg.runtime.files import PathLike, as_path, check_output, decoded, replacing
@@ -104,7 +103,7 @@ def write_copy(path: PathLike, content: bytes, like: Path) -> Path | None:
 
 
 def _changes(flags: Flags, row: pd.Series, dropped: list[str], meta: FullMeta) -> dict[str, str | None]:
-    planned = unspelled(row.strategy_flags)
+    planned = parse_flags(row.strategy_flags)
     changes: dict[str, str | None] = {}
     if not row.current:
         others = flags.with_strategy({}).given
@@ -134,9 +133,7 @@ def _check_model(script: Script, row: pd.Series, meta: FullMeta) -> list[str]:
     planned = meta.get("shape") or {"layers": sum(map(int, row.layers.split(",")))}
     launch = launch_of(script)
     stated = {"vocab-size", "padded-vocab-size"} & launch.program.keys()
-    recipe = read_script(
-        launch, script.path.parent, meta["seq_length"], None if stated else planned.get("vocab", 1), None
-    )
+    recipe = script_recipe(script, meta["seq_length"], None if stated else planned.get("vocab", 1), None)
     found = recipe.workload.shape
     for name, value in planned.items():
         padded = name == "vocab" and abs(found[name] - value) < max(0.02 * value, 1024)
@@ -144,7 +141,7 @@ def _check_model(script: Script, row: pd.Series, meta: FullMeta) -> list[str]:
             raise Error(
                 f"It is for another model than the plan's: its `{name}` is {found[name]}, and not {value}."
             )
-    if "shape" not in meta:
+    if not meta.get("shape"):
         return ["This plan was saved without its model's sizes, so only the number of layers was compared."]
     assert recipe.flags
     if meta["options"] and recipe.flags.mindspeed != meta["mindspeed"]:

@@ -1,13 +1,13 @@
-"""The `needs` column of flags.csv: what a flag needs of a strategy and of other flags.
+"""Parse the `needs` column of flags.csv: what a flag requires of a strategy and of other flags.
 
-A cell holds needs, separated by spaces. A need holds alternatives, separated by `|`. An alternative is one of
-`_FACTS`, a flag or `flag=value`, and `!` before it negates it. An unmet need stops the start, unless it begins
-with one of these marks:
+A cell holds requirements, separated by spaces. Each is a list of alternatives, separated by `|`. An alternative is
+one of `_FACTS`, a flag or `flag=value`, and a leading `!` negates it. An unmet requirement makes the launch fail,
+unless it begins with one of these marks:
 
 ?   Some versions ignore the flag, or turn it off.
 ~   Some versions start, and the flag has its effect.
 
-A cell that begins with `kept` is that of a flag which defines the model or its training, and is never dropped.
+A cell that begins with `essential` marks a flag that defines the model or its training, and is never dropped.
 """
 
 from collections.abc import Callable
@@ -21,8 +21,8 @@ from nbpkg.planning.workload import Workload
 
 
 @dataclass
-class Run:
-    """A model under one strategy, with the flags that would start it."""
+class RunConfig:
+    """A model under one strategy, with the flags that would launch it."""
 
     flags: Flags
     strategy: Strategy
@@ -39,21 +39,24 @@ class Run:
         return sum(self.strategy.layers) // self.strategy.pp
 
 
-def _window_divides_ring(run: Run) -> bool:
+Run = RunConfig  # FORWARD: use RunConfig
+
+
+def _window_divides_ring(run: RunConfig) -> bool:
     window, ring = run.flags.number("cp-window-size"), run.strategy.ring_group.size
     return 0 < window < ring and ring % window == 0
 
 
-def _empty_layers_last(run: Run) -> bool:
+def _empty_layers_last(run: RunConfig) -> bool:
     strategy = run.strategy
     return all(strategy.vpp > 1 and number in strategy.chunks[-1] for number in strategy.empty_layers)
 
 
-def _even_stages(run: Run) -> bool:
+def _even_stages(run: RunConfig) -> bool:
     return all(count == run.layers_per_stage and count % 2 == 0 for count in run.strategy.layers)
 
 
-_FACTS: dict[str, tuple[str, Callable[[Run], bool]]] = {
+_FACTS: dict[str, tuple[str, Callable[[RunConfig], bool]]] = {
     "own": ("the script's own layout", lambda run: not run.searched),
     "mindspeed": ("MindSpeed", lambda run: run.flags.mindspeed),
     "old": ("a MindSpeed-LLM on Megatron 0.8 or earlier", lambda run: run.old),
@@ -72,7 +75,7 @@ _FACTS: dict[str, tuple[str, Callable[[Run], bool]]] = {
     "ulysses>1": ("Ulysses attention", lambda run: run.strategy.ulysses > 1),
     "ep=1": ("ep = 1", lambda run: run.strategy.ep == 1),
     "ep>1": ("ep > 1", lambda run: run.strategy.ep > 1),
-    "etp=1": ("each expert whole on one card", lambda run: run.strategy.etp == 1),
+    "etp=1": ("each expert unsharded, on one card", lambda run: run.strategy.etp == 1),
     "recompute": ("recompute", lambda run: run.strategy.recompute != "none"),
     "selective": ("selective recompute", lambda run: run.strategy.recompute == "selective"),
     "full": ("uniform recompute", lambda run: run.strategy.recompute == "full"),
@@ -119,21 +122,23 @@ _FACTS: dict[str, tuple[str, Callable[[Run], bool]]] = {
 class Need(NamedTuple):
     mark: str  # "?", "~" or ""
     reason: str  # why a flag cannot stay without it, as in "needs tp > 1"
-    alternatives: list[tuple[Callable[[Run], bool], bool]]  # each a test, and the result that meets the need
+    alternatives: list[
+        tuple[Callable[[RunConfig], bool], bool]
+    ]  # each a test, and the result that meets the need
 
-    def is_met(self, run: Run) -> bool:
+    def is_met(self, run: RunConfig) -> bool:
         return any(test(run) == wanted for test, wanted in self.alternatives)
 
 
 class Needs(NamedTuple):
-    kept: bool
+    essential: bool
     each: list[Need]
 
 
 @cache
 def parse(cell: str) -> Needs:
     words = cell.split()
-    return Needs("kept" in words, [_need(word) for word in words if word != "kept"])
+    return Needs("essential" in words, [_need(word) for word in words if word != "essential"])
 
 
 def _need(word: str) -> Need:
@@ -155,7 +160,7 @@ def _need(word: str) -> Need:
     return Need(mark, reason, alternatives)
 
 
-def _fact(term: str) -> tuple[str, Callable[[Run], bool]]:
+def _fact(term: str) -> tuple[str, Callable[[RunConfig], bool]]:
     if term in _FACTS:
         return _FACTS[term]
     name, _, value = term.partition("=")

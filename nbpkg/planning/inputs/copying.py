@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from nbpkg.errors import Error
 from nbpkg.planning.inputs import launchers
-from nbpkg.planning.inputs.command import Given, Launch, launch_of
 from nbpkg.planning.inputs.flags import newest_name
+from nbpkg.planning.inputs.launch import Given, Launch, launch_of
 from nbpkg.planning.inputs.script import Script
 from nbpkg.planning.inputs.shell.text import UNKNOWN, Text, doubt_in, plain
 

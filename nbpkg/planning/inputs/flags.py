@@ -2,12 +2,11 @@
 
 The table's columns:
 
-name        Without dashes. A row `name=value` gives that one value a cost or needs of its own.
-takes       `switch`, `int`, `float`, `text` or `list`; with `?` if the value may be left out. An old name has
-            `see NAME`.
+name        Without the leading dashes. A row `name=value` gives that one value its own cost or needs.
+takes       `switch`, `int`, `float`, `text` or `list`, with `?` if the value is optional. An alias has `see NAME`.
 megatron    The default under Megatron-LM, or `n/a` if it has no such flag.
 mindspeed   The default under MindSpeed-LLM, which has Megatron's flags too.
-needs       What it needs of a strategy and of other flags, in the terms that `planning.needs` explains.
+needs       What it requires of a strategy and of other flags, in the syntax that `planning.needs` explains.
 cost        One of `COSTS`.
 """
 
@@ -23,15 +22,16 @@ from nbpkg.errors import Error
 from nbpkg.planning.inputs.shell.text import UNKNOWN
 
 COSTS = (
-    "none",  # changes neither memory nor time to speak of
-    "strategy",  # a searched row replaces it
+    "none",  # has a negligible effect on memory and time
+    "strategy",  # sets the parallel strategy, so the search replaces it
     "modelled",
     "small",  # not modelled, and changes the answer by a few percent at most
-    "large",  # not modelled, and could change it much; so is any flag that the table lacks
+    "large",  # not modelled, and could change it a lot; also any flag that is not in the table
     "parameters",  # not modelled, and changes the architecture
 )
+UNKNOWN_ADVICE = "Pass `env=` or `args=`, or write the value in the script."
 _ABSENT = "n/a"
-_MAY_BE_NEGATIVE = ("first-k-dense-replace", "moe-expert-capacity-factor")  # beside those whose default is
+_MAY_BE_NEGATIVE = ("first-k-dense-replace", "moe-expert-capacity-factor")  # and any with a negative default
 _Number = TypeVar("_Number", int, float)
 
 
@@ -59,7 +59,7 @@ def table() -> Mapping[str, Row]:
 
 @lru_cache(maxsize=4096)
 def newest_name(typed: str) -> str:
-    """Returns the name to ask by, for a name that may be old. An unknown name stays as it is."""
+    """Resolves an alias to the flag's current name. A name that is not in the table is returned unchanged."""
     row = table().get(typed)
     return row.newest_name if row else typed
 
@@ -76,10 +76,10 @@ def _strategy_names() -> frozenset[str]:
 
 @dataclass(frozen=True, init=False)
 class Flags:
-    """The flags of a training program. A method that is asked for a name outside the table raises KeyError.
+    """The flags of a training program. Methods raise KeyError for a name that is not in the table.
 
-    `given` maps each name as typed, without dashes, to its words joined by spaces: "" for a switch. Unless it is
-    stated, `mindspeed` is true if a flag is given that Megatron-LM does not have.
+    `given` maps each name as typed, without dashes, to its words joined by spaces: "" for a switch. By default,
+    `mindspeed` is true if a flag is given that Megatron-LM does not have.
     """
 
     given: Mapping[str, str]
@@ -90,12 +90,9 @@ class Flags:
         if mindspeed is None:
             mindspeed = any(row and row.megatron == _ABSENT for row in map(table().get, given))
         typed = dict(zip(map(newest_name, given), given, strict=True))
-        object.__setattr__(self, "given", MappingProxyType(dict(given)))
+        object.__setattr__(self, "given", dict(given))
         object.__setattr__(self, "mindspeed", mindspeed)
-        object.__setattr__(self, "typed", MappingProxyType(typed))
-
-    def __reduce__(self) -> tuple[type, tuple[dict[str, str], bool]]:
-        return Flags, (dict(self.given), self.mindspeed)
+        object.__setattr__(self, "typed", typed)
 
     def __hash__(self) -> int:
         return hash((frozenset(self.given.items()), self.mindspeed))
@@ -133,20 +130,26 @@ class Flags:
             if row.takes != "switch" and not value and not may_be_empty_string:
                 raise Error(f"--{typed} needs a value. Is its variable set in the script?")
 
+    def strategy_flags(self) -> dict[str, str]:
+        """Returns the given flags that set the parallel strategy."""
+        return {
+            typed: value for typed, value in self.given.items() if newest_name(typed) in _strategy_names()
+        }
+
     def with_strategy(self, flags: Mapping[str, str]) -> "Flags":
         """Returns these flags with `flags` in place of all those that set a strategy."""
         replaced = _strategy_names()
-        kept = {typed: self.given[typed] for name, typed in self.typed.items() if name not in replaced}
-        return Flags({**kept, **flags}, self.mindspeed)
+        rest = {typed: self.given[typed] for name, typed in self.typed.items() if name not in replaced}
+        return Flags({**rest, **flags}, self.mindspeed)
 
     def without(self, names: Iterable[str]) -> "Flags":
-        """Returns these flags less those named, in any of their spellings."""
+        """Returns these flags without the named ones and their aliases."""
         gone = {newest_name(name) if name in self.given else _row(name).name for name in names}
-        kept = {typed: value for typed, value in self.given.items() if newest_name(typed) not in gone}
-        return Flags(kept, self.mindspeed)
+        rest = {typed: value for typed, value in self.given.items() if newest_name(typed) not in gone}
+        return Flags(rest, self.mindspeed)
 
     def costing(self, *costs: str) -> list[str]:
-        """Returns the given flags that have one of these costs, each with its value where that decides."""
+        """Returns the given flags that have one of these costs, each with its value if the cost depends on it."""
         if unknown := set(costs) - set(COSTS):
             raise KeyError(unknown.pop())
         return [self.spelling(name) for name in self.typed if self._cost(name) in costs]
@@ -187,7 +190,7 @@ class Flags:
             return None
         if UNKNOWN in self.given[typed]:
             why = self.given[typed].partition(UNKNOWN)[2]
-            raise Error(f"--{typed} depends on {why}. Pass `env=` or `args=`, or write it out.")
+            raise Error(f"--{typed} depends on {why}. {UNKNOWN_ADVICE}")
         return self.given[typed]
 
     def _default(self, name: str) -> str | None:
@@ -215,6 +218,17 @@ class Flags:
         raise Error(f"--{self.typed[row.name]} must be {wanted}, and is {text!r:.60}.{hint}")
 
 
+def format_flags(flags: Mapping[str, str]) -> list[str]:
+    """Returns each flag as `--name value`."""
+    return [f"--{name} {value}".strip() for name, value in flags.items()]
+
+
+def parse_flags(text: str) -> dict[str, str]:
+    """The inverse of `format_flags`, for its items joined by spaces."""
+    pairs = (flag.strip().partition(" ") for flag in f" {text}".split(" --")[1:])
+    return {name: value for name, _, value in pairs}
+
+
 @cache
 def _may_have_needs() -> frozenset[str]:
     return frozenset(row.newest_name.partition("=")[0] for row in table().values() if row.needs)
@@ -222,7 +236,7 @@ def _may_have_needs() -> frozenset[str]:
 
 @lru_cache(maxsize=4096)
 def _needs(typed: str, value: str, mindspeed: bool) -> str:
-    """Returns the needs of that value, or else of that old name, or else of the flag."""
+    """Returns the `needs` of the most specific row: that of the value, the alias or the flag."""
     name = newest_name(typed)
     if not Flags({typed: value}, mindspeed).in_effect(name):
         return ""

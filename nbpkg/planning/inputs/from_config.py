@@ -1,10 +1,9 @@
-"""From the JSON of a Hugging Face config to what it asks to train."""
+"""Read the model from a Hugging Face config."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbpkg.errors import Error, check_count, suggest
-from nbpkg.planning.inputs.recipe import Recipe
 from nbpkg.planning.workload import LatentSizes, Workload
 
 Config = dict[str, Any]
@@ -45,7 +44,7 @@ _GEMMA_2: Config = {
     "sliding_window": 4096,
 }
 _GEMMA_3: Config = _GEMMA_2 | {"vocab_size": 262208, "max_position_embeddings": 131072}
-# What each family's config class gives a key that is missing. A key that is null gets nothing.
+# The defaults of each family's config class. They apply to missing keys, not to null ones.
 _DEFAULTS: dict[str, Config] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": _MISTRAL | {"sliding_window": 4096},
@@ -131,8 +130,15 @@ _LARGE_COSTS = (
 _MORE_PARAMETERS = ("add_cross_attention", "pre_seq_len")
 
 
-def read_config(text: str, seq_length: int | None) -> Recipe:
-    """Returns what the text of a config.json asks to train."""
+class ConfigModel(NamedTuple):
+    workload: Workload
+    assumptions: list[str]
+    large_costs: list[str]  # keys that are not modelled, and could change memory or time a lot
+    uncounted: list[str]  # what changes the parameter count in a way that a Workload cannot express
+
+
+def read_config(text: str, seq_length: int | None) -> ConfigModel:
+    """Returns the model that the text of a config.json describes."""
     family, config = _parse(text)
     if family == "gpt2":
         fields = _gpt2(config)
@@ -141,20 +147,19 @@ def read_config(text: str, seq_length: int | None) -> Recipe:
     else:
         fields = _llama(config, family)
     length = seq_length or min(fields["positions"], _SEQ_LENGTH)
-    recipe = Recipe(Workload(**fields, seq_length=length))
-    recipe.assumptions.append("flash attention, with fused norms and activations")
+    assumptions = ["flash attention, with fused norms and activations"]
     if not seq_length:
-        recipe.assumptions.append(f"sequences of {length:,}")
+        assumptions.append(f"sequences of {length:,}")
     if extra := config.get("num_nextn_predict_layers"):
-        recipe.assumptions.append(f"multi-token prediction left out (num_nextn_predict_layers is {extra})")
-    uncounted = _uncounted(config, family)
-    recipe.undecided += [key for key in _LARGE_COSTS if config.get(key)] + uncounted
-    recipe.params_exact = not uncounted
-    return recipe
+        assumptions.append(f"multi-token prediction left out (num_nextn_predict_layers is {extra})")
+    large_costs = [key for key in _LARGE_COSTS if config.get(key)]
+    return ConfigModel(
+        Workload(**fields, seq_length=length), assumptions, large_costs, _uncounted(config, family)
+    )
 
 
 def _parse(text: str) -> tuple[str, Config]:
-    """Returns the model's family, and its language model's keys with their defaults, less those that are null."""
+    """Returns the model's family, and its language model's config with defaults filled in and nulls removed."""
     try:
         config = json.loads(text)
         family = config.get("model_type")
@@ -171,7 +176,6 @@ def _parse(text: str) -> tuple[str, Config]:
 
 
 def _uncounted(config: Config, family: str) -> list[str]:
-    """Returns what the config asks for that changes the parameters in a way that a Workload cannot say."""
     found = [key for key in _MORE_PARAMETERS if config.get(key)]
     if family == "gemma3" or config.get("vision_config"):
         found.append("the vision tower")
@@ -217,10 +221,10 @@ def _gpt2(config: Config) -> dict[str, Any]:
 
 
 def _chatglm(config: Config) -> dict[str, Any]:
-    """Returns the fields of a Workload for ChatGLM 2 or 3, or GLM-4, under the names of their makers' own code."""
+    """Returns the fields of a Workload for ChatGLM 2 or 3, or GLM-4, under the key names of their original code."""
     if "inner_hidden_size" in config or "position_encoding_2d" in config:
         raise Error(
-            "It is the first ChatGLM, which is built differently. ChatGLM 2 and later can be planned."
+            "It is the first ChatGLM, which has a different architecture. ChatGLM 2 and later can be planned."
         )
     heads = _size(config, "num_attention_heads")
     biases = []
@@ -246,7 +250,7 @@ def _chatglm(config: Config) -> dict[str, Any]:
 
 
 def _llama(config: Config, family: str) -> dict[str, Any]:
-    """Returns the fields of a Workload for Llama, or for a family that is built like it."""
+    """Returns the fields of a Workload for Llama, or for a family with a similar architecture."""
     layers, hidden, heads = (
         _size(config, key) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
     )

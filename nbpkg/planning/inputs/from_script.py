@@ -1,4 +1,4 @@
-"""The model that a Megatron or MindSpeed-LLM launch script trains."""
+"""Read the model and the parallel strategy from the flags of a Megatron or MindSpeed-LLM script."""
 
 import math
 import re
@@ -6,21 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from nbpkg.errors import Error
-from nbpkg.planning.inputs.command import Launch
 from nbpkg.planning.inputs.flags import Flags
-from nbpkg.planning.inputs.layout import listed_numbers
-from nbpkg.planning.inputs.recipe import Recipe
-from nbpkg.planning.inputs.tokenizers import size_at_hand
+from nbpkg.planning.inputs.tokenizers import local_vocab_size
+from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.workload import LatentSizes, Lora, Workload
 
-# The sizes of the stock files of the tokenizers that have one.
-_USUAL_VOCABULARY = {
+# The vocabulary sizes of the tokenizers that have a standard vocabulary file.
+_STANDARD_VOCAB_SIZES = {
     "GPT2BPETokenizer": 50257,
     "Llama2Tokenizer": 32000,
     "BertWordPieceLowerCase": 30522,
     "BertWordPieceCase": 28996,
 }
-# What MindSpeed-LLM's scripts have only since it moved to Megatron 0.12.
+# Flags that MindSpeed-LLM's scripts use only since it moved to Megatron 0.12.
 _NEWER_FLAGS = {
     "ckpt-format",
     "expert-tensor-parallel-size",
@@ -41,56 +39,23 @@ _LEGACY_LAYERS = {
     "dense_h_to_4h": "linear_fc1",
     "dense_4h_to_h": "linear_fc2",
 }
-_MODELLED_RECOMPUTE = {"core_attn", "layernorm", "mlp", "moe", "moe_act"}
 
 
-def read_script(
-    launch: Launch, folder: Path, seq_length: int | None, vocab_size: int | None, old: bool | None
-) -> Recipe:
-    """Returns what a launch script asks to train.
-
-    `folder` is where it lies. `seq_length` and `vocab_size` override its own.
-    `old` says whether it is for Megatron 0.8 or earlier, where known.
-    """
-    flags, assumptions = Flags(launch.program), list(launch.assumptions)
-    flags.check()
-    if old is None and flags.mindspeed:
-        old = not (
-            _NEWER_FLAGS & flags.given.keys() or flags.text("moe-token-dispatcher-type") == "alltoall_seq"
-        )
-        if old:
-            assumptions.append(
-                'MindSpeed-LLM 2.1 or earlier, as it has no newer flag (else pass megatron="0.12")'
-            )
-    workload = _workload(flags, seq_length, _vocabulary(flags, folder, vocab_size, assumptions))
-    if flags.on("lora-r") and not workload.lora:
-        assumptions.append("no LoRA, since --lora-r does nothing without --lora-target-modules")
-    if flags.on("reset-position-ids", "reset-attention-mask"):
-        assumptions.append("each sequence is one document, for which attention is slowest")
-    recomputed = set(flags.words("recompute-modules")) - _MODELLED_RECOMPUTE
-    return Recipe(
-        workload,
-        flags=flags,
-        old=bool(old) and flags.mindspeed,
-        devices=launch.devices,
-        devices_doubt=launch.devices_doubt,
-        variables=launch.variables,
-        unmodelled=flags.costing("small"),
-        undecided=flags.costing("large", "parameters")
-        + [f"--recompute-modules {name}" for name in sorted(recomputed)],
-        params_exact=not flags.costing("parameters"),
-        assumptions=assumptions,
-        faults=launch.faults,
-    )
+def is_old_mindspeed(flags: Flags) -> bool:
+    """Returns whether the flags look like those of a MindSpeed-LLM on Megatron 0.8 or earlier."""
+    is_newer = _NEWER_FLAGS & flags.given.keys()
+    return flags.mindspeed and not is_newer and flags.text("moe-token-dispatcher-type") != "alltoall_seq"
 
 
-def _workload(flags: Flags, seq_length: int | None, vocabulary: dict[str, Any]) -> Workload:
+def script_workload(flags: Flags, seq_length: int | None, vocab_size: int) -> Workload:
+    """Returns the model that the flags describe. `seq_length` overrides --seq-length."""
     hidden, heads = flags.number("hidden-size"), flags.number("num-attention-heads")
     gated, length = flags.on("swiglu", "geglu", "gelu-tanh"), seq_length or flags.number("seq-length")
     default_ffn = int(4 * hidden * 2 / 3 / 64) * 64 if flags.on("swiglu") else 4 * hidden
     ffn = flags.number("ffn-hidden-size", default_ffn)
-    empty = listed_numbers(flags, "noop-layers")
+    empty = _integer_list(flags, "noop-layers")
     layers = [number for number in range(min(flags.number("num-layers"), 2**11)) if number not in empty]
+    is_padded = flags.number("padded-vocab-size", 0) > 0
     rotary = flags.on("use-rotary-position-embeddings", "no-position-embedding")
     return Workload(
         layers=len(layers),
@@ -99,6 +64,8 @@ def _workload(flags: Flags, seq_length: int | None, vocabulary: dict[str, Any]) 
         heads=heads,
         groups=flags.number("num-query-groups", 1) if flags.on("group-query-attention") else heads,
         head_size=flags.number("kv-channels", hidden // max(heads, 1)),
+        vocab=vocab_size,
+        vocab_multiple=1 if is_padded else max(flags.number("make-vocab-size-divisible-by"), 1),
         seq_length=length,
         positions=flags.number("max-position-embeddings", length),
         learned_positions=not rotary and flags.text("position-embedding-type") == "learned_absolute",
@@ -118,7 +85,6 @@ def _workload(flags: Flags, seq_length: int | None, vocabulary: dict[str, Any]) 
         **kernels_of(flags, _dtype(flags)),
         **_latent(flags),
         **_window(flags, len(layers)),
-        **vocabulary,
         **_experts(flags, layers, ffn),
     )
 
@@ -126,24 +92,21 @@ def _workload(flags: Flags, seq_length: int | None, vocabulary: dict[str, Any]) 
 def kernels_of(flags: Flags, dtype: str) -> dict[str, Any]:
     """Returns the fields of a Workload that say which kernels run."""
     legacy = not flags.on("use-mcore-models") if flags.mindspeed else flags.on("use-legacy-models")
-    engine = flags.text("transformer-impl") == "transformer_engine" and not legacy
-    kernels = "transformer_engine" if engine else "torch"
-    engines_attention = (
-        engine and dtype != "float32" and flags.text("attention-backend") not in ("unfused", "local")
-    )
-    split_context = (
-        flags.mindspeed and flags.number("context-parallel-size") > 1
-    )  # which turns flash attention on
+    te = flags.text("transformer-impl") == "transformer_engine" and not legacy
+    kernels = "transformer_engine" if te else "torch"
+    te_attention = te and dtype != "float32" and flags.text("attention-backend") not in ("unfused", "local")
+    # MindSpeed turns flash attention on under context parallelism.
+    context_parallel = flags.mindspeed and flags.number("context-parallel-size") > 1
     unfused = "no-bias-swiglu-fusion" if flags.on("swiglu") else "no-bias-gelu-fusion"
     fused_by_megatron = not flags.on(unfused, "gelu-tanh") and not (legacy and flags.on("swiglu", "geglu"))
-    engines_rotary = not flags.mindspeed and engine and not flags.on("no-rope-fusion")
+    te_rotary = not flags.mindspeed and te and not flags.on("no-rope-fusion")
     return {
         "kernels": "mindspeed" if flags.mindspeed else kernels,
         "legacy": legacy,
-        "flash": flags.on("use-flash-attn") or engines_attention or split_context,
-        "fused_norm": flags.on("use-fused-rmsnorm") or engine,
+        "flash": flags.on("use-flash-attn") or te_attention or context_parallel,
+        "fused_norm": flags.on("use-fused-rmsnorm") or te,
         "fused_activation": fused_by_megatron or (flags.on("use-fused-swiglu") and flags.on("swiglu")),
-        "fused_rotary": flags.on("use-fused-rotary-pos-emb") or engines_rotary,
+        "fused_rotary": flags.on("use-fused-rotary-pos-emb") or te_rotary,
         "fused_loss": flags.on("cross-entropy-loss-fusion")
         and flags.text("cross-entropy-fusion-impl") == "te",
         "softmax_in_fp32": flags.on("attention-softmax-in-fp32"),
@@ -171,41 +134,38 @@ def _lora(flags: Flags) -> Lora | None:
 
 
 def _window(flags: Flags, layers: int) -> dict[str, Any]:
-    """Returns the window, if the kernel skips what lies outside it."""
+    """Returns the sliding window, if the attention kernel skips what is outside it."""
     window = flags.number("sliding-window", 0)
     if sides := re.findall(r"-?\d+", flags.text("window-size") or ""):
         window = int(sides[0]) + 1
     return {"window": window, "windowed_layers": list(range(layers))} if window > 0 else {}
 
 
-def _vocabulary(flags: Flags, folder: Path, given: int | None, assumptions: list[str]) -> dict[str, Any]:
-    padded = flags.number("padded-vocab-size", 0)
-    return {
-        "vocab": given or padded or _tokenizers_size(flags, folder, assumptions),
-        "vocab_multiple": 1 if padded else max(flags.number("make-vocab-size-divisible-by"), 1),
-    }
-
-
-def _tokenizers_size(flags: Flags, folder: Path, assumptions: list[str]) -> int:
+def script_vocab_size(flags: Flags, folder: Path) -> tuple[int, str]:
+    """Returns the vocabulary size of a script in `folder`, and what had to be assumed for it, if anything."""
+    if padded := flags.number("padded-vocab-size", 0):
+        return padded, ""
     stated, tokenizer = flags.number("vocab-size", 0), flags.text("tokenizer-type")
     if stated and tokenizer == "NullTokenizer":
-        return stated + 1  # for the end of a document
+        return stated + 1, ""  # it adds an end-of-document token
     if stated and tokenizer in (None, "TikTokenizer"):
-        return stated
-    # The other tokenizers count the words in their own files, whatever --vocab-size says.
-    if at_hand := size_at_hand(flags, folder):
-        size, file_name = at_hand
-        assumptions.append(f"the {size:,} words in the tokenizer's {file_name}")
-    elif tokenizer == "GPT2BPETokenizer" or (not stated and tokenizer in _USUAL_VOCABULARY):
-        size = _USUAL_VOCABULARY[tokenizer]
-        assumptions.append(f"the usual {size:,} words of a {tokenizer}")
+        return stated, ""
+    # The other tokenizers count the tokens in their own files, and ignore --vocab-size.
+    if found := local_vocab_size(flags, folder):
+        size, file_name = found
+        assumption = f"the {size:,} tokens in the tokenizer's {file_name}"
+    elif tokenizer == "GPT2BPETokenizer" or (not stated and tokenizer in _STANDARD_VOCAB_SIZES):
+        size = _STANDARD_VOCAB_SIZES[tokenizer]
+        assumption = f"the usual {size:,} tokens of a {tokenizer}"
     elif stated:
-        size = stated
-        assumptions.append(f"its {tokenizer} has the {size:,} words of --vocab-size")
+        size, assumption = stated, f"its {tokenizer} has the {stated:,} tokens of --vocab-size"
     else:
-        raise Error("It leaves the vocabulary's size to a tokenizer that is not at hand. Pass `vocab_size=`.")
-    takes_extra_ids = tokenizer in ("SentencePieceTokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")
-    return size + flags.number("vocab-extra-ids") if takes_extra_ids else size
+        raise Error(
+            "Its vocabulary size depends on a tokenizer that is not on this machine. Pass `vocab_size=`."
+        )
+    if tokenizer in ("SentencePieceTokenizer", "BertWordPieceLowerCase", "BertWordPieceCase"):
+        size += flags.number("vocab-extra-ids")
+    return size, assumption
 
 
 def _latent(flags: Flags) -> dict[str, Any]:
@@ -229,7 +189,7 @@ def _experts(flags: Flags, layers: list[int], ffn: int) -> dict[str, Any]:
     if not (experts := flags.number("num-experts", 0)):
         return {}
     width, dense = flags.number("moe-ffn-hidden-size", ffn), flags.number("first-k-dense-replace", 0)
-    pattern = _pattern((flags.text("moe-layer-freq") or "1").replace(" ", ""))
+    pattern = _moe_pattern((flags.text("moe-layer-freq") or "1").replace(" ", ""))
     factor = flags.real("moe-expert-capacity-factor", -1)
     padded = flags.on("moe-pad-expert-input-to-capacity")
     return {
@@ -247,7 +207,7 @@ def _experts(flags: Flags, layers: list[int], ffn: int) -> dict[str, Any]:
     }
 
 
-def _pattern(text: str) -> list[int]:
+def _moe_pattern(text: str) -> list[int]:
     """Returns a cycle with 1 for each layer that has experts: every nth, or as in `([0]*3+[1]*58)`."""
     if re.fullmatch(r"-?[1-9]\d{0,3}", text):
         return [1] + [0] * (int(text) - 1)
@@ -261,3 +221,109 @@ def _pattern(text: str) -> list[int]:
         bits, repeats = found.groups(default="1")
         pattern += [int(bit) for bit in bits.split(",")] * int(repeats)
     return pattern or [0]
+
+
+def own_strategy(flags: Flags, devices: int, global_batch: int, old: bool) -> Strategy:
+    """Returns the script's own strategy on `devices` devices. Raises Error if its sizes are inconsistent."""
+    tp, cp, pp, dp = parallel_sizes(flags, devices)
+    micro_batch = flags.number("micro-batch-size")
+    if not micro_batch or global_batch % (dp * micro_batch):
+        raise Error(
+            f"A global batch of {global_batch} is not a multiple of dp {dp} × micro-batch {micro_batch}."
+        )
+    layers, empty_layers = _layers(flags, pp)
+    sparse = flags.number("num-experts", 0) > 0
+    extends = sparse and tp > 1 and flags.on("moe-tp-extend-ep")
+    etp = flags.number("expert-tensor-parallel-size", tp) if sparse else tp
+    recompute, recompute_layers = _recompute(flags)
+    return Strategy(
+        layers,
+        empty_layers,
+        tp=tp,
+        cp=cp,
+        ulysses=_ulysses(flags, cp, old),
+        vpp=_virtual_stages(flags, layers),
+        dp=dp,
+        ep=flags.number("expert-model-parallel-size"),
+        etp=1 if extends else etp,
+        tp_extends_ep=extends,
+        sp=tp > 1 and flags.on("sequence-parallel"),
+        micro_batch=micro_batch,
+        micro_batches=global_batch // (dp * micro_batch),
+        recompute=recompute,
+        recompute_layers=recompute_layers,
+        distributed_optimizer=flags.on("use-distributed-optimizer"),
+    )
+
+
+def parallel_sizes(flags: Flags, devices: int) -> tuple[int, int, int, int]:
+    """Returns tp, cp, pp and dp."""
+    names = ("tensor-model-parallel-size", "context-parallel-size", "pipeline-model-parallel-size")
+    tp, cp, pp = map(flags.number, names)
+    if not tp * cp * pp or devices % (tp * cp * pp):
+        raise Error(f"{devices} cards are not a multiple of tp {tp} × cp {cp} × pp {pp}.")
+    return tp, cp, pp, devices // (tp * cp * pp)
+
+
+def _layers(flags: Flags, pp: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns how many layers each stage has, and which of them are empty."""
+    total, empty = flags.number("num-layers"), tuple(sorted(set(_integer_list(flags, "noop-layers"))))
+    if listed := _integer_list(flags, "num-layer-list"):
+        if len(listed) != pp or sum(listed) != total:
+            raise Error(f"--num-layer-list must have {pp} counts that add up to {total}.")
+        return listed, empty
+    if flags.on("account-for-embedding-in-pipeline-split"):  # it takes the place of a layer, as the loss may
+        total, empty = total + 1, (0, *(number + 1 for number in empty))
+    if flags.on("account-for-loss-in-pipeline-split"):
+        total, empty = total + 1, (*empty, total)
+    first, last = (
+        (flags.number(name),) if flags.on(name) else ()
+        for name in ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
+    )
+    rest, stages = total - sum(first + last), pp - len(first + last)
+    if stages < 0 or rest < 0 or (rest % stages if stages else rest):
+        raise Error(f"{rest} layers cannot be split evenly over {max(stages, 0)} stages.")
+    return first + (rest // max(stages, 1),) * stages + last, empty
+
+
+def _virtual_stages(flags: Flags, layers: tuple[int, ...]) -> int:
+    if each := flags.number("num-layers-per-virtual-pipeline-stage", 0):
+        if layers[0] % each:
+            raise Error(f"A stage of {layers[0]} layers cannot be split into virtual stages of {each}.")
+        return layers[0] // each
+    return flags.number("num-virtual-stages-per-pipeline-rank", 1)
+
+
+def _ulysses(flags: Flags, cp: int, old: bool) -> int:
+    """Returns the Ulysses degree: the factor of `cp` that uses all-to-all over heads."""
+    if cp == 1:
+        return 1
+    if flags.mindspeed:
+        by_default = "ulysses_cp_algo" if old else "megatron_cp_algo"
+        algorithm = flags.text("context-parallel-algo") if flags.on("context-parallel-algo") else by_default
+        if algorithm == "hybrid_cp_algo":
+            return flags.number("ulysses-degree-in-cp")
+        return cp if algorithm == "ulysses_cp_algo" else 1
+    if flags.text("cp-comm-type") == "a2a+p2p":
+        return (*_integer_list(flags, "hierarchical-context-parallel-sizes"), 1)[0]
+    return cp if flags.text("cp-comm-type") == "a2a" else 1
+
+
+def _recompute(flags: Flags) -> tuple[str, int]:
+    granularity = "selective" if flags.on("recompute-activations") else flags.text("recompute-granularity")
+    if granularity in (None, "selective"):
+        return granularity or "none", 0
+    method = flags.text("recompute-method")
+    if granularity != "full" or method not in ("uniform", "block"):
+        raise Error("--recompute-granularity is selective, or full with --recompute-method uniform or block.")
+    count = flags.number("recompute-num-layers")
+    if method == "block":
+        return ("block", count) if count else ("none", 0)
+    return "full", count
+
+
+def _integer_list(flags: Flags, name: str) -> tuple[int, ...]:
+    text = flags.text(name) or ""
+    if not re.fullmatch(r"[\d, ]*", text):
+        raise Error(f"--{name} must be numbers with commas between them, and is {text!r:.60}.")
+    return tuple(map(int, re.findall(r"\d+", text)))

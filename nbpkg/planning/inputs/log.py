@@ -1,6 +1,6 @@
-"""What a Megatron or MindSpeed-LLM training log says about memory and speed.
+"""Read memory and step time from a Megatron or MindSpeed-LLM training log.
 
-Ranks write over each other's line ends, and launchers add prefixes, so reports are found anywhere, not by line.
+Ranks interleave their output and launchers add prefixes, so reports are matched anywhere, not line by line.
 """
 
 import re
@@ -29,7 +29,7 @@ _ARGUMENTS = (
     "hidden-size",
 )
 
-_NUMBER = rb"(\d{1,12}(?:\.\d+)?)(?=[\s|])"  # what follows shows that it was not cut short
+_NUMBER = rb"(\d{1,12}(?:\.\d+)?)(?=[\s|])"  # the lookahead rejects a truncated number
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
 _DUMP = re.compile(rb"---- (?:[\w-]{1,30} )?[aA]rguments ----")
 _ARGUMENT = re.compile(rb"(?<!\w)(\w{1,48}) \.{3,48} (\d{1,12})(?![\d.])")
@@ -78,17 +78,19 @@ class _Time(NamedTuple):
     iteration: int
     ms: float
     global_batch: int | None
-    skipped: int  # updates that the loss scaler left out since the last report
+    skipped: int  # updates that the loss scaler skipped since the last report
 
 
 @dataclass
-class _Run:
+class _Reports:
+    """The reports of one run."""
+
     start: int = 0  # where it begins in the text
     last_time_at: int = 0
     times: list[_Time] = field(default_factory=list)
     memory: dict[int, list[_Memory]] = field(default_factory=dict)  # by rank
 
-    def like(self, report: _Memory | _Time) -> list[Any]:
+    def series(self, report: _Memory | _Time) -> list[Any]:
         """Returns the list of reports that `report` would continue."""
         return self.times if isinstance(report, _Time) else self.memory.setdefault(report.rank, [])
 
@@ -115,9 +117,9 @@ def read_log(path: PathLike) -> Log:
     first = _first_step(text, run.times, reports, int(dump.get("log-interval", 0)))
     first_peak = max((each.peak_bytes for each in reports if each.iteration == first), default=None)
     peak = max((each.peak_bytes for each in reports if each.iteration != first), default=None)
-    # A step that overflowed made no optimizer state, so what is held after it says too little.
+    # A step that overflowed created no optimizer state, so the memory held after it is too low.
     stateless = first if any(time.iteration == first and time.skipped for time in run.times) else None
-    # The Megatron that reports memory twice also keeps its timer running over the first report.
+    # The Megatron version that reports memory twice also keeps its timer running over the first report.
     warm = run.times[2:] if first_peak and peak else run.times[1:]
     began = run.times[0].iteration if run.times and run.times[0].skipped else first
     return Log(
@@ -135,7 +137,7 @@ def read_log(path: PathLike) -> Log:
 
 
 def _since_last_dump(path: PathLike) -> bytes:
-    """Returns the log from its last dump of arguments on. It stays bytes, since all that is read is ASCII."""
+    """Returns the log from its last argument dump on, as bytes: everything that is read is ASCII."""
     # Latin-1 keeps every byte, even of a character that another rank cut in two. A byte-order mark overrides it.
     whole = UnicodeDammit(read_bytes(path, MAX_BYTES), user_encodings=["latin-1"]).unicode_markup or ""
     text = whole.replace("\xc2\xa0", " ").replace("\xa0", " ").encode("ascii", "replace")
@@ -143,8 +145,8 @@ def _since_last_dump(path: PathLike) -> bytes:
     return text[max((found.start() for found in _DUMP.finditer(text)), default=0) :]
 
 
-def _last_run(text: bytes) -> _Run:
-    """Returns the reports since the count of iterations last went back. Only rank 0's node logs a dump."""
+def _last_run(text: bytes) -> _Reports:
+    """Returns the reports since the iteration count last restarted. Only rank 0's node logs a dump."""
     reports: dict[int, _Memory | _Time] = {}
     for found in _MEMORY.finditer(text):
         held, peak = (round(float(mib) * 2**20) for mib in found.group(3, 4))
@@ -152,16 +154,16 @@ def _last_run(text: bytes) -> _Run:
     for found in _TIME.finditer(text):
         batch = int(found[3]) if found[3] else None
         reports[found.start()] = _Time(int(found[1]), float(found[2]), batch, int(found[4] or 0))
-    run, previous = _Run(), 0
+    run, previous = _Reports(), 0
     for position in sorted(reports):
         report = reports[position]
-        before = run.like(report)
+        before = run.series(report)
         if before and report.iteration <= before[-1].iteration:
             is_latest = not run.times or report.iteration >= run.times[-1].iteration
             if is_latest and report == before[-1]:  # printed twice
                 continue
-            run = _Run(start=previous)
-        run.like(report).append(report)
+            run = _Reports(start=previous)
+        run.series(report).append(report)
         previous = position
         if isinstance(report, _Time):
             run.last_time_at = position
@@ -183,7 +185,7 @@ def _first_step(text: bytes, times: list[_Time], reports: list[_Memory], interva
         return earliest
     interval = interval or max((b.iteration - a.iteration for a, b in pairwise(times)), default=0)
     if earlier := [time for time in times if time.iteration < earliest]:
-        # Megatron 0.6 waits with its report until a step does not overflow.
+        # Megatron 0.6 delays its report until a step does not overflow.
         is_first = interval == 1 and all(time.skipped for time in earlier)
     elif loaded is not None:
         is_first = False

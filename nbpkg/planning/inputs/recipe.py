@@ -1,32 +1,154 @@
-"""What reading a script or a config gives."""
+"""Read a launch script or a Hugging Face config into a Recipe, the planner's input."""
 
+import json
+import os
+import re
 from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
 
+from nbpkg.errors import Error, check_count, describe, require
 from nbpkg.planning.inputs.flags import Flags
-from nbpkg.planning.inputs.script import Script
+from nbpkg.planning.inputs.from_config import read_config
+from nbpkg.planning.inputs.from_script import is_old_mindspeed, script_vocab_size, script_workload
+from nbpkg.planning.inputs.launch import launch_of
+from nbpkg.planning.inputs.script import Arguments, Environment, Script
 from nbpkg.planning.workload import Workload
+from nbpkg.runtime.files import as_path, decoded, read_text
+
+_MAX_HUB_BYTES = 2**20
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_MODELLED_RECOMPUTE = {"core_attn", "layernorm", "mlp", "moe", "moe_act"}
 
 
 @dataclass
 class Recipe:
-    """What a launch script or a config asks to train, and what reading it had to assume or leave out."""
+    """What a launch script or a config trains, and what reading it had to assume or leave out."""
 
     workload: Workload
     name: str = field(default="", compare=False)
     script: Script | None = field(default=None, compare=False)
-    flags: Flags | None = None  # of that script
-    old: bool = False  # whether that is for a MindSpeed-LLM on Megatron 0.8 or earlier
+    flags: Flags | None = None  # the script's
+    old: bool = False  # whether the script is for a MindSpeed-LLM on Megatron 0.8 or earlier
     devices: int | None = None  # how many processes its launcher starts
-    devices_doubt: str = ""  # why that is not known, as the end of a sentence
-    variables: dict[str, str] = field(default_factory=dict)  # those that it exports
-    unmodelled: list[str] = field(default_factory=list)  # each changes the cost a little
-    undecided: list[str] = field(default_factory=list)  # each could change it much
+    devices_hint: str = ""  # why that is unknown, as the end of a sentence
+    variables: dict[str, str] = field(default_factory=dict)  # the environment variables that it exports
+    unmodelled: list[str] = field(default_factory=list)  # options that change the cost a little
+    undecided: list[str] = field(default_factory=list)  # options that could change it a lot
     params_exact: bool = True
     assumptions: list[str] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)  # why its program would refuse its command line
+    faults: list[str] = field(default_factory=list)  # why the training program would reject its command line
+
+    @property
+    def devices_doubt(self) -> str:  # FORWARD: use Recipe.devices_hint
+        return self.devices_hint
 
     @property
     def options(self) -> list[str]:
-        """Its switches that change what a run costs."""
+        """The script's switches that change what a run costs."""
         given = self.flags.costing("modelled", "small", "large", "parameters") if self.flags else []
         return [each for each in given if self.flags and not self.flags.given.get(each[2:])]
+
+
+def read_recipe(
+    source: Any,
+    seq_length: int | None = None,
+    vocab_size: int | None = None,
+    old: bool | None = None,
+    env: Environment | None = None,
+    args: Arguments | None = None,
+) -> Recipe:
+    """Reads a launch script, or a config: a config.json, its folder, a hub name, a config object or a dict.
+
+    `seq_length` and `vocab_size` override the script's. `old` is as in Recipe, and by default is inferred.
+    """
+    for name, value in {"seq_length": seq_length, "vocab_size": vocab_size}.items():
+        if value is not None:
+            check_count(name, value)
+    if not (config := _config_json(source)):
+        file = as_path(source)
+        script = Script.open(file / "config.json" if file.is_dir() else file, env, args)
+        if script.path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', script.code):
+            config = script.path.name, decoded(script.content, script.path.name).replace("\xa0", " ")
+    name = config[0] if config else script.path.name
+    try:
+        if config:
+            return _config_recipe(name, config[1], seq_length)
+        return script_recipe(script, seq_length, vocab_size, old)
+    except (Error, TypeError, ValueError) as error:
+        raise Error(f"Cannot plan {name}. {error}") from None
+    except RecursionError:
+        raise Error(f"Cannot plan {name}. It is nested too deeply.") from None
+
+
+def script_recipe(script: Script, seq_length: int | None, vocab_size: int | None, old: bool | None) -> Recipe:
+    """Does what `read_recipe` does, for a script that is already open."""
+    launch = launch_of(script)
+    flags, assumptions = Flags(launch.program), list(launch.assumptions)
+    flags.check()
+    if old is None and (old := is_old_mindspeed(flags)):
+        assumptions.append(
+            'MindSpeed-LLM 2.1 or earlier, as it has no newer flag (else pass megatron="0.12")'
+        )
+    if vocab_size is None:
+        vocab_size, assumption = script_vocab_size(flags, script.path.parent)
+        assumptions += [assumption] if assumption else []
+    workload = script_workload(flags, seq_length, vocab_size)
+    if flags.on("lora-r") and not workload.lora:
+        assumptions.append("no LoRA, since --lora-r does nothing without --lora-target-modules")
+    if flags.on("reset-position-ids", "reset-attention-mask"):
+        assumptions.append("each sequence is one document, for which attention is slowest")
+    recomputed = sorted(set(flags.words("recompute-modules")) - _MODELLED_RECOMPUTE)
+    return Recipe(
+        workload,
+        name=script.path.name,
+        script=script,
+        flags=flags,
+        old=old and flags.mindspeed,
+        devices=launch.devices,
+        devices_hint=launch.devices_hint,
+        variables=launch.variables,
+        unmodelled=flags.costing("small"),
+        undecided=flags.costing("large", "parameters")
+        + [f"--recompute-modules {each}" for each in recomputed],
+        params_exact=not flags.costing("parameters"),
+        assumptions=assumptions,
+        faults=launch.faults,
+    )
+
+
+def _config_recipe(name: str, text: str, seq_length: int | None) -> Recipe:
+    workload, assumptions, large_costs, uncounted = read_config(text, seq_length)
+    undecided = large_costs + uncounted
+    return Recipe(workload, name, undecided=undecided, params_exact=not uncounted, assumptions=assumptions)
+
+
+def _config_json(source: object) -> tuple[str, str] | None:
+    """Returns the name and the JSON text of a config object, a dict or a hub name, and None for anything else."""
+    if isinstance(source, str):
+        return (source, _download(source)) if _is_hub_name(source) else None
+    config = source.to_dict() if hasattr(source, "to_dict") else source
+    if not isinstance(config, dict):
+        return None
+    name = PurePath(str(config.get("_name_or_path") or "")).name or str(config.get("model_type") or "config")
+    try:
+        return name, json.dumps(config, default=str, skipkeys=True)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"Cannot plan {name}. It cannot be written as JSON: {error}.") from None
+
+
+def _is_hub_name(source: str) -> bool:
+    if not _HUB_NAME.fullmatch(source) or source.lower().endswith((".sh", ".json")):
+        return False
+    return not os.path.lexists(source)
+
+
+def _download(name: str) -> str:
+    try:
+        path = require("huggingface_hub", "huggingface_hub").hf_hub_download(name, "config.json")
+    except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's
+        cause = describe(error).splitlines()[0]
+        raise Error(
+            f"{name} is neither a file nor a model on the Hugging Face hub that can be read from here. {cause}"
+        ) from error
+    return read_text(path, _MAX_HUB_BYTES)

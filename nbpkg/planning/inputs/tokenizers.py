@@ -1,7 +1,8 @@
-"""The size of a tokenizer's vocabulary, counted in its files. No code that comes with a tokenizer is run."""
+"""Count a tokenizer's vocabulary from its files. No code that comes with a tokenizer is run."""
 
 import json
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from nbpkg.errors import Error, describe
 from nbpkg.planning.inputs.flags import Flags
 
-_MOST_BYTES = 64 * 2**20
+_MAX_BYTES = 64 * 2**20
 # The flag that says where a tokenizer's files are.
 _PATH_FLAGS = {
     "PretrainedFromHF": "tokenizer-name-or-path",
@@ -22,10 +23,10 @@ _PATH_FLAGS = {
     "GPTSentencePieceTokenizer": "tokenizer-model",
     "SentencePieceTokenizer": "tokenizer-model",
 }
-# The Megatron under MindSpeed-LLM gives these some tokens that their files do not list.
+# The Megatron under MindSpeed-LLM adds tokens to these that their files do not list.
 _EXTENDED_UNDER_MINDSPEED = ("BertWordPieceCase", "BertWordPieceLowerCase", "SentencePieceTokenizer")
 _FLAGS_THAT_ADD_TOKENS = ("tokenizer-kwargs", "special-tokens", "tokenizer-special-tokens")
-# Without a tokenizer.json, the class decides what becomes of a file's tokens. These take them as they are.
+# Without a tokenizer.json, the class decides which of a file's tokens are used. These use them all.
 _FILE_OF_CLASS = {
     "GPT2Tokenizer": "vocab.json",
     "Qwen2Tokenizer": "vocab.json",
@@ -34,78 +35,57 @@ _FILE_OF_CLASS = {
 }
 
 
-def size_at_hand(flags: Flags, folder: Path) -> tuple[int, str] | None:
+def local_vocab_size(flags: Flags, folder: Path) -> tuple[int, str] | None:
     """Returns the size of the script's vocabulary, and the name of the file in which it was counted.
 
     The size is that before padding and --vocab-extra-ids. A relative path is tried against `folder` and its parents.
-    Returns None if the files are not on this machine, or do not settle the size. Raises Error for a damaged file.
+    Returns None if the files are not on this machine, or do not determine the size. Raises Error for a damaged file.
     """
     kind = _known(flags, "tokenizer-type")
     if kind not in _PATH_FLAGS or any(name in flags.given for name in _FLAGS_THAT_ADD_TOKENS):
         return None
     if flags.mindspeed and kind in _EXTENDED_UNDER_MINDSPEED:
         return None
-    path = _found(_known(flags, _PATH_FLAGS[kind]), folder)
+    path = _locate(_known(flags, _PATH_FLAGS[kind]), folder)
     if path is None:
         return None
-    if kind in ("PretrainedFromHF", "HuggingFaceTokenizer"):
-        with _reading(path):
-            return _pretrained_size(path)
-    read: Callable[[Path], set[str] | None] = _sentence_pieces
-    if _PATH_FLAGS[kind] == "vocab-file":
-        read = _json_keys if kind == "GPT2BPETokenizer" else _lines
     with _reading(path):
-        tokens = read(path) if path.is_file() else None
+        if kind in ("PretrainedFromHF", "HuggingFaceTokenizer"):
+            return _pretrained_size(path)
+        vocab_file = "vocab.json" if kind == "GPT2BPETokenizer" else "vocab.txt"
+        tokens = _tokens(path, vocab_file if _PATH_FLAGS[kind] == "vocab-file" else "tokenizer.model")
     return None if tokens is None else (len(tokens), path.name)
 
 
 def _known(flags: Flags, name: str) -> str:
-    """Returns a flag's value, or "" if it is not given or only running the script would tell."""
+    """Returns a flag's value, or "" if it is not given or is unknown."""
     try:
         return flags.text(name) or ""
     except Error:
         return ""
 
 
-def _found(typed: str, folder: Path) -> Path | None:
-    if not typed:
-        return None
-    folder = folder.absolute()
-    for base in (folder, *folder.parents):
-        try:
-            (base / typed).stat()
-        except OSError:
-            continue
-        return base / typed
-    return None
+def _locate(typed: str, folder: Path) -> Path | None:
+    candidates = [base / typed for base in (folder.absolute(), *folder.absolute().parents)]
+    return next(filter(os.path.exists, candidates), None) if typed else None
 
 
 def _pretrained_size(folder: Path) -> tuple[int, str] | None:
     """Returns the `len` of what transformers' AutoTokenizer loads from a folder, and the main file's name."""
-    config = _json_if_there(folder / "tokenizer_config.json")
+    config = _optional_json(folder / "tokenizer_config.json")
     auto_map = config.get("auto_map") or {}
     has_own_code = isinstance(auto_map, list) or "AutoTokenizer" in auto_map
     if has_own_code:
         return None
     class_name = (config.get("tokenizer_class") or "").removesuffix("Fast")
     name = "tokenizer.json" if (folder / "tokenizer.json").is_file() else _FILE_OF_CLASS.get(class_name)
-    if name is None or not (folder / name).is_file():
-        return None
-    readers: dict[str, Callable[[Path], set[str] | None]] = {
-        "tokenizer.json": _whole_tokenizer,
-        "vocab.json": _json_keys,
-        "vocab.txt": _lines,
-        "tokenizer.model": _sentence_pieces,
-    }
-    with _reading(folder / name):
-        tokens = readers[name](folder / name)
-    if tokens is None:
+    if name is None or (tokens := _tokens(folder / name, name)) is None:
         return None
     if "added_tokens_decoder" in config:
         tokens.update(token["content"] for token in config["added_tokens_decoder"].values())
     else:
-        tokens.update(_json_if_there(folder / "added_tokens.json"))
-        tokens.update(_special_tokens(_json_if_there(folder / "special_tokens_map.json")))
+        tokens.update(_optional_json(folder / "added_tokens.json"))
+        tokens.update(_special_tokens(_optional_json(folder / "special_tokens_map.json")))
     tokens.update(_special_tokens(config))
     return len(tokens), name
 
@@ -120,12 +100,24 @@ def _special_tokens(config: dict[str, Any]) -> list[str]:
     return [content for content in contents if isinstance(content, str) and content]
 
 
-def _whole_tokenizer(path: Path) -> set[str]:
-    whole = _json(path)
-    vocabulary = whole["model"]["vocab"]
+def _tokens(path: Path, file_format: str) -> set[str] | None:
+    """Returns the tokens in a file, or None if it is missing. `file_format` is the usual name of such a file."""
+    readers = {
+        "tokenizer.json": _fast_tokenizer,
+        "vocab.json": _json_keys,
+        "vocab.txt": _lines,
+        "tokenizer.model": _sentence_pieces,
+    }
+    with _reading(path):
+        return readers[file_format](path) if path.is_file() else None
+
+
+def _fast_tokenizer(path: Path) -> set[str]:
+    tokenizer = _json(path)
+    vocabulary = tokenizer["model"]["vocab"]
     is_unigram = isinstance(vocabulary, list)
     tokens = [token for token, _score in vocabulary] if is_unigram else vocabulary.keys()
-    return {*tokens, *(token["content"] for token in whole.get("added_tokens", []))}
+    return {*tokens, *(token["content"] for token in tokenizer.get("added_tokens", []))}
 
 
 def _json_keys(path: Path) -> set[str]:
@@ -148,7 +140,7 @@ def _sentence_pieces(path: Path) -> set[str] | None:
     return {model.id_to_piece(number) for number in range(model.get_piece_size())}
 
 
-def _json_if_there(path: Path) -> dict[str, Any]:
+def _optional_json(path: Path) -> dict[str, Any]:
     with _reading(path):
         return _json(path) if path.is_file() else {}
 
@@ -162,9 +154,9 @@ def _json(path: Path) -> dict[str, Any]:
 
 def _content(path: Path) -> bytes:
     with path.open("rb") as file:
-        content = file.read(_MOST_BYTES + 1)
-    if len(content) > _MOST_BYTES:
-        raise ValueError(f"it is larger than {_MOST_BYTES // 2**20} MiB")
+        content = file.read(_MAX_BYTES + 1)
+    if len(content) > _MAX_BYTES:
+        raise ValueError(f"it is larger than {_MAX_BYTES // 2**20} MiB")
     if not content:
         raise ValueError("it is empty")
     if content.startswith(b"version https://git-lfs"):
@@ -174,7 +166,7 @@ def _content(path: Path) -> bytes:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """Turns what a damaged file raises into an Error that names it."""
+    """Turns an exception from parsing a damaged file into an Error that names the file."""
     try:
         yield
     except Error:

@@ -11,8 +11,7 @@ import torch
 import transformers
 
 import nbpkg
-from nbpkg.planning.inputs.config_sources import config_text
-from nbpkg.planning.inputs.from_config import read_config
+from nbpkg.planning.inputs.recipe import read_recipe
 
 NEEDS_SIZES = ["llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"]
 HAS_DEFAULTS = ["deepseek_v2", "deepseek_v3", "glm", "glm4", "glm4_moe", "gemma", "gemma2", "gemma3_text"]
@@ -28,7 +27,7 @@ GEMMA_3_27B = {
 
 
 def read(family, **keys):
-    return read_config(json.dumps({"model_type": family, **keys}), None)
+    return read_recipe({"model_type": family, **keys})
 
 
 def built(family, **keys):
@@ -127,8 +126,8 @@ def test_a_random_config_as_typed_and_as_transformers_saves_it(family, seed):
     keys = random_keys(family, seed)
     model = built(family, **keys)
     assert_describes(read(family, **keys), model)
-    assert_describes(read_config(model.config.to_json_string(), None), model)
-    assert_describes(read_config(config_text(model.config)[1], None), model)
+    assert_describes(read_recipe(json.loads(model.config.to_json_string())), model)
+    assert_describes(read_recipe(model.config), model)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +154,7 @@ def test_gpt2():
     assert params(read("gpt2").workload) == built("gpt2").num_parameters() == 124_439_808
 
 
-def test_glm_4_under_its_makers_keys_is_the_same_model():
+def test_glm_4_under_its_original_keys_is_the_same_model():
     keys = {"num_layers": 40, "padded_vocab_size": 151552, "seq_length": 131072, "add_qkv_bias": True}
     recipe = read("chatglm", **keys, multi_query_attention=True, multi_query_group_num=2)
     assert_describes(recipe, built("glm"))
@@ -173,7 +172,7 @@ def test_a_null_is_not_a_missing_key():
     assert read("deepseek_v3", q_lora_rank=None).workload.latent["q_lora_rank"] is None
 
 
-def test_what_is_left_out_is_said():
+def test_unmodelled_options_are_reported():
     recipe = read("deepseek_v3", num_nextn_predict_layers=1, quantization_config={"fmt": "e4m3"})
     assert "multi-token prediction left out" in recipe.assumptions[-1]
     assert recipe.undecided == ["quantization_config"] and recipe.params_exact
@@ -190,7 +189,7 @@ def test_what_is_left_out_is_said():
         ("chatglm", "post_layer_norm", False),
     ],
 )
-def test_a_count_that_cannot_be_exact_is_not_called_so(family, key, value):
+def test_an_inexact_parameter_count_is_marked(family, key, value):
     recipe = read(family, **{key: value})
     assert not recipe.params_exact and key in recipe.undecided[0]
 
@@ -232,28 +231,31 @@ def hub(monkeypatch, tmp_path):
 
 
 def test_a_hub_name_downloads_the_config_alone(hub):
-    assert config_text("Owner/Model-2.5") == ("Owner/Model-2.5", '{"model_type": "gpt2"}')
+    recipe = read_recipe("Owner/Model-2.5")
+    assert recipe.name == "Owner/Model-2.5" and recipe == read("gpt2")
     assert hub == [("Owner/Model-2.5", "config.json")]
     with pytest.raises(nbpkg.Error, match=r"a/b is neither a file nor a model on .* 404 Client Error\.$"):
-        config_text("a/b")
+        read_recipe("a/b")
 
 
 def test_without_the_hubs_client(hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(nbpkg.Error, match=r"neither a file .* pip install huggingface_hub"):
-        config_text("a/b")
+        read_recipe("a/b")
 
 
 @pytest.mark.parametrize(
     "source",
     ["my/model", "a/b.sh", "a/b.JSON", "./b", "../b", "~/b", "/a/b", "a/b/c", "gpt2", Path("a/b"), 7],
 )
-def test_what_is_no_hub_name_is_left_alone(hub, source):
+def test_a_path_is_not_looked_up_on_the_hub(hub, source):
     Path("my/model").mkdir(parents=True)
-    assert config_text(source) is None and not hub
+    with pytest.raises(nbpkg.Error, match=r"Cannot read|Expected a file's path"):
+        read_recipe(source)
+    assert not hub
 
 
 def test_a_dict_is_named_without_its_folder():
     config = {"model_type": "gpt2", "dtype": torch.bfloat16}
-    assert config_text(config) == ("gpt2", '{"model_type": "gpt2", "dtype": "torch.bfloat16"}')
-    assert config_text(config | {"_name_or_path": "/home/me/tuned/"})[0] == "tuned"
+    assert read_recipe(config).name == "gpt2"
+    assert read_recipe(config | {"_name_or_path": "/home/me/tuned/"}).name == "tuned"

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nbpkg
-from nbpkg.planning.inputs.command import launch_of
-from nbpkg.planning.inputs.reading import read_recipe
+from nbpkg.planning.inputs.launch import launch_of
+from nbpkg.planning.inputs.recipe import read_recipe
 from nbpkg.planning.inputs.script import Script
 from nbpkg.planning.inputs.shell.shell import Shell
 from nbpkg.planning.inputs.shell.text import UNKNOWN, plain

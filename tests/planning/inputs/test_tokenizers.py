@@ -8,7 +8,7 @@ import pytest
 from nbpkg import Error
 from nbpkg.planning.inputs import tokenizers as module
 from nbpkg.planning.inputs.flags import Flags
-from nbpkg.planning.inputs.tokenizers import size_at_hand
+from nbpkg.planning.inputs.tokenizers import local_vocab_size
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -49,8 +49,8 @@ def configure(folder, **settings):
 def test_a_saved_tokenizer(tmp_path, model):
     save(tmp_path, model)
     megatron = Flags({"tokenizer-type": "HuggingFaceTokenizer", "tokenizer-model": str(tmp_path)})
-    assert size_at_hand(pretrained(tmp_path), tmp_path) == (length(tmp_path), "tokenizer.json")
-    assert size_at_hand(megatron, tmp_path) == (7, "tokenizer.json")
+    assert local_vocab_size(pretrained(tmp_path), tmp_path) == (length(tmp_path), "tokenizer.json")
+    assert local_vocab_size(megatron, tmp_path) == (7, "tokenizer.json")
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_saved_tokenizer(tmp_path, model):
 def test_tokens_that_only_the_config_names(tmp_path, settings):
     save(tmp_path)
     configure(tmp_path, **settings)
-    assert size_at_hand(pretrained(tmp_path), tmp_path)[0] == length(tmp_path) == 8
+    assert local_vocab_size(pretrained(tmp_path), tmp_path)[0] == length(tmp_path) == 8
 
 
 @pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer"])
@@ -76,21 +76,21 @@ def test_a_vocabulary_with_a_file_of_added_tokens(tmp_path, name):
     (tmp_path / "added_tokens.json").write_text('{"<tool>": 5}')
     (tmp_path / "special_tokens_map.json").write_text('{"pad_token": "<pad>"}')
     configure(tmp_path, tokenizer_class=name)
-    assert size_at_hand(pretrained(tmp_path), tmp_path) == (length(tmp_path), "vocab.json")
+    assert local_vocab_size(pretrained(tmp_path), tmp_path) == (length(tmp_path), "vocab.json")
 
 
 def test_a_list_of_word_pieces(tmp_path):
     (tmp_path / "vocab.txt").write_text(BERT_WORDS)
     configure(tmp_path, tokenizer_class="BertTokenizer")
     megatron = Flags({"tokenizer-type": "BertWordPieceLowerCase", "vocab-file": "vocab.txt"})
-    assert size_at_hand(pretrained(tmp_path), tmp_path) == (length(tmp_path), "vocab.txt")
-    assert size_at_hand(megatron, tmp_path) == (7, "vocab.txt")
+    assert local_vocab_size(pretrained(tmp_path), tmp_path) == (length(tmp_path), "vocab.txt")
+    assert local_vocab_size(megatron, tmp_path) == (7, "vocab.txt")
 
 
 def test_a_relative_path_is_tried_against_the_parents(tmp_path):
     (tmp_path / "gpt2.json").write_text(json.dumps(IDS))
     flags = Flags({"tokenizer-type": "GPT2BPETokenizer", "vocab-file": "./gpt2.json"})
-    assert size_at_hand(flags, tmp_path / "examples" / "gpt") == (5, "gpt2.json")
+    assert local_vocab_size(flags, tmp_path / "examples" / "gpt") == (5, "gpt2.json")
 
 
 def test_sentence_pieces(tmp_path):
@@ -100,19 +100,19 @@ def test_sentence_pieces(tmp_path):
             sentence_iterator=iter(["a cab", "a bad cab"]), model_writer=file, vocab_size=10, model_type="bpe"
         )
     flags = Flags({"tokenizer-type": "Llama2Tokenizer", "tokenizer-model": "tokenizer.model"})
-    assert size_at_hand(flags, tmp_path) == (10, "tokenizer.model")
+    assert local_vocab_size(flags, tmp_path) == (10, "tokenizer.model")
     configure(tmp_path, tokenizer_class="LlamaTokenizer", pad_token="<pad>")
-    assert size_at_hand(pretrained(tmp_path), tmp_path) == (11, "tokenizer.model")
+    assert local_vocab_size(pretrained(tmp_path), tmp_path) == (11, "tokenizer.model")
     (tmp_path / "tokenizer.model").write_text("not a model")
     with pytest.raises(Error, match=r"tokenizer\.model cannot be read"):
-        size_at_hand(flags, tmp_path)
+        local_vocab_size(flags, tmp_path)
 
 
 def test_sentence_pieces_without_their_library(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
     (tmp_path / "tokenizer.model").write_text("unread")
     flags = Flags({"tokenizer-type": "Llama2Tokenizer", "tokenizer-model": "tokenizer.model"})
-    assert size_at_hand(flags, tmp_path) is None
+    assert local_vocab_size(flags, tmp_path) is None
 
 
 @pytest.mark.parametrize(
@@ -128,16 +128,16 @@ def test_sentence_pieces_without_their_library(tmp_path, monkeypatch):
         {"tokenizer-kwargs": "pad_token <other>"},
     ],
 )
-def test_flags_that_do_not_settle_it(tmp_path, changes):
+def test_flags_that_do_not_determine_the_size(tmp_path, changes):
     save(tmp_path)
-    assert size_at_hand(Flags({**pretrained(".").given, **changes}), tmp_path) is None
+    assert local_vocab_size(Flags({**pretrained(".").given, **changes}), tmp_path) is None
 
 
 @pytest.mark.parametrize("auto_map", [{"AutoTokenizer": ["own.Own", None]}, ["own.Own", None]])
 def test_a_tokenizer_with_its_own_code(tmp_path, auto_map):
     save(tmp_path)
     configure(tmp_path, auto_map=auto_map)
-    assert size_at_hand(pretrained(tmp_path), tmp_path) is None
+    assert local_vocab_size(pretrained(tmp_path), tmp_path) is None
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
@@ -150,11 +150,11 @@ def test_a_damaged_file_is_named(tmp_path, name, content):
     save(tmp_path)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(Error, match=f"{name} cannot be read.*vocab_size="):
-        size_at_hand(pretrained(tmp_path), tmp_path)
+        local_vocab_size(pretrained(tmp_path), tmp_path)
 
 
 def test_a_file_that_is_too_large(tmp_path, monkeypatch):
     save(tmp_path)
-    monkeypatch.setattr(module, "_MOST_BYTES", 100)
+    monkeypatch.setattr(module, "_MAX_BYTES", 100)
     with pytest.raises(Error, match="larger than"):
-        size_at_hand(pretrained(tmp_path), tmp_path)
+        local_vocab_size(pretrained(tmp_path), tmp_path)
