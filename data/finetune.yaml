@@ -5,7 +5,7 @@ training:
   layer_decay: 0.75
   weight_decay: 0.05
   betas: [0.9, 0.999]
-  no_weight_decay: true  # spare biases and norms
+  no_weight_decay: true  # none for biases and norms
 
   lr_scheduler: cosine
   epochs: 12

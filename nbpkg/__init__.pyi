@@ -28,7 +28,7 @@ from .model_check.precision.result import Precision as Precision
 from .model_check.sweep.sweep import sweep_model as sweep_model
 from .optimizer.audit import audit as audit
 from .optimizer.config import load_config as load_config
-from .optimizer.groups import create_optimizer as create_optimizer
+from .optimizer.param_groups import create_optimizer as create_optimizer
 from .optimizer.result import Audit as Audit
 from .optimizer.schedule import create_lr_scheduler as create_lr_scheduler
 from .planning.plan import plan as plan

@@ -1,4 +1,4 @@
-"""`nbpkg.example`."""
+"""`nbpkg.example`: the small models that it can build, by name."""
 
 import inspect
 import pkgutil

@@ -49,7 +49,7 @@ def open_model(name: str, random_weights: bool = False) -> tuple[nn.Module, Batc
         )
     try:
         with _quietly():
-            source = folder if folder.is_dir() else _reachable(name)
+            source = folder if folder.is_dir() else _hub_name_or_cache(name)
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
             cls = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
             if random_weights:
@@ -61,14 +61,14 @@ def open_model(name: str, random_weights: bool = False) -> tuple[nn.Module, Batc
                 findings = _missing(model, sorted(loaded["missing_keys"]))
             if model.loss_type is None and "LMHead" in cls.__name__:
                 model.loss_type = "ForCausalLM"  # else transformers warns, and assumes so
-            words = _words(source)
-            has_text = words is not None and model.main_input_name == "input_ids"
+            sample = _sample_tokens(source)
+            has_text = sample is not None and model.main_input_name == "input_ids"
             batch = "sample English text" if has_text else "random values"
             vars(model)[ORIGIN_FINDINGS] = [
                 *findings,
                 Finding("batch", "note", f"The default batch is {batch}."),
             ]
-            return model, _batches(model, words)
+            return model, _batches(model, sample)
     except Exception as error:
         raise Error(
             f"Cannot open {name!r} as a folder or on the hub: {describe(error).splitlines()[0]}"
@@ -85,7 +85,7 @@ def _missing(model: nn.Module, names: list[str]) -> list[Finding]:
     )
 
 
-def _reachable(name: str) -> str:
+def _hub_name_or_cache(name: str) -> str:
     """Returns the hub name, or offline its cached folder. It asks once, where transformers retries for minutes."""
     import huggingface_hub as hub
 
@@ -99,7 +99,7 @@ def _reachable(name: str) -> str:
     return name
 
 
-def _words(source: str | Path) -> torch.Tensor | None:
+def _sample_tokens(source: str | Path) -> torch.Tensor | None:
     """Returns the tokens of real text that every machine has: Python's language reference."""
     with suppress(Exception):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -108,14 +108,14 @@ def _words(source: str | Path) -> torch.Tensor | None:
     return None
 
 
-def _tokens(words: torch.Tensor | None, count: int, config: Any) -> torch.Tensor:
-    """Returns `count` tokens: the words over and over, or random ones if there are none."""
-    if words is None:
+def _tokens(sample: torch.Tensor | None, count: int, config: Any) -> torch.Tensor:
+    """Returns `count` tokens: the sample repeated, or random ones if there is none."""
+    if sample is None:
         return torch.randint(config.vocab_size, [count])
-    return words[torch.arange(count) % len(words)]
+    return sample[torch.arange(count) % len(sample)]
 
 
-def _batches(model: Any, words: torch.Tensor | None) -> Batches:
+def _batches(model: Any, sample: torch.Tensor | None) -> Batches:
     config, main = model.config, model.main_input_name
     takes = inspect.signature(model.forward).parameters
 
@@ -126,7 +126,7 @@ def _batches(model: Any, words: torch.Tensor | None) -> Batches:
             return {main: torch.randn(micro_batch, getattr(config, "num_channels", 3), *sides)}
         if main == "input_values":
             return {main: torch.randn(micro_batch, 320 * seq_length)}
-        tokens = _tokens(words, micro_batch * seq_length, config).view(micro_batch, seq_length)
+        tokens = _tokens(sample, micro_batch * seq_length, config).view(micro_batch, seq_length)
         inputs = {main: tokens}
         if main == "input_features":
             inputs[main] = torch.randn(micro_batch, config.num_mel_bins, 2 * config.max_source_positions)

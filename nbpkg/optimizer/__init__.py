@@ -1,1 +1,1 @@
-"""Layer-wise decay, its schedule, and an audit of any optimizer."""
+"""Layer-wise learning rate decay, learning rate schedules, and an audit of any optimizer."""

@@ -1,4 +1,4 @@
-"""`nbpkg.audit`."""
+"""`nbpkg.audit`: each parameter's learning rate and weight decay under any optimizer, and what looks wrong."""
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
@@ -9,12 +9,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbpkg.errors import Error, check_count
-from nbpkg.optimizer.depth import find_depths
-from nbpkg.optimizer.groups import RECIPES, OptimizerRecipe
-from nbpkg.optimizer.layers import Stated, reusable
-from nbpkg.optimizer.places import Depths
+from nbpkg.optimizer.depth import Depths, find_depths
+from nbpkg.optimizer.layers import LayerSpec, with_lists
+from nbpkg.optimizer.param_groups import SETTINGS_OF, OptimizerSettings
 from nbpkg.optimizer.result import FINDINGS, Audit, AuditMeta, CurveFields, LayerRate
-from nbpkg.optimizer.schedule import curve_of, look_ahead
+from nbpkg.optimizer.schedule import curve_of, preview
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime.devices import CPU
 
@@ -23,7 +22,7 @@ _ROUNDING = 1 + 1e-6
 
 @dataclass
 class _Row:
-    """One tensor. It has no depth if the model lacks it, and no group or rate if the optimizer does."""
+    """One tensor. It has no depth if the model lacks it, and no group or learning rate if the optimizer does."""
 
     parameter: str
     size: int
@@ -34,13 +33,13 @@ class _Row:
     group: str = ""
     lr: float | None = None
     weight_decay: float | None = None
-    holds: dict[str, bool] = field(default_factory=dict)  # by the name of a finding
+    flags: dict[str, bool] = field(default_factory=dict)  # by the name of a finding
 
     def findings(self) -> list[str]:
-        """Returns the findings that hold, the gravest first."""
-        if self.holds["frozen"] and not self.holds["not in the model"]:
+        """Returns the findings that hold, the most severe first."""
+        if self.flags["frozen"] and not self.flags["not in the model"]:
             return ["frozen"]
-        return [name for name in FINDINGS if self.holds.get(name)]
+        return [name for name in FINDINGS if self.flags.get(name)]
 
 
 def audit(
@@ -50,21 +49,21 @@ def audit(
     *,
     min_lr: float | None = None,
     steps: int | None = None,
-    layers: Stated | None = None,
+    layers: LayerSpec | None = None,
 ) -> Audit:
     """Shows what an optimizer, ours or not, will do to each parameter. Nothing is changed.
 
     Args:
         model: The model that it trains.
-        optimizer: Any optimizer. Under a scheduler, `lr` is the rate that the schedule scales, not today's,
-            or the highest that it reaches if that is more. Accelerate's wrappers are looked through.
-        scheduler: Lets the result plot each layer's rate by step.
-        min_lr: Rates below it are a finding. By default, the config's.
+        optimizer: Any optimizer. Under a scheduler, `lr` is not the current learning rate, but the one that
+            the schedule scales, or the highest that it reaches if that is more. Accelerate's wrappers are unwrapped.
+        scheduler: Lets the result plot each layer's learning rate by step.
+        min_lr: Learning rates below it are a finding. By default, the config's.
         steps: How far to follow a scheduler that does not tell its length. By default 1000.
         layers: As in `create_optimizer`.
 
     Returns:
-        An Audit, whose `table` has each parameter's rate, weight decay and findings.
+        An Audit, whose `table` has each parameter's learning rate, weight decay and findings.
 
     Example:
         >>> model = torch.nn.Linear(4, 2)
@@ -74,21 +73,21 @@ def audit(
     """
     if not hasattr(optimizer, "param_groups"):
         raise Error(f"The optimizer must have `param_groups`, and a {type(optimizer).__name__} has none.")
-    optimizer = _innermost(optimizer)
+    optimizer = _unwrap(optimizer)
     while not hasattr(scheduler, "optimizer") and hasattr(scheduler, "scheduler"):
         scheduler = cast(Any, scheduler).scheduler
-    if scheduler is not None and _innermost(getattr(scheduler, "optimizer", None)) is not optimizer:
+    if scheduler is not None and _unwrap(getattr(scheduler, "optimizer", None)) is not optimizer:
         raise Error("The scheduler does not drive this optimizer.")
     if steps is not None:
         check_count("steps", steps)
-    recipe, curve = RECIPES.get(optimizer, OptimizerRecipe()), curve_of(scheduler)
-    depths = find_depths(model, recipe.layers if layers is None else reusable(layers))
+    created, curve = SETTINGS_OF.get(optimizer, OptimizerSettings()), curve_of(scheduler)
+    depths = find_depths(model, created.layers if layers is None else with_lists(layers))
     if min_lr is None:
-        min_lr = _lowest_rate(optimizer, scheduler) if recipe.min_lr is None else recipe.min_lr
+        min_lr = _final_lr(optimizer, scheduler) if created.min_lr is None else created.min_lr
     rows = _rows(model, optimizer.param_groups, depths)
-    rates = {} if scheduler is None else look_ahead(scheduler, steps)
-    _follow_schedule(rows, optimizer.param_groups, rates)
-    _judge_rates(rows, depths, min_lr)
+    lrs = {} if scheduler is None else preview(scheduler, steps)
+    _follow_schedule(rows, optimizer.param_groups, lrs)
+    _check_lrs(rows, depths, min_lr)
     device = next((p.device for p in model.parameters() if not p.is_meta), CPU)
     meta: AuditMeta = {
         **provenance(device, None),
@@ -97,31 +96,31 @@ def audit(
         "layers": depths.names(),
         "guesses": [*depths.guesses, depths.remark] if depths.remark else depths.guesses,
         "scheduler": None if scheduler is None else type(scheduler).__name__,
-        "powers": {place.name: place.power for place in depths.places},
-        "learning_rate": recipe.learning_rate,
-        "layer_decay": recipe.layer_decay,
+        "powers": {layer.name: layer.exponent for layer in depths.layers},
+        "learning_rate": created.learning_rate,
+        "layer_decay": created.layer_decay,
         "min_lr": float(min_lr),
         "curve": cast(CurveFields, asdict(curve)) if curve else None,
     }
-    return Audit._from_rows(_table(rows), _schedule(rows, rates), meta)
+    return Audit._from_rows(_table(rows), _schedule(rows, lrs), meta)
 
 
-def _innermost(optimizer: Any) -> Any:
+def _unwrap(optimizer: Any) -> Any:
     """Returns the optimizer without the wrappers that share its groups, such as Accelerate's."""
     inner = getattr(optimizer, "optimizer", None)
     if hasattr(inner, "param_groups") and cast(Any, inner).param_groups is optimizer.param_groups:
-        return _innermost(inner)
+        return _unwrap(inner)
     return optimizer
 
 
-def _lowest_rate(optimizer: Optimizer, scheduler: LRScheduler | None) -> float:
-    """Returns the rate at which the scheduler ends, or 0 if it does not tell."""
+def _final_lr(optimizer: Optimizer, scheduler: LRScheduler | None) -> float:
+    """Returns the learning rate at which the scheduler ends, or 0 if it does not tell."""
     if curve := curve_of(scheduler):
         return curve.floor * optimizer.defaults["lr"]
     return getattr(scheduler, "eta_min", 0)
 
 
-def _schedule(rows: list[_Row], rates: dict[int, list[float]]) -> list[LayerRate]:
+def _schedule(rows: list[_Row], lrs: dict[int, list[float]]) -> list[LayerRate]:
     layers = {
         (row.depth, row.group_index, row.layer)
         for row in rows
@@ -130,12 +129,12 @@ def _schedule(rows: list[_Row], rates: dict[int, list[float]]) -> list[LayerRate
     return [
         LayerRate(layer=layer, depth=depth, step=step, lr=by_group[index])
         for depth, index, layer in sorted(layers)
-        for step, by_group in rates.items()
+        for step, by_group in lrs.items()
     ]
 
 
 def _table(rows: list[_Row]) -> list[dict[str, Any]]:
-    """Returns the cells of each row, those with the gravest findings first."""
+    """Returns the cells of each row, those with the most severe findings first."""
     table = []
     for row in rows:
         found = row.findings()
@@ -159,15 +158,15 @@ def _rows(model: nn.Module, groups: list[dict[str, Any]], depths: Depths) -> lis
     for key, (name, tensor) in tensors.items():
         row, indices = _Row(name, tensor.numel()), group_indices[key]
         if key in in_model:
-            place = depths.of[key]
-            row.depth, row.layer, row.tower = place.depth, place.name, place.tower
+            layer = depths.of[key]
+            row.depth, row.layer, row.tower = layer.depth, layer.name, layer.tower
         if indices:
             group = groups[indices[0]]
             row.group_index = indices[0]
             row.group = str(group.get("name", indices[0]))
-            row.lr = _peak_rate(group)
+            row.lr = _peak_lr(group)
             row.weight_decay = float(group.get("weight_decay", 0))
-        row.holds = {
+        row.flags = {
             "left out": tensor.requires_grad and not indices,
             "not in the model": key not in in_model,
             "duplicated": len(indices) > 1,
@@ -179,7 +178,7 @@ def _rows(model: nn.Module, groups: list[dict[str, Any]], depths: Depths) -> lis
     return rows
 
 
-def _peak_rate(group: dict[str, Any]) -> float:
+def _peak_lr(group: dict[str, Any]) -> float:
     for key in ("max_lr", "initial_lr", "lr"):
         if group.get(key) is not None:
             return float(group[key])
@@ -190,10 +189,10 @@ def _ignores_scale(groups: list[dict[str, Any]], index: int) -> bool:
     return groups[index].get("lr_scale", 1) != 1 and len({float(group["lr"]) for group in groups}) == 1
 
 
-def _follow_schedule(rows: list[_Row], groups: list[dict[str, Any]], rates: dict[int, list[float]]) -> None:
-    """Corrects the rate of each row that a scheduler lifts above its group's own, or holds at 0."""
+def _follow_schedule(rows: list[_Row], groups: list[dict[str, Any]], lrs: dict[int, list[float]]) -> None:
+    """Corrects the learning rate of each row that a scheduler lifts above its group's own, or holds at 0."""
     highest = [
-        max([float(group.get("lr") or 0), *(by_group[index] for by_group in rates.values())])
+        max([float(group.get("lr") or 0), *(by_group[index] for by_group in lrs.values())])
         for index, group in enumerate(groups)
     ]
     for row in rows:
@@ -201,20 +200,20 @@ def _follow_schedule(rows: list[_Row], groups: list[dict[str, Any]], rates: dict
             continue
         reached = highest[row.group_index]
         if reached > row.lr * _ROUNDING:
-            row.lr, row.holds["raised by the scheduler"] = reached, True
-        elif reached == 0 and 0 in rates:
+            row.lr, row.flags["raised by the scheduler"] = reached, True
+        elif reached == 0 and 0 in lrs:
             row.lr = 0.0
 
 
-def _judge_rates(rows: list[_Row], depths: Depths, min_lr: float) -> None:
-    """Adds the findings about the rate to the row of each parameter that is trained."""
-    for tower, last in {place.tower: place.depth for place in depths.places[:-1]}.items():
+def _check_lrs(rows: list[_Row], depths: Depths, min_lr: float) -> None:
+    """Adds the findings about the learning rate to the row of each parameter that is trained."""
+    for tower, last in {layer.tower: layer.depth for layer in depths.layers[:-1]}.items():
         trained = [
             (row, row.lr, row.depth)
             for row in rows
             if row.lr is not None
             and row.depth is not None
-            and not row.holds["frozen"]
+            and not row.flags["frozen"]
             and (row.tower == tower or row.depth == depths.head.depth)
         ]
         lowest = min((lr for _, lr, _ in trained), default=0)
@@ -222,6 +221,6 @@ def _judge_rates(rows: list[_Row], depths: Depths, min_lr: float) -> None:
         first_faster = min((depth for _, lr, depth in trained if lr > lowest), default=depths.head.depth)
         for row, lr, depth in trained:
             if lr == lowest and depth > max(first_faster, (last + 1) / 2):
-                row.holds["late layer at the lowest rate"] = True
-            row.holds["zero rate"] = lr == 0
-            row.holds["below min_lr"] = lr < min_lr and not row.holds.get("raised by the scheduler")
+                row.flags["late layer at the lowest rate"] = True
+            row.flags["zero rate"] = lr == 0
+            row.flags["below min_lr"] = lr < min_lr and not row.flags.get("raised by the scheduler")

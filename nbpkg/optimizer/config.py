@@ -6,14 +6,15 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple
 
 from nbpkg.errors import Error, suggest
+from nbpkg.optimizer.config_file import read_document
 from nbpkg.optimizer.curves import SHAPES
-from nbpkg.optimizer.reading import read_document
 from nbpkg.runtime.files import PathLike
 
 Config = Mapping[str, Any] | PathLike
+Settings = dict[str, Any]  # the keys that a config sets, validated. docs/optimizer.md says what each means
 Reader = Callable[[str, Any], Any]
 
 
@@ -22,37 +23,10 @@ class ConfigError(Error, ValueError):
 
 
 class Key(NamedTuple):
-    """How a key is read, and a value to show when it is missing. One with no example is optional."""
+    """How a key's value is parsed, and a value to show when it is missing. One with no example is optional."""
 
     read: Reader
     example: str = ""
-
-
-class Settings(TypedDict, total=False):
-    """The keys that a config sets, checked. docs/optimizer.md says what each means."""
-
-    optimizer: str
-    learning_rate: float
-    weight_decay: float
-    betas: list[float]
-    eps: float
-    amsgrad: bool
-    momentum: float
-    nesterov: bool
-    include_frozen: bool
-    head_lr: float
-    layer_decay: float
-    no_weight_decay: bool
-    mae_assignment: bool
-    fused: bool
-    lr_scheduler: str
-    epochs: float
-    max_steps: float
-    warmup_epochs: float
-    warmup_steps: float
-    warmup_ratio: float
-    min_lr: float
-    accum_iter: float
 
 
 def _number(expected: str, fits: Callable[[float], bool]) -> Reader:
@@ -86,7 +60,7 @@ def _betas(key: str, value: Any) -> list[float]:
     return [float(_FRACTION(key, each)) for each in value]
 
 
-def _switch(key: str, value: Any) -> bool:
+def _boolean(key: str, value: Any) -> bool:
     word = str(value).strip().lower()
     if word in ("true", "yes", "on", "1"):
         return True
@@ -104,34 +78,34 @@ OPTIMIZER: dict[str, Key] = {
     "weight_decay": Key(_NOT_NEGATIVE, "0.05"),
     "betas": Key(_betas, "[0.9, 0.999]"),
     "eps": Key(_NOT_NEGATIVE),
-    "amsgrad": Key(_switch),
+    "amsgrad": Key(_boolean),
     "momentum": Key(_FRACTION),
-    "nesterov": Key(_switch),
+    "nesterov": Key(_boolean),
     "head_lr": Key(_NOT_NEGATIVE),
     "layer_decay": Key(_number("above 0 and at most 1", lambda x: 0 < x <= 1)),
-    "no_weight_decay": Key(_switch),
-    "mae_assignment": Key(_switch),
-    "fused": Key(_switch),
-    "include_frozen": Key(_switch),
+    "no_weight_decay": Key(_boolean),
+    "mae_assignment": Key(_boolean),
+    "fused": Key(_boolean),
+    "include_frozen": Key(_boolean),
 }
 SCHEDULE: dict[str, Key] = {
     "lr_scheduler": Key(_one_of("scheduler", SHAPES), "cosine"),
     "learning_rate": OPTIMIZER["learning_rate"],
     "max_steps": Key(
-        _number("that is whole, and 1 or more, or -1", lambda x: x % 1 == 0 and (x > 0 or x == -1))
+        _number("of steps: an integer above 0, or -1", lambda x: x % 1 == 0 and (x > 0 or x == -1))
     ),
-    "warmup_steps": Key(_number("that is whole, and 0 or more", lambda x: x >= 0 and x % 1 == 0)),
+    "warmup_steps": Key(_number("of steps: an integer, 0 or more", lambda x: x >= 0 and x % 1 == 0)),
     "warmup_ratio": Key(_number("from 0 to 1", lambda x: 0 <= x <= 1)),
     "epochs": Key(_POSITIVE, "100"),
     "warmup_epochs": Key(_NOT_NEGATIVE, "5"),
     "min_lr": Key(_NOT_NEGATIVE, "1e-6"),
-    "accum_iter": Key(_number("that is whole, and 1 or more", lambda x: x >= 1 and x % 1 == 0)),
+    "accum_iter": Key(_number("of batches: an integer above 0", lambda x: x >= 1 and x % 1 == 0)),
 }
 KNOWN = {*OPTIMIZER, *SCHEDULE}
 # A key that resembles one of these may be the user's own, so it gets a warning and not an error.
-_LENIENT = {"eps", "amsgrad", "nesterov", "include_frozen", "max_steps", "warmup_steps", "warmup_ratio"}
+_WARN_ONLY = {"eps", "amsgrad", "nesterov", "include_frozen", "max_steps", "warmup_steps", "warmup_ratio"}
 _IN_STEPS = {"epochs": "max_steps", "warmup_epochs": "warmup_steps"}
-_OTHER_NAMES = {
+_ALIASES = {
     "learning_rate": "lr base_lr",
     "weight_decay": "wd",
     "head_lr": "lr_head head_learning_rate",
@@ -182,7 +156,7 @@ def _misspelling_of(key: str, given: Iterable[Any]) -> str | None:
     others = {
         str(name).lower().replace("-", "_"): str(name) for name in given if name != key and name not in KNOWN
     }
-    known = [name for name in _OTHER_NAMES.get(key, "").split() if name in others]
+    known = [name for name in _ALIASES.get(key, "").split() if name in others]
     found = get_close_matches(key, others, 1, 0.85) + known
     return others[found[0]] if found else None
 
@@ -193,7 +167,7 @@ def as_document(config: Config) -> dict[str, Any]:
 
 
 def _is_replaced(key: str, found: dict[str, Any]) -> bool:
-    """Tells whether the keys found so far make this one needless."""
+    """Returns whether the keys found so far make this one unnecessary."""
     return {
         "betas": found.get("optimizer") == "sgd",
         "min_lr": found.get("lr_scheduler") == "constant",
@@ -203,17 +177,17 @@ def _is_replaced(key: str, found: dict[str, Any]) -> bool:
 
 
 def settings(document: dict[str, Any], keys: dict[str, Key]) -> Settings:
-    """Returns those of `keys` that the document sets, checked."""
+    """Returns the validated values of those `keys` that the document sets."""
     section = document["training"]
     found: dict[str, Any] = {}
     for key, (read, example) in keys.items():
         needed = example and not _is_replaced(key, found)
         if section.get(key) is not None:
             found[key] = read(key, section[key])
-        elif key not in _LENIENT and (near := _misspelling_of(key, section)):
+        elif key not in _WARN_ONLY and (near := _misspelling_of(key, section)):
             raise ConfigError(f"`training` has `{near}` but no `{key}`. Rename it to `{key}`.")
         elif key in document and (needed or key in ("layer_decay", "head_lr")):
-            raise ConfigError(f"`{key}` lies outside the `training` section. Indent it under `training`.")
+            raise ConfigError(f"`{key}` is outside the `training` section. Indent it under `training`.")
         elif needed:
             other = f", or give `{_IN_STEPS[key]}`" if key in _IN_STEPS else ""
             raise ConfigError(f"`training` is missing `{key}`. Add it, as in `{key}: {example}`{other}.")
@@ -223,4 +197,4 @@ def settings(document: dict[str, Any], keys: dict[str, Key]) -> Settings:
             raise ConfigError(
                 f"`{low}` is {found[low]:g}. It must be at most `{high}`, which is {found[high]:g}."
             )
-    return cast(Settings, found)
+    return found

@@ -1,4 +1,4 @@
-"""What a schedule multiplies each rate by."""
+"""The shapes of learning rate schedules: the factor on the learning rate at each step."""
 
 import math
 from collections.abc import Callable

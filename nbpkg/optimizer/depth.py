@@ -1,16 +1,16 @@
 """The depth of each parameter: 0 for the stem, 1 to L for the layers, L + 1 for the head."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from nbpkg.errors import Error, describe
-from nbpkg.optimizer.layers import Layers, Stack, Stated, find_layers, is_norm, stated_paths, unwrapped
-from nbpkg.optimizer.matcher import matched_depths
-from nbpkg.optimizer.places import Depths, Place, tower_places
+from nbpkg.optimizer.group_matcher import matched_layers
+from nbpkg.optimizer.layers import LayerPaths, LayerSpec, Stack, explicit_paths, find_layers, is_norm, unwrap
 
 _STEM = re.compile(
     r"embed|token|stem|(^|\.)(wte|wpe|shared|pos\w*_(enc|bias)\w*|norm_pre|ln_pre|pre_laye?rnorm|conv1|bn1)(\.|$)"
@@ -22,19 +22,60 @@ _JOINS_TOWERS = re.compile(r"projection|logit_")
 Parameters = list[tuple[str, nn.Parameter]]
 
 
-def find_depths(model: nn.Module, layers: Stated | None) -> Depths:
+class Layer(NamedTuple):
+    """The stem, one layer or the head: parameters that share a learning rate."""
+
+    name: str
+    depth: int  # within its tower: 0 for the stem, 1 to L for the layers
+    exponent: int  # to which the layer decay is raised
+    tower: str = ""
+
+
+@dataclass
+class Depths:
+    """The layer of each parameter. Parameters are keyed by `id`, so a tied one is in one layer."""
+
+    layers: list[Layer]  # each tower from its stem up, and then the head
+    of: dict[int, Layer] = field(default_factory=dict)
+    norms: set[int] = field(default_factory=set)
+    final_norms: set[int] = field(default_factory=set)  # these are at depth L, as in timm
+    guesses: list[str] = field(default_factory=list)
+    remark: str = ""  # on layers that were found by default, where others are likely meant
+
+    @property
+    def head(self) -> Layer:
+        return self.layers[-1]
+
+    def stem(self, tower: str) -> Layer:
+        return next(layer for layer in self.layers if layer.tower == tower)
+
+    def names(self) -> list[str]:
+        """Returns the name of each depth, from the stem to the head."""
+        names: list[list[str]] = [[] for _ in range(self.head.depth + 1)]
+        for layer in self.layers:
+            names[layer.depth].append(layer.name)
+        return [", ".join(each) for each in names]
+
+
+def _tower_layers(paths: list[str], tower: str = "") -> list[Layer]:
+    """Returns a stem and the layers above it."""
+    names = [f"{tower} stem".lstrip(), *paths]
+    return [Layer(name, depth, len(names) - depth, tower) for depth, name in enumerate(names)]
+
+
+def find_depths(model: nn.Module, layers: LayerSpec | None) -> Depths:
     if not isinstance(model, nn.Module):
         raise Error(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    model = unwrapped(model)
+    model = unwrap(model)
     norms = {id(p) for module in model.modules() if is_norm(module) for p in module.parameters(False)}
     if isinstance(layers, Mapping):
         return _towers(model, layers, norms)
     if callable(layers) and not isinstance(layers, nn.Module):
-        return replace(matched_depths(model, layers), norms=norms)
+        return _timm_depths(model, layers, norms)
     found = find_layers(model, layers)
-    places = tower_places(found.paths)
-    depths = Depths([*places, Place("head", len(places), 0)], norms=norms)
-    unsure = _place_stack(model, list(model.named_parameters()), found, places, depths)
+    stack = _tower_layers(found.paths)
+    depths = Depths([*stack, Layer("head", len(stack), 0)], norms=norms)
+    unsure = _assign_stack(model, list(model.named_parameters()), found, stack, depths)
     if found.guess:
         depths.guesses.append(found.guess)
     elif unsure:
@@ -48,84 +89,98 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (" and others" if len(names) > 3 else "")
 
 
+def _timm_depths(model: nn.Module, group_matcher: Callable[..., Any], norms: set[int]) -> Depths:
+    matched = matched_layers(model, group_matcher)
+    top = max(
+        depth for depth, (_, parameters) in enumerate(matched) if parameters
+    )  # has the base learning rate
+    depths = Depths([], norms=norms)
+    for depth, (name, parameters) in enumerate(matched):
+        depths.layers.append(Layer(name, depth, max(top - depth, 0)))
+        depths.of |= {id(parameter): depths.layers[-1] for parameter in parameters}
+    return depths
+
+
 def _against_timm(model: nn.Module, depths: Depths) -> str:
-    """Returns a remark if the model has a `group_matcher` that gives other rates."""
+    """Returns a remark if the model has a `group_matcher` that gives other learning rates."""
     if not callable(matcher := getattr(model, "group_matcher", None)):
         return ""
     try:
-        theirs = matched_depths(model, matcher)
-    except Exception as error:  # nobody asked for it, so it must not stop the default
+        theirs = _timm_depths(model, matcher, depths.norms)
+    except (
+        Exception
+    ) as error:  # the model's own code, which nobody asked to run: it must not stop the default
         return f"These learning rates could not be compared with timm's ({describe(error)})."
     for name, parameter in model.named_parameters():
-        here, there = depths.of[id(parameter)].power, theirs.of[id(parameter)].power
+        here, there = depths.of[id(parameter)].exponent, theirs.of[id(parameter)].exponent
         if here != there:
             return (
-                f"These rates are not timm's: {name} has layer_decay^{here} here, and layer_decay^{there} by "
+                f"These learning rates are not timm's: {name} has layer_decay^{here} here, and layer_decay^{there} by "
                 "the model's group_matcher. For timm's, pass `layers=model.group_matcher`."
             )
     return ""
 
 
-def _towers(model: nn.Module, stated: Mapping[str, Stack], norms: set[int]) -> Depths:
+def _towers(model: nn.Module, spec: Mapping[str, Stack], norms: set[int]) -> Depths:
     """Gives each tower its own stem and depths. They share the head."""
-    if not stated:
+    if not spec:
         raise Error('`layers` holds no tower. Give each its layers, as in {"text": "text_model.layers"}.')
-    towers = {str(tower): Layers(stated_paths(model, stack)) for tower, stack in stated.items()}
-    places = {tower: tower_places(layers.paths, tower) for tower, layers in towers.items()}
-    head = Place("head", max(map(len, places.values())), 0)
-    depths = Depths([*(place for each in places.values() for place in each), head], norms=norms)
+    towers = {str(tower): LayerPaths(explicit_paths(model, stack)) for tower, stack in spec.items()}
+    stacks = {tower: _tower_layers(layers.paths, tower) for tower, layers in towers.items()}
+    head = Layer("head", max(map(len, stacks.values())), 0)
+    depths = Depths([*(layer for each in stacks.values() for layer in each), head], norms=norms)
     owners: dict[str, set[str]] = {}  # the towers that have a layer in each module
     for tower, layers in towers.items():
         for path in layers.paths:
-            for holder in _holders(path):
-                owners.setdefault(holder, set()).add(tower)
+            for prefix in path_prefixes(path):
+                owners.setdefault(prefix, set()).add(tower)
     for path in (path for layers in towers.values() for path in layers.paths):
         if len(owners[path]) > 1:
-            raise Error(f"{path} lies in the towers {' and '.join(sorted(owners[path]))}. Give it to one.")
+            raise Error(f"{path} is in the towers {' and '.join(sorted(owners[path]))}. Give it to one.")
     members: dict[str, Parameters] = {tower: [] for tower in towers}
     outside = []
     for name, parameter in model.named_parameters():
-        sole = [owners[holder] for holder in _holders(name) if len(owners.get(holder, ())) == 1]
+        sole = [owners[prefix] for prefix in path_prefixes(name) if len(owners.get(prefix, ())) == 1]
         if sole:
             members[min(sole[0])].append((name, parameter))
         else:
             outside.append((name, parameter))
     unsure = []
     for tower, layers in towers.items():
-        unsure += _place_stack(model, members[tower], layers, places[tower], depths)
-    unsure += _place_outside_towers(outside, places, depths)
+        unsure += _assign_stack(model, members[tower], layers, stacks[tower], depths)
+    unsure += _assign_outside_towers(outside, stacks, depths)
     if unsure:
         depths.guesses.append(f"{_some(unsure)}: placed by name or by the order of definition alone.")
     return depths
 
 
-def _place_outside_towers(outside: Parameters, places: dict[str, list[Place]], depths: Depths) -> list[str]:
-    """Places what lies in no tower's module, and returns the names of those that it is unsure of.
+def _assign_outside_towers(outside: Parameters, stacks: dict[str, list[Layer]], depths: Depths) -> list[str]:
+    """Assigns the parameters that are in no tower's module, and returns the names of those that it is unsure of.
 
     An embedding or a norm goes to the tower that it names, or else to one that has no stem yet.
     """
     filled = set(depths.of.values())
-    bare = [tower for tower in places if places[tower][0] not in filled]
+    bare = [tower for tower in stacks if stacks[tower][0] not in filled]
     unsure = []
     for name, parameter in outside:
         key = id(parameter)
         if key in depths.of:
             continue
-        named = [tower for tower in places if re.search(rf"(^|[._]){re.escape(tower)}([._]|$)", name)]
-        likely = named or [tower for tower in places if tower in name.rpartition(".")[0]] or bare
+        named = [tower for tower in stacks if re.search(rf"(^|[._]){re.escape(tower)}([._]|$)", name)]
+        likely = named or [tower for tower in stacks if tower in name.rpartition(".")[0]] or bare
         depths.of[key] = depths.head
         if _HEAD.search(name) or (_JOINS_TOWERS.search(name) and not _STEM.search(name)):
             continue
         unsure.append(name)
         if _STEM.search(name):
-            depths.of[key] = places[(likely or list(places))[0]][0]
+            depths.of[key] = stacks[(likely or list(stacks))[0]][0]
         elif key in depths.norms and likely:
-            depths.of[key] = places[likely[0]][-1]
+            depths.of[key] = stacks[likely[0]][-1]
             depths.final_norms.add(key)
     return unsure
 
 
-def _holders(path: str) -> list[str]:
+def path_prefixes(path: str) -> list[str]:
     """Returns "a", "a.b" and "a.b.c" for "a.b.c"."""
     parts = path.split(".")
     return [".".join(parts[: end + 1]) for end in range(len(parts))]
@@ -135,12 +190,12 @@ def _common_prefix(paths: list[list[str]]) -> list[str]:
     return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))]
 
 
-def _place_stack(
-    model: nn.Module, parameters: Parameters, layers: Layers, places: list[Place], depths: Depths
+def _assign_stack(
+    model: nn.Module, parameters: Parameters, layers: LayerPaths, stack: list[Layer], depths: Depths
 ) -> list[str]:
-    """Places the parameters in and around one stack, and returns the names of those that it is unsure of.
+    """Assigns the parameters in and around one stack, and returns the names of those that it is unsure of.
 
-    Outside the layers, it goes by name where a name is telling, and otherwise by what was defined before.
+    Outside the layers, it uses the name if that is recognized, and otherwise the order of definition.
     """
     inside: dict[int, int] = {}
     spans: dict[str, tuple[int, int]] = {}  # the depths of the first and last layer in each stage
@@ -148,7 +203,7 @@ def _place_stack(
     for depth, path in enumerate(layers.paths, 1):
         for parameter in model.get_submodule(path).parameters():
             inside.setdefault(id(parameter), depth)
-        for stage in stages.intersection(_holders(path)):
+        for stage in stages.intersection(path_prefixes(path)):
             spans[stage] = (spans[stage][0] if stage in spans else depth, depth)
     last, deepest = len(layers.paths), max(inside.values(), default=0)
     trunk = _common_prefix([path.split(".")[:-2] for path in layers.paths])
@@ -160,7 +215,7 @@ def _place_stack(
             reached = max(reached, inside[key])
             continue
         short = ".".join(parts[len(_common_prefix([parts, trunk])) :])
-        around = [spans[holder] for holder in _holders(name) if holder in spans]
+        around = [spans[prefix] for prefix in path_prefixes(name) if prefix in spans]
         after_layers = reached >= deepest and bool(inside or index > 1)
         if around:  # a downsampling goes with the nearest layer of its stage
             lowest, highest = around[-1]
@@ -187,5 +242,5 @@ def _place_stack(
             if key not in depths.norms or not reached:
                 unsure.append(name)
     for key, depth in found.items():
-        depths.of.setdefault(key, places[depth] if depth <= last else depths.head)
+        depths.of.setdefault(key, stack[depth] if depth <= last else depths.head)
     return unsure

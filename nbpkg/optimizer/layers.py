@@ -11,14 +11,14 @@ from torch import nn
 from nbpkg.errors import Error, suggest
 
 Stack = str | nn.Module | Sequence[str | nn.Module]
-Stated = Stack | Mapping[str, Stack] | Callable[..., Any]  # one stack, towers, or a group_matcher
+LayerSpec = Stack | Mapping[str, Stack] | Callable[..., Any]  # one stack, towers, or a group_matcher
 Named = list[tuple[str, nn.Module]]
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 _INNER_STACK = re.compile(r"(\w+_)?(blocks?|layers?|units|resnets)")
 
 
 @dataclass
-class Layers:
+class LayerPaths:
     """A model's layers, as paths within the unwrapped model, from the input to the output."""
 
     paths: list[str]
@@ -27,33 +27,33 @@ class Layers:
     remark: str = ""
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Returns the model without DistributedDataParallel, torch.compile and their like."""
+def unwrap(model: nn.Module) -> nn.Module:
+    """Returns the model without DistributedDataParallel, torch.compile and similar wrappers."""
     while list(model._modules) in (["module"], ["_orig_mod"]) and not model._parameters:
         model = next(model.children())
     return model
 
 
-def reusable(stated: Any) -> Any:
-    """Returns what was stated with lists for its iterators, which one use would spend."""
-    if isinstance(stated, Mapping):
-        return {tower: reusable(stack) for tower, stack in stated.items()}
-    if isinstance(stated, Iterable) and not isinstance(stated, str | nn.Module):
-        return list(stated)
-    return stated
+def with_lists(spec: Any) -> Any:
+    """Returns `layers=` with its iterators turned into lists, so that it can be read twice."""
+    if isinstance(spec, Mapping):
+        return {tower: with_lists(stack) for tower, stack in spec.items()}
+    if isinstance(spec, Iterable) and not isinstance(spec, str | nn.Module):
+        return list(spec)
+    return spec
 
 
-def find_layers(model: nn.Module, stated: Stack | None) -> Layers:
-    if stated is not None:
-        return Layers(stated_paths(model, stated))
+def find_layers(model: nn.Module, spec: Stack | None) -> LayerPaths:
+    if spec is not None:
+        return LayerPaths(explicit_paths(model, spec))
     blocks = getattr(model, "blocks", None)
     if isinstance(blocks, nn.ModuleList | nn.Sequential):
-        found = Layers(stated_paths(model, blocks) if len(blocks) else [])
+        found = LayerPaths(explicit_paths(model, blocks) if len(blocks) else [])
         inner = [len(_layers_of_stage(block, "")) for block in blocks]
         if any(count > 1 for count in inner):
             found.remark = (
                 f"The {len(blocks)} `blocks` look like stages, and each was taken as one layer. "
-                'State the layers inside them, or keep this with `layers="blocks"`.'
+                'Name the layers inside them, or keep this with `layers="blocks"`.'
             )
         return found
     stacks = list(_stacks(model, ""))
@@ -63,10 +63,10 @@ def find_layers(model: nn.Module, stated: Stack | None) -> Layers:
             for path, module in model.named_modules()
             if _has_own_parameters(module) and not is_norm(module) and path
         ]
-        return Layers(
+        return LayerPaths(
             leaves[1:-1], guess="No layer repeats, so modules were taken in the order of their definition."
         )
-    found = Layers([])
+    found = LayerPaths([])
     for stack in stacks:
         found.paths += _open_stages(stack, found.stages)
     owners = list(dict.fromkeys(stack[0][0].rpartition(".")[0] for stack in stacks))
@@ -107,7 +107,7 @@ def _stacks(module: nn.Module, path: str) -> Iterator[Named]:
     if isinstance(module, nn.ModuleList) and all(_is_composite(child) for _, child in children) and children:
         yield children  # of whatever classes: dense and sparse layers, say
         return
-    for _, group in groupby(children, lambda pair: (type(unwrapped(pair[1])), re.sub(r"\d+", "", pair[0]))):
+    for _, group in groupby(children, lambda pair: (type(unwrap(pair[1])), re.sub(r"\d+", "", pair[0]))):
         run = list(group)
         first = run[0][1]
         alone_in_a_list = (
@@ -122,7 +122,7 @@ def _stacks(module: nn.Module, path: str) -> Iterator[Named]:
 
 
 def _open_stages(stack: Named, stages: list[str]) -> list[str]:
-    """Returns the paths of a stack's layers. Stages stand for the layers inside them, and join `stages`."""
+    """Returns the paths of a stack's layers. A stage is replaced by its layers, and added to `stages`."""
     inner = [_layers_of_stage(module, path) for path, module in stack]
     if not all(inner):
         return [path for path, _ in stack]
@@ -131,11 +131,11 @@ def _open_stages(stack: Named, stages: list[str]) -> list[str]:
 
 
 def _layers_of_stage(stage: nn.Module, path: str) -> Named:
-    holders = [
+    containers = [
         (name, m) for name, m in _children(stage, path) if _INNER_STACK.fullmatch(name.rpartition(".")[2])
     ]
-    for name, holder in [(path, stage), *holders]:
-        layers = _children(holder, name) if isinstance(holder, _CONTAINERS) else []
+    for name, container in [(path, stage), *containers]:
+        layers = _children(container, name) if isinstance(container, _CONTAINERS) else []
         kind = type(layers[-1][1]) if layers else None
         alike = [(name, layer) for name, layer in layers if type(layer) is kind and _is_composite(layer)]
         if len(alike) > 1 or (alike and len(layers) == 1):  # a stage may open with a downsampling
@@ -143,11 +143,11 @@ def _layers_of_stage(stage: nn.Module, path: str) -> Named:
     return []
 
 
-def stated_paths(model: nn.Module, stated: Any) -> list[str]:
+def explicit_paths(model: nn.Module, spec: Any) -> list[str]:
     modules = dict(model.named_modules(remove_duplicate=False))
     paths = {id(module): path for path, module in reversed(modules.items())}
-    single = isinstance(stated, str | nn.Module)
-    entries = stated if isinstance(stated, Sequence) and not single else [stated]
+    single = isinstance(spec, str | nn.Module)
+    entries = spec if isinstance(spec, Sequence) and not single else [spec]
     found: list[str] = []
     for each in entries:
         path = re.sub(r"^((module|_orig_mod)\.)+", "", each) if isinstance(each, str) else paths.get(id(each))

@@ -1,4 +1,4 @@
-"""`nbpkg.create_lr_scheduler`, and a look ahead at any scheduler."""
+"""`nbpkg.create_lr_scheduler`, and a preview of the learning rates of any scheduler."""
 
 import copy
 import math
@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from nbpkg.errors import Error, check_count, describe
 from nbpkg.optimizer.config import KNOWN, SCHEDULE, Config, ConfigError, Settings, as_document, settings
 from nbpkg.optimizer.curves import Curve
-from nbpkg.optimizer.unused import SCHEDULE_WORDS, warn_of_unknown_keys
+from nbpkg.optimizer.unknown_keys import SCHEDULE_WORDS, warn_of_unknown_keys
 
 _POINTS, _MAX_STEPS = 200, 200_000
 
@@ -25,7 +25,7 @@ class Schedule(LambdaLR):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes at the saved step, on the curve that this scheduler was created with.
 
-        It sets the rates too, so that it does not matter whether the optimizer was loaded first.
+        It sets the learning rates too, so that it does not matter whether the optimizer was loaded first.
         """
         curve, peaks = curve_of(self), list(self.base_lrs)
         saved = state_dict["lr_lambdas"][0]
@@ -53,8 +53,8 @@ class Schedule(LambdaLR):
             )
         pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
         self._last_lr = [peak * factor(self.last_epoch) for peak, factor in pairs]
-        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
-            group["lr"] = rate
+        for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = lr
 
 
 def create_lr_scheduler(optimizer: Optimizer, config: Config, steps_per_epoch: int | None = None) -> LambdaLR:
@@ -79,12 +79,12 @@ def create_lr_scheduler(optimizer: Optimizer, config: Config, steps_per_epoch: i
         [0.25]
     """
     if steps_per_epoch is not None:
-        whole = isinstance(steps_per_epoch, float) and steps_per_epoch % 1 == 0
-        check_count("steps_per_epoch", int(steps_per_epoch) if whole else steps_per_epoch)
+        is_integer = isinstance(steps_per_epoch, float) and steps_per_epoch % 1 == 0
+        check_count("steps_per_epoch", int(steps_per_epoch) if is_integer else steps_per_epoch)
     document = as_document(config)
-    chosen = settings(document, SCHEDULE)
+    values = settings(document, SCHEDULE)
     warn_of_unknown_keys(document, SCHEDULE_WORDS, SCHEDULE, KNOWN)
-    batches = chosen.get("accum_iter", 1)
+    batches = values.get("accum_iter", 1)
     if batches > 1 and steps_per_epoch is None:
         warnings.warn(
             f"accum_iter is {batches:g}, and the steps count optimizer updates, not batches.", stacklevel=2
@@ -96,17 +96,16 @@ def create_lr_scheduler(optimizer: Optimizer, config: Config, steps_per_epoch: i
             "the way through the schedule.",
             stacklevel=2,
         )
-    total = _in_steps(chosen, {"max_steps": 1, "epochs": steps_per_epoch})
-    warmup = _in_steps(chosen, {"warmup_steps": 1, "warmup_ratio": total, "warmup_epochs": steps_per_epoch})
+    total = _in_steps(values, {"max_steps": 1, "epochs": steps_per_epoch})
+    warmup = _in_steps(values, {"warmup_steps": 1, "warmup_ratio": total, "warmup_epochs": steps_per_epoch})
     if warmup > total:
         raise ConfigError(f"The warm-up of {warmup:,.0f} steps is longer than the run of {total:,.0f}.")
-    floor = chosen.get("min_lr", 0) / chosen["learning_rate"]
-    return Schedule(optimizer, Curve(chosen["lr_scheduler"], warmup, total, floor))
+    floor = values.get("min_lr", 0) / values["learning_rate"]
+    return Schedule(optimizer, Curve(values["lr_scheduler"], warmup, total, floor))
 
 
-def _in_steps(chosen: Settings, units: dict[str, float | None]) -> float:
+def _in_steps(values: Settings, units: dict[str, float | None]) -> float:
     """Returns the length that the first key above 0 gives. `units` has each key's unit, in steps."""
-    values: dict[str, Any] = dict(chosen)
     given = [key for key in units if values.get(key, 0) > 0]
     if not given:
         return 0.0
@@ -125,14 +124,14 @@ def curve_of(scheduler: Any) -> Curve | None:
     return first if isinstance(first, Curve) else None
 
 
-def look_ahead(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
-    """Returns each group's rate at some of the steps. The scheduler and its optimizer are not touched."""
+def preview(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
+    """Returns each group's learning rate at some of the steps. The scheduler and its optimizer are not touched."""
     curve = curve_of(scheduler)
     steps = steps or int(curve.total if curve else _length(scheduler) or 1000)
     wanted = {*np.linspace(0, steps, _POINTS + 1).astype(int).tolist(), int(curve.warmup) if curve else 0}
     if isinstance(scheduler, LambdaLR):
         pairs = list(zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True))
-        return {step: [float(rate * factor(step)) for rate, factor in pairs] for step in sorted(wanted)}
+        return {step: [float(lr * factor(step)) for lr, factor in pairs] for step in sorted(wanted)}
     if steps > _MAX_STEPS:
         raise Error(
             f"This scheduler can only be followed step by step. Pass `steps=`, at most {_MAX_STEPS:,}."
@@ -141,7 +140,7 @@ def look_ahead(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return _stepped(scheduler, wanted)
-    except Exception as error:
+    except Exception as error:  # a scheduler may be the user's own code
         raise Error(
             f"Cannot look ahead at this {type(scheduler).__name__}: {describe(error)}. Audit without it."
         ) from error
@@ -160,16 +159,16 @@ def _length(scheduler: Any) -> int:
 
 
 def _stepped(scheduler: Any, wanted: set[int]) -> dict[int, list[float]]:
-    """Returns the rates that a copy of the scheduler, from where it stands now, gives a stand-in optimizer."""
+    """Steps a copy of the scheduler on a stub optimizer, from its current step, and returns the learning rates."""
     groups = [
         copy.deepcopy(group | {"params": [torch.zeros(())]}) for group in scheduler.optimizer.param_groups
     ]
-    stand_in = torch.optim.SGD(groups)
-    twin = copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in})
-    rates = {}
-    for step in range(max(twin.last_epoch, 0), max(wanted) + 1):
+    stub = torch.optim.SGD(groups)
+    clone = copy.deepcopy(scheduler, {id(scheduler.optimizer): stub})
+    lrs = {}
+    for step in range(max(clone.last_epoch, 0), max(wanted) + 1):
         if step in wanted:
-            rates[step] = [float(group["lr"]) for group in stand_in.param_groups]
+            lrs[step] = [float(group["lr"]) for group in stub.param_groups]
         if step < max(wanted):
-            twin.step()
-    return rates
+            clone.step()
+    return lrs

@@ -21,11 +21,11 @@ SCHEDULE_WORDS = (
     r"(max|total|num|n|train|training|decay|stable)_(steps?|iters?|iterations|updates?)|train_samples|"
     r"(start|end)_factor|min_ratio|^train_cfg"
 )
-_OTHER_SUBJECTS = (
+_UNRELATED_WORDS = (
     r"bn|(batch|layer|rms)_?norm|norm_eps\w*|ema|loss|focal|label|eval|val|test|save|log|logging|early|"
     r"amp|opt_level|noise"
 )
-_OURS_EVEN_SO = r"lr_noise|filter_bias|clip_val"
+_RELATED_EXCEPTIONS = r"lr_noise|filter_bias|clip_val"
 
 
 def _has(words: str, key: str) -> bool:
@@ -36,7 +36,7 @@ def _keys(section: Mapping[Any, Any], prefix: str, levels: int) -> Iterator[tupl
     """Yields the path of each key that is set, and its name in snake case."""
     for key, value in section.items():
         plain = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", str(key)).lower()
-        if value is None or (_has(_OTHER_SUBJECTS, plain) and not _has(_OURS_EVEN_SO, plain)):
+        if value is None or (_has(_UNRELATED_WORDS, plain) and not _has(_RELATED_EXCEPTIONS, plain)):
             continue
         yield f"{prefix}{key}", plain
         if isinstance(value, Mapping) and levels > 1:

@@ -1,4 +1,4 @@
-"""YAML, JSON and TOML files, as people type and save them."""
+"""Parsing a YAML, JSON or TOML config, with messages for common typing mistakes."""
 
 import json
 import re

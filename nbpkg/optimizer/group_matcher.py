@@ -1,4 +1,4 @@
-"""The layers that a timm model's `group_matcher` states."""
+"""Grouping parameters into layers by a timm model's `group_matcher`, as timm does."""
 
 import math
 import re
@@ -8,15 +8,16 @@ from typing import Any
 from torch import nn
 
 from nbpkg.errors import Error
-from nbpkg.optimizer.places import Depths, Place
 
 Rank = tuple[float, ...]
 _UNMATCHED = (math.inf,)
 _JOINS_PREVIOUS = 99999  # timm's mark, at the end of a rank
 
 
-def matched_depths(model: nn.Module, group_matcher: Callable[..., Any]) -> Depths:
-    """Returns timm's depths: a layer for each rank, of which the highest trains at the full rate."""
+def matched_layers(
+    model: nn.Module, group_matcher: Callable[..., Any]
+) -> list[tuple[str, list[nn.Parameter]]]:
+    """Returns timm's layers from input to output, as names and parameters. The last is the head, which may be empty."""
     rank_of = _ranker(group_matcher(coarse=False))
     by_rank: dict[Rank, dict[str, nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
@@ -31,13 +32,11 @@ def matched_depths(model: nn.Module, group_matcher: Callable[..., Any]) -> Depth
         else:
             layers.append(by_rank[rank])
             names.append(_name(list(by_rank[rank])) if names else "stem")
-    top = len(layers) - 1
-    places = [Place(name, depth, top - depth) for depth, name in enumerate(names)]
-    if _UNMATCHED in by_rank or all(re.search("head|classifier", name) for name in layers[top]):
-        places.pop()
-    places.append(Place("head", len(places), 0))
-    of = {id(p): place for place, layer in zip(places, layers, strict=False) for p in layer.values()}
-    return Depths(places, of)
+    has_head = _UNMATCHED in by_rank or all(re.search("head|classifier", name) for name in layers[-1])
+    head = layers.pop() if has_head else {}
+    return [
+        (name, list(layer.values())) for name, layer in [*zip(names, layers, strict=False), ("head", head)]
+    ]
 
 
 def _name(parameters: list[str]) -> str:
@@ -49,7 +48,7 @@ def _name(parameters: list[str]) -> str:
 
 
 def _ranker(matcher: Any) -> Callable[[str], Rank]:
-    """Returns what ranks a parameter's name: by its pattern's entry, the numbers in it, and then a suffix."""
+    """Returns the sort key of a parameter's name: its pattern's position, the numbers in it, and then a suffix."""
     if callable(matcher):
 
         def called(name: str) -> Rank:

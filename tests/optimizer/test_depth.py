@@ -7,7 +7,7 @@ from torch import nn
 
 import nbpkg
 from tests.optimizer.models import Block, Classifier, config, setting
-from tests.optimizer.test_groups import rates, staged
+from tests.optimizer.test_param_groups import rates, staged
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:nbpkg")
 SMALL = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "num_hidden_layers": 3}
@@ -36,7 +36,7 @@ def test_towers_have_their_own_depths(vision_layers):
     )
     assert audit.plot(by="step").lines and "no single decay" not in audit.explore().output.value
     assert "towers" in nbpkg.audit(model, nbpkg.create_optimizer(model, config())).meta["guesses"][0]
-    with pytest.raises(nbpkg.Error, match="lies in the towers a and b"):
+    with pytest.raises(nbpkg.Error, match="in the towers a and b"):
         rates(model, {"a": TOWERS["text"], "b": TOWERS["text"]})
 
 
