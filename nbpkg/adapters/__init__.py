@@ -1,1 +1,1 @@
-"""What a block is, and where Megatron's blocks lie. Data only."""
+"""Records that say where to cut a model into blocks, and the tables for Megatron. Data only."""

@@ -6,7 +6,7 @@ split at one of those, and both sides are kept, so no statement can fall between
 
 from nbpkg.adapters.records import BlockAdapter, MethodLocation, ParamSource
 
-# MindSpeed-LLM subclasses these two or replaces their `forward`, and the live one is cut in either case.
+# MindSpeed-LLM subclasses these two or replaces their `forward`, and whichever one runs is cut.
 _GPT = ["megatron.core.models.gpt.gpt_model.GPTModel"]
 _DECODER = ["megatron.core.transformer.transformer_block.TransformerBlock"]
 

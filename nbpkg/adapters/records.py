@@ -8,9 +8,9 @@ class MethodLocation:
     """Which statements of which method make a block.
 
     Attributes:
-        source_method_path: Dotted names to try. A class stands for its `forward`.
-        start_key_word: The range opens at the first statement that holds this; None is the method's start.
-        end_key_word: The range closes at the last statement that holds this; None is the method's end.
+        source_method_path: Dotted names to try. A class means its `forward`.
+        start_key_word: The range starts at the first statement that contains this; None is the method's start.
+        end_key_word: The range ends at the last statement that contains this; None is the method's end.
         cut_mode: Keep everything but the range.
     """
 

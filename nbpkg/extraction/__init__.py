@@ -1,1 +1,1 @@
-"""Cut a model into blocks, and prove that the blocks reproduce it."""
+"""Splits a model into blocks, by adapters or by discovery, and checks that they are equivalent to it."""

@@ -1,9 +1,9 @@
-"""Blocks, however they were found."""
+"""The base classes of blocks, shared by adapters and discovery."""
 
 import html
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -23,14 +23,11 @@ class UnknownBlock(Error, KeyError):
     __str__ = Error.__str__
 
 
-class Block(ABC):
+class Block:
     """A callable part of a model."""
 
     name: str
     source: str
-
-    @abstractmethod
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def __repr__(self) -> str:
         return f"<Block {self.name!r}>"
@@ -41,31 +38,37 @@ class Block(ABC):
 
 @dataclass(frozen=True)
 class Part:
-    """A stretch of the step that is measured as one. A block has one or more."""
+    """The unit of measurement: a whole block, or one call of a layer in it."""
 
-    label: str  # as the chain marks it
+    label: str  # as `Blocks.chain` marks it
     block: str
     count: int
-    parameters: dict[str, int]  # the size of each that it owns
+    parameters: dict[str, int] = field(default_factory=dict)  # the size of each that it owns
 
 
-def claim(modules: list[nn.Module], unowned: dict[int, tuple[str, int]]) -> dict[str, int]:
-    """Takes the modules' parameters out of `unowned`, so that a shared one goes to its first owner."""
-    return dict(unowned.pop(id(p)) for module in modules for p in module.parameters() if id(p) in unowned)
+def assign_parameters(model: nn.Module, uses: Iterable[tuple[Part, Iterable[int]]], rest: str) -> list[Part]:
+    """Returns the parts, given the ids of the parameters that each uses. A parameter belongs to its first user.
 
-
-def all_parameters(model: nn.Module) -> dict[int, tuple[str, int]]:
-    return {id(parameter): (name, parameter.numel()) for name, parameter in model.named_parameters()}
+    Unused parameters go to a last part named `rest`.
+    """
+    unowned = {id(parameter): (name, parameter.numel()) for name, parameter in model.named_parameters()}
+    parts: dict[str, Part] = {}
+    for part, used in uses:
+        owner = parts.setdefault(part.label, part)
+        owner.parameters.update(unowned.pop(key) for key in used if key in unowned)
+    if unowned:
+        parts.setdefault(rest, Part(rest, rest, 0)).parameters.update(unowned.values())
+    return sorted(parts.values(), key=lambda part: part.block == rest)
 
 
 class Blocks(Mapping[str, Block], ABC):
-    """A model's blocks by name, in order, proven to reproduce it on one batch."""
+    """A model's blocks by name, in order, checked to reproduce it on one batch."""
 
-    in_place = False  # whether the chain is the model's own call, with marks between its blocks
+    runs_original = False  # whether `chain` is the model's own call, with marks between the blocks
     parts: list[Part]
     proof: str  # how closely the chain agrees with the model
     cold_ms: dict[Hashable, float]  # the very first step, by part and direction
-    findings: list[Finding]  # on what the proof does not cover
+    findings: list[Finding]  # what the equivalence check does not cover
     _blocks: Mapping[str, Block]
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
@@ -77,28 +80,28 @@ class Blocks(Mapping[str, Block], ABC):
         return list(self)
 
     def run(self) -> Any:
-        """Chains the blocks on the batch that they were proven on, and returns what the last gives."""
+        """Chains the blocks on the batch that they were checked on, and returns the last one's output."""
         with running_on(self._model, device_of(self._model)):
             return self.chain(self._batch, lambda _: None)
 
     @abstractmethod
     def observe(self, batch: Batch, mark: Mark) -> Any:
-        """Runs the uncut model, and learns from it what the chain needs to know."""
-
-    def label_of(self, mark: str) -> str:
-        """Returns the part to which a mark made by `observe` belongs."""
-        return mark
-
-    def forget(self) -> None:
-        """Lets go of what was kept only for the proof."""
+        """Runs the original model, and records what `chain` needs."""
 
     @abstractmethod
     def chain(self, batch: Batch, mark: Mark) -> Any:
         """Runs the blocks in order, marking each part as it starts."""
 
-    def first_fault(self, step: Step) -> str | None:
-        """Returns where the chain's forward pass first leaves the model's, if that can be told."""
+    def label_of(self, mark: str) -> str:
+        """Returns the label of the part in which `observe` made a mark."""
+        return mark
+
+    def first_divergence(self, step: Step) -> str | None:
+        """Describes where the chain's forward pass first diverges from the model's, if that is known."""
         return None
+
+    def release(self) -> None:
+        """Frees what only the equivalence check needed."""
 
     def __getitem__(self, name: str) -> Block:
         if name not in self._blocks:

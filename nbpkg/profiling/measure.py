@@ -31,7 +31,7 @@ def measure(step: Step, blocks: Blocks, spans: list[Span], proof_ms: Times, repe
     """Returns the rows of one point. The proof has warmed the model up, and given `spans` and `proof_ms`."""
     owners = {name: part.block for part in blocks.parts for name in part.parameters}
     # Pipeline stages are cut in different ways, and must still take the same steps.
-    peak = peak_of(spans) if all(ranks.gather(blocks.in_place)) else _peak(step, updating=False)
+    peak = peak_of(spans) if all(ranks.gather(blocks.runs_original)) else _peak(step, updating=False)
     chained, uncut = _times(step, blocks, repeats)
     totals = TotalsRow(
         step_ms=median(uncut),

@@ -11,7 +11,7 @@ from torch import nn
 
 from nbpkg.adapters.records import BlockAdapter
 from nbpkg.errors import Error, check_count, describe
-from nbpkg.extraction.extract import proven_blocks
+from nbpkg.extraction.extract import checked_blocks
 from nbpkg.profiling.columns import COLUMNS, BlockRow, Measured, OperatorRow, Point, ProfileMeta, TotalsRow
 from nbpkg.profiling.measure import measure
 from nbpkg.profiling.result import Profile
@@ -162,7 +162,7 @@ class ProfileRequest:
     def operators_at(self, point: Point) -> list[OperatorRow]:
         with self._borrowed() as session:
             step = self._step(self.points.get(repr(point), point), session)
-            return operator_rows(step, proven_blocks(step, self.adapters, Meter()))
+            return operator_rows(step, checked_blocks(step, self.adapters, Meter()))
 
     def _borrowed(self) -> AbstractContextManager[Session]:
         return open_session(self.model, self.device, self.dtype, beside=[self.loss], optimizer=self.optimizer)
@@ -180,7 +180,7 @@ class ProfileRequest:
             with ranks.failing_as_one():
                 step = self._step(point, session)
                 memory, clock = memory_meter(self.device), Stopwatch(self.device)
-                blocks = proven_blocks(step, self.adapters, Meters(memory, clock))
+                blocks = checked_blocks(step, self.adapters, Meters(memory, clock))
                 meta["sources"] |= {name: block.source for name, block in blocks.items()}
                 findings += blocks.findings
                 operators = operator_rows(step, blocks) if self.operators else []

@@ -1,4 +1,4 @@
-"""Writing a cut as a function of its own, in memory, with the live function's globals and closure."""
+"""Compiles a cut into a function of its own, in memory, with the original's globals and closure."""
 
 import ast
 import hashlib
@@ -10,21 +10,19 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from nbpkg.extraction.cutting.cuts import Cut
-from nbpkg.extraction.cutting.dataflow import changes
-from nbpkg.extraction.cutting.statements import Branch, leaves
+from nbpkg.extraction.cuts import Cut, changes
+from nbpkg.extraction.source import Branch, cells_of, leaves
 
-CARRY = "__carry__"  # a cut that runs to its end hands its variables to this
-_INDENT = "    "
+CARRY = "__carry__"  # a cut that runs to its end passes its locals to this
 
 
 def write_function(cut: Cut) -> str:
-    """Returns the cut's source text. Kept statements read as they do in the model's file."""
+    """Returns the cut's source text. Kept statements are copied verbatim."""
     overwritten = _overwritten_too_early(cut)
     body = [f"given_{name} = {name}" for name in overwritten]
     body += _statements(cut, cut.source.node.body, overwritten)
     if not cut.always_returns:
-        known = [name for name in cut.adapter.return_values if name in cut.flow.variables]
+        known = [name for name in cut.adapter.return_values if name in cut.variables]
         body += [f"{CARRY}(locals())", f"return {', '.join(known)}".rstrip()]
     name = re.sub(r"\W|^(?=\d)", "_", cut.name)
     if keyword.iskeyword(cut.name):
@@ -34,16 +32,16 @@ def write_function(cut: Cut) -> str:
 
 
 def _indented(texts: Iterable[str]) -> list[str]:
-    return [textwrap.indent(text, _INDENT) for text in texts]
+    return [textwrap.indent(text, "    ") for text in texts]
 
 
 def _overwritten_too_early(cut: Cut) -> dict[str, ast.stmt]:
-    """Returns the values that arrive as arguments, but belong after a kept statement which sets the same name."""
-    running = [*cut.kept, *cut.flow.recomputed]
+    """Returns the arguments that must be assigned again, since an earlier kept statement sets the same name."""
+    running = [*cut.kept, *cut.recomputed]
     return {
         name: place
-        for name, place in cut.flow.handed_at.items()
-        if (name in cut.flow.carried or name not in cut.parameters)
+        for name, place in cut.set_at.items()
+        if (name in cut.carried or name not in cut.parameters)
         and any(name in changes(leaf) and leaf.lineno < place.lineno for leaf in running)
     }
 
@@ -56,11 +54,11 @@ def _signature(cut: Cut) -> Iterator[str]:
         arg.arg: value for arg, value in zip(spec.kwonlyargs, spec.kw_defaults, strict=True) if value
     }
     appended = [name for name in cut.adapter.append_method_signatures or [] if name not in cut.parameters]
-    carried = [name for name in cut.flow.carried if name not in [*cut.parameters, *appended]]
+    carried = [name for name in cut.carried if name not in [*cut.parameters, *appended]]
     named = [*(arg.arg for arg in spec.kwonlyargs), *carried]
 
     def line(name: str) -> str:
-        note = f"  # carried from {cut.flow.carried[name]!r}" if name in cut.flow.carried else ""
+        note = f"  # carried from {cut.carried[name]!r}" if name in cut.carried else ""
         default = ast.unparse(defaults[name]) if name in defaults else "None"
         return f"{name}={default},{note}"
 
@@ -82,10 +80,10 @@ def _statements(cut: Cut, body: list[ast.stmt], overwritten: dict[str, ast.stmt]
     lines: list[str] = []
     for node in body:
         inside = leaves([node])
-        if inside and (set(inside) <= cut.flow.kept or isinstance(node, ast.Global | ast.Nonlocal)):
-            lines.append(_text(cut, node))
-        elif node in cut.flow.recomputed:
-            lines += [f"# recomputed, from line {node.lineno}", _text(cut, node)]
+        if inside and (set(inside) <= set(cut.kept) or isinstance(node, ast.Global | ast.Nonlocal)):
+            lines.append(_statement_text(cut, node))
+        elif node in cut.recomputed:
+            lines += [f"# recomputed, from line {node.lineno}", _statement_text(cut, node)]
         elif isinstance(node, Branch):
             lines += _part_of_branch(cut, node)
         lines += [f"{name} = given_{name}" for name, place in overwritten.items() if place in inside]
@@ -95,54 +93,49 @@ def _statements(cut: Cut, body: list[ast.stmt], overwritten: dict[str, ast.stmt]
 def _part_of_branch(cut: Cut, node: Branch) -> list[str]:
     then = _statements(cut, node.body, {})
     otherwise = _statements(cut, node.orelse, {}) if isinstance(node, ast.If) else []
-    if not (then or otherwise or node in cut.flow.opened):
+    if not (then or otherwise or node in cut.entered):
         return []
-    if isinstance(node, ast.If):
-        opening = f"if {ast.unparse(node.test)}:"
-    else:
-        opening = f"with {', '.join(map(ast.unparse, node.items))}:"
-    lines = [opening, *_indented(then or ["pass"])]
-    if otherwise:
-        lines += ["else:", *_indented(otherwise)]
-    return lines
+    if isinstance(node, ast.With):
+        return [f"with {', '.join(map(ast.unparse, node.items))}:", *_indented(then or ["pass"])]
+    lines = [f"if {ast.unparse(node.test)}:", *_indented(then or ["pass"])]
+    return [*lines, "else:", *_indented(otherwise)] if otherwise else lines
 
 
-def _text(cut: Cut, node: ast.stmt) -> str:
-    """Returns a statement as it was typed, unless moving it to another indentation could change its meaning."""
-    typed = textwrap.dedent("\n".join(cut.source.lines[node.lineno - 1 : node.end_lineno]))
-    typed = re.sub(r"^elif\b", "if", typed)
+def _statement_text(cut: Cut, node: ast.stmt) -> str:
+    """Returns a statement verbatim, unless indenting it could change its meaning."""
+    verbatim = textwrap.dedent("\n".join(cut.source.lines[node.lineno - 1 : node.end_lineno]))
+    verbatim = re.sub(r"^elif\b", "if", verbatim)
     try:
-        moved = ast.parse("if True:\n" + textwrap.indent(typed, "\t")).body[0].body  # type: ignore[attr-defined]
+        moved = ast.parse("if True:\n" + textwrap.indent(verbatim, "\t")).body[0].body  # type: ignore[attr-defined]
     except SyntaxError:
         return ast.unparse(node)
-    return typed if list(map(ast.dump, moved)) == [ast.dump(node)] else ast.unparse(node)
+    return verbatim if list(map(ast.dump, moved)) == [ast.dump(node)] else ast.unparse(node)
 
 
-def compile_function(text: str, live: FunctionType) -> Callable[[Callable[..., None]], FunctionType]:
-    """Compiles `text` where `live` was defined. The result makes the function, given its `CARRY`."""
+def compile_function(text: str, original: FunctionType) -> Callable[[Callable[..., None]], FunctionType]:
+    """Compiles `text` in the scope of `original`. Returns a factory that takes `CARRY` and returns the function."""
     tree = ast.parse(text)
     name = tree.body[0].name  # type: ignore[attr-defined]
     file = f"<block {name} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)  # for tracebacks
 
-    # The class mangles private names as the original's did; the outer function offers its free variables.
-    scopes = [part for part in live.__qualname__.split(".")[:-1] if part.isidentifier()]
+    # The class mangles private names as the original's did; the outer function declares its free variables.
+    cells = cells_of(original)
+    scopes = [part for part in original.__qualname__.split(".")[:-1] if part.isidentifier()]
     owner = scopes[-1] if scopes else "_"
-    free = ", ".join([*live.__code__.co_freevars, CARRY])
-    nest = ast.parse(f"class {owner}:\n def outer({free}): pass")
+    nest = ast.parse(f"class {owner}:\n def outer({', '.join([*cells, CARRY])}): pass")
     nest.body[0].body[0].body = tree.body  # type: ignore[attr-defined]
     code = compile(nest, file, "exec", dont_inherit=True)
     for level in (owner, "outer", name):
         code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == level)
 
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    defaults = dict.fromkeys(arguments[1:]) | defaults_of(live)
-    cells = dict(zip(live.__code__.co_freevars, live.__closure__ or (), strict=True))
+    defaults = dict.fromkeys(arguments[1:]) | defaults_of(original)
 
     def make(carry: Callable[..., None]) -> FunctionType:
         closure = tuple(cells[free] if free in cells else CellType(carry) for free in code.co_freevars)
         positional = tuple(defaults[argument] for argument in arguments[1 : code.co_argcount])
-        function = FunctionType(code, live.__globals__, name, positional, closure)
+        function = FunctionType(code, original.__globals__, name, positional, closure)
         function.__kwdefaults__ = {argument: defaults[argument] for argument in arguments[code.co_argcount :]}
         return function
 

@@ -65,7 +65,7 @@ def test_an_unrelated_last_hit_does_no_harm_and_comments_never_match():
 
 @pytest.mark.parametrize("keyword", ["comes after this loop", "Runs the layers", "not self.last_norm yet"])
 def test_a_keyword_found_only_in_prose_is_missing(keyword):
-    with pytest.raises(nbpkg.Error, match="holds the keyword"):
+    with pytest.raises(nbpkg.Error, match="contains the keyword"):
         check(*build(), table(norm={"start_key_word": keyword}))
 
 

@@ -101,7 +101,7 @@ def test_an_undeterministic_model_is_proven_within_rounding_and_no_further():
     assert shaky(1e-7).proof == "within rounding"
     with pytest.raises(nbpkg.Error, match="do not reproduce"):
         shaky(1e-7, norm=None)
-    with pytest.raises(nbpkg.Error, match="does not repeat itself"):
+    with pytest.raises(nbpkg.Error, match="not deterministic"):
         shaky(0.5)
 
 

@@ -1,1 +1,0 @@
-"""Blocks that adapters cut out of a model's source, on its syntax tree."""

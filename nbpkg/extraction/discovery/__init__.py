@@ -1,1 +1,0 @@
-"""Blocks found from one real call of a model."""
