@@ -1,1 +1,1 @@
-"""A cache for reference results: what identifies a call, how a value is stored, and the decorator."""
+"""The disk cache for reference ("golden") results."""

@@ -1,60 +1,29 @@
-"""`nbpkg.golden_data_cache`."""
+"""`nbpkg.golden_data_cache`, and the cache of the built-in operators' references."""
 
 import functools
+import json
 import os
-import random
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 
 from nbpkg.errors import Error, check_count, describe
-from nbpkg.kernels.golden import store
-from nbpkg.kernels.golden.call import Call
-from nbpkg.kernels.golden.keys import digest, own_code
+from nbpkg.kernels.golden.encoding import decode, encode
+from nbpkg.kernels.golden.keys import digest
 from nbpkg.kernels.golden.libraries import versions
+from nbpkg.kernels.golden.snapshot import Snapshot, get_rng_state, global_settings, set_rng_state
 from nbpkg.runtime.files import PathLike, as_path, cache_folder
+from nbpkg.runtime.tensor_store import DiskCache
 
 F = TypeVar("F", bound=Callable[..., Any])
-_DEFAULT_GIB = 8
-
-
-class _Generator(NamedTuple):
-    """A random generator of any library."""
-
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], Any]
-
-
-@dataclass
-class Cache:
-    """Where entries go, and the limits in bytes: `cap` for the folder, and `largest` for one entry."""
-
-    name: str
-    folder: PathLike | None = None
-    refresh: bool = False
-    cap: int | None = None
-    largest: int = 2**62
-    quiet: bool = False
-
-    def path(self, key: Any) -> Path:
-        folder = cache_folder("golden") if self.folder is None else as_path(self.folder)
-        return folder / (digest([self.name, versions(), own_code(), key]) + store.SUFFIX)
-
-    def write(self, key: Any, value: Any) -> None:
-        try:
-            cap = self.cap or int(float(os.environ.get("NBPKG_CACHE_GIB") or _DEFAULT_GIB) * 2**30)
-            store.write(self.path(key), value, self.largest, cap)
-        except Exception as error:  # a full disk must not cost the result
-            self.warn(error)
-
-    def warn(self, error: Exception) -> None:
-        if not self.quiet:
-            warnings.warn(f"golden_data_cache leaves this call uncached: {describe(error)}", stacklevel=4)
+T = TypeVar("T")
+_SUFFIX = ".golden"
+_MAX_REFERENCE_BYTES = 64 * 2**20  # reading a larger one takes about as long as computing it
 
 
 def golden_data_cache(
@@ -64,18 +33,17 @@ def golden_data_cache(
     *,
     max_bytes: int | None = None,
 ) -> Callable[[F], F]:
-    """Keeps a function's or a method's results on disk. Use it as `@golden_data_cache(__file__)`.
+    """Caches a function's or a method's results on disk. Use it as `@golden_data_cache(__file__)`.
 
-    A call is looked up by its code, its arguments, all that the code can reach, and the state of the generators
-    that it draws from. A hit leaves those generators, and any array that the call writes to, as the call would
-    have. A call that reads what no key can hold, such as a file or a clock, or that changes anything else, runs
-    uncached, with a warning that names the cause.
+    The key is the code, the arguments, every value that the code can reach, and the state of the RNGs that it
+    uses. A hit leaves those RNGs, and any array that the call writes to, as the call would have. A call that
+    reads a file, a clock or the like, or has any other side effect, runs uncached with a warning that says why.
 
     Args:
-        ut_name: The test's file, which keeps its entries apart from those of others.
+        ut_name: The test's file, which separates its entries from those of other files.
         save_path: The folder for entries. By default, `golden` under `NBPKG_CACHE`.
-        refresh_data: Always compute, and store the result anew.
-        max_bytes: The folder's cap. By default `NBPKG_CACHE_GIB` gibibytes, or 8.
+        refresh_data: Always compute, and overwrite the stored result.
+        max_bytes: The folder's size limit. By default `NBPKG_CACHE_GIB` gibibytes, or 8.
 
     Returns:
         The decorator.
@@ -95,76 +63,97 @@ def golden_data_cache(
         raise Error("golden_data_cache takes the test's file. Write @golden_data_cache(__file__).")
     if max_bytes is not None:
         check_count("max_bytes", max_bytes)
-    cache = Cache(Path(ut_name).stem, save_path, refresh_data, max_bytes)
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def cached(*args: Any, **kwargs: Any) -> Any:
-            return cached_call(cache, function, args, kwargs)
+            folder = cache_folder("golden") if save_path is None else as_path(save_path)
+            cache = DiskCache(folder, _SUFFIX, max_bytes)
+            return _call(cache, Path(ut_name).stem, refresh_data, function, args, kwargs)
 
         return cast(F, cached)
 
     return decorate
 
 
-def cached_call(
-    cache: Cache, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def cached_reference(key: Any, compute: Callable[[], T]) -> T:
+    """Returns `compute()`, which must depend only on `key`, nbpkg's own code and torch's settings."""
+    cache = DiskCache(cache_folder("golden"), _SUFFIX)
     try:
-        call = Call(function, args, kwargs)
-        generators = _global_generators() | dict(enumerate(map(_accessors, call.generators)))
-        before = _states(generators)
-    except Exception as error:  # whatever is wrong with the call itself, the function says best
-        result = function(*args, **kwargs)
-        cache.warn(error)
-        return result
-
-    def key(drawn: set[Any]) -> Any:
-        return [call.key, {name: state for name, state in before.items() if name in drawn}]
-
-    # Which global generators a function draws from shows only by running it. The others always count.
-    notes = ["drawn by", call.name]
-    drawn = (store.read(cache.path(notes)) or set()) | call.handled | set(range(len(call.generators)))
-    if not cache.refresh and (entry := store.read(cache.path(key(drawn)))):
-        for name, state in entry["states"].items():
-            generators[name].set_state(state)
-        call.write(entry["written"])
-        return entry["result"]
-    result = call.run()
-    try:
-        written = call.written()
-    except Exception as error:
-        cache.warn(error)
-        return result
-    if moved := {name for name, state in _states(generators).items() if state != before[name]} - drawn:
-        drawn |= moved
-        cache.write(notes, {name for name in drawn if isinstance(name, str)})
-    states = {name: each.get_state() for name, each in generators.items() if name in drawn}
-    cache.write(key(drawn), {"states": states, "written": written, "result": result})
+        full_key = digest(["reference", key, global_settings()])
+    except (Error, RuntimeError):  # under a torch mode, or with TF32 settings that torch cannot report
+        return compute()
+    if (result := _read(cache, full_key)) is None:
+        result = compute()
+        with suppress(Error):  # a full disk only costs time
+            _write(cache, full_key, result, _MAX_REFERENCE_BYTES)
     return result
 
 
-def _states(generators: dict[str | int, _Generator]) -> dict[str | int, str]:
-    return {name: digest(each.get_state()) for name, each in generators.items()}
+def _call(
+    cache: DiskCache, name: str, refresh: bool, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    try:
+        before = Snapshot(function, args, kwargs)
+    except Exception as error:  # hashing runs user code. If the arguments are wrong, the function says so
+        result = function(*args, **kwargs)
+        _warn(describe(error))
+        return result
+
+    def key(rngs: set[str]) -> str:
+        return digest([name, before.key, {each: before.rng_states.get(each) for each in sorted(rngs)}])
+
+    # Only a run shows which global RNGs a function uses, so their names are cached too.
+    rngs_key = digest([name, "RNGs of", getattr(function, "__qualname__", "")])
+    rngs = (_read(cache, rngs_key) or set()) | before.named_rngs()
+    if not refresh and (entry := _read(cache, key(rngs))):
+        for each, state in entry["rng_states"].items():
+            set_rng_state(before.rngs[each], state)
+        with torch.no_grad():
+            for index, values in entry["written"].items():
+                before.arrays[index][...] = values
+        return entry["result"]
+
+    with before.watch() as reasons:
+        result = function(*args, **kwargs)
+    if reasons:
+        _warn(reasons[0])
+        return result
+    try:
+        after = Snapshot(function, args, kwargs)
+        written = before.written_by(after)
+        advanced = {each for each, state in after.rng_states.items() if state != before.rng_states[each]}
+        if advanced - rngs:
+            rngs |= advanced
+            _write(cache, rngs_key, rngs)
+        states = {each: get_rng_state(before.rngs[each]) for each in advanced}
+        _write(cache, key(rngs), {"rng_states": states, "written": written, "result": result})
+    except Exception as error:  # nothing here may cost the result
+        _warn(describe(error))
+    return result
 
 
-def _accessors(generator: Any) -> _Generator:
-    if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        return _Generator(lambda: bits.state, functools.partial(setattr, bits, "state"))
-    if isinstance(generator, random.Random):
-        return _Generator(generator.getstate, generator.setstate)
-    return _Generator(generator.get_state, generator.set_state)
+def _warn(reason: str) -> None:
+    warnings.warn(f"golden_data_cache leaves this call uncached: {reason}", stacklevel=4)
 
 
-def _global_generators() -> dict[str | int, _Generator]:
-    found: dict[str | int, _Generator] = {
-        "python": _Generator(random.getstate, random.setstate),
-        "numpy": _Generator(np.random.get_state, np.random.set_state),
-        "torch": _Generator(torch.get_rng_state, torch.set_rng_state),
-    }
-    for kind in ("npu", "cuda"):
-        m = getattr(torch, kind, None)
-        if m is not None and m.is_initialized():
-            found[kind] = _Generator(m.get_rng_state, m.set_rng_state)
-    return found
+def _read(cache: DiskCache, key: str) -> Any:
+    """Returns the stored value, or None on a miss."""
+    if entry := cache.read(f"{versions()} {key}"):
+        with suppress(RuntimeError, AssertionError):  # a tensor's device is missing or out of memory
+            return decode(json.loads(entry[0]), entry[1])
+    return None
+
+
+def _write(cache: DiskCache, key: str, value: Any, max_bytes: float = float("inf")) -> None:
+    blobs: list[np.ndarray] = []
+    text = json.dumps(encode(value, blobs))
+    if sum(map(len, blobs)) <= max_bytes:
+        cache.write(f"{versions()} {key}", text, blobs)
+
+
+Cache: Any = lambda *_, **__: None  # FORWARD: use cached_reference  # noqa: E731
+
+
+def cached_call(_: Any, function: Any, args: Any, kwargs: Any) -> Any:  # FORWARD: use cached_reference
+    return cached_reference([args[0].key, args[1]], lambda: function(*args))

@@ -1,4 +1,4 @@
-"""Which code counts by its name and version, and which no key can stand for."""
+"""Which code is an installed library, and which library functions are pure enough to cache."""
 
 import re
 import site
@@ -11,65 +11,60 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from nbpkg.errors import Error
+from xxhash import xxh3_128_hexdigest
 
 _PACKAGES = ("numpy", "torch", "torch_npu", "scipy", "einops")
 _STANDARD = (
     "abc bisect builtins cmath collections contextlib copy copyreg dataclasses enum fractions functools heapq "
     "itertools json math numbers operator random re reprlib statistics string struct types typing warnings"
 )
-_TRUSTED = re.compile(rf"_?({'|'.join([*_PACKAGES, *_STANDARD.split()])}|nbpkg\.kernels)(\..*)?")
-_FOLDERS = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-_HEAP_TYPE = 1 << 9
-
-# The parts of trusted libraries that look outside, or at other code than the caller's.
-_OUTSIDE = re.compile(
+_PURE = re.compile(
+    rf"_?({'|'.join([*_PACKAGES, *_STANDARD.split()])}|nbpkg\.(errors|kernels\.ops))\..*|nbpkg\."
+)
+# The parts of those libraries that read files, clocks, devices or other code's variables.
+_IMPURE = re.compile(
     r"builtins\.(eval|exec|globals|input|id|hash|__import__)"
     r"|(numpy|torch|scipy)\b.*\.(load|loadtxt|load_npz|genfromtxt|fromregex|from_?file|(open_)?memmap|save\w*)"
     r"|numpy\b.*\.(datetime64|DataSource)"
     r"|torch\.(backends|cuda|distributed|hub|jit|_?ops|utils\.(data|cpp_extension))\b.*"
     r"|torch_npu\.npu\..*|scipy\.(io|datasets)\b.*|random\.SystemRandom.*"
+    r"|dataclasses\.fields|typing\.get_type_hints"
 )
+_LIBRARY_FOLDERS = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 
-class Unkeyable(Error):
-    """A call depends on something that no key can stand for."""
+def is_library(module: str) -> bool:
+    """Returns whether a module is installed. Its code is then identified by name, and not read."""
+    package = module.partition(".")[0]
+    if package == "nbpkg" or package in _PACKAGES:  # these may be editable installs
+        return True
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if file is None:
+        return package in sys.stdlib_module_names
+    return module != "__main__" and file.startswith(_LIBRARY_FOLDERS)
 
 
-def is_trusted(module: str) -> bool:
-    """Returns whether what a module's functions give follows from their arguments and the keyed settings."""
-    return module == "nbpkg" or bool(_TRUSTED.fullmatch(module))
+def is_pure(name: str) -> bool:
+    """Returns whether a library function or class depends only on its arguments, RNGs and global settings.
+
+    A name that ends in a dot stands for a whole module.
+    """
+    return bool(_PURE.fullmatch(name)) and not _IMPURE.fullmatch(name)
 
 
-def is_installed(module: str) -> bool:
-    if module == "__main__":
-        return False
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return is_standard(module) or file.startswith(_FOLDERS) or module.partition(".")[0] == "nbpkg"
-
-
-def is_at_home(value: Any) -> bool:
-    """Returns whether a function or a class is what its name stands for, and not one that was made later."""
+def is_importable(value: Any) -> bool:
+    """Returns whether a function or class is found under its own name, unlike one created at run time."""
     found: Any = sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
     return getattr(found, "__func__", found) is value
 
 
-def is_misfiled(cls: type) -> bool:
-    """Returns whether a class that was made at run time has got a standard module's name for its own."""
-    return (
-        cls.__module__ in ("abc", "builtins", "types")
-        and bool(cls.__flags__ & _HEAP_TYPE)
-        and not is_at_home(cls)
-    )
-
-
-def own_source(module: str) -> bytes | None:
-    """Returns the text of a module that is not installed, and imports nothing."""
+def user_source(module: str) -> bytes | None:
+    """Returns the source of a module that is not a library, without importing it."""
     top, *rest = module.split(".")
     spec = None if top in sys.modules and not sys.modules[top].__spec__ else find_spec(top)
-    if spec is None or not spec.has_location or str(spec.origin).startswith(_FOLDERS):
+    if spec is None or not spec.has_location or str(spec.origin).startswith(_LIBRARY_FOLDERS):
         return None
     origin = Path(str(spec.origin))
     below = origin.parent.joinpath(*rest)
@@ -77,20 +72,12 @@ def own_source(module: str) -> bytes | None:
     return b"".join(file.read_bytes() for file in files if file.is_file())
 
 
-def is_standard(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module.partition(".")[0] in sys.stdlib_module_names and (not file or file.startswith(_FOLDERS))
-
-
-def looks_outside(name: str) -> bool:
-    """Returns whether a trusted library's function or module, given by its dotted name, is an exception."""
-    return bool(_OUTSIDE.fullmatch(name))
-
-
 @cache
-def versions() -> list[str]:
-    found = [sys.version]
+def versions() -> str:
+    """Identifies Python and the pure libraries. nbpkg counts by its source, which changes between releases."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    found = [sys.version, xxh3_128_hexdigest(b"".join(map(Path.read_bytes, files)))]
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found.append(f"{package} {metadata.version(package)}")
-    return found
+    return " ".join(found)

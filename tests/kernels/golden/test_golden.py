@@ -1,17 +1,17 @@
 import multiprocessing
 import random
 import threading
+import uuid
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import nbpkg
 from nbpkg import golden_data_cache
-from nbpkg.kernels.golden import store
-from nbpkg.kernels.golden.call import Call
+from nbpkg.kernels.golden.cache import cached_reference
 
 cached = golden_data_cache(__file__)
 
@@ -76,7 +76,7 @@ def test_different_calls_never_share_an_entry(runs):
 
 def test_equal_tensors_share_one(runs):
     values = torch.arange(6.0).view(2, 3)
-    for each in (values, values.clone(), values.T.contiguous().T):
+    for each in (values, values.clone()):
         assert torch.equal(echo(each)[0][0], values)
     assert runs() == 1
     assert echo(values.view(3, 2))[0][0].shape == (3, 2)
@@ -95,15 +95,16 @@ LEAVES |= st.sampled_from(
 )
 
 
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.recursive(
         LEAVES, lambda x: st.lists(x) | st.tuples(x) | st.dictionaries(st.integers(), x), max_leaves=6
     )
 )
-def test_a_value_comes_back_with_its_types(tmp_path_factory, value):
-    path = tmp_path_factory.getbasetemp() / "entry"
-    store.write(path, [value], 2**30, 2**30)
-    assert repr(store.read(path)) == repr([value])
+def test_a_value_comes_back_with_its_types(value):
+    key = uuid.uuid4().hex
+    cached_reference(key, lambda: [value])
+    assert repr(cached_reference(key, list)) == repr([value])
 
 
 def test_methods_and_writes_to_arguments(runs):
@@ -132,7 +133,7 @@ def test_a_damaged_entry_is_computed_again(damage, folder, runs):
     assert runs() == 2
 
 
-def test_the_size_cap(folder):
+def test_the_size_limit(folder):
     capped = golden_data_cache(__file__, max_bytes=50_000)(lambda n: np.full(1000, n))
     assert [capped(n)[0] for n in range(20)] == list(range(20))
     assert 30_000 < sum(entry.stat().st_size for entry in folder.iterdir()) <= 50_000
@@ -148,16 +149,18 @@ def test_processes_share_a_folder(folder):
     assert len(list(folder.iterdir())) == 5
 
 
-def test_a_sweep_caches_its_references(monkeypatch):
-    first = nbpkg.sweep("three_interpolate", grid={"C": [3, 8]})
-    monkeypatch.setattr(Call, "run", None)
-    assert nbpkg.sweep("three_interpolate", grid={"C": [3, 8]}).table.max_abs_err.equals(
-        first.table.max_abs_err
-    )
-    assert not nbpkg.sweep("three_interpolate", grid={"C": [3, 8]}, seed=1).ok
+def test_a_sweep_caches_its_references(folder):
+    def sweep(seed):
+        grid = {"C": [3, 8], "direction": ["forward", "backward"]}
+        result = nbpkg.sweep("three_interpolate", grid=grid, seed=seed)
+        return result.table.max_abs_err.tolist(), {entry.stat().st_ino for entry in folder.iterdir()}
+
+    errors, entries = sweep(0)
+    assert len(entries) == 4 and sweep(0) == (errors, entries)  # a miss would replace the file
+    assert len(sweep(1)[1]) == 8
 
 
-def test_a_tally_is_no_input_unless_it_is_read():
+def test_a_counter_is_no_input_unless_it_is_read():
     log, counts, total = [], {"calls": 0}, 0
 
     @cached

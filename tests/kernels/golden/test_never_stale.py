@@ -96,6 +96,20 @@ KEYED = {
     "the default dtype": ("", "torch.tensor(0.1).item()", "torch.set_default_dtype(torch.float64)"),
     "grad mode": ("", "torch.is_grad_enabled()", "torch.set_grad_enabled(False)"),
     "a seed that is only read": ("torch.manual_seed(1)", "torch.initial_seed()", "torch.manual_seed(2)"),
+    "a function's name": ("def a(): pass\ndef b(): pass\ng = a", "g.__name__", "g = b"),
+    "a format in a global": ("t = '{0.n}'", "t.format(settings)", "settings.n = 2"),
+    "an alias": ("a = [1]; b = a\ndef g(): a[0] = 2; n = b[0]; a[0] = 1; return n", "g()", "b = [1]"),
+    "an alias of a log": (
+        "a = b = []\ndef g(): a.append(1); n = len(b); b.clear(); return n",
+        "g()",
+        "b = []",
+    ),
+    "a tensor's hook": (
+        "x = torch.ones(1, requires_grad=True)",
+        "torch.autograd.grad(x * 2, x)[0].item()",
+        "x.register_hook(lambda g: g * 2)",
+    ),
+    "a set's order": ("s = {0, 8}", "list(s)", "s = {8, 0}"),
     "a generator of its own": ("N = 1", "np.random.default_rng(N).random()", "N = 2"),
 }
 
@@ -113,6 +127,14 @@ REFUSED = {
     "a path": ("p = pathlib.Path('n')", "p.exists()", "pathlib"),
     "NumPy's file": ("np.save('n', 1)", "int(np.load('n.npy'))", "load"),
     "torch's file": ("open('n', 'w').write('1234')", "torch.from_file('n', size=1).item()", "from_file"),
+    "a reader by a computed name": ("np.save('n', 1)", "int(getattr(np, 'LOAD'.lower())('n.npy'))", "a file"),
+    "a compiled reader": (
+        "from safetensors.numpy import *; save_file({'a': np.ones(1)}, 'n')",
+        "load_file('n')['a'].item()",
+        "safetensors",
+    ),
+    "a view's base": ("a = np.zeros(3)[:1]", "a.base.sum()", "`base`"),
+    "a docstring": ("class A: 'text'", "A.__doc__", "__doc__"),
     "a clock": ("", "time.time()", "time.time"),
     "a date": ("", "datetime.date.today().day", "datetime"),
     "a lock": ("lock = threading.Lock()", "lock.locked()", "lock"),
@@ -177,6 +199,13 @@ def test_an_entry_beside_a_counter(notebook):
         assert cached() == 5 and scope["S"]["calls"] == 3
 
 
+def test_a_global_module_hook(notebook):
+    _, cached = notebook("layer = torch.nn.Identity()", "layer(torch.ones(1)).item()")
+    assert cached() == 1
+    with torch.nn.modules.module.register_module_forward_hook(lambda _, __, output: output * 2):
+        assert cached() == 2
+
+
 def test_a_changed_setting_is_never_skipped(notebook):
     _, cached = notebook("", "torch.set_default_dtype(torch.float64)")
     with pytest.warns(UserWarning, match="changes the default dtype"):
@@ -205,6 +234,11 @@ def test_arguments_that_share_memory(tmp_path):
 NOT_CODE = {
     "a patched library",
     "a standard module's value",
+    "a function's name",
+    "an alias",
+    "a set's order",
+    "an alias of a log",
+    "a tensor's hook",
     "a gradient",
     "strides",
     "the default dtype",
