@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nbpkg.runtime.private import by_name
+from nbpkg.runtime.dispatch import arguments_by_name
 
 DIFFERENT, UNSUPPORTED, FALLBACK, UNKNOWN = "different result", "unsupported", "cpu fallback", "unknown"
 Named = Mapping[Any, Any]  # a call's arguments by name, with the defaults
@@ -131,7 +131,7 @@ def deviation_of(operator: Any, args: Sequence[Any] = (), kwargs: Named | None =
     name, call = "", dict[Any, Any](enumerate(args))
     if str(operator).startswith("aten."):
         with suppress(AttributeError):
-            call = by_name(pkgutil.resolve_name(f"torch:ops.{operator}"), args, {})
+            call = arguments_by_name(pkgutil.resolve_name(f"torch:ops.{operator}"), args, {})
             name = str(operator).split(".")[1].removesuffix("_")
     call |= kwargs or {}
     for each in DEVIATIONS:

@@ -155,6 +155,32 @@ def choose_dtype(dtype: str | torch.dtype, device: torch.device = CPU) -> torch.
     return FLOAT_TYPES[name]
 
 
+def choose_autocast(wanted: str | torch.dtype | None, device: torch.device) -> torch.dtype | None:
+    """Returns the dtype that was asked for, else that of an autocast which is on already."""
+    if wanted is None:
+        return active_autocast(device)
+    if dtype_name(wanted) not in ("bfloat16", "float16"):
+        raise Error(f"`autocast` must be 'bfloat16' or 'float16', not {wanted!r}.")
+    return choose_dtype(wanted, device)
+
+
+def active_autocast(device: torch.device) -> torch.dtype | None:
+    """Returns the dtype of the autocast that is on for this device at this moment, if one is."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+@contextmanager
+def autocasting(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
+    """Switches autocast on in `dtype`, or with None off, whatever surrounds it."""
+    unchanged = dtype == active_autocast(device)
+    torch.clear_autocast_cache()  # inside an outer autocast, cast weights would outlive their step
+    try:
+        with nullcontext() if unchanged else torch.autocast(device.type, dtype, enabled=dtype is not None):
+            yield
+    finally:
+        torch.clear_autocast_cache()
+
+
 def why_unsupported(dtype: torch.dtype, device: torch.device) -> str | None:
     if dtype == torch.float64 and device.type == "npu":
         return "An NPU has no float64: it would silently compute in float32."
@@ -187,7 +213,7 @@ def float64_by_default() -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def torchs_own_activities() -> AbstractContextManager[Any]:
+def original_profiler_activities() -> AbstractContextManager[Any]:
     """Undoes, for a while, `transfer_to_npu`'s replacing of these by values that torch's profiler refuses."""
     activities: Any = torch.autograd.ProfilerActivity
     return mock.patch.multiple(activities, **activities.__members__)
@@ -208,3 +234,6 @@ def npu_profiler(folder: str) -> Iterator[None]:
             yield
     finally:
         multiprocessing.set_start_method(start_method, force=True)
+
+
+torchs_own_activities = original_profiler_activities  # FORWARD: use original_profiler_activities

@@ -51,7 +51,7 @@ def cannot_write(path: PathLike, error: OSError) -> Error:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yields a draft to write to, which takes the place of `path` if all goes well."""
     target = as_path(path).resolve()
     draft = target.parent / f".{uuid.uuid4().hex}.part"
@@ -109,7 +109,7 @@ def check_output(
 
 
 def write_text(path: PathLike, text: str) -> Path:
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_bytes(text.encode(errors="backslashreplace"))
     return as_path(path)
 
@@ -132,10 +132,10 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
 
 def read_text(path: PathLike, limit: int) -> str:
     """Returns a text file as editors save it: in UTF-8, UTF-16 or GB2312, with any line ends."""
-    return decoded(read_bytes(path, limit), path)
+    return decode_text(read_bytes(path, limit), path)
 
 
-def decoded(content: bytes, path: PathLike) -> str:
+def decode_text(content: bytes, path: PathLike) -> str:
     """Returns the text in the bytes of the file at `path`."""
     from bs4 import UnicodeDammit  # only now, since `nbpkg --help` imports this file
 
@@ -149,7 +149,7 @@ def decoded(content: bytes, path: PathLike) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def opening(path: PathLike, size: int) -> bytes:
+def read_prefix(path: PathLike, size: int) -> bytes:
     """Returns a file's first bytes, or none if it cannot be read."""
     with suppress(OSError):
         if as_path(path).is_file():  # a pipe can be read only once
@@ -159,4 +159,7 @@ def opening(path: PathLike, size: int) -> bytes:
 
 
 def starts_with(path: PathLike, text: str) -> bool:
-    return opening(path, len(text)) == text.encode()
+    return read_prefix(path, len(text)) == text.encode()
+
+
+replacing, decoded, opening = atomic_write, decode_text, read_prefix  # FORWARD: use these

@@ -15,7 +15,7 @@ from torch.autograd import profiler
 
 from nbpkg.errors import Error
 from nbpkg.runtime import private
-from nbpkg.runtime.devices import backend, synchronize, torchs_own_activities
+from nbpkg.runtime.devices import backend, original_profiler_activities, synchronize
 from nbpkg.runtime.garbage import collection_paused
 
 
@@ -124,7 +124,7 @@ class _HostMemoryMeter(MemoryMeter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with quiet_profiler(), torchs_own_activities(), _outlasting_gloo():
+        with quiet_profiler(), original_profiler_activities(), _outlasting_gloo():
             private.start_recording_memory()
             try:
                 yield

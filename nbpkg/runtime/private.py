@@ -66,7 +66,9 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def by_name(
+    operator: Any, args: Any, kwargs: Any
+) -> dict[str, Any]:  # FORWARD: use dispatch.arguments_by_name
     """Returns every argument of an operator's call by name, in order, with the defaults."""
     defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
     return defaults | dict(zip(defaults, args, strict=False)) | (kwargs or {})
@@ -92,12 +94,19 @@ def cpu_matmul_format() -> str | None:
     return "tf32" if asked == "tf32" and torch.cpu._is_amx_fp16_supported() else None
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides operators from every function mode and dispatch mode. It also works as a decorator."""
+    with without_function_modes(), without_modes():
+        yield
+
+
 def is_traced() -> bool:
     """Returns whether a dispatch mode, a functorch transform or TorchScript's tracer is watching operators."""
     return any(is_on() for is_on in _TRACERS)
 
 
-def version_repair(tensor: torch.Tensor) -> Callable[[], Any]:
+def save_version_counter(tensor: torch.Tensor) -> Callable[[], Any]:
     """Returns what sets a tensor's count of in-place changes back to now, for a backward that is waiting."""
     return torch.autograd._unsafe_preserve_version_counter(tensor).__exit__
 
@@ -124,7 +133,7 @@ def load_compiler() -> None:
 
 
 @contextmanager
-def noting_compiled_code() -> Iterator[list[Any]]:
+def record_compiled_calls() -> Iterator[list[Any]]:
     """Yields a list that gains an item for each call of compiled code, wherever that is kept."""
     eval_frame = import_module("torch._dynamo.eval_frame")
     calls: list[Any] = []
@@ -266,6 +275,12 @@ def in_megatron(name: str) -> Any:
     return next((getattr(module, name) for module in _holders(name)), None)
 
 
+def megatron_rng_tracker() -> Any:
+    """Returns the tracker of Megatron's model-parallel RNG states, or None if Megatron is not loaded."""
+    get_tracker = in_megatron("get_cuda_rng_tracker")
+    return get_tracker() if get_tracker else None
+
+
 def patch_megatron(name: str, value: Any) -> AbstractContextManager[Any]:
     """Replaces one of Megatron's names, until the scope that is returned ends."""
     stack = ExitStack()
@@ -285,3 +300,6 @@ def megatron_problems() -> list[str]:
         except Exception as error:
             problems.append(describe(error))
     return list(dict.fromkeys(problems))
+
+
+noting_compiled_code = record_compiled_calls  # FORWARD: use record_compiled_calls

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from nbpkg.errors import Error
+from nbpkg.runtime.dispatch import tensors_in
 from nbpkg.step.loss import Loss, takes_target
-from nbpkg.step.tensors import tensors_in, with_tensors
+from nbpkg.step.tensors import with_tensors
 
 Inputs = Mapping[str, Any] | tuple[Any, ...] | list[Any] | torch.Tensor
 
@@ -23,16 +24,16 @@ class Batch:
     kwargs: dict[str, Any] = field(default_factory=dict)
     targets: tuple[Any, ...] = ()
 
-    def give_to(self, model: Callable[..., Any]) -> Any:
+    def call(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)
 
-    def converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+    def map(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         """Returns a deep copy in which each tensor is converted, and starts a graph of its own."""
         return Batch(*with_tensors((self.args, self.kwargs, self.targets), convert))
 
-    def placed(self, device: torch.device, dtype: torch.dtype | None = None) -> "Batch":
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Batch":
         """Returns the batch on `device`, with its floating tensors in `dtype` if one is given."""
-        return self.converted(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+        return self.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Returns each tensor under a name such as `inputs['mask']`."""
@@ -46,16 +47,20 @@ class Batch:
         """Returns every argument by name, given those of the positional ones."""
         return dict(zip(names, self.args, strict=False)) | self.kwargs
 
-    def changed(self, model: nn.Module, changes: dict[str, Any]) -> "Batch":
+    def with_arguments(self, model: nn.Module, changes: dict[str, Any]) -> "Batch":
         """Returns the batch with other values for some of the model's arguments."""
         names = argument_names(model)[: len(self.args)]
         args = [changes.get(name, value) for name, value in zip(names, self.args, strict=False)]
         kwargs = self.kwargs | {name: value for name, value in changes.items() if name not in names}
         return Batch((*args, *self.args[len(args) :]), kwargs, self.targets)
 
+    give_to, converted, placed, changed = call, map, to, with_arguments  # FORWARD: use these
+
 
 def read_batch(inputs: Any, model: nn.Module, loss: Loss | None) -> Batch:
     """Returns the batch that `inputs` stands for. With a criterion, the last of a tuple is its target."""
+    if isinstance(inputs, Batch):
+        return inputs
     if isinstance(inputs, torch.Tensor):
         inputs = (inputs,)
     if not isinstance(inputs, tuple | list) and not _are_keywords(inputs):

@@ -8,10 +8,17 @@ import torch
 from torch import nn
 
 from nbpkg.errors import Error
-from nbpkg.step.tensors import tensors_in
+from nbpkg.runtime.dispatch import tensors_in
 
 Loss = Callable[..., Any]  # `loss(output)`, or a criterion: `loss(output, target)`
 OWN_LOSS = "the output's own"
+
+
+def check_loss(loss: object) -> None:
+    if isinstance(loss, type):
+        raise Error(f"`loss` is a class. Pass an instance, as in `loss={loss.__name__}()`.")
+    if loss is not None and not callable(loss):
+        raise Error(f"`loss` must be a function of the model's output, not a {type(loss).__name__}.")
 
 
 def takes_target(loss: Loss | None) -> bool:
@@ -31,10 +38,7 @@ class Objective:
     """The user's loss, or the default one. After a call, `name` says what the number was made of."""
 
     def __init__(self, loss: Loss | None) -> None:
-        if isinstance(loss, type):
-            raise Error(f"`loss` is a class. Pass an instance, as in `loss={loss.__name__}()`.")
-        if loss is not None and not callable(loss):
-            raise Error(f"`loss` must be a function of the model's output, not a {type(loss).__name__}.")
+        check_loss(loss)  # FORWARD: `prepare` checks it
         self.loss, self.name = loss, ""
 
     def __call__(self, output: Any, targets: tuple[Any, ...] = ()) -> torch.Tensor:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from nbpkg.errors import Error
 from nbpkg.runtime import private
-from nbpkg.step.reach import is_composite, items_of
-from nbpkg.step.tensors import tensors_of, weights_of
+from nbpkg.step.reachable import items_of
+from nbpkg.step.tensors import is_wrapper_subclass, tensors_of, weights_of
 
 Proxies = dict[int, Tensor]  # by the id of the tensor that each stands for
 
@@ -24,13 +24,13 @@ def make_proxies(model: nn.Module, device: torch.device | None, dtype: torch.dty
     registered = {id(tensor) for tensor in weights_of(model)}
     scripts = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
     scripted = {id(tensor) for module in scripts for tensor in tensors_of(module).values()}
-    stand_ins = {}
+    proxies = {}
     for name, tensor in tensors_of(model).items():
         if nn.parameter.is_lazy(tensor):
             continue
         # As with `model.to(dtype)`, a table kept as a plain attribute keeps its precision.
         cast = tensor.is_floating_point() and (id(tensor) in registered or tensor.requires_grad)
-        data = tensor.detach() if is_composite(tensor) else tensor.data
+        data = tensor.detach() if is_wrapper_subclass(tensor) else tensor.data
         moved = data.to(device, dtype if cast else None)
         if id(tensor) in scripted:
             if moved is not data:
@@ -38,33 +38,31 @@ def make_proxies(model: nn.Module, device: torch.device | None, dtype: torch.dty
                     f"{name} is in a TorchScript module. Move or cast the model yourself, with `.to`."
                 )
         elif moved is not data or tensor.requires_grad:
-            stand_ins[id(tensor)] = proxy_for(tensor, moved)
-    return stand_ins
+            proxies[id(tensor)] = proxy_for(tensor, moved)
+    return proxies
 
 
 def proxy_for(tensor: Tensor, data: Tensor) -> Tensor:
     """Returns `data` with the tensor's type and attributes, and the hooks that change its gradient."""
     if not isinstance(tensor, nn.Parameter):
-        stand_in = data.requires_grad_(tensor.requires_grad)
-    elif type(data) is Tensor and not is_composite(tensor):
-        stand_in = private.subclass_of(type(tensor), data, tensor.requires_grad)
+        proxy = data.requires_grad_(tensor.requires_grad)
+    elif type(data) is Tensor and not is_wrapper_subclass(tensor):
+        proxy = private.subclass_of(type(tensor), data, tensor.requires_grad)
     else:
-        stand_in = nn.Parameter(data, tensor.requires_grad)
-    if not is_composite(tensor):
-        vars(stand_in).update(
-            {key: value for key, value in vars(tensor).items() if key not in vars(stand_in)}
-        )
-    if getattr(stand_in, "grad_added_to_main_grad", False):  # left over from the user's last step
-        vars(stand_in)["grad_added_to_main_grad"] = False
+        proxy = nn.Parameter(data, tensor.requires_grad)
+    if not is_wrapper_subclass(tensor):
+        vars(proxy).update({key: value for key, value in vars(tensor).items() if key not in vars(proxy)})
+    if getattr(proxy, "grad_added_to_main_grad", False):  # left over from the user's last step
+        vars(proxy)["grad_added_to_main_grad"] = False
     if tensor.is_leaf and tensor.requires_grad:
         for hook in (tensor._backward_hooks or {}).values():
-            stand_in.register_hook(hook)
-    return stand_in
+            proxy.register_hook(hook)
+    return proxy
 
 
-def install(stand_ins: Proxies, holders: Iterable[Any]) -> None:
+def install(proxies: Proxies, holders: Iterable[Any]) -> None:
     """Sets only attributes. A container that holds one of the tensors gives way to a changed copy."""
-    done: dict[int, Any] = dict(stand_ins)
+    done: dict[int, Any] = dict(proxies)
 
     def swapped(value: Any) -> Any:
         if id(value) not in done and isinstance(value, dict | list | set | tuple) and len(value):
@@ -94,7 +92,7 @@ def _rebuilt(container: Any, items: list[Any]) -> Any:
     return container._make(items) if hasattr(container, "_make") else type(container)(items)
 
 
-def gather_into_main_grad(parameter: Any) -> None:
+def accumulate_main_grad(parameter: Any) -> None:
     """Does what Megatron's DDP does with a finished gradient, short of reducing it: adds it up, and drops it."""
     if parameter.grad is None:
         return

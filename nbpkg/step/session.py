@@ -1,15 +1,13 @@
-"""Borrowing a model, and giving it back as it was.
+"""A session: put a model in a state to run training steps, and restore it exactly afterwards.
 
-A session first notes all that a step could change, and changes nothing but attributes itself. At its end it puts
-back what differs. docs/wrappers.md says what that covers.
+A session first takes a snapshot of everything that a step could change, and itself changes only attributes. On exit
+it restores whatever differs. docs/wrappers.md says what that covers.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from inspect import getattr_static
-from itertools import chain
 from typing import Any
 
 import torch
@@ -20,170 +18,152 @@ from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime import private, ranks
 from nbpkg.runtime.devices import selected
 from nbpkg.runtime.megatron import shims as megatron
-from nbpkg.runtime.randomness import save_random_state
-from nbpkg.step import sharding, update, wrappers
-from nbpkg.step.chunks import Chunks
-from nbpkg.step.proxies import Proxies, gather_into_main_grad, install, make_proxies
-from nbpkg.step.reach import Reach, reach
-from nbpkg.step.snapshot import Repair, Snapshot, carry_out, generator_repair
-from nbpkg.step.tensors import device_of, memory_of
-from nbpkg.step.values import CopyOnWrite, Values
+from nbpkg.step import fsdp, optimizer, wrappers
+from nbpkg.step.prepare import Setup
+from nbpkg.step.proxies import Proxies, accumulate_main_grad, install, make_proxies
+from nbpkg.step.reachable import Reachable, reachable
+from nbpkg.step.snapshot import CopyOnWrite, Snapshot, save_autograd_and_rng
+from nbpkg.step.tensors import memory_of
 
-ORIGIN_FINDINGS = "_nbpkg_findings"  # the attribute in which a model that we built says what is random in it
+ORIGIN_FINDINGS = "_nbpkg_findings"  # the attribute in which an example model says what is random in it
 _FUSIONS = ("gradient_accumulation_fusion", "gemm_gradient_accumulation_fusion")
 
 
 @dataclass
-class Session:
-    """A model that is lent for training steps."""
+class Session(Setup):
+    """A setup whose model is ready for training steps. One that is built directly restores nothing."""
 
-    model: nn.Module
-    device: torch.device
-    optimizer: Any = None
-    rewind: Callable[[], None] = lambda: None  # to the start of the session, but for generators
-    findings: list[Finding] = field(default_factory=list)  # on how this differs from real training
-    set_aside: list[Tensor] = field(default_factory=list)  # the user's tensors that no step uses
-    roots: list[Any] = field(default_factory=list)  # all that is lent can be reached from these
-    leaves: list[Tensor] = field(default_factory=list)  # all that takes a gradient, also outside the model
-    originals: dict[int, Tensor] = field(default_factory=dict)  # by the id of their stand-ins
+    findings: list[Finding] = field(default_factory=list)  # how these steps differ from real training
+    roots: list[Any] = field(default_factory=list)  # all preserved state is reachable from these
+    leaves: list[Tensor] = field(default_factory=list)  # all that gets a gradient, also outside the model
+    unused_tensors: list[Tensor] = field(default_factory=list)  # the user's, which only take up memory
+    originals: dict[int, Tensor] = field(default_factory=dict)  # the user's tensors, by the id of their proxy
+    start: Snapshot | None = None
 
-    def note(self, code: str, text: str) -> None:
-        self.findings.append(Finding(code, "note", text))
+    def restore(self) -> None:
+        """Undoes all changes since the session opened, except those to gradients and RNG state."""
+        if self.start:
+            self.start.restore()
 
     def original(self, tensor: Tensor) -> Tensor:
-        """Returns the user's own tensor behind a lent one."""
+        """Returns the user's own tensor behind a proxy."""
         return self.originals.get(id(tensor), tensor)
+
+    def _note(self, code: str, text: str) -> None:
+        self.findings.append(Finding(code, "note", text))
+
+    def _warn(self, code: str, text: str, advice: str) -> None:
+        self.findings.append(Finding(code, "warning", text, advice))
+
+    rewind = restore  # FORWARD: use restore
+    set_aside = property(lambda self: self.unused_tensors)  # FORWARD: use unused_tensors
 
 
 @contextmanager
 def running_on(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Provides what a call of the model needs around it."""
+    """Provides the context that calling the model needs: the current device, Megatron's shims and eager mode."""
     with ExitStack() as stack:
         stack.enter_context(selected(device))
         if megatron.is_megatron(model):
             stack.enter_context(megatron.cuda_shims(device))
-        if wrappers.is_compiled(model):  # a compiled graph has no edges between its blocks
+        if wrappers.is_compiled(model):  # a compiled graph has no module boundaries
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 
 @contextmanager
-def open_session(
-    model: nn.Module,
-    device: torch.device | None = None,
-    dtype: torch.dtype | None = None,
-    *,
-    beside: Sequence[Any] = (),
-    optimizer: Any = None,
-    whole: bool = False,
-    keep_weights: bool = True,
-) -> Iterator[Session]:
-    """Lends the model in training mode. Whatever happens, it then goes back as it came.
+def open_session(setup: Any, *old: Any, plain: bool = False, **older: Any) -> Iterator[Session]:
+    """Yields the model in training mode, moved and cast on copies, and restores it whatever happens.
 
     Args:
-        model: What `as_module` returned.
-        device: Where to run it, on copies. By default, where it lies.
-        dtype: What to cast it to, on copies.
-        beside: What else a step calls, such as a criterion.
-        optimizer: What `as_optimizer` returned.
-        whole: Lend it as a plain model: FSDP2's shards gathered, and every gradient in `.grad`.
-        keep_weights: Copy all weights to the host now. Otherwise each is copied if an operator writes to it,
-            which saves memory and slows every operator.
+        setup: What `prepare` returned.
+        plain: For checking values instead of measuring. FSDP2's shards are gathered, and every gradient goes to
+            `.grad`. A weight is backed up only when an operator writes to it, which saves host memory and slows
+            every operator.
     """
+    if isinstance(setup, nn.Module):  # FORWARD: use open_session(prepare(…), plain=…)
+        from nbpkg.step.tensors import device_of
+
+        where, dtype = (*old, None, None)[:2]
+        loss, plain = older.get("beside", [None])[0], older.get("whole", False)
+        setup = Setup(
+            setup, where or device_of(setup), dtype, None, loss, older.get("optimizer"), bool(where)
+        )
     if torch.is_inference_mode_enabled():
         raise Error("A training step cannot run under torch.inference_mode().")
     private.check_torch()
-    session = Session(model, device or device_of(model), optimizer)
-    objects = reach([model, *beside, optimizer]).objects
-    # A loss may call a discriminator or a teacher. Those are kept safe too, and run as they are.
-    everything = nn.ModuleList(each for each in objects if isinstance(each, nn.Module))
-    states = sharding.fsdp_states(everything)
-    session.roots = roots = [model, *beside, optimizer, *states.values(), megatron.global_args()]
-    with ExitStack() as stack:
-        stack.enter_context(ranks.together(wrappers.sharing_ranks(model, objects)))
-        if not whole:
-            sharding.check_sharded(model, device, dtype)
-        stack.enter_context(running_on(model, session.device))
+    session, model = Session(**vars(setup)), setup.model
+    objects = reachable([model, setup.loss, setup.optimizer]).objects
+    # A loss may call a discriminator or a teacher. Those are restored too, but neither moved nor cast.
+    modules = nn.ModuleList(each for each in objects if isinstance(each, nn.Module))
+    sharded = fsdp.fsdp_states(modules)
+    session.roots = [model, setup.loss, setup.optimizer, *sharded.values(), megatron.global_args()]
+    with ranks.rank_group(wrappers.sharing_ranks(model, objects)), ExitStack() as stack:
+        if not plain:
+            fsdp.check_sharded(model, setup.device if setup.move else None, setup.dtype)
+        stack.enter_context(running_on(model, setup.device))
         stack.enter_context(torch.enable_grad())
-        wrappers.finish_transfers(everything)
+        wrappers.wait_for_collectives(modules)
         wrappers.gather_parameters(model)
-        for module in states:  # after a forward pass alone, the outermost still has its weights gathered
+        for module in sharded:  # after a forward pass alone, the root still has its weights gathered
             module.reshard()  # type: ignore[operator]
-        if optimizer is not None and (missed := update.not_updated(optimizer, model)):
-            text = f"The optimizer does not hold {len(missed)} trainable parameters, such as {missed[0]}."
-            advice = "They are neither updated nor cleared. Add them to it, or freeze them."
-            session.findings.append(Finding("not_in_optimizer", "warning", text, advice))
+        _check_optimizer(session)
 
-        found = reach(roots)
-        stand_ins = _stand_ins(everything, None, None, whole=False)
-        for criterion in (each for each in beside if isinstance(each, nn.Module)):
-            stand_ins |= _stand_ins(criterion, device, dtype, whole=False)
-        stand_ins |= _stand_ins(model, device, dtype, whole)
-        session.originals = {id(stand_ins[id(t)]): t for t in found.tensors if id(t) in stand_ins}
-        moved = [t for t in session.originals.values() if memory_of(t) != memory_of(stand_ins[id(t)])]
-        has_moved_weights = any(
-            t.requires_grad for t in moved
-        )  # Megatron moves its rotary table only at first use
-        if has_moved_weights and optimizer is not None:
-            update.check_movable(optimizer)
-        untouched = {id(tensor) for tensor in moved}
-        keepers = [Values([t for t in found.tensors if id(t) not in untouched], keep_weights)]
-        snapshot, repairs = Snapshot(found), _other_repairs(found, session.device)
-        stack.callback(lambda: carry_out(chain(snapshot.repairs(), keepers[0].repairs(), repairs)))
+        found, proxies = reachable(session.roots), _make_proxies(session, modules, plain)
+        session.originals = {id(proxies[id(t)]): t for t in found.tensors if id(t) in proxies}
+        moved = {id(t): t for t in session.originals.values() if memory_of(t) != memory_of(proxies[id(t)])}
+        # Buffers do not count: Megatron moves its rotary table only at first use.
+        weights_moved = any(tensor.requires_grad for tensor in moved.values())
+        if weights_moved:
+            optimizer.check_movable(setup.optimizer)
+
+        in_use = replace(found, tensors=[tensor for tensor in found.tensors if id(tensor) not in moved])
+        snapshots = [Snapshot(in_use, copy_on_write=plain)]
+        stack.callback(snapshots[0].restore, save_autograd_and_rng(found, setup.device))
         if megatron.is_megatron(model):
-            stack.enter_context(megatron.own_scratch_space(model))
-        if not keep_weights:
-            stack.enter_context(CopyOnWrite(keepers))
+            stack.enter_context(megatron.isolated_globals(model))
+        if plain:
+            stack.enter_context(CopyOnWrite(snapshots))
 
-        session.set_aside = [*moved, *(t.main_grad for t in moved if hasattr(t, "main_grad"))]
-        session.set_aside += _take_gradients(found)
-        install(stand_ins, found.objects)
-        for text in wrappers.bypass_data_parallelism(everything):
-            session.note("data_parallelism", text)
-        _as_in_training(session, dtype, whole)
-        if optimizer is not None:
-            update.prepare(optimizer, has_moved_weights)
+        main_grads = [tensor.main_grad for tensor in moved.values() if hasattr(tensor, "main_grad")]
+        session.unused_tensors = [*moved.values(), *main_grads, *_detach_gradients(found)]
+        install(proxies, found.objects)
+        for text in wrappers.bypass_data_parallelism(modules):
+            session._note("data_parallelism", text)
+        _note_differences(session)
+        (_make_plain if plain else _use_gradient_buffers)(session)
+        _set_training_mode(session)
+        optimizer.detach_optimizer(setup.optimizer, weights_moved)
 
-        lent = reach(roots)
-        session.leaves = [tensor for tensor in lent.tensors if tensor.is_leaf and tensor.requires_grad]
-        start = Snapshot(lent)
-        keepers.append(Values(lent.tensors, keep_weights, keepers[0]))
-        session.rewind = lambda: carry_out(chain(start.repairs(), keepers[1].repairs()))
-        ranks.check_in()
+        found = reachable(session.roots)
+        session.leaves = [tensor for tensor in found.tensors if tensor.is_leaf and tensor.requires_grad]
+        session.start = Snapshot(found, copy_on_write=plain, earlier=snapshots[0])
+        snapshots.append(session.start)
+        ranks.barrier()
         yield session
 
 
-def _stand_ins(
-    model: nn.Module, device: torch.device | None, dtype: torch.dtype | None, whole: bool
-) -> Proxies:
-    if not sharding.fsdp_states(model):
-        return make_proxies(model, device, dtype)
-    if whole:
-        return make_proxies(model, device, dtype) | sharding.gathered_stand_ins(model, device, dtype)
-    return {}
+def _check_optimizer(session: Session) -> None:
+    if session.optimizer is not None and (missed := optimizer.not_updated(session.optimizer, session.model)):
+        text = f"The optimizer does not hold {len(missed)} trainable parameters, such as {missed[0]}."
+        advice = "They are neither updated nor cleared. Add them to it, or freeze them."
+        session._warn("not_in_optimizer", text, advice)
 
 
-def _other_repairs(found: Reach, device: torch.device) -> list[Repair]:
-    repairs = [generator_repair(generator) for generator in found.generators]
-    repairs += [("the random state", save_random_state(device))]
-    repairs += [("Megatron's random state", megatron.save_tracker_state())]
-    for tensor in found.tensors:
-        if tensor.is_leaf:
-            repairs.append(("a gradient", partial(_give_back, tensor, tensor.grad, tensor.requires_grad)))
-        if not tensor.is_inference() and not nn.parameter.is_lazy(tensor):
-            repairs.append(("a tensor's version", private.version_repair(tensor)))
-    return repairs
+def _make_proxies(session: Session, modules: nn.Module, plain: bool) -> Proxies:
+    """Returns proxies for all `modules`. Only those of the model and of a criterion are moved and cast."""
+    device, dtype = session.device if session.move else None, session.dtype
+    proxies = {} if fsdp.fsdp_states(modules) else make_proxies(modules, None, None)
+    if isinstance(session.loss, nn.Module) and not fsdp.fsdp_states(session.loss):
+        proxies |= make_proxies(session.loss, device, dtype)
+    if plain or not fsdp.fsdp_states(session.model):
+        proxies |= make_proxies(session.model, device, dtype)
+        proxies |= fsdp.gathered_proxies(session.model, device, dtype)
+    return proxies
 
 
-def _give_back(tensor: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
-    if tensor.requires_grad != requires_grad:
-        (tensor if tensor.is_leaf else tensor.detach_()).requires_grad_(requires_grad)
-    if tensor.grad is not gradient:
-        tensor.grad = gradient
-
-
-def _take_gradients(found: Reach) -> list[Tensor]:
-    """Takes the user's gradients off their tensors, so that nothing adds to them, and returns them."""
+def _detach_gradients(found: Reachable) -> list[Tensor]:
+    """Removes the user's gradients from their tensors, so that nothing accumulates into them, and returns them."""
     gradients = []
     for tensor in found.tensors:
         if tensor.is_leaf and tensor.grad is not None:
@@ -192,31 +172,24 @@ def _take_gradients(found: Reach) -> list[Tensor]:
     return gradients
 
 
-def _as_in_training(session: Session, dtype: torch.dtype | None, whole: bool) -> None:
+def _note_differences(session: Session) -> None:
     model = session.model
-    if isinstance(model, Chunks):
-        session.note(
-            "pipeline_chunks",
-            "Only this rank's pipeline chunks ran, each on the last one's output or on noise.",
-        )
+    if isinstance(model, wrappers.PipelineChunks):
+        text = "Only this rank's pipeline chunks ran, each on the last one's output or on noise."
+        session._note("pipeline_chunks", text)
     elif any(vars(module).get("post_process") is False for module in wrappers.nesting(model).values()):
-        session.note(
-            "one_micro_batch", "One micro-batch ran. A pipeline's first stage holds several at once."
-        )
+        text = "One micro-batch ran. A pipeline's first stage holds several at once."
+        session._note("one_micro_batch", text)
     if any(getattr(tensor, "_post_accumulate_grad_hooks", None) for tensor in session.originals.values()):
-        session.note("gradient_hooks", "Hooks that run once a gradient is accumulated were not run.")
+        session._note("gradient_hooks", "Hooks that run once a gradient is accumulated were not run.")
     session.findings += [each for module in model.modules() for each in vars(module).get(ORIGIN_FINDINGS, ())]
-    if whole:
-        _make_plain(session, dtype)
-    else:
-        _use_gradient_buffers(session)
-    # PEFT leaves a new wrapper in training mode around a model that was loaded for evaluation.
-    if not all(module.training for module in wrappers.nesting(model).values()):
-        _train(session)
 
 
-def _train(session: Session) -> None:
-    """Sets training mode, and keeps each patched `forward`, which transformers' `train()` may replace."""
+def _set_training_mode(session: Session) -> None:
+    """Calls `train()` if needed, and keeps each patched `forward`, which transformers' `train()` may replace."""
+    # PEFT leaves a new wrapper in training mode around a model that was loaded in eval mode.
+    if all(module.training for module in wrappers.nesting(session.model).values()):
+        return
     patches = {
         name: (module, patch)
         for name, module in session.model.named_modules()
@@ -229,29 +202,29 @@ def _train(session: Session) -> None:
         vars(module)["forward"] = patch
     if lost:
         text = f"`model.train()` removes the patched `forward` of {listed(lost)}. This check kept it."
-        advice = "To train with it, patch after calling `train()`."
-        session.findings.append(Finding("patch_removed_by_train", "warning", text, advice))
+        session._warn("patch_removed_by_train", text, "To train with it, patch after calling `train()`.")
 
 
-def _make_plain(session: Session, dtype: torch.dtype | None) -> None:
-    if sharding.fsdp_states(session.model):
-        sharding.switch_off(session.model, dtype)
-        session.note("data_parallelism", "FSDP2's gathering and reduction were not run.")
+def _make_plain(session: Session) -> None:
+    """Switches off FSDP2, `main_grad` and gradient-accumulation fusion."""
+    if fsdp.fsdp_states(session.model):
+        fsdp.remove_hooks(session.model, session.dtype)
+        session._note("data_parallelism", "FSDP2's gathering and reduction were not run.")
     for parameter in session.model.parameters():
         if id(parameter) in session.originals:
             vars(parameter).pop("main_grad", None)
-    settings = [each.__dict__ for each in reach(session.roots).objects]  # layers, configs and flags
+    settings = [vars(each) for each in reachable(session.roots).objects]  # layers, configs and flags
     fusing = [(each, key) for each in settings for key in _FUSIONS if each.get(key)]
     for each, key in fusing:
         each[key] = False
     if fusing:
         text = "Gradient-accumulation fusion was switched off, so its kernel was not checked."
         advice = "If you suspect it, train with `--no-gradient-accumulation-fusion` and compare the losses."
-        session.findings.append(Finding("fusion_off", "warning", text, advice))
+        session._warn("fusion_off", text, advice)
 
 
 def _use_gradient_buffers(session: Session) -> None:
-    """Has gradients end up in a buffer where the wrapper would put them in one, since that saves memory."""
+    """Accumulates gradients into a buffer wherever the wrapper would, since that saves memory."""
     viewing = [each for each in wrappers.torch_ddp(session.model) if each.gradient_as_bucket_view]
     bucketed = {id(parameter) for wrapper in viewing for parameter in wrapper.parameters()}
     for parameter in session.model.parameters():
@@ -263,4 +236,4 @@ def _use_gradient_buffers(session: Session) -> None:
         elif "main_grad" in attributes and memory_of(original) != memory_of(parameter):
             attributes["main_grad"] = torch.zeros_like(attributes["main_grad"], device=parameter.device)
         if "main_grad" in attributes:
-            parameter.register_post_accumulate_grad_hook(gather_into_main_grad)
+            parameter.register_post_accumulate_grad_hook(accumulate_main_grad)

@@ -1,21 +1,22 @@
-"""One training step, forward and backward, with a meter told which block is at work."""
+"""Run one training step, and tell a meter which block is running."""
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from nbpkg.runtime import private, ranks
+from nbpkg.runtime.devices import autocasting
 from nbpkg.runtime.megatron import shims as megatron
 from nbpkg.runtime.meters import Meter
-from nbpkg.runtime.randomness import save_random_state
-from nbpkg.step.autocast import autocasting
+from nbpkg.runtime.rng import save_rng_state, seed_everything
 from nbpkg.step.batch import Batch
-from nbpkg.step.loss import Loss, Objective
+from nbpkg.step.loss import Objective
+from nbpkg.step.optimizer import step_optimizer
 from nbpkg.step.session import Session
 from nbpkg.step.tensors import local, tensors_of
-from nbpkg.step.update import update
 from nbpkg.step.wrappers import gather_parameters
 
 Mark = Callable[[str], None]  # says that the block of this name starts now
@@ -25,35 +26,67 @@ UPDATE = ("optimizer", "update")
 
 
 class Step:
-    """A borrowed model with one batch. It can take the same step any number of times."""
+    """A session's model with one batch. Every run starts from the RNG state in which this was created.
 
-    def __init__(
-        self, session: Session, batch: Batch, loss: Loss | None, autocast: torch.dtype | None = None
-    ) -> None:
+    `inputs` is what the user passed, or a `Batch`. It is moved and cast like the model.
+    """
+
+    def __init__(self, session: Session, inputs: Any, *old: Any) -> None:
         self.session, self.model, self.device = session, session.model, session.device
-        self.batch, self.objective, self.autocast = batch, Objective(loss), autocast
-        megatron.check_packing(batch.tensors().values())
-        self.trained = {
-            name: tensor for name, tensor in tensors_of(self.model).items() if tensor.requires_grad
-        }
-        self._rewind_generators = save_random_state(self.device)
-        self._rewinds = [session.rewind, self._rewind_generators, megatron.save_tracker_state()]
+        self.objective, self.autocast = Objective(session.loss), session.autocast
+        self.batch = session.read_batch(inputs)
+        if old:  # FORWARD: use Step(session, inputs)
+            self.objective, self.autocast = Objective(old[0]), (*old, None)[1]
+        elif session.move:
+            self.batch = self.batch.to(session.device, session.dtype)
+        megatron.check_packing(self.batch.tensors().values())
+        self.trained = {name: each for name, each in tensors_of(self.model).items() if each.requires_grad}
+        self._restore_rng = save_rng_state(self.device)
         self._running = Batch()
 
-    def uncut(self, batch: Batch, mark: Mark) -> Any:
+    def call_model(self, batch: Batch, mark: Mark) -> Any:
+        """The `Forward` that runs the model as one block."""
         mark(WHOLE)
-        return batch.give_to(self.model)
+        return batch.call(self.model)
 
-    def rewind(self) -> None:
-        """Has the next run see the weights, buffers and random numbers that the first one saw."""
-        for rewind in self._rewinds:
-            rewind()
+    def restore(self) -> None:
+        """Restores the weights, buffers and RNG state that the first run started from."""
+        self.session.restore()
+        self._restore_rng()
+
+    uncut, rewind = call_model, restore  # FORWARD: use call_model, restore
+
+    @contextmanager
+    def isolated(self, seed: int) -> Iterator[None]:
+        """Provides a seeded, eager run, and afterwards undoes every change to the model."""
+        with ExitStack() as stack:
+            stack.callback(self.restore)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # a graph has no module boundaries
+            if megatron.is_megatron(self.model):
+                stack.enter_context(megatron.isolated_globals(self.model))
+            seed_everything(seed, self.device)
+            yield
+
+    def forward(self, batch: Batch, objective: Callable[..., torch.Tensor] | None = None) -> torch.Tensor:
+        """Returns the loss, computed under autocast. `objective(output, targets)` replaces `self.objective`."""
+        with autocasting(self.device, self.autocast):
+            return (objective or self.objective)(batch.call(self.model), batch.targets)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Runs backward outside autocast. Unlike `loss.backward()`, it keeps function modes on for recompute."""
+        if loss.requires_grad:
+            edge = torch.autograd.graph.get_gradient_edge(loss)
+            with autocasting(self.device, None):
+                torch.autograd.backward([edge], [torch.ones_like(loss)])  # type: ignore[list-item]
 
     def run(self, forward: Forward, meter: Meter, updating: bool = False) -> torch.Tensor:
-        """Returns the loss. The meter's labels are (block, "forward"), (block, "backward") and `UPDATE`."""
-        ranks.check_in()
+        """Runs a measured step, and returns the loss.
+
+        The meter's labels are (block, "forward"), (block, "backward") and `UPDATE`.
+        """
+        ranks.barrier()
         self.clear_gradients(updating)
-        self._rewind_generators()  # so that every run drops the same layers
+        self._restore_rng()  # so that every run drops the same layers
         self._running = batch = self.fresh_batch()
         starts: list[tuple[int, str]] = []
         in_checkpoint = False
@@ -86,16 +119,16 @@ class Step:
         """Takes the optimizer's step, on the gradients of the last run."""
         with autocasting(self.device, None):
             meter.mark(UPDATE)
-            update(self.session.optimizer, self.model)
+            step_optimizer(self.session.optimizer, self.model)
             meter.mark(None)
             gather_parameters(self.model)
 
     def fresh_batch(self) -> Batch:
         """Returns a copy of the batch, for a model that writes to it."""
-        return self.batch.converted(torch.clone)
+        return self.batch.map(torch.clone)
 
     def clear_gradients(self, by_optimizer: bool = False) -> None:
-        """Clears them all, or as a training loop does only those that the optimizer holds."""
+        """Clears all gradients, or like a training loop only those of the optimizer's parameters."""
         for tensor in self.session.leaves or self.trained.values():
             if hasattr(tensor, "main_grad"):
                 tensor.main_grad.zero_()
@@ -105,7 +138,7 @@ class Step:
             self.session.optimizer.zero_grad()
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        """Returns those of the last run, on the host, by parameter or input."""
+        """Returns the last run's gradients on the host, by the name of the parameter or input."""
         inputs = {name: tensor for name, tensor in self._running.tensors().items() if tensor.is_leaf}
         found = {}
         for name, tensor in (self.trained | inputs).items():
@@ -117,15 +150,17 @@ class Step:
 
 
 def _mark_backward(loss: torch.Tensor, starts: list[tuple[int, str]], meter: Meter) -> list[Any]:
-    """Has the meter marked as backward enters each block, without adding anything to the graph.
+    """Registers hooks that mark the meter as backward enters each block. Nothing is added to the graph.
 
-    Autograd numbers its nodes as they are made and runs them from the highest down. So each block is a run of
+    Autograd numbers its nodes as it creates them, and runs them from the highest down. So each block is a range of
     numbers, and its backward begins at its highest.
     """
     if len(starts) == 1:
         return []
     numbers = [number for number, _ in starts]
-    limit = private.next_node_number()  # gradient accumulators lie above, and run as soon as they can
+    limit = (
+        private.next_node_number()
+    )  # gradient accumulators have higher numbers, and run as soon as they can
     highest: dict[int, tuple[int, Any]] = {}
     pending, seen = [loss.grad_fn], set()
     while pending:

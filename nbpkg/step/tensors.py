@@ -2,29 +2,17 @@
 
 import copy
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.private import tree_leaves, tree_map, tree_map_only
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Returns the tensors in `value`, looking through containers and dataclasses."""
-    found = []
-    for leaf in tree_leaves(value):
-        if isinstance(leaf, torch.Tensor):
-            found.append(leaf)
-        elif isinstance(leaf, Mapping):
-            found += tensors_in(list(leaf.values()))
-        elif is_dataclass(leaf):
-            found += tensors_in([getattr(leaf, each.name, None) for each in fields(leaf)])
-    return found
+from nbpkg.runtime.dispatch import map_tensors
+from nbpkg.runtime.dispatch import tensors_in as tensors_in  # FORWARD: use nbpkg.runtime.dispatch.tensors_in
+from nbpkg.runtime.private import tree_map
 
 
 def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -53,9 +41,14 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def frozen(value: Any) -> Any:
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Returns whether a tensor has no memory of its own, and keeps its values in other tensors."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def clone_detached(value: Any) -> Any:
     """Returns `value` with its tensors copied out of the graph."""
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
+    return map_tensors(lambda tensor: tensor.detach().clone(), value)
 
 
 def with_tensors(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -111,3 +104,6 @@ class AddressRanges:
 def is_freed(tensor: torch.Tensor) -> bool:
     """Returns whether a tensor has a shape and no memory, as FSDP's gathered weights have between uses."""
     return tensor.layout == torch.strided and tensor.numel() > 0 and memory_of(tensor)[1] == 0
+
+
+frozen = clone_detached  # FORWARD: use clone_detached

@@ -1,16 +1,17 @@
 """The wrappers that people train with: which can be lent, what of them is left out, and who shares them."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import distributed, nn
 
 from nbpkg.errors import Error
 from nbpkg.runtime import private, ranks
+from nbpkg.runtime.dispatch import tensors_in
 from nbpkg.runtime.megatron import shims as megatron
-from nbpkg.step.chunks import Chunks, from_chunks
 from nbpkg.step.tensors import tensors_of
 
 _MEGATRON_DDP = "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel"
@@ -26,7 +27,7 @@ _REFUSED = {
 def as_module(model: Any) -> nn.Module:
     """Returns the model as one module that can take a step, or says why it cannot."""
     if isinstance(model, list | tuple):
-        model = from_chunks(model)
+        model = _from_chunks(model)
     if not isinstance(model, nn.Module):
         raise Error(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     for base in {base for module in model.modules() for base in type(module).__mro__}:
@@ -46,6 +47,55 @@ def as_module(model: Any) -> nn.Module:
     return model
 
 
+def _from_chunks(chunks: Sequence[Any]) -> nn.Module:
+    if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
+        raise Error(
+            "The model must be a torch.nn.Module, or the list of them that Megatron's get_model returns."
+        )
+    if len(chunks) == 1 and getattr(_stage(chunks[0]), "pre_process", True):
+        return chunks[0]
+    if not all(megatron.is_megatron(chunk) and _stage(chunk) is not None for chunk in chunks):
+        raise Error("Only Megatron's pipeline chunks can come as a list. Pass one torch.nn.Module.")
+    return PipelineChunks(chunks)
+
+
+def _stage(chunk: nn.Module) -> Any:
+    return next((module for module in chunk.modules() if hasattr(module, "pre_process")), None)
+
+
+class PipelineChunks(nn.ModuleList):
+    """One rank's pipeline chunks, each feeding the next. What another rank would send is random."""
+
+    def __init__(self, chunks: Sequence[nn.Module]) -> None:
+        super().__init__(chunks)
+        self.training = all(chunk.training for chunk in chunks)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        hidden = None
+        for index, chunk in enumerate(self):
+            stage = _stage(chunk)
+            if not stage.pre_process:
+                stage.set_input_tensor(_received(stage, args, kwargs) if hidden is None else hidden)
+            # Before 0.13, Megatron asks this variable which chunk is running.
+            with private.patch_megatron(
+                "_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK", index if len(self) > 1 else None
+            ):
+                hidden = chunk(*args, **kwargs)
+        return hidden
+
+
+def _received(stage: Any, args: Any, kwargs: Any) -> torch.Tensor:
+    tokens = [each for each in tensors_in([args, kwargs]) if each.ndim == 2 and not each.is_floating_point()]
+    if not tokens:
+        raise Error(
+            "A later pipeline stage needs `input_ids` or `labels` in its batch, to size its input by."
+        )
+    (batch, length), config, weight = tokens[0].shape, stage.config, next(stage.parameters())
+    if config.sequence_parallel:
+        length //= config.tensor_model_parallel_size
+    return torch.randn(length, batch, config.hidden_size).to(weight).requires_grad_()
+
+
 def nesting(model: nn.Module) -> dict[str, nn.Module]:
     """Returns the model, and whatever each wrapper holds as its only part, by path and from the outside in."""
     found, path = {"": model}, ""
@@ -60,7 +110,7 @@ def nesting(model: nn.Module) -> dict[str, nn.Module]:
 
 def name_of(model: nn.Module) -> str:
     """Returns the name of the model's class, looking through data parallelism, casts and torch.compile."""
-    while isinstance(model, Chunks) or list(model._modules.keys()) in (["module"], ["_orig_mod"]):
+    while isinstance(model, PipelineChunks) or list(model._modules.keys()) in (["module"], ["_orig_mod"]):
         model = next(model.children())
     return type(model).__name__
 
@@ -80,7 +130,7 @@ def megatron_ddp(model: nn.Module) -> list[Any]:
     return [each for each in model.modules() if _MEGATRON_DDP in names(each)]
 
 
-def finish_transfers(model: nn.Module) -> None:
+def wait_for_collectives(model: nn.Module) -> None:
     """Waits for Megatron's overlapped collectives, which would write to its buffers during the session."""
     for wrapper in megatron_ddp(model):
         for group in _bucket_groups(wrapper):
@@ -98,8 +148,8 @@ def gather_parameters(model: nn.Module) -> None:
     """
     for wrapper in megatron_ddp(model):
         if wrapper.ddp_config.overlap_param_gather:
-            ranks.check_in()
-            finish_transfers(wrapper)
+            ranks.barrier()
+            wait_for_collectives(wrapper)
             for group in _bucket_groups(wrapper):
                 group.param_gather_handle = None
                 with mock.patch.object(group, "param_gather_dispatched", False):

@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import nbpkg
+from nbpkg.step.prepare import prepare
 from nbpkg.step.session import open_session
 from tests.step.training import assert_unharmed, classifier, classifying, plain_loop
 
@@ -50,8 +51,8 @@ def test_one_failed_restore_does_not_stop_the_others():
     model = doing(lambda _: None, settings=Sealed(a=1), seen=[1])
     before = copy.deepcopy(model.state_dict())
     with (
-        pytest.raises(nbpkg.Error, match=r"Could not put back Sequential\.settings.*sealed"),
-        open_session(model),
+        pytest.raises(nbpkg.Error, match=r"Could not restore Sequential\.settings.*sealed"),
+        open_session(prepare(model)),
     ):
         dict.__setitem__(model.settings, "a", 2)
         model.seen.append(2)
@@ -72,7 +73,7 @@ keys = st.lists(st.integers(0, 6), unique=True)
 def test_any_container_gets_its_items_back_in_order(kind, before, after):
     model = nn.Linear(1, 1)
     model.nested = {"inner": [container := kind(before)]}
-    with open_session(model):
+    with open_session(prepare(model)):
         container.clear()
         container.update(kind(after)) if hasattr(container, "update") else container.extend(after)
     assert model.nested["inner"][0] is container

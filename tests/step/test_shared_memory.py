@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nbpkg
+from nbpkg.step.prepare import prepare
 from nbpkg.step.session import open_session
 from nbpkg.step.tensors import AddressRanges
 
@@ -21,11 +22,11 @@ def test_each_byte_counts_once(pieces):
         seen |= new
 
 
-@pytest.mark.parametrize("keep_weights", [True, False])
-def test_overlapping_weights_are_put_back(keep_weights):
+@pytest.mark.parametrize("plain", [True, False])
+def test_overlapping_weights_are_put_back(plain):
     memory = torch.arange(8.0)
     model = nn.ParameterList([torch.from_dlpack(memory[:6]), torch.from_dlpack(memory[2:])])
-    with open_session(model, keep_weights=keep_weights), torch.no_grad():
+    with open_session(prepare(model), plain=plain), torch.no_grad():
         for weight in model:
             weight.add_(100)
         assert memory[3] == 203

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import nbpkg
 from nbpkg.profiling import measure
-from nbpkg.runtime import rank_group
+from nbpkg.runtime import ranks
 from tests.step.training import (
     Block,
     assert_peak_on_all_ranks,
@@ -127,7 +127,7 @@ def one_rank_alone_is_told_what_to_pass():
             pytest.MonkeyPatch.context() as patch,
             pytest.raises(nbpkg.Error, match=r"every rank.*model\.module"),
         ):
-            patch.setattr(rank_group, "ROLL_CALL_S", 0.2)
+            patch.setattr(ranks, "JOIN_TIMEOUT_S", 0.2)
             profile_of(training)
         assert len(nbpkg.profile(training.model.module, training.inputs, **training.options).table) == 3
     distributed.barrier()

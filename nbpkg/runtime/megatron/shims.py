@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from nbpkg.errors import Error
 from nbpkg.runtime.devices import backend
-from nbpkg.runtime.private import in_megatron, patch_megatron
+from nbpkg.runtime.private import in_megatron, megatron_rng_tracker, patch_megatron
 
 _MOE = "megatron.core.transformer.moe.moe_utils"
 _LATENT = "megatron.core.transformer.multi_latent_attention"
@@ -50,7 +50,7 @@ def _mend_gaps(stack: ExitStack) -> None:
     latent = sys.modules.get(_LATENT)
     if not isinstance(getattr(latent, "TELinear", type), type) and hasattr(latent, "HAVE_TE"):
         stack.enter_context(mock.patch.object(latent, "HAVE_TE", False))  # and here it takes it to be present
-    if tracker := _tracker():
+    if tracker := megatron_rng_tracker():
         fork = type(tracker).fork
 
         def fork_if_seeded(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +79,7 @@ def _redirect_cuda(stack: ExitStack, device: torch.device) -> None:
     stack.enter_context(torch.compiler.set_stance("force_eager"))
 
 
-def optimizing_on(device: torch.device) -> AbstractContextManager[Any]:
+def optimizer_shims(device: torch.device) -> AbstractContextManager[Any]:
     """Returns a scope in which Megatron's optimizer can be built and stepped on `device`."""
     return _CudaMeans(device) if _needs_stand_in(device) else nullcontext()
 
@@ -101,32 +101,20 @@ class _CudaMeans(TorchFunctionMode):
         return result
 
 
-def _tracker() -> Any:
-    get_tracker = in_megatron("get_cuda_rng_tracker")
-    return get_tracker() if get_tracker else None
-
-
-def save_tracker_state() -> Callable[[], None]:
-    """Returns a function that rewinds the generators which Megatron keeps for dropout."""
-    tracker = _tracker()
-    states = tracker.get_states() if tracker else {}
-    return lambda: tracker.set_states(dict(states)) if states else None
-
-
 def global_args() -> Any:
     """Returns the parsed flags of Megatron's training script, if it runs. Layers read them and write to them."""
     with suppress(KeyError, AssertionError):
         return sys.modules["megatron.training.global_vars"].get_args()
 
 
-def scratch_space() -> list[torch.Tensor]:
+def global_buffers() -> list[torch.Tensor]:
     """Returns the buffers that Megatron keeps from step to step, outside any model."""
     scratch = in_megatron("_GLOBAL_MEMORY_BUFFER")
     return list(scratch.buffer.values()) if scratch else []
 
 
 @contextmanager
-def own_scratch_space(model: torch.nn.Module) -> Iterator[None]:
+def isolated_globals(model: torch.nn.Module) -> Iterator[None]:
     """Keeps our runs out of Megatron's global buffers, caches and loss logs, which ignore the device."""
 
     def clear_caches() -> None:
@@ -164,3 +152,12 @@ def check_packing(batch: Iterable[torch.Tensor]) -> None:
             "With --reset-attention-mask, MindSpeed-LLM takes the packed sequences' lengths from its last "
             "`get_batch`, and has none for this batch. Make the inputs with `pretrain_gpt.get_batch`."
         )
+
+
+own_scratch_space, scratch_space, optimizing_on = isolated_globals, global_buffers, optimizer_shims  # FORWARD
+
+
+def save_tracker_state() -> Callable[[], None]:  # FORWARD: use Step.isolated, or rng.save_rng_state
+    tracker = megatron_rng_tracker()
+    states = tracker.get_states() if tracker else {}
+    return lambda: tracker.set_states(dict(states)) if states else None

@@ -1,0 +1,85 @@
+"""The user's optimizer, taking steps on a lent model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbpkg.errors import Error, describe
+from nbpkg.runtime import private
+from nbpkg.runtime.devices import is_out_of_memory
+from nbpkg.runtime.megatron import shims as megatron
+from nbpkg.step.reachable import Reachable, reachable
+from nbpkg.step.tensors import device_of, is_freed
+
+
+def _is_megatrons(optimizer: Any) -> bool:
+    return any(base.__name__ == "MegatronOptimizer" for base in type(optimizer).__mro__)
+
+
+def as_optimizer(optimizer: Any) -> Any:
+    """Returns the optimizer to step, or says why it cannot be lent."""
+    if type(optimizer).__module__.startswith("accelerate."):  # its wrapper steps only when the loop says so
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, torch.optim.Optimizer) and not _is_megatrons(optimizer):
+        raise Error(f"`optimizer` must be one of torch's or Megatron's, not a {type(optimizer).__name__}.")
+    found = reachable([optimizer])
+    for each in _torch_optimizers(found):
+        if any(base.__name__ == "NpuFusedOptimizerBase" for base in type(each).__mro__):
+            raise Error(
+                f"{type(each).__name__} moves parameters and gradients into buffers of its own, which cannot be "
+                "undone. Pass its counterpart from torch.optim."
+            )
+        if any(map(is_freed, reachable([each.param_groups, each.state]).tensors)):
+            raise Error("The optimizer has swapped its state off the device. Pass one that keeps it there.")
+    return optimizer
+
+
+def not_updated(optimizer: Any, model: nn.Module) -> list[str]:
+    """Returns the trainable parameters that the optimizer does not hold. It must hold some."""
+    groups = [each.param_groups for each in _torch_optimizers(reachable([optimizer]))]
+    held = {id(tensor) for tensor in reachable([optimizer] if _is_megatrons(optimizer) else groups).tensors}
+    if held.isdisjoint(map(id, model.parameters())):
+        raise Error("The optimizer holds none of this model's parameters. Was it made for another model?")
+    return [name for name, each in model.named_parameters() if each.requires_grad and id(each) not in held]
+
+
+def _torch_optimizers(found: Reachable) -> list[torch.optim.Optimizer]:
+    return [each for each in found.objects if isinstance(each, torch.optim.Optimizer)]
+
+
+def check_movable(optimizer: Any) -> None:
+    if _is_megatrons(optimizer):
+        raise Error(
+            "Megatron's optimizer cannot follow its model to another device or dtype. Leave out `dtype=`, and "
+            "name the device that the model is on."
+        )
+
+
+def detach_optimizer(optimizer: Any, moved: bool) -> None:
+    """Takes off what reaches outside the optimizer, and has its state follow parameters that were moved."""
+    for each in _torch_optimizers(reachable([optimizer])):
+        for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):  # an average of the weights
+            vars(each)[name] = {}
+        if moved:
+            each.load_state_dict(each.state_dict())
+
+
+def step_optimizer(optimizer: Any, model: nn.Module) -> None:
+    """Takes one optimizer step on the gradients of the last backward."""
+    try:
+        if _is_megatrons(optimizer):
+            with megatron.optimizer_shims(device_of(model)), private.without_global_optimizer_hooks():
+                stepped, *_ = optimizer.step()
+            if not stepped:
+                raise Error("Megatron's optimizer found an infinite gradient, and skipped its update.")
+            return
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if hasattr(parameter, "main_grad"):
+                parameter.grad = parameter.main_grad.to(parameter.dtype)
+        with private.without_global_optimizer_hooks():
+            optimizer.step()
+    except Exception as error:
+        if isinstance(error, Error) or is_out_of_memory(error):
+            raise
+        raise Error(f"The optimizer's step fails, with {describe(error)}") from error
