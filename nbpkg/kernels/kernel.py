@@ -115,7 +115,8 @@ def default_backend(names: Mapping[str, Any], device: torch.device) -> str:
     """Returns the back end made for this kind of device if it is installed, else the first."""
     made_for = {"cpu": ["cpu"], "cuda": ["triton"], "npu": ["mx_driving", "torch_npu"]}
     for name in made_for.get(device.type, []):
-        if name in names and (name == "cpu" or installed(name)):
+        package = getattr(names.get(name), "requires", None if name == "cpu" else name)
+        if name in names and (package is None or installed(package)):
             return name
     return next(iter(names))
 

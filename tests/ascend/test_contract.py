@@ -60,7 +60,7 @@ def test_the_device_module(version):
     real = defined(version, r"torch_npu/npu/(__init__|utils|memory|random)\.py")
     exported = read(version, r"torch_npu/npu/__init__\.py").decode()
     used = uses(r"(devices\.)?backend\(\w+\)|torch\.get_device_module\(.*\)")
-    used += uses("card", "runtime/*.py") + uses("m", "kernels/golden/cache.py")
+    used += uses("card", "runtime/*.py") + uses("m", "kernels/golden/snapshot.py")
     assert len({name for name, _ in used}) >= 15
     for name, call in used:
         is_setting = not call and f"\n{name} = npu_config." in exported
@@ -144,7 +144,7 @@ def test_mx_driving():
             call, next(each for each in methods if getattr(each, "name", "") == "forward"), method=True
         )
     theirs = read("mx_driving", r"mx_driving/ops/group_points\.py").decode()
-    used = dict(uses(r"_kernels\([\w, ]+\)", "kernels/ops/group_points/on_ascend.py"))
+    used = dict(uses("vendor", "kernels/ops/group_points/backends.py"))
     assert len(used) == 2
     for name in used:  # the simulator's stand-ins take these same arguments, and check their values
         assert re.search(rf"_C\.{name}\(\w+, \w+, B, C, N, npoints, nsample\)", theirs)

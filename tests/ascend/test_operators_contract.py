@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from nbpkg.kernels.kernel import default_backend
-from nbpkg.kernels.ops import contract
+from nbpkg.kernels.ops import common
 from nbpkg.kernels.request import find_kernel
 from tests.ascend.test_contract import assert_binds, both_versions, defined, read, uses
 from tests.kernels.ops.suspects.multi_scale_deformable_attn import corner_by_corner
@@ -171,8 +171,8 @@ def stand_ins(monkeypatch):
         "torch_npu": SimpleNamespace(**{each.__name__: each for each in functions}),
         "mx_driving": SimpleNamespace(multi_scale_deformable_attn=corner_by_corner),
     }
-    monkeypatch.setattr(contract, "_VENDORS_DEVICE", "cpu")
-    monkeypatch.setattr(contract, "require", lambda name, _: packages[name])
+    monkeypatch.setattr(common, "_VENDOR_DEVICE", "cpu")
+    monkeypatch.setattr(common, "require", lambda name, _: packages[name])
 
 
 def vendor_of(operator):

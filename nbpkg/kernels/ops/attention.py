@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from nbpkg.kernels.checking.drawing import draw
 from nbpkg.kernels.kernel import Kernel
-from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
+from nbpkg.kernels.ops.common import TRAINING_DTYPES, upcast, vendor_module
 
 _RIGHT_DOWN_CAUSAL, _WHOLE_MASK, _NO_MASK = 3, 1, 0  # torch_npu's `sparse_mode`
 _CAUSAL_TILE = 2048  # for a causal mask of any size, torch_npu takes a triangle of this one
@@ -48,44 +48,44 @@ def _key_mask(batch: int, keys: int, padding: str) -> Tensor | None:
     if padding == "none":
         return None
     lengths = (keys * torch.linspace(0.4, 0.9, batch)).ceil()
-    kept = torch.arange(keys) < lengths[:, None]
-    return kept if padding == "right" else kept.flip(1)
+    valid = torch.arange(keys) < lengths[:, None]
+    return valid if padding == "right" else valid.flip(1)
 
 
-def _hidden(query: Tensor, key: Tensor, key_mask: Tensor | None, causal: bool) -> Tensor:
+def _attention_mask(query: Tensor, key: Tensor, key_mask: Tensor | None, causal: bool) -> Tensor:
     """Returns which keys each query must not see, as (batch or 1, 1, queries, keys)."""
     queries, keys = query.shape[2], key.shape[2]
     everything = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=query.device)
-    hidden = everything.triu(keys - queries + 1) if causal else ~everything
-    return hidden if key_mask is None else hidden | ~key_mask[:, None, None]
+    masked = everything.triu(keys - queries + 1) if causal else ~everything
+    return masked if key_mask is None else masked | ~key_mask[:, None, None]
 
 
-def _for_each_query_head(shared: Tensor, query: Tensor) -> Tensor:
+def _repeat_kv(shared: Tensor, query: Tensor) -> Tensor:
     return shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)
 
 
 def reference(
     query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
-    return with_mask(query, key, value, _hidden(query, key, key_mask, causal), scale)
+    return with_mask(query, key, value, _attention_mask(query, key, key_mask, causal), scale)
 
 
-def with_mask(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, scale: float) -> Tensor:
+def with_mask(query: Tensor, key: Tensor, value: Tensor, masked: Tensor, scale: float) -> Tensor:
     """Takes the softmax in float32, and may round the scores and the probabilities, as eager attention does."""
-    blind = hidden.all(-1, keepdim=True)
-    scores = (query * scale) @ _for_each_query_head(key, query).mT
-    weights = scores.masked_fill(hidden & ~blind, -torch.inf).float().softmax(-1).to(query.dtype)
-    return (weights @ _for_each_query_head(value, query)).masked_fill(blind, 0)
+    fully_masked = masked.all(-1, keepdim=True)
+    scores = (query * scale) @ _repeat_kv(key, query).mT
+    weights = scores.masked_fill(masked & ~fully_masked, -torch.inf).float().softmax(-1).to(query.dtype)
+    return (weights @ _repeat_kv(value, query)).masked_fill(fully_masked, 0)
 
 
 def portable(
     query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
-    hidden = _hidden(query, key, key_mask, causal)
-    blind = hidden.all(-1, keepdim=True)
-    key, value = (_for_each_query_head(widened(each), query) for each in (key, value))
-    output = scaled_dot_product_attention(widened(query), key, value, ~hidden | blind, scale=scale)
-    return output.masked_fill(blind, 0).to(query.dtype)
+    masked = _attention_mask(query, key, key_mask, causal)
+    fully_masked = masked.all(-1, keepdim=True)
+    key, value = (_repeat_kv(upcast(each), query) for each in (key, value))
+    output = scaled_dot_product_attention(upcast(query), key, value, ~masked | fully_masked, scale=scale)
+    return output.masked_fill(fully_masked, 0).to(query.dtype)
 
 
 def torch_npu(
@@ -100,12 +100,12 @@ def torch_npu(
     }
     mask, mode = None, _NO_MASK
     if key_mask is not None:
-        mask, mode = _hidden(query, key, key_mask, causal), _WHOLE_MASK
+        mask, mode = _attention_mask(query, key, key_mask, causal), _WHOLE_MASK
         limits["a key for each query to see"] = not mask.all(-1).any()
     elif causal:
         tile = torch.ones(_CAUSAL_TILE, _CAUSAL_TILE, dtype=torch.bool, device=query.device)
         mask, mode = tile.triu(1), _RIGHT_DOWN_CAUSAL
-    module = vendors_package("torch_npu", query, limits)
+    module = vendor_module("torch_npu", query, limits)
     return module.npu_fusion_attention(
         query, key, value, heads, "BNSD", atten_mask=mask, scale=scale, sparse_mode=mode
     )[0]

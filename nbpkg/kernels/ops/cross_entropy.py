@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from nbpkg.kernels.checking.drawing import draw
 from nbpkg.kernels.kernel import Kernel
-from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
+from nbpkg.kernels.ops.common import TRAINING_DTYPES, upcast, vendor_module
 
 _IGNORED = -100
 _SIZES = {"normal": 1.0, "spread": 4.0, "large": 64.0}  # the exponentials of large logits overflow float32
@@ -17,7 +17,7 @@ _SIZES = {"normal": 1.0, "spread": 4.0, "large": 64.0}  # the exponentials of la
 def inputs(
     tokens: int, vocabulary: int, logits: str, ignored: str, reduction: str, label_smoothing: float
 ) -> tuple[Any, ...]:
-    """Draws targets that begin with the last class, so that at least one token counts."""
+    """Returns targets that begin with the last class, so that at least one token counts."""
     scores = draw((tokens, vocabulary), torch.float32) * _SIZES[logits]
     target = torch.randint(vocabulary, (tokens,))
     ignore_index = 0 if ignored == "class_0" else _IGNORED
@@ -28,18 +28,18 @@ def inputs(
 
 
 class _RoundedLogSoftmax(torch.autograd.Function):
-    """Works in float32, but keeps its result in the logits' dtype, for its backward too, as torch_npu does."""
+    """Works in float32, but stores its result in the logits' dtype, for its backward too, as torch_npu does."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor) -> Tensor:
-        kept = logits.float().log_softmax(-1).to(logits.dtype)
-        ctx.save_for_backward(kept)
-        return kept.to(torch.float32, copy=True)
+        log_probs = logits.float().log_softmax(-1).to(logits.dtype)
+        ctx.save_for_backward(log_probs)
+        return log_probs.to(torch.float32, copy=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (kept,) = ctx.saved_tensors
-        return (gradient - kept.float().exp() * gradient.sum(-1, keepdim=True)).to(kept.dtype)
+        (log_probs,) = ctx.saved_tensors
+        return (gradient - log_probs.float().exp() * gradient.sum(-1, keepdim=True)).to(log_probs.dtype)
 
 
 def reference(
@@ -47,10 +47,10 @@ def reference(
 ) -> Tensor:
     """May round the log-probabilities, and adds them up in float32."""
     counted = target != ignore_index
-    surprise = -_RoundedLogSoftmax.apply(logits)
-    losses = surprise.gather(1, target.where(counted, 0)[:, None])[:, 0]
+    nll = -_RoundedLogSoftmax.apply(logits)
+    losses = nll.gather(1, target.where(counted, 0)[:, None])[:, 0]
     if label_smoothing:
-        losses = (1 - label_smoothing) * losses + label_smoothing * surprise.mean(-1)
+        losses = (1 - label_smoothing) * losses + label_smoothing * nll.mean(-1)
     losses = losses.where(counted, 0)
     if reduction == "sum":
         losses = losses.sum()
@@ -63,7 +63,7 @@ def portable(
     logits: Tensor, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float
 ) -> Tensor:
     loss = functional.cross_entropy(
-        widened(logits),
+        upcast(logits),
         target,
         ignore_index=ignore_index,
         reduction=reduction,
@@ -75,7 +75,6 @@ def portable(
 def torch_npu(
     logits: Tensor, target: Tensor, ignore_index: int, reduction: str, label_smoothing: float
 ) -> Tensor:
-
     limits = {
         "at most 200,000 tokens": len(logits) <= 200_000,
         "targets that are all classes, so none of −100": bool((target >= 0).all()),
@@ -86,7 +85,7 @@ def torch_npu(
         limits["the default ignore_index for a mean's gradient"] = (
             reduction != "mean" or ignore_index == _IGNORED
         )
-    module = vendors_package("torch_npu", logits, limits)
+    module = vendor_module("torch_npu", logits, limits)
     loss = module.npu_cross_entropy_loss(
         logits, target, reduction=reduction, ignore_index=ignore_index, label_smoothing=label_smoothing
     )[0]

@@ -1,6 +1,6 @@
 """multi_scale_deformable_attn: weighted sums of bilinear samples from feature maps of several sizes.
 
-The arguments are mmcv's and mx_driving's. A location is (x, y), from 0 to 1 across a map; outside it lie zeros.
+The arguments are mmcv's and mx_driving's. A location is (x, y), from 0 to 1 across a map; outside it, samples are zero.
 """
 
 import math
@@ -11,7 +11,7 @@ from torch.nn.functional import grid_sample
 
 from nbpkg.kernels.checking.drawing import draw
 from nbpkg.kernels.kernel import Kernel
-from nbpkg.kernels.ops.contract import HALF_OR_SINGLE, TRAINING_DTYPES, vendors_package, widened
+from nbpkg.kernels.ops.common import HALF_OR_SINGLE, TRAINING_DTYPES, upcast, vendor_module
 
 _RANGES = {"inside": (0.0, 1.0), "beyond": (-0.25, 1.25), "crowded": (0.4, 0.45)}
 
@@ -28,36 +28,36 @@ def inputs(
     locations: str,
     dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
-    """Draws maps that are each half as high and as wide as the one before."""
+    """Returns maps that are each half as high and as wide as the one before."""
     sizes = [(math.ceil(height / 2**level), math.ceil(width / 2**level)) for level in range(levels)]
     shapes = torch.tensor(sizes)
     areas = shapes.prod(1)
     value = draw((batch, sum(map(math.prod, sizes)), heads, head_dim), torch.float32)
     weights = torch.randn(batch, queries, heads, levels * points).softmax(-1).unflatten(-1, (levels, points))
-    places = _draw_locations((*weights.shape, 2), shapes.flip(1)[:, None], locations, dtype)
-    return value, shapes, areas.cumsum(0) - areas, places, weights
+    xy = _random_locations((*weights.shape, 2), shapes.flip(1)[:, None], locations, dtype)
+    return value, shapes, areas.cumsum(0) - areas, xy, weights
 
 
-def _draw_locations(shape: tuple[int, ...], extent: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
-    """Draws the centres of pixels, or else places clear of them, since a centre has no one gradient."""
+def _random_locations(shape: tuple[int, ...], extent: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
+    """Returns pixel centres, or else locations clear of them, since the gradient is undefined at a centre."""
     if kind == "centres":
         return ((torch.rand(shape) * extent).floor() + 0.5) / extent
-    places = torch.empty(shape).uniform_(*_RANGES[kind]).to(dtype)
-    off_centre = (places.double() * extent % 1 - 0.5).abs()
-    return places.where(off_centre > 0.01, 0)
+    xy = torch.empty(shape).uniform_(*_RANGES[kind]).to(dtype)
+    off_centre = (xy.double() * extent % 1 - 0.5).abs()
+    return xy.where(off_centre > 0.01, 0)
 
 
 def reference(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
     """Works in float32 throughout: a half type cannot tell the pixels of a real map apart."""
     batch, _, heads, _ = value.shape
-    maps = widened(value).permute(0, 2, 3, 1).flatten(0, 1)  # (batch × heads, head_dim, keys)
-    grids = 2 * widened(locations).transpose(1, 2).flatten(0, 1) - 1
+    maps = upcast(value).permute(0, 2, 3, 1).flatten(0, 1)  # (batch × heads, head_dim, keys)
+    grids = 2 * upcast(locations).transpose(1, 2).flatten(0, 1) - 1
     samples = []
     for level, ((height, width), start) in enumerate(zip(shapes.tolist(), starts.tolist(), strict=True)):
         image = maps[..., start : start + height * width].unflatten(2, (height, width))
         samples.append(grid_sample(image, grids[:, :, level], align_corners=False))
-    shares = widened(weights).transpose(1, 2).flatten(0, 1)[:, None]
-    sums = (torch.stack(samples, 3) * shares).sum((3, 4))  # (batch × heads, head_dim, queries)
+    flat_weights = upcast(weights).transpose(1, 2).flatten(0, 1)[:, None]
+    sums = (torch.stack(samples, 3) * flat_weights).sum((3, 4))  # (batch × heads, head_dim, queries)
     return sums.unflatten(0, (batch, heads)).flatten(1, 2).transpose(1, 2).to(value.dtype)
 
 
@@ -69,7 +69,7 @@ def mx_driving(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor,
         "a head_dim that is a multiple of 8, up to 256": head_dim % 8 == 0 and head_dim <= 256,
         "levels × points of at most 64": math.prod(weights.shape[3:]) <= 64,
     }
-    module = vendors_package("mx_driving", value, limits, HALF_OR_SINGLE)
+    module = vendor_module("mx_driving", value, limits, HALF_OR_SINGLE)
     return module.multi_scale_deformable_attn(value, shapes, starts, locations, weights)
 
 

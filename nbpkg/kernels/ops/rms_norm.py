@@ -5,9 +5,9 @@ from torch import Tensor
 
 from nbpkg.kernels.checking.drawing import draw
 from nbpkg.kernels.kernel import Kernel
-from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
+from nbpkg.kernels.ops.common import TRAINING_DTYPES, upcast, vendor_module
 
-# Large values have squares that overflow float16. Beside small ones, `eps` counts.
+# Large values have squares that overflow float16. With small ones, `eps` matters.
 _SIZES = {"normal": 1.0, "positive": 1.0, "large": 300.0, "small": 1e-3}
 
 
@@ -23,11 +23,11 @@ def reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def portable(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.nn.functional.rms_norm(widened(x), weight.shape, widened(weight), eps).to(x.dtype)
+    return torch.nn.functional.rms_norm(upcast(x), weight.shape, upcast(weight), eps).to(x.dtype)
 
 
 def torch_npu(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    module = vendors_package("torch_npu", x, {})
+    module = vendor_module("torch_npu", x, {})
     return module.npu_rms_norm(x, weight, epsilon=eps)[0]
 
 

@@ -1,4 +1,4 @@
-"""rotary: turns each pair of a head's channels by an angle, given as tables of its cosine and sine.
+"""rotary: rotates each pair of a head's channels by an angle, given as tables of its cosine and sine.
 
 Channel i pairs with i + head_dim / 2, or with its neighbour if `interleaved`. The tables get no gradient.
 """
@@ -9,17 +9,17 @@ from torch import Tensor
 from nbpkg.errors import Error
 from nbpkg.kernels.checking.drawing import draw
 from nbpkg.kernels.kernel import Kernel
-from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
+from nbpkg.kernels.ops.common import TRAINING_DTYPES, upcast, vendor_module
 
 
 def inputs(
     batch: int, heads: int, tokens: int, head_dim: int, pairs: str, positions: str
 ) -> tuple[Tensor, Tensor, Tensor, bool]:
     if head_dim % 2:
-        raise Error(f"`head_dim` must be even, since channels turn in pairs. Got {head_dim}.")
+        raise Error(f"`head_dim` must be even, since channels rotate in pairs. Got {head_dim}.")
     first = torch.zeros(1, 1) if positions == "shared" else torch.randint(100_000, (batch, 1))
-    rates = 10_000 ** -(torch.arange(0, head_dim, 2) / head_dim)
-    angles = (first + torch.arange(tokens))[:, None, :, None] * rates
+    frequencies = 10_000 ** -(torch.arange(0, head_dim, 2) / head_dim)
+    angles = (first + torch.arange(tokens))[:, None, :, None] * frequencies
     interleaved = pairs == "interleaved"
     angles = angles.repeat_interleave(2, -1) if interleaved else torch.cat([angles, angles], -1)
     return draw((batch, heads, tokens, head_dim), torch.float32), angles.cos(), angles.sin(), interleaved
@@ -27,15 +27,15 @@ def inputs(
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     if interleaved:
-        turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+        rotated = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     else:
         first, second = x.chunk(2, -1)
-        turned = torch.cat([-second, first], -1)
-    return x * cos + turned * sin
+        rotated = torch.cat([-second, first], -1)
+    return x * cos + rotated * sin
 
 
 def portable(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    return reference(widened(x), widened(cos), widened(sin), interleaved).to(x.dtype)
+    return reference(upcast(x), upcast(cos), upcast(sin), interleaved).to(x.dtype)
 
 
 def torch_npu(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -47,7 +47,7 @@ def torch_npu(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     if interleaved:
         limits["batch × heads below 1,000 for interleaved pairs"] = batch * heads < 1000
         limits["shared positions for interleaved pairs"] = len(cos) == 1
-    module = vendors_package("torch_npu", x, limits)
+    module = vendor_module("torch_npu", x, limits)
     return module.npu_rotary_mul(x, cos, sin, rotary_mode="interleave" if interleaved else "half")
 
 

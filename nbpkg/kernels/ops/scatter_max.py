@@ -9,12 +9,11 @@ from torch import Tensor
 from nbpkg.errors import Error
 from nbpkg.kernels.checking.drawing import PATTERNS, draw_indices
 from nbpkg.kernels.kernel import Kernel
-from nbpkg.kernels.ops.calling import check_tensors, run_backend
-from nbpkg.kernels.ops.contract import check_range, vendor
+from nbpkg.kernels.ops.common import check_backend, check_range, check_tensors, run_backend, vendor_module
 
 
 def inputs(N: int, C: int, groups: int, pattern: str, sign: str) -> tuple[Tensor, Tensor]:
-    """Draws columns with no two values equal, since any of several equal maxima would be right."""
+    """Returns columns with no two values equal, since any of several equal maxima would be right."""
     ranks = torch.rand(N, C).argsort(0) + torch.rand(N, C) / 4 + 0.25
     shift = {"mixed": N // 2, "negative": N + 1}[sign]
     return (ranks - shift) / 8, draw_indices((N,), groups, pattern)
@@ -56,7 +55,7 @@ def mx_driving(updates: Tensor, indices: Tensor, out: Tensor | None = None) -> t
         "indices below 491,520": bool((indices < 491_520).all()),
         "a contiguous `out`": out is None or out.is_contiguous(),
     }
-    module = vendor(updates, (torch.float32,), indices, limits)
+    module = vendor_module("mx_driving", updates, limits, (torch.float32,), indices)
     check_range(indices, 491_520 if out is None else len(out))
     flat = None if out is None else out.flatten(1)  # its backward takes two dimensions only
     largest, rows = module.scatter_max(updates.flatten(1), indices.flatten(), flat)
@@ -72,7 +71,7 @@ def scatter_max(
         updates: (N, ...), of any floating type. Each maximum's gradient goes to the row that it came from.
         indices: (N,) or (N, 1, ...), int32 or int64: the group of each row.
         out: (groups, ...). Its values take part, and it is overwritten with the maxima. It gets no gradient.
-        backend: "torch" or "mx_driving". By default, the one made for the tensors' device.
+        backend: "torch" or "mx_driving". By default, the one for the tensors' device.
 
     Returns:
         The maxima, and as int32 the row of each: the last if several tie, and N if none holds it. An empty
@@ -95,7 +94,8 @@ def scatter_max(
             f"out and updates may differ in their first size alone, and are {tuple(out.shape)} and "
             f"{tuple(updates.shape)}."
         )
-    return run_backend(KERNEL, backend, updates, indices, out)
+    check_backend("scatter_max", KERNEL.backends, backend)
+    return run_backend(KERNEL.backends, backend, updates, indices, out)
 
 
 KERNEL = Kernel(

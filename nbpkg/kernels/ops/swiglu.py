@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 
 from nbpkg.kernels.checking.drawing import draw
 from nbpkg.kernels.kernel import Kernel
-from nbpkg.kernels.ops.contract import TRAINING_DTYPES, vendors_package, widened
+from nbpkg.kernels.ops.common import TRAINING_DTYPES, upcast, vendor_module
 
 _GATE_SIZES = {"normal": 1.0, "large": 40.0, "small": 0.01}  # a large gate's exponential overflows float32
 
@@ -23,12 +23,12 @@ def reference(x: Tensor) -> Tensor:
 
 
 def portable(x: Tensor) -> Tensor:
-    gate, up = widened(x).chunk(2, -1)
+    gate, up = upcast(x).chunk(2, -1)
     return (silu(gate) * up).to(x.dtype)
 
 
 def torch_npu(x: Tensor) -> Tensor:
-    module = vendors_package("torch_npu", x, {"a contiguous tensor": x.is_contiguous()})
+    module = vendor_module("torch_npu", x, {"a contiguous tensor": x.is_contiguous()})
     return module.npu_swiglu(x, dim=-1)
 
 

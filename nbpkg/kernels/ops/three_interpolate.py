@@ -8,8 +8,15 @@ from torch import Tensor
 from nbpkg.errors import Error
 from nbpkg.kernels.checking.drawing import PATTERNS, draw, draw_indices
 from nbpkg.kernels.kernel import Kernel
-from nbpkg.kernels.ops.calling import check_tensors, run_backend
-from nbpkg.kernels.ops.contract import HALF_OR_SINGLE, check_range, vendor
+from nbpkg.kernels.ops.common import (
+    HALF_OR_SINGLE,
+    check_backend,
+    check_range,
+    check_tensors,
+    run_backend,
+    upcast,
+    vendor_module,
+)
 
 
 def inputs(
@@ -28,7 +35,7 @@ def reference(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
 
 def portable(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
     check_range(indices, features.shape[2])
-    wide = features.to(torch.promote_types(features.dtype, torch.float32))
+    wide = upcast(features)
     neighbours = wide.gather(2, indices.flatten(1).long()[:, None].expand(-1, wide.shape[1], -1))
     return (neighbours.unflatten(2, indices.shape[1:]) * weight[:, None]).sum(3).to(features.dtype)
 
@@ -38,7 +45,7 @@ def mx_driving(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
         "every dimension below 10,000": max(*features.shape, *indices.shape) < 10_000,
         "at most 2²⁴ elements in a tensor": max(features.numel(), indices.numel()) <= 2**24,
     }
-    module = vendor(features, HALF_OR_SINGLE, indices, limits)
+    module = vendor_module("mx_driving", features, limits, HALF_OR_SINGLE, indices)
     check_range(indices, features.shape[2])
     return module.three_interpolate(features, indices, weight)
 
@@ -52,7 +59,7 @@ def three_interpolate(
         features: (B, C, M), of any floating type. Half types sum in float32.
         indices: (B, N, 3), int32 or int64, each in [0, M).
         weight: (B, N, 3), of the features' type. It gets no gradient.
-        backend: "torch" or "mx_driving". By default, the one made for the tensors' device.
+        backend: "torch" or "mx_driving". By default, the one for the tensors' device.
 
     Returns:
         A tensor of shape (B, C, N).
@@ -67,7 +74,8 @@ def three_interpolate(
     if not fits or weight.shape != indices.shape:
         shapes = ", ".join(str(tuple(each.shape)) for each in (features, indices, weight))
         raise Error(f"features, indices and weight must be (B, C, M), (B, N, 3), (B, N, 3), not {shapes}.")
-    return run_backend(KERNEL, backend, features, indices, weight.detach())
+    check_backend("three_interpolate", KERNEL.backends, backend)
+    return run_backend(KERNEL.backends, backend, features, indices, weight.detach())
 
 
 class ThreeInterpolateFunction(torch.autograd.Function):
@@ -75,7 +83,7 @@ class ThreeInterpolateFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
-        """Returns `three_interpolate(features, indices, weight)`, and keeps what backward needs."""
+        """Returns `three_interpolate(features, indices, weight)`, and saves what backward needs."""
         output = three_interpolate(features, indices, weight)
         ctx.three_interpolate_for_backward = (indices, weight, features.shape[2])
         return output

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nbpkg
-from nbpkg.kernels.ops import calling, scatter_max
+from nbpkg.kernels.ops import common, scatter_max
 
 
 def looped_maxima(updates, indices, out):
@@ -53,14 +53,14 @@ def test_mx_driving_is_given_two_dimensions(monkeypatch):
         assert (updates.shape, indices.shape, out.shape) == ((3, 8), (3,), (2, 8))
         return out.fill_(7), torch.zeros(2, 8)
 
-    monkeypatch.setattr(scatter_max, "vendor", lambda *_: SimpleNamespace(scatter_max=theirs))
+    monkeypatch.setattr(scatter_max, "vendor_module", lambda *_: SimpleNamespace(scatter_max=theirs))
     out, indices = torch.zeros(2, 2, 4), torch.zeros(3, 1, 1).int()
     got, rows = nbpkg.scatter_max(torch.ones(3, 2, 4), indices, out, backend="mx_driving")
     assert got.shape == rows.shape == (2, 2, 4) and (out == 7).all()
 
 
-def test_only_a_back_end_that_was_not_asked_for_gives_way(monkeypatch):
-    monkeypatch.setattr(calling, "default_backend", lambda *_: "mx_driving")
+def test_only_the_default_backend_falls_back(monkeypatch):
+    monkeypatch.setattr(common, "default_backend", lambda *_: "mx_driving")
     arguments = torch.tensor([1.0, 2.0]), torch.tensor([0, 0])
     assert nbpkg.scatter_max(*arguments)[0].tolist() == [2]
     with pytest.raises(nbpkg.Unsupported, match="NPU"):
@@ -69,7 +69,7 @@ def test_only_a_back_end_that_was_not_asked_for_gives_way(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_three_interpolate_and_its_backward_alone(dtype):
-    rng = np.random.default_rng(0)  # small whole numbers, which both types sum exactly
+    rng = np.random.default_rng(0)  # small integers, which both types sum exactly
     values, weights, incoming = (rng.integers(-4, 5, shape) for shape in [(2, 3, 4), (2, 5, 3), (2, 3, 5)])
     places = rng.integers(0, 4, (2, 5, 3))
     expected, gradient = np.zeros((2, 3, 5)), np.zeros((2, 3, 4))

@@ -21,7 +21,9 @@ from nbpkg.kernels.checking.drawing import LAYOUTS
 from nbpkg.kernels.ops.group_points import loops, on_cpu
 
 FEATURES = torch.tensor([[[10.0, 20, 30]]])
-on_the_host = pytest.mark.parametrize("backend", ["torch", "cpu"])
+HAS_OPENMP = on_cpu.threads._parallel is not None
+needs_openmp = pytest.mark.skipif(not HAS_OPENMP, reason="Without OpenMP, the cpu backend uses one thread.")
+cpu_backends = pytest.mark.parametrize("backend", ["torch", "cpu"])
 
 
 def indices_of(*values):
@@ -37,7 +39,7 @@ def python(program, **environment):
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300, env=os.environ | environment)
 
 
-@on_the_host
+@cpu_backends
 def test_known_values(backend):
     features = FEATURES.half().requires_grad_()
     output = group_points(features, indices_of(2, 0, 2), backend=backend)
@@ -46,7 +48,7 @@ def test_known_values(backend):
     assert features.grad.flatten().tolist() == [2, 0, 5]
 
 
-@on_the_host
+@cpu_backends
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_types_add_in_float32(backend, dtype):
     features = FEATURES.to(dtype).requires_grad_()
@@ -69,11 +71,11 @@ def test_the_cpu_kernel_equals_numpy(sizes, layout):
 
 @pytest.fixture(params=[1, 4, 8])
 def height(request, monkeypatch):
-    """Has the cpu back end take this many channels at a time, on two threads, whatever the sizes."""
+    """Has the cpu backend take this many channels at a time, on two threads, whatever the sizes."""
     monkeypatch.setattr(on_cpu, "_height", lambda *_: request.param)
     monkeypatch.setattr(on_cpu, "_job", on_cpu._job.__wrapped__)
     monkeypatch.setattr(on_cpu, "_GRAIN", 1)
-    monkeypatch.setattr(on_cpu.threads, "team", lambda: 2)
+    monkeypatch.setattr(on_cpu.threads, "max_threads", lambda: 2 if HAS_OPENMP else 1)
     return request.param
 
 
@@ -90,10 +92,10 @@ def test_every_loop_equals_torch_bit_for_bit(height, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "bad"), [(torch.int32, -1), (torch.int32, 37), (torch.int64, 2**32 + 1)])
-def test_every_loop_finds_a_bad_index_wherever_it_lies(height, dtype, bad):
-    features, sound = batch(B=3, C=5, npoints=5, nsample=7)
+def test_every_loop_finds_a_bad_index_anywhere(height, dtype, bad):
+    features, valid = batch(B=3, C=5, npoints=5, nsample=7)
     for b, p, s in itertools.product(range(3), range(5), range(7)):
-        indices = sound.to(dtype, copy=True)
+        indices = valid.to(dtype, copy=True)
         indices[b, p, s] = bad
         message = re.escape(f"indices{[b, p, s]} is {bad}")
         with pytest.raises(nbpkg.Error, match=message):
@@ -102,6 +104,7 @@ def test_every_loop_finds_a_bad_index_wherever_it_lies(height, dtype, bad):
             on_cpu.backward(torch.ones(3, 5, 5, 7), indices, 37)
 
 
+@needs_openmp
 @pytest.mark.parametrize("threads", [2, 7])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_threads_share_the_rows_of_a_large_cloud(threads, dtype, request, monkeypatch):
@@ -124,17 +127,17 @@ def test_threads_share_the_rows_of_a_large_cloud(threads, dtype, request, monkey
             indices[-1, -1, -1] = bad
             with pytest.raises(nbpkg.Error, match=f"is {bad}, outside"):
                 on_cpu.backward(gradient, indices, size)
-    assert sparse.call_count == 9 or on_cpu.threads.team() == 1
+    assert sparse.call_count == 9
 
 
-@on_the_host
+@cpu_backends
 @pytest.mark.parametrize("shape", [(1, 0, 3), (1, 2, 0)])
 def test_indices_are_checked_against_empty_features(backend, shape):
     with pytest.raises(nbpkg.Error, match="is 3, outside"):
         group_points(torch.empty(shape), indices_of(*[3] * 40), backend=backend)
 
 
-@on_the_host
+@cpu_backends
 def test_torchs_own_checks(backend):
     features, indices = batch(torch.float64, 2, 3, 5, 4, 2)
     for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
@@ -191,6 +194,7 @@ def test_the_vendors_contract():
     assert str(raised.value) == "Error! Input Tensor can not be a empty Tensor.\n"
 
 
+@needs_openmp
 def test_the_thread_count_changes_no_bit():
     features, indices = batch(B=5, C=70, npoints=100)
     gradient, before, results = torch.randn(5, 70, 100, 11), torch.get_num_threads(), []
@@ -200,6 +204,7 @@ def test_the_thread_count_changes_no_bit():
     assert all(torch.equal(results[0], other) for other in results)
 
 
+@needs_openmp
 @pytest.mark.parametrize(("channels", "size", "npoints"), [(16, 37, 100), (1, 20_001, 5)])
 def test_idle_threads_write_nothing_past_the_scratch_memory(channels, size, npoints, request, monkeypatch):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
@@ -221,6 +226,31 @@ torch.set_num_threads(4)
 assert (nbpkg.group_points(features, indices).numpy() == expected.numpy()).all()
 """
     python(program, OMP_THREAD_LIMIT="1")
+
+
+def test_without_numba_the_cpu_uses_the_portable_backend():
+    program = """
+import sys
+sys.modules["numba"] = sys.modules["llvmlite"] = None
+import nbpkg, pytest, torch
+features, indices = torch.randn(4, 32, 64, requires_grad=True), torch.randint(64, (4, 100, 50))
+output = nbpkg.group_points(features, indices)
+assert torch.equal(output, features[torch.arange(4)[:, None, None], :, indices].permute(0, 3, 1, 2))
+output.sum().backward()
+assert features.grad.sum() == output.numel()
+result = nbpkg.sweep("group_points", grid={"direction": ["forward", "backward"]}, device="cpu")
+assert result.ok and result.meta["backend"] == "torch"
+with pytest.raises(nbpkg.Error) as raised:
+    nbpkg.group_points(features, indices, backend="cpu")
+assert 'pip install "nbpkg[cpu]"' in str(raised.value)
+result = nbpkg.sweep("group_points", implementation="cpu", grid={"C": 3}, device="cpu")
+assert not result.ok and 'pip install "nbpkg[cpu]"' in result.table.message[0]
+"""
+    python(program)
+
+
+def test_with_numba_a_sweep_checks_the_cpu_backend():
+    assert nbpkg.sweep("group_points", grid={"C": 3}, device="cpu").meta["backend"] == "cpu"
 
 
 def grouped(seed):

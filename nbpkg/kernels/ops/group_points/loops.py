@@ -1,11 +1,11 @@
-"""The loops of the `cpu` back end, which numba compiles for each dtype, index type and height.
+"""The loops of the `cpu` backend, which numba compiles for each dtype, index type and height.
 
 The tiled loops take `height` channels of one batch entry at a time. A *table* holds them side by side, point by
 point, so that one vector load or addition serves them all. Tiles are transposed in registers on their way in and
-out. Where channels or indices are too few to repay a table, the row loops take one channel at a time. They
-also serve channels whose elements lie a `gap` apart, as in a transposed tensor.
+out. Where channels or indices are too few to be worth a table, the row loops take one channel at a time. They
+also serve channels whose elements are `gap` bytes apart, as in a transposed tensor.
 
-A thread checks indices just before it uses them, and gives up if one is out of range. Widths are in bytes.
+A thread checks indices just before it uses them, and aborts if one is out of range. Widths are in bytes.
 """
 
 from functools import cache
@@ -31,7 +31,7 @@ def gather_tiles(width: int, index_width: int, height: int) -> Any:
             b, c = item // groups, item % groups * height
             points, rows = indices + b * count * index_width, min(height, channels - c)
             if (item == first or c == 0) and simd.any_outside(index_bits, points, count, size):
-                threads.give_up(task)
+                threads.abort(task)
                 return
             read, write = source + b * batch_step + c * step, out + (b * channels + c) * out_step
             for n in range(0, size - size % LANES, LANES):
@@ -39,8 +39,8 @@ def gather_tiles(width: int, index_width: int, height: int) -> Any:
             for n in range(size - size % LANES, size):
                 simd.move_column(bits, height, read + n * width, step, rows, table + n * point_bytes, width)
             for k in range(0, tiled, LANES):
-                names, tile = points + k * index_width, write + k * width
-                simd.gather_tile(bits, index_bits, height, table, names, tile, out_step, rows)
+                tile_indices, tile = points + k * index_width, write + k * width
+                simd.gather_tile(bits, index_bits, height, table, tile_indices, tile, out_step, rows)
             for k in range(tiled, count):
                 column = read + simd.index(index_bits, points, k) * width
                 simd.move_column(bits, height, column, step, rows, write + k * width, out_step)
@@ -62,13 +62,13 @@ def scatter_tiles(kind: torch.dtype, index_width: int, height: int) -> Any:
             b, c = item // groups, item % groups * height
             points, rows = indices + b * count * index_width, min(height, channels - c)
             if (item == first or c == 0) and simd.any_outside(index_bits, points, count, size):
-                threads.give_up(task)
+                threads.abort(task)
                 return
             read, write = source + b * batch_step + c * step, out + (b * channels + c) * out_step
             simd.clear(table, size * point_bytes)
             for k in range(0, tiled, LANES):
-                names, tile = points + k * index_width, read + k * width
-                simd.add_tile(dtype, index_bits, height, tile, step, rows, names, table)
+                tile_indices, tile = points + k * index_width, read + k * width
+                simd.add_tile(dtype, index_bits, height, tile, step, rows, tile_indices, table)
             for k in range(tiled, count):
                 sums = table + simd.index(index_bits, points, k) * point_bytes
                 simd.add_column(dtype, height, read + k * width, step, rows, sums)
@@ -98,15 +98,15 @@ def gather_rows(width: int, index_width: int) -> Any:
             begin, end = max(0, first - start), min(count, stop - start)
             tiled = end - (end - begin) % LANES
             for k in range(begin, tiled, LANES):
-                names = points + k * index_width
-                if simd.tile_outside(index_bits, names, size):
-                    threads.give_up(task)
+                tile_indices = points + k * index_width
+                if simd.tile_outside(index_bits, tile_indices, size):
+                    threads.abort(task)
                     return
-                simd.gather_row(bits, index_bits, read, gap, names, write + k * width)
+                simd.gather_row(bits, index_bits, read, gap, tile_indices, write + k * width)
             for k in range(tiled, end):
                 point = simd.index(index_bits, points, k)
                 if not 0 <= point < size:
-                    threads.give_up(task)
+                    threads.abort(task)
                     return
                 simd.move_column(bits, 1, read + point * gap, 0, 1, write + k * width, 0)
 
@@ -128,15 +128,15 @@ def scatter_rows(kind: torch.dtype, index_width: int) -> Any:
             simd.clear(write, size * sum_width)
             tiled = count - count % LANES
             for k in range(0, tiled, LANES):
-                names = points + k * index_width
-                if simd.tile_outside(index_bits, names, size):
-                    threads.give_up(task)
+                tile_indices = points + k * index_width
+                if simd.tile_outside(index_bits, tile_indices, size):
+                    threads.abort(task)
                     return
-                simd.add_row(dtype, index_bits, read + k * gap, gap, names, write)
+                simd.add_row(dtype, index_bits, read + k * gap, gap, tile_indices, write)
             for k in range(tiled, count):
                 point = simd.index(index_bits, points, k)
                 if not 0 <= point < size:
-                    threads.give_up(task)
+                    threads.abort(task)
                     return
                 simd.add_column(dtype, 1, read + k * gap, 0, 1, write + point * sum_width)
 
@@ -152,7 +152,7 @@ def scatter_sparse(kind: torch.dtype, index_width: int) -> Any:
     dtype, sum_width, index_bits = dtype_name(kind), max(4, kind.itemsize), 8 * index_width
 
     def kernel(task: Any) -> None:
-        first, stop, spare, arguments = threads.claim(task)
+        first, stop, dummy, arguments = threads.claim(task)
         source, indices, out, batch_step, step, gap, channels, size, count = arguments
         for row in range(first // size, (stop + size - 1) // size):
             b, c = row // channels, row % channels
@@ -160,14 +160,14 @@ def scatter_sparse(kind: torch.dtype, index_width: int) -> Any:
             read, write = source + b * batch_step + c * step, out + start * sum_width
             begin, end = max(0, first - start), min(size, stop - start)
             if simd.any_outside(index_bits, points, count, size):
-                threads.give_up(task)
+                threads.abort(task)
                 return
             simd.clear(write + begin * sum_width, (end - begin) * sum_width)
-            simd.clear(spare, sum_width)
+            simd.clear(dummy, sum_width)
             for k in range(count):
                 point = simd.index(index_bits, points, k)
-                # Another thread's points go to a spare sum, which is quicker than a branch that cannot be predicted.
-                target = write + point * sum_width if begin <= point < end else spare
+                # Another thread's points go to a dummy sum, which is quicker than a branch that cannot be predicted.
+                target = write + point * sum_width if begin <= point < end else dummy
                 simd.add_column(dtype, 1, read + k * gap, 0, 1, target)
 
     return threads.compile_kernel(kernel, f"scatter_sparse_{dtype}_{index_bits}")

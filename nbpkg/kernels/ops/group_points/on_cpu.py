@@ -1,4 +1,4 @@
-"""The `cpu` back end: numba kernels on torch's own threads.
+"""The `cpu` backend: numba kernels on torch's own threads.
 
 Each sum is made by one thread, in the order of the indices, so results do not depend on the thread count.
 """
@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from nbpkg.errors import Error, Unsupported
-from nbpkg.kernels.ops.contract import check_range
+from nbpkg.kernels.ops.common import check_range
 from nbpkg.kernels.ops.group_points import loops, simd, threads
 from nbpkg.kernels.pages import empty_on_huge_pages
 
 _GRAIN = 2**13  # elements that are worth a thread
-_READS_WORTH_A_COPY = 6  # of each point, before strided features are made dense
-_SPARSE = 24  # points to an index, past which threads gain by sharing the rows that do not divide among them
+_READS_WORTH_A_COPY = 6  # reads per point, above which strided features are made contiguous
+_SPARSE = 24  # points per index, above which threads split the rows that do not divide among them
 
 
 class _Tile(NamedTuple):
     """What a tile of this many channels costs, as timed with AVX2, where an element of a row loop costs 1."""
 
     height: int
-    an_index: float
-    a_byte: float  # of one channel, to put in the table or take out
+    per_index: float
+    per_byte: float  # of one channel, to put in the table or take out
     largest_table: float  # in bytes: past this it leaves the cache that made this height worthwhile
 
 
@@ -39,22 +39,27 @@ def _height(batch: int, channels: int, size: int, count: int, width: int, worker
     for tile in _TILES:
         point_bytes = tile.height * width
         if point_bytes >= simd.PIECE_BYTES and size * point_bytes <= tile.largest_table:
-            turns = math.ceil(batch * math.ceil(channels / tile.height) / workers)
-            costs[tile.height] = turns * (tile.an_index * count + tile.a_byte * size * width)
+            rounds = math.ceil(batch * math.ceil(channels / tile.height) / workers)
+            costs[tile.height] = rounds * (tile.per_index * count + tile.per_byte * size * width)
     return min(costs, key=costs.__getitem__)
 
 
 @lru_cache(maxsize=256)
 def _job(
-    is_forward: bool, dtype: torch.dtype, index_width: int, sizes: tuple[int, ...], is_dense: bool, team: int
+    is_forward: bool,
+    dtype: torch.dtype,
+    index_width: int,
+    sizes: tuple[int, ...],
+    is_dense: bool,
+    max_threads: int,
 ) -> threads.Job:
-    """Returns the loop that suits these sizes, and how to share it out."""
+    """Returns the loop that suits these sizes, and how to split it among threads."""
     batch, channels, size, count = sizes
     if size >= 2**31:
-        raise Unsupported("The cpu back end needs N below 2³¹.")
+        raise Unsupported("The cpu backend needs N below 2³¹.")
     width = dtype.itemsize if is_forward else max(4, dtype.itemsize)
     elements = batch * channels * (count if is_forward else count + size)
-    workers = max(1, min(team, elements // _GRAIN))
+    workers = max(1, min(max_threads, elements // _GRAIN))
     height = _height(batch, channels, size, count, width, workers) if is_dense else 1
     if height == 1 and is_forward:
         return threads.Job(loops.gather_rows(width, index_width), elements, workers)
@@ -76,20 +81,20 @@ def _launch(values: Tensor, indices: Tensor, out: Tensor, size: int, is_forward:
     (batch, channels, _), width = values.shape, values.element_size()
     batch_step, step, gap = values.stride()
     sizes = (batch, channels, size, points.numel() // batch)
-    job = _job(is_forward, values.dtype, points.element_size(), sizes, gap == 1, threads.team())
+    job = _job(is_forward, values.dtype, points.element_size(), sizes, gap == 1, threads.max_threads())
     addresses = (values.data_ptr(), points.data_ptr(), out.data_ptr())
     if not job.run((*addresses, batch_step * width, step * width, gap * width, *sizes[1:])):
         check_range(indices, size)
         raise Error("The indices changed while group_points was reading them.")
 
 
-def _refuse_cards(tensor: Tensor) -> None:
+def _require_cpu(tensor: Tensor) -> None:
     if not tensor.is_cpu:
-        raise Unsupported(f"The cpu back end cannot run on {tensor.device}.")
+        raise Unsupported(f"The cpu backend cannot run on {tensor.device}.")
 
 
 def forward(features: Tensor, indices: Tensor) -> Tensor:
-    _refuse_cards(features)
+    _require_cpu(features)
     (batch, channels, size), (_, npoints, nsample) = features.shape, indices.shape
     out = empty_on_huge_pages((batch, channels, npoints, nsample), features.dtype)
     if not out.numel():
@@ -102,9 +107,9 @@ def forward(features: Tensor, indices: Tensor) -> Tensor:
 
 
 def backward(gradient: Tensor, indices: Tensor, size: int) -> Tensor:
-    _refuse_cards(gradient)
-    must_widen = gradient.dtype == torch.float16 and not simd.converts_float16()
-    addends = (gradient.float() if must_widen else gradient).flatten(2)
+    _require_cpu(gradient)
+    must_upcast = gradient.dtype == torch.float16 and not simd.converts_float16()
+    addends = (gradient.float() if must_upcast else gradient).flatten(2)
     wide = torch.float64 if gradient.dtype == torch.float64 else torch.float32
     out = empty_on_huge_pages((*gradient.shape[:2], size), wide)
     _launch(addends, indices, out, size, is_forward=False)

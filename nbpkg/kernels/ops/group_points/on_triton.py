@@ -1,4 +1,4 @@
-"""The `triton` back end, for CUDA and for Ascend.
+"""The `triton` backend, for CUDA and for Ascend.
 
 Both kernels see channels as the innermost dimension and move whole rows of them: on Ascend, an index for each
 element would compile to a scalar loop.
@@ -64,7 +64,7 @@ def tile_shape(channels: int) -> tuple[int, int]:
 def _launch(table: Tensor, indices: Tensor, rows: Tensor, add: bool) -> None:
     if table.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise Unsupported(
-            "Triton needs a card, or its interpreter: set TRITON_INTERPRET=1 before it is imported."
+            "Triton needs a GPU or an NPU, or its interpreter: set TRITON_INTERPRET=1 before it is imported."
         )
     if rows.numel():
         _, size, channels = table.shape
@@ -77,7 +77,7 @@ def _launch(table: Tensor, indices: Tensor, rows: Tensor, add: bool) -> None:
 
 
 def forward(features: Tensor, indices: Tensor) -> Tensor:
-    bits = _BITS[features.element_size()]  # moving data needs no arithmetic, whatever the card supports
+    bits = _BITS[features.element_size()]  # moving data needs no arithmetic, whatever the device supports
     rows = features.new_empty(*indices.shape, features.shape[1])
     _launch(features.transpose(1, 2).contiguous().view(bits), indices, rows.view(bits), add=False)
     return rows.permute(0, 3, 1, 2).contiguous()

@@ -1,28 +1,20 @@
-"""The operator: its checks, its choice of back end, and its place in autograd and torch.compile."""
+"""`nbpkg.group_points`: input checks, and registration with autograd and torch.compile."""
 
-from functools import cache
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbpkg.errors import Error, Unsupported, suggest
-from nbpkg.kernels.kernel import default_backend
-from nbpkg.kernels.ops.contract import check_range
+from nbpkg.errors import Error
+from nbpkg.kernels.ops.common import check_backend, check_tensors, run_backend
+from nbpkg.kernels.ops.group_points.backends import BACKENDS
 from nbpkg.runtime import private
-from nbpkg.runtime.devices import FLOAT_TYPES
-from nbpkg.runtime.dtypes import dtype_name
 
-# Each module has `forward(features, indices)` and `backward(gradient, indices, N)`.
-BACKENDS = {"torch": "portable", "cpu": "on_cpu", "triton": "on_triton", "mx_driving": "on_ascend"}
-EMPTY_GRADIENT = "Error! Input Tensor can not be a empty Tensor.\n"  # mx_driving's words, which tests compare
+EMPTY_GRADIENT = "Error! Input Tensor can not be a empty Tensor.\n"  # mx_driving's tests compare this text
 _FEATURES = ("B", "C", "N")
 _INDICES = ("B", "npoints", "nsample")
 _GRADIENT = ("B", "C", "npoints", "nsample")
 _TINY = 2**13  # elements: up to here torch is done before our CPU kernel has been set up
-_FLOATS, _INTEGERS = set(FLOAT_TYPES.values()), (torch.int32, torch.int64)
 
 
 def group_points(features: Tensor, indices: Tensor, *, backend: str | None = None) -> Tensor:
@@ -31,7 +23,8 @@ def group_points(features: Tensor, indices: Tensor, *, backend: str | None = Non
     Args:
         features: (B, C, N), of any floating type, in any layout. Half types sum their gradient in float32.
         indices: (B, npoints, nsample), int32 or int64, each in [0, N).
-        backend: "torch", "cpu", "triton" or "mx_driving". By default, the one made for the tensors' device.
+        backend: "torch", "cpu", "triton" or "mx_driving". By default, the one for the tensors' device.
+            "cpu" needs numba: `pip install "nbpkg[cpu]"`.
 
     Returns:
         A contiguous tensor of shape (B, C, npoints, nsample).
@@ -42,15 +35,14 @@ def group_points(features: Tensor, indices: Tensor, *, backend: str | None = Non
         tensor([[[[30., 10.],
                   [20., 20.]]]])
     """
-    if backend is not None and backend not in BACKENDS:
-        raise Error(f"group_points has no back end {backend!r}. {suggest(backend, BACKENDS)}")
+    check_backend("group_points", BACKENDS, backend)
     _check("features", features, _FEATURES, indices)
-    if torch.compiler.is_compiling() or _is_watched(features):
+    if torch.compiler.is_compiling() or _needs_dispatcher(features):
         return _forward_op(features, indices, backend)
     return _forward(features, indices, backend)  # the dispatcher would take longer than a small case does
 
 
-def _is_watched(tensor: Tensor) -> bool:
+def _needs_dispatcher(tensor: Tensor) -> bool:
     """Returns whether autograd, a subclass or a tracer needs the call to go through the dispatcher."""
     return (
         (tensor.requires_grad and torch.is_grad_enabled())
@@ -61,51 +53,25 @@ def _is_watched(tensor: Tensor) -> bool:
 
 
 def _check(name: str, values: Tensor, dimensions: tuple[str, ...], indices: Tensor) -> None:
+    check_tensors(indices, {name: values})
     for label, tensor, shape in ((name, values, dimensions), ("indices", indices, _INDICES)):
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-            raise Error(f"{label} must be a dense tensor, not a {type(tensor).__name__}.")
         if tensor.ndim != len(shape):
             raise Error(f"{label} must have the shape ({', '.join(shape)}), not {tuple(tensor.shape)}.")
-    if values.dtype not in _FLOATS:
-        raise Error(
-            f"The dtype of {name} must be one of {', '.join(FLOAT_TYPES)}, not {dtype_name(values.dtype)}."
-        )
-    if indices.dtype not in _INTEGERS:
-        raise Error(f"The dtype of indices must be int32 or int64, not {dtype_name(indices.dtype)}.")
-    if values.device != indices.device:
-        raise Error(
-            f"{name} and indices must share a device, and are on {values.device} and {indices.device}."
-        )
     if values.shape[0] != indices.shape[0]:
         raise Error(
             f"{name} and indices must share a batch size, and have {values.shape[0]} and {indices.shape[0]}."
         )
 
 
-@cache
-def _module(backend: str) -> ModuleType:
-    return import_module(f"{__package__}.{BACKENDS[backend]}")
-
-
-def _launch(direction: str, backend: str | None, values: Tensor, indices: Tensor, size: int) -> Tensor:
-    def run(name: str) -> Tensor:
-        if name != "cpu":  # which checks the indices as it reads them, to save a pass
-            check_range(indices, size)
-        if direction == "forward":
-            return _module(name).forward(values, indices)
-        return _module(name).backward(values, indices, size)
-
-    tiny = values.is_cpu and max(values.shape[1] * indices.numel(), values.shape[:2].numel() * size) <= _TINY
-    try:
-        return run(backend or ("torch" if tiny else default_backend(BACKENDS, values.device)))
-    except Unsupported:
-        if backend:
-            raise
-        return run("torch")
+def _launch(backend: str | None, values: Tensor, indices: Tensor, size: int, is_forward: bool) -> Tensor:
+    if backend is None and values.is_cpu:
+        elements = max(values.shape[1] * indices.numel(), values.shape[:2].numel() * size)
+        backend = "torch" if elements <= _TINY else None
+    return run_backend(BACKENDS, backend, values, indices, size, is_forward)
 
 
 def _forward(features: Tensor, indices: Tensor, backend: str | None = None) -> Tensor:
-    return _launch("forward", backend, features, indices, features.shape[2])
+    return _launch(backend, features, indices, features.shape[2], is_forward=True)
 
 
 def _backward(gradient: Tensor, indices: Tensor, size: int, backend: str | None = None) -> Tensor:
@@ -116,7 +82,7 @@ def _backward(gradient: Tensor, indices: Tensor, size: int, backend: str | None 
         raise Error(
             f"A gradient of shape {tuple(gradient.shape)} does not fit indices of {tuple(indices.shape)}."
         )
-    return _launch("backward", backend, gradient, indices, size)
+    return _launch(backend, gradient, indices, size, is_forward=False)
 
 
 @torch.library.custom_op("nbpkg::group_points", mutates_args=())
@@ -130,29 +96,29 @@ _forward_op.register_fake(lambda values, indices, *_: values.new_empty(*values.s
 _backward_op.register_fake(lambda values, indices, size, *_: values.new_empty(*values.shape[:2], size))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
     ctx.size, ctx.backend = inputs[0].shape[2], inputs[-1]
 
 
-def _through_forward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+def _forward_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
     (indices,) = ctx.saved_tensors
     return _gradient(gradient, indices, ctx.size, ctx.backend), None, None
 
 
-def _through_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+def _backward_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
     """Differentiates the backward operator with the forward one, since each is the other's transpose."""
     return _forward_op(gradient, *ctx.saved_tensors, ctx.backend), None, None, None
 
 
 def _gradient(gradient: Tensor, indices: Tensor, size: int, backend: str | None = None) -> Tensor:
-    if torch.compiler.is_compiling() or _is_watched(gradient):
+    if torch.compiler.is_compiling() or _needs_dispatcher(gradient):
         return _backward_op(gradient, indices, size, backend)
     return _backward(gradient, indices, size, backend)
 
 
-_forward_op.register_autograd(_through_forward, setup_context=_remember)
-_backward_op.register_autograd(_through_backward, setup_context=_remember)
+_forward_op.register_autograd(_forward_gradient, setup_context=_save_context)
+_backward_op.register_autograd(_backward_gradient, setup_context=_save_context)
 
 
 class AdsGroupPoints(torch.autograd.Function):
@@ -160,7 +126,7 @@ class AdsGroupPoints(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, indices: Tensor) -> Tensor:
-        """Returns `group_points(features, indices)`, and keeps what backward needs."""
+        """Returns `group_points(features, indices)`, and saves what backward needs."""
         output = group_points(features, indices)
         ctx.for_backwards = (indices, features.shape[2])
         return output

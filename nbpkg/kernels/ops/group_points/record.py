@@ -1,4 +1,4 @@
-"""How `sweep` checks group_points."""
+"""The `Kernel` of group_points: its inputs, reference and acceptance grid."""
 
 from functools import partial
 
@@ -7,7 +7,8 @@ from torch import Tensor
 
 from nbpkg.kernels.checking.drawing import PATTERNS, draw, draw_indices
 from nbpkg.kernels.kernel import Kernel
-from nbpkg.kernels.ops.group_points.operator import BACKENDS, group_points
+from nbpkg.kernels.ops.group_points.backends import BACKENDS
+from nbpkg.kernels.ops.group_points.operator import group_points
 
 _CHUNK = 2**18  # float64 elements converted at a time, so that they stay in cache
 
@@ -88,3 +89,4 @@ KERNEL = Kernel(
     ],
     backward_sums=backward_sums,
 )
+KERNEL.backends["cpu"].requires = "numba"  # type: ignore[attr-defined]

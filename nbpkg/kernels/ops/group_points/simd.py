@@ -67,11 +67,11 @@ def _store(builder: Any, value: Any, address: Any) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
-def _pick(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes)))
 
 
-def _widened(builder: Any, dtype: str, vector: Any) -> Any:
+def _upcast(builder: Any, dtype: str, vector: Any) -> Any:
     """Converts half types, which are loaded as integers, to float32."""
     lanes = vector.type.count
     if _BYTES[dtype] > 2:
@@ -86,7 +86,7 @@ def _add_to(builder: Any, vector: Any, address: Any) -> None:
     _store(builder, builder.fadd(_load(builder, vector.type, address), vector), address)
 
 
-def _collected(builder: Any, element: Any, addresses: list[Any]) -> Any:
+def _load_each(builder: Any, element: Any, addresses: list[Any]) -> Any:
     """Returns a vector with an element from each address."""
     vector = ir.VectorType(element, len(addresses))(None)
     for lane, address in enumerate(addresses):
@@ -94,20 +94,20 @@ def _collected(builder: Any, element: Any, addresses: list[Any]) -> Any:
     return vector
 
 
-def _pieces(builder: Any, element: Any, lanes: int, width: int, address: Any, count: int) -> list[Any]:
+def _load_pieces(builder: Any, element: Any, lanes: int, width: int, address: Any, count: int) -> list[Any]:
     """Loads `count` elements of `width` bytes, as vectors of `lanes` each."""
     starts = [builder.add(address, _I64(n * width)) for n in range(0, count, lanes)]
     return [_load(builder, ir.VectorType(element, lanes), start) for start in starts]
 
 
-def _joined(builder: Any, pieces: Sequence[Any]) -> Any:
+def _concat(builder: Any, pieces: Sequence[Any]) -> Any:
     while len(pieces) > 1:
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
-        pieces = [_pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+        pieces = [_shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
     return pieces[0]
 
 
-def _two_squares_transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+def _transpose_two_squares(builder: Any, vectors: list[Any]) -> list[Any]:
     """Transposes two square matrices that lie side by side, with a perfect shuffle for each bit of their size."""
     side = len(vectors)
     half = side // 2
@@ -117,43 +117,45 @@ def _two_squares_transposed(builder: Any, vectors: list[Any]) -> list[Any]:
     ]
     for _ in range(half.bit_length()):
         pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [_pick(builder, a, b, lanes) for a, b in pairs for lanes in zips]
+        vectors = [_shuffle(builder, a, b, lanes) for a, b in pairs for lanes in zips]
     return vectors
 
 
-def _transposed(builder: Any, lines: list[list[Any]], dtype: str | None = None) -> list[Any]:
+def _transpose(builder: Any, lines: list[list[Any]], dtype: str | None = None) -> list[Any]:
     """Returns the columns of a matrix whose rows are lists of pieces. With `dtype`, half types become float32."""
     side = lines[0][0].type.count
     squares = [(top, piece) for piece in range(len(lines[0])) for top in range(0, len(lines), side)]
     columns: list[list[Any]] = [[] for _ in range(side * len(lines[0]))]
     for pair in zip(squares[::2], squares[1::2], strict=True):
-        vectors = [_joined(builder, [lines[top + n][piece] for top, piece in pair]) for n in range(side)]
+        vectors = [_concat(builder, [lines[top + n][piece] for top, piece in pair]) for n in range(side)]
         if dtype:
-            vectors = [_widened(builder, dtype, vector) for vector in vectors]
-        for n, vector in enumerate(_two_squares_transposed(builder, vectors)):
+            vectors = [_upcast(builder, dtype, vector) for vector in vectors]
+        for n, vector in enumerate(_transpose_two_squares(builder, vectors)):
             for start, (_, piece) in zip((0, side), pair, strict=True):
-                columns[piece * side + n].append(_pick(builder, vector, vector, range(start, start + side)))
-    return [_joined(builder, column) for column in columns]
+                columns[piece * side + n].append(
+                    _shuffle(builder, vector, vector, range(start, start + side))
+                )
+    return [_concat(builder, column) for column in columns]
 
 
-def _moved(builder: Any, bits: int, sources: Sequence[Any], targets: Sequence[Any]) -> None:
+def _copy_transposed(builder: Any, bits: int, sources: Sequence[Any], targets: Sequence[Any]) -> None:
     """Copies a matrix with a row at each source to its transpose, with a row at each target.
 
-    The first targets are written last, so that a real row overwrites those that stand for it.
+    The first targets are written last, so that a real row overwrites its duplicates.
     """
     side, width = 8 * PIECE_BYTES // bits, bits // 8
     step = side if len(sources) > side else 2 * side
     for first in reversed(range(0, len(targets), step)):  # a few rows at a time, which stay in registers
         starts = [builder.add(source, _I64(first * width)) for source in sources]
-        lines = [_pieces(builder, _MOVED[bits], side, width, start, step) for start in starts]
-        for vector, target in reversed(list(zip(_transposed(builder, lines), targets[first:], strict=False))):
+        lines = [_load_pieces(builder, _MOVED[bits], side, width, start, step) for start in starts]
+        for vector, target in reversed(list(zip(_transpose(builder, lines), targets[first:], strict=False))):
             _store(builder, vector, target)
 
 
 def _row_addresses(builder: Any, height: int, address: Any, step: Any, rows: Any) -> list[Any]:
     """Returns the address of each row of a tile.
 
-    Rows past the last real one stand for it, so that a short tile needs no code of its own.
+    Rows past the last real one repeat it, so that a short tile needs no code of its own.
     """
     last = builder.sub(rows, _I64(1))
     numbers = [builder.select(builder.icmp_signed("<", _I64(n), rows), _I64(n), last) for n in range(height)]
@@ -168,13 +170,15 @@ def _index(builder: Any, index_bits: int, indices: Any, position: Any) -> Any:
 index = _operation(_index)
 
 
-def _named(builder: Any, index_bits: int, indices: Any, positions: range, table: Any, gap: Any) -> list[Any]:
+def _indexed_points(
+    builder: Any, index_bits: int, indices: Any, positions: range, table: Any, gap: Any
+) -> list[Any]:
     """Returns the addresses of the points of a table that the indices at these positions name."""
     points = [_index(builder, index_bits, indices, _I64(n)) for n in positions]
     return [builder.add(table, builder.mul(point, gap)) for point in points]
 
 
-def _consecutive(builder: Any, table: Any, point_bytes: int) -> list[Any]:
+def _next_points(builder: Any, table: Any, point_bytes: int) -> list[Any]:
     return [builder.add(table, _I64(n * point_bytes)) for n in range(LANES)]
 
 
@@ -197,7 +201,7 @@ def tile_outside(builder: Any, index_bits: int, indices: Any, size: Any) -> Any:
     kind = ir.VectorType(ir.IntType(index_bits), LANES)
     limit = builder.insert_element(kind(None), builder.trunc(size, kind.element), _I32(0))
     outside = builder.icmp_unsigned(
-        ">=", _load(builder, kind, indices), _pick(builder, limit, limit, [0] * LANES)
+        ">=", _load(builder, kind, indices), _shuffle(builder, limit, limit, [0] * LANES)
     )
     return builder.zext(builder.bitcast(outside, ir.IntType(LANES)), _I64)
 
@@ -221,8 +225,8 @@ def move_column(
 
 @_operation
 def add_column(builder: Any, dtype: str, height: int, source: Any, step: Any, rows: Any, sums: Any) -> None:
-    column = _collected(builder, _STORED[dtype], _row_addresses(builder, height, source, step, rows))
-    _add_to(builder, _widened(builder, dtype, column), sums)
+    column = _load_each(builder, _STORED[dtype], _row_addresses(builder, height, source, step, rows))
+    _add_to(builder, _upcast(builder, dtype, column), sums)
 
 
 @_operation
@@ -244,11 +248,11 @@ def add_tile(
     addresses = _row_addresses(builder, height, source, step, rows)
     for first in range(0, LANES, 2 * side):
         starts = [builder.add(address, _I64(first * width)) for address in addresses]
-        lines = [_pieces(builder, _STORED[dtype], side, width, start, 2 * side) for start in starts]
-        targets = _named(
+        lines = [_load_pieces(builder, _STORED[dtype], side, width, start, 2 * side) for start in starts]
+        targets = _indexed_points(
             builder, index_bits, indices, range(first, first + 2 * side), sums, _I64(height * sum_width)
         )
-        for column, target in zip(_transposed(builder, lines, dtype), targets, strict=True):
+        for column, target in zip(_transpose(builder, lines, dtype), targets, strict=True):
             _add_to(builder, column, target)
 
 
@@ -258,7 +262,7 @@ def rows_to_table(
 ) -> None:
     """Writes the columns of a tile one after another."""
     sources = _row_addresses(builder, height, source, step, rows)
-    _moved(builder, bits, sources, _consecutive(builder, table, height * bits // 8))
+    _copy_transposed(builder, bits, sources, _next_points(builder, table, height * bits // 8))
 
 
 @_operation
@@ -267,7 +271,7 @@ def table_to_rows(
 ) -> None:
     """Reads columns that lie one after another, and writes them as a tile."""
     targets = _row_addresses(builder, height, target, step, rows)
-    _moved(builder, bits, _consecutive(builder, table, height * bits // 8), targets)
+    _copy_transposed(builder, bits, _next_points(builder, table, height * bits // 8), targets)
 
 
 @_operation
@@ -283,8 +287,8 @@ def gather_tile(
     rows: Any,
 ) -> None:
     """Writes a tile whose columns are the points of `table` that the indices name."""
-    sources = _named(builder, index_bits, indices, range(LANES), table, _I64(height * bits // 8))
-    _moved(builder, bits, sources, _row_addresses(builder, height, target, step, rows))
+    sources = _indexed_points(builder, index_bits, indices, range(LANES), table, _I64(height * bits // 8))
+    _copy_transposed(builder, bits, sources, _row_addresses(builder, height, target, step, rows))
 
 
 @_operation
@@ -292,8 +296,8 @@ def gather_row(
     builder: Any, bits: int, index_bits: int, source: Any, gap: Any, indices: Any, target: Any
 ) -> None:
     """Writes the LANES elements of `source` that the indices name."""
-    addresses = _named(builder, index_bits, indices, range(LANES), source, gap)
-    _store(builder, _collected(builder, _MOVED[bits], addresses), target)
+    addresses = _indexed_points(builder, index_bits, indices, range(LANES), source, gap)
+    _store(builder, _load_each(builder, _MOVED[bits], addresses), target)
 
 
 @_operation
@@ -302,8 +306,8 @@ def add_row(
 ) -> None:
     """Adds each of LANES elements to the element of `sums` that its index names."""
     addresses = [builder.add(source, builder.mul(gap, _I64(n))) for n in range(LANES)]
-    row = _widened(builder, dtype, _collected(builder, _STORED[dtype], addresses))
+    row = _upcast(builder, dtype, _load_each(builder, _STORED[dtype], addresses))
     sum_width = _I64(max(4, _BYTES[dtype]))
     for lane in range(LANES):
-        (target,) = _named(builder, index_bits, indices, range(lane, lane + 1), sums, sum_width)
+        (target,) = _indexed_points(builder, index_bits, indices, range(lane, lane + 1), sums, sum_width)
         _add_to(builder, builder.extract_element(row, _I32(lane)), target)
