@@ -5,6 +5,7 @@ from nbpkg.kernels.journal import is_journal
 from nbpkg.kernels.result import Sweep
 from nbpkg.kernels.timing_result import Timing
 from nbpkg.model_check.precision.result import Precision
+from nbpkg.model_check.sweep.result import ModelSweep
 from nbpkg.optimizer.result import Audit
 from nbpkg.planning.result import Plan
 from nbpkg.profiling.kernel_details import load_operators
@@ -41,4 +42,6 @@ def load(path: PathLike) -> AnyResult:
     saved = store.read(path)
     if saved.kind not in KINDS:
         raise Error(f"{path} was saved by a newer nbpkg: it holds a {saved.kind}. Upgrade nbpkg.")
+    if saved.kind == "sweep" and "model" in saved.meta:
+        return ModelSweep._open(path, saved)
     return KINDS[saved.kind]._open(path, saved)

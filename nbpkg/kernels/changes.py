@@ -1,4 +1,4 @@
-"""What became of each case between two sweeps."""
+"""Compare two sweeps: whether their settings match, and how each case changed."""
 
 import warnings
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import pandas as pd
 
 from nbpkg.errors import Error
 
-_STANDING = {
+_OUTCOMES = {
     "pass": "right",
     "fail": "wrong",
     "error": "wrong",
@@ -28,8 +28,8 @@ _CHANGES = {
 }
 
 
-def same_question(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
-    """Returns whether two results had the same inputs and standard, and warns if not. Refuses two kernels."""
+def same_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+    """Returns whether two results had the same inputs and pass rule, and warns if not. Raises for two kernels."""
     if before["kernel"] != after["kernel"]:
         raise Error(f"These are results of different kernels: {before['kernel']!r} and {after['kernel']!r}.")
     differences = [
@@ -37,22 +37,20 @@ def same_question(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
         for name in ("seed", "accumulate", "deterministic")
         if before.get(name) != after.get(name)
     ]
-    # A digest of code can be held against another only under the same Python.
+    # Digests of code are comparable only under the same Python. A timing has none.
     same_python = before["versions"].get("python") == after["versions"].get("python")
-    if same_python and "record" in before and "record" in after and before["record"] != after["record"]:
+    if same_python and before.get("record") and after.get("record") and before["record"] != after["record"]:
         differences.append("the Kernel's inputs, reference or other fields")
     if differences:
-        warnings.warn(
-            f"These results differ in {', and in '.join(differences)}, so they do not answer the same question.",
-            stacklevel=3,
-        )
+        text = f"These results differ in {', and in '.join(differences)}, so they are not comparable."
+        warnings.warn(text, stacklevel=3)
     return not differences
 
 
 def change(before: Any, after: Any, comparable: bool) -> str:
-    """Returns what became of a case, from its two statuses. One is missing where a sweep lacks the case."""
+    """Returns how a case changed, from its two statuses. One is missing if a sweep lacks the case."""
     if pd.isna(before) or pd.isna(after):
         return "unpaired"
-    if not comparable and _STANDING[before] != _STANDING[after]:
+    if not comparable and _OUTCOMES[before] != _OUTCOMES[after]:
         return "not comparable"
-    return _CHANGES[_STANDING[before], _STANDING[after]]
+    return _CHANGES[_OUTCOMES[before], _OUTCOMES[after]]

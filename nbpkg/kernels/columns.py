@@ -1,9 +1,12 @@
-"""What a sweep's table holds beside its axes."""
+"""The columns, statuses, codes and `meta` of a sweep."""
 
 from typing import Literal, get_args
 
+from nbpkg.results.provenance import Provenance
+
 Status = Literal["pass", "fail", "error", "unsupported", "inconclusive"]
 STATUSES: tuple[Status, ...] = get_args(Status)
+FAILED = ("fail", "error")
 UNJUDGED = ("unsupported", "inconclusive")  # neither right nor wrong
 COLUMNS = {
     "status": "str",
@@ -12,29 +15,44 @@ COLUMNS = {
     "deterministic": "boolean",
     "message": "str",
 }
+MEASURES = ("error", "allowed", "ratio")  # more columns, which are renamed if an axis has their name
 CODES = "(codes)"  # the key of a row's codes among its cells, which no axis can have
-# What the sweep of a model has in place of a kernel's axes, and those of them that tell its rows apart.
-CALL_COLUMNS = ["operator", "module", "shapes", "dtype", "direction", "calls", "npu", "arguments"]
-CALL_AXES = ["operator", "shapes", "dtype", "direction", "arguments"]
-MEASURES = ("error", "allowed", "ratio")
+CALL_AXES = ["operator", "shapes", "dtype", "direction", "arguments"]  # FORWARD: use model_check.sweep.result
 
 
 class Code:
-    """What else is known of a case than its status. Its message says the same in words."""
+    """What is known of a case besides its status. Its message says the same in words."""
 
-    EMPTY = "empty"  # the result has no elements, so a pass says nothing of any value
-    REDUCED = "reduced_precision"  # TF32 or its like was allowed for
+    EMPTY = "empty"  # the result has no elements, so a pass checks no value
+    REDUCED = "reduced_precision"  # the tolerance allows for TF32 or HF32
     PERTURBED_INPUTS = "perturbed_inputs"  # the tolerance comes from the reference in float64
     REFERENCE_FAILED = "reference_failed"
     LARGE_ERROR = "large_error"  # it is inconclusive, and the result is more than a few percent off
     # Only for a model's call:
     NOT_JUDGED = "not_judged"
-    RANDOM = "random"  # not judged, since it draws random numbers
-    COLLECTIVE = "collective"  # not judged, since it is one
+    RANDOM = "random"  # not judged, since it uses the RNG
+    COLLECTIVE = "collective"  # not judged, since it is a collective
     DROPOUT_OFF = "dropout_off"
     HALF_SUMS = "half_sums"
-    RANDOM_VALUES = "random_values"  # they took the place of operands of zeros
-    ALL_RANDOM_VALUES = "all_random_values"  # of all floating operands
+    RANDOM_VALUES = "random_values"  # random values replaced operands that were all zeros
+    ALL_RANDOM_VALUES = "all_random_values"  # they replaced all floating-point operands
+
+
+class SweepMeta(Provenance):
+    """What a sweep checked, and how."""
+
+    kernel: str
+    implementation: str  # the name of the backend or of the function
+    backend: str | None  # None for a function
+    code: str  # a digest of the implementation, the reference and the input function
+    record: str | None  # a digest of the Kernel's other fields, if that is known
+    accumulate: str
+    rules: list[str]
+    deterministic: bool
+    axes: list[str]
+    cases: int  # as requested, whether or not they were reached
+    interrupted: bool
+    timeout: float | None  # None unless isolated
 
 
 def measure_columns(axes: list[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What the failing cases have in common."""
+"""Find the axis values that the failing cases of a sweep have in common."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from nbpkg.kernels.columns import UNJUDGED
+from nbpkg.results.tables import varied
 
 _TILES = (8, 16, 4, 32, 2, 64, 128, 256)  # when several fit, the likeliest comes first
 _MIN_GAIN = 0.1  # a further condition must rule out this share of the passes that remain
-_MAX_CHANCE = 0.01  # and, unless it rules out all of them, must be unlikely to fit by luck
+_MAX_CHANCE = 0.01  # and, unless it rules out all of them, must be unlikely to fit by chance
 _PRODUCT_PENALTY = 1.05  # a product of sizes must fit somewhat better than a single axis to be preferred
 
 
@@ -20,7 +21,7 @@ class _Condition(NamedTuple):
     holds: np.ndarray  # for each case that ran
 
 
-def common_ground(table: pd.DataFrame, axes: list[str]) -> str:
+def failure_pattern(table: pd.DataFrame, axes: list[str]) -> str:
     """Returns a sentence that is true of every failure, and of as few passes as three conditions allow."""
     ran = table[~table.status.isin(UNJUDGED)]
     failed = (ran.status != "pass").to_numpy()
@@ -41,8 +42,8 @@ def common_ground(table: pd.DataFrame, axes: list[str]) -> str:
         passes_left = (inside & holds & ~failed).sum()
         chance = ((inside & holds).sum() / inside.sum()) ** failed.sum()
         gains_little = passes_left > (1 - _MIN_GAIN) * passes
-        may_be_luck = chosen and passes_left and chance > _MAX_CHANCE
-        if gains_little or may_be_luck:
+        may_be_chance = chosen and passes_left and chance > _MAX_CHANCE
+        if gains_little or may_be_chance:
             break
         chosen.append(text)
         inside &= holds
@@ -55,9 +56,9 @@ def common_ground(table: pd.DataFrame, axes: list[str]) -> str:
 
 
 def _conditions(ran: pd.DataFrame, axes: list[str], failed: np.ndarray) -> Iterator[_Condition]:
-    varied = [axis for axis in axes if ran[axis].nunique() > 1]
-    sizes = [axis for axis in varied if pd.api.types.is_integer_dtype(ran[axis])]
-    for axis in varied:
+    axes = varied(ran, axes)
+    sizes = [axis for axis in axes if pd.api.types.is_integer_dtype(ran[axis])]
+    for axis in axes:
         column = ran[axis].to_numpy()
         failing = ran[axis][failed].unique()
         others = ran[axis][~ran[axis].isin(column[failed])].unique()

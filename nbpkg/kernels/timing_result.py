@@ -1,4 +1,4 @@
-"""What `nbpkg.time_kernel` returns."""
+"""`Timing`, the result of `nbpkg.time_kernel`."""
 
 import textwrap
 from collections import Counter
@@ -8,10 +8,12 @@ import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.kernels import changes
+from nbpkg.kernels.columns import FAILED
 from nbpkg.results import display, plots
 from nbpkg.results.base import Result
-from nbpkg.results.grid import at
-from nbpkg.results.origin import Provenance
+from nbpkg.results.grid import at, point_name
+from nbpkg.results.tables import typed_table, varied
+from nbpkg.results.provenance import Provenance
 from nbpkg.results.verdict import Finding, Level, Verdict, listed, status_of
 
 if TYPE_CHECKING:
@@ -23,24 +25,19 @@ COLUMNS = {
     "implementation": "str",
     "status": "str",
     "time_ms": "float64",  # the median
-    "spread_ms": "float64",  # between the quartiles
-    "relative": "float64",  # to the case's fastest; only for a pass, of an implementation that is nowhere wrong
+    "spread_ms": "float64",  # the interquartile range (IQR)
+    "relative": "float64",  # to the case's fastest; only for a pass, by an implementation that never fails
     "message": "str",
 }
 SAMPLE_COLUMNS = {"implementation": "str", "turn": "int64", "time_ms": "float64"}
-_LEAST_GAP = 0.05  # medians closer than this share are a tie, however small their spreads
+_LEAST_GAP = 0.05  # medians closer than this share are a tie, however small their IQRs
 _MAX_CASES = 24  # that a plot shows
 # What each status but a pass means for the verdict: a code, a level, what the implementation does, and advice.
 _FINDINGS: dict[str, tuple[str, Level, str, str]] = {
     "fail": ("wrong", "fail", "is wrong", "It is not ranked. Find the fault with `nbpkg.sweep`."),
     "error": ("error", "fail", "raises an error", "It is not ranked. Find the fault with `nbpkg.sweep`."),
     "inconclusive": ("not_judged", "inconclusive", "could not be checked", "Time it on other cases."),
-    "unsupported": (
-        "unsupported",
-        "warning",
-        "is unsupported",
-        "Leave those cases out to compare like with like.",
-    ),
+    "unsupported": ("unsupported", "warning", "is unsupported", "Leave those cases out of the grid."),
 }
 
 
@@ -53,7 +50,7 @@ class TimingMeta(Provenance):
     accumulate: str
     repeats: int
     warmup: int
-    cases: int  # as asked for, whether or not they were reached
+    cases: int  # as requested, whether or not they were reached
     interrupted: bool
 
 
@@ -62,9 +59,15 @@ class Timing(Result):
 
     _kind = "timing"
     _columns: ClassVar = {"table": COLUMNS, "samples": SAMPLE_COLUMNS}
+    _key_columns = ("implementation",)
     _compared = ("status", "time_ms", "spread_ms")
     _headline_is_measured = True
     meta: TimingMeta
+
+    @classmethod
+    def _from_rows(cls, rows: list[dict[str, Any]], samples: list[dict[str, Any]], meta: TimingMeta) -> "Timing":
+        table = typed_table(rows, COLUMNS, meta["axes"])
+        return cls({"table": table, "samples": typed_table(samples, SAMPLE_COLUMNS, meta["axes"])}, meta)
 
     @property
     def samples(self) -> pd.DataFrame:
@@ -74,7 +77,7 @@ class Timing(Result):
     def compare(self, other: Result) -> pd.DataFrame:
         """Returns this timing beside another of the same kernel, whose columns end in `_other`."""
         if isinstance(other, Timing):
-            changes.same_question(self.meta, other.meta)
+            changes.same_settings(self.meta, other.meta)
         return super().compare(other)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -92,7 +95,7 @@ class Timing(Result):
             wrong = self._wrong().get(name)
             label = f"{name} (wrong in {display.plural(wrong, 'case')})" if wrong else name
             style: dict[str, Any] = {"color": colour, "markerfacecolor": "white" if wrong else colour}
-            ax.plot([], [], "o", label=plots.plain(label), **style)
+            ax.plot([], [], "o", label=plots.literal(label), **style)
             for place, rows in enumerate(shown):
                 self._draw(ax, rows.iloc[number], place + 0.1 + 0.8 * (number + 0.5) / len(names), style)
         ax.set(xscale="log", ylim=(len(shown), 0), xmargin=0.12)
@@ -111,9 +114,8 @@ class Timing(Result):
     def _draw(self, ax: "Axes", row: pd.Series, y: float, style: dict[str, Any]) -> None:
         colour = style["color"]
         if pd.isna(row.time_ms):
-            ax.text(
-                0.01, y, row.status, transform=ax.get_yaxis_transform(), color=colour, size=8, va="center"
-            )
+            left_edge = ax.get_yaxis_transform()
+            ax.text(0.01, y, row.status, transform=left_edge, color=colour, size=8, va="center")
             return
         times = self.samples.time_ms[at(self.samples, row[self._keys()])]
         low, high = times.quantile([0.25, 0.75])
@@ -133,27 +135,21 @@ class Timing(Result):
         title = f"Explorer of {self.meta['kernel']}'s timing"
         return table_explorer(title, rows, self.meta, "relative", name=choice("Implementation", names))
 
-    def _keys(self) -> list[str]:
-        return [*self.meta["axes"], "implementation"]
-
     def _cases(self) -> list[pd.DataFrame]:
         """Returns the rows of each case."""
         step = len(self.meta["implementations"])
         return [self.table.iloc[start : start + step] for start in range(0, len(self.table), step)]
 
-    def _varied(self) -> list[str]:
-        return [axis for axis in self.meta["axes"] if self.table[axis].nunique() > 1]
-
     def _label(self, rows: pd.DataFrame) -> str:
-        words = [f"{axis}={rows[axis].iloc[0]}" for axis in self._varied() or self.meta["axes"]]
-        return plots.plain(textwrap.fill(", ".join(words), 36))
+        axes = varied(self.table, self.meta["axes"]) or self.meta["axes"]
+        return plots.literal(textwrap.fill(point_name({axis: rows[axis].iloc[0] for axis in axes}), 36))
 
     def _shown(self) -> pd.DataFrame:
-        return self.table[[*self._varied(), *COLUMNS]]
+        return self.table[[*varied(self.table, self.meta["axes"]), *COLUMNS]]
 
     def _wrong(self) -> dict[str, int]:
         """Returns how many cases each implementation gets wrong, if it gets any."""
-        return self.table.implementation[self.table.status.isin(["fail", "error"])].value_counts().to_dict()
+        return self.table.implementation[self.table.status.isin(FAILED)].value_counts().to_dict()
 
     def _judge(self, findings: list[Finding]) -> Verdict:
         cases = display.plural(len(self._cases()), "case")
@@ -186,9 +182,8 @@ class Timing(Result):
             best, others = rivals.iloc[0], rivals.iloc[1:]
             noise = (others.spread_ms + best.spread_ms).clip(lower=_LEAST_GAP * best.time_ms)
             is_clear = (others.time_ms - best.time_ms > noise).all()
-            wins[
-                f"{best.implementation} is fastest" if is_clear else "The fastest are too close to call"
-            ] += 1
+            winner = f"{best.implementation} is fastest" if is_clear else "The fastest are too close to call"
+            wins[winner] += 1
         if wins:
             return [f"{what} in {count:,} of {cases}." for what, count in wins.most_common()]
         alone = self.table[self.table.relative.notna()].groupby("implementation", sort=False).time_ms
@@ -199,10 +194,8 @@ class Timing(Result):
 
     def _details(self) -> list[str]:
         how = (
-            f"Medians of {self.meta['repeats']} calls, made in turns after {self.meta['warmup']} to warm up. "
-            "The spread is between the quartiles. What is wrong anywhere has no relative time."
+            f"Medians of {self.meta['repeats']} calls, interleaved, after {self.meta['warmup']} to warm up. "
+            "The spread is the interquartile range. An implementation that fails any case has no relative time."
         )
-        return [
-            display.table(self._shown(), ["time_ms", "spread_ms", "relative", "message"]),
-            display.note(how),
-        ]
+        table = display.table(self._shown(), ["time_ms", "spread_ms", "relative", "message"])
+        return [table, display.note(how)]

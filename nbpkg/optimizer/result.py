@@ -1,14 +1,15 @@
-"""What `nbpkg.audit` returns."""
+"""`Audit`, the result of `nbpkg.audit`, with its verdict and plots."""
 
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
+import numpy as np
 import pandas as pd
 
-from nbpkg.optimizer import views
-from nbpkg.results import display
-from nbpkg.results.base import Result, typed_table
-from nbpkg.results.codes import CODE_COLUMNS, codes_table, having
-from nbpkg.results.origin import Provenance
+from nbpkg.errors import Error
+from nbpkg.results import display, plots
+from nbpkg.results.base import Result
+from nbpkg.results.provenance import Provenance
+from nbpkg.results.tables import CODE_COLUMNS, codes_table, columns_of, has_code, typed_table
 from nbpkg.results.verdict import Finding, Level, Verdict, listed
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
     from nbpkg.results.explorer import Explorer
 
-# By their names in the table, the gravest first.
+# By their names in the table, the most severe first.
 FINDINGS: dict[str, tuple[Level, str, str]] = {
     "left out": (
         "fail",
@@ -45,21 +46,18 @@ FINDINGS: dict[str, tuple[Level, str, str]] = {
     "below min_lr": ("warning", "Even the peak learning rate is below `min_lr`", "Lower `min_lr`."),
     "decayed norm": ("warning", "Weight decay pulls norms towards 0", "Give them `weight_decay=0`."),
 }
-COLUMNS = {
-    "table": {
-        "parameter": "str",
-        "lr": "float64",
-        "weight_decay": "float64",
-        "status": "str",
-        "findings": "str",
-        "layer": "str",
-        "depth": "Int64",
-        "group": "str",
-        "size": "Int64",
-    },
-    "schedule": {"layer": "str", "depth": "Int64", "step": "Int64", "lr": "float64"},
-    "codes": CODE_COLUMNS,
-}
+
+
+class _ParameterRow(TypedDict):
+    parameter: str
+    lr: float
+    weight_decay: float
+    status: str
+    findings: str
+    layer: str
+    depth: int
+    group: str
+    size: int
 
 
 class CurveFields(TypedDict):
@@ -71,24 +69,19 @@ class CurveFields(TypedDict):
     floor: float
 
 
-class _LaterMeta(TypedDict, total=False):
-    """What the earliest saved audits lack."""
-
-    scheduler: str | None
-    powers: dict[str, int]  # of the layer decay, by the name of a layer
-    learning_rate: float | None  # this and the decay are known if the optimizer is ours
-    layer_decay: float | None
-
-
-class AuditMeta(Provenance, _LaterMeta):
+class AuditMeta(Provenance):
     """What an Audit records beside its tables."""
 
     model: str
     optimizer: str
     layers: list[str]  # the name of each depth, from the stem to the head
     guesses: list[str]
+    scheduler: str | None
+    powers: dict[str, int]  # of the layer decay, by the name of a layer
+    learning_rate: float | None  # this and the decay are known if nbpkg created the optimizer
+    layer_decay: float | None
     min_lr: float
-    curve: CurveFields | None  # if the scheduler is ours
+    curve: CurveFields | None  # if nbpkg created the scheduler
 
 
 class LayerRate(TypedDict):
@@ -105,49 +98,60 @@ def _code(name: str) -> str:
 
 
 class Audit(Result):
-    """An optimizer's plan. `table` has a row for each parameter, those with findings first."""
+    """An optimizer's settings. `table` has a row for each parameter, those with findings first."""
 
-    _kind, _columns = "audit", COLUMNS
+    _kind = "audit"
+    _columns: ClassVar = {
+        "table": columns_of(_ParameterRow),
+        "schedule": columns_of(LayerRate),
+        "codes": CODE_COLUMNS,
+    }
+    _key_columns = ("parameter",)
     _compared = ("lr", "weight_decay", "status")
     meta: AuditMeta
 
     @classmethod
     def _from_rows(cls, rows: list[dict[str, Any]], rates: list[LayerRate], meta: AuditMeta) -> "Audit":
-        schedule = typed_table(rates, [], COLUMNS["schedule"]).drop_duplicates(ignore_index=True)
+        table = typed_table(rows, cls._columns["table"])
+        schedule = typed_table(rates, cls._columns["schedule"]).drop_duplicates(ignore_index=True)
         codes = codes_table(map(_code, row["found"]) for row in rows)
-        return cls(
-            {"table": typed_table(rows, [], COLUMNS["table"]), "schedule": schedule, "codes": codes}, meta
-        )
+        return cls({"table": table, "schedule": schedule, "codes": codes}, meta)
 
     @property
     def schedule(self) -> pd.DataFrame:
-        """Each layer's rate at about 200 steps. It is empty unless `audit` was given the scheduler."""
+        """Each layer's learning rate at about 200 steps. It is empty unless `audit` was given the scheduler."""
         return self._tables["schedule"]
 
     def plot(self, ax: "Axes | None" = None, *, by: str = "depth") -> "Axes":
         """Draws the learning rate by "depth", or for each layer by "step"."""
-        return views.plot(self, ax, by)
+        if by not in ("depth", "step"):
+            raise Error(f"An audit plots by 'depth' or by 'step', not by {by!r}.")
+        if by == "step" and self.schedule.empty:
+            raise Error("To plot by step, pass the scheduler: audit(model, optimizer, scheduler).")
+        ax = plots.canvas(ax)
+        if by == "depth":
+            _draw_by_depth(ax, self.table, self.meta)
+        else:
+            _draw_by_step(ax, self.schedule, self.meta["layers"])
+        ax.grid(alpha=0.3)
+        title, x = f"{self.meta['model']}: learning rate by {by}", "depth" if by == "depth" else "optimizer step"
+        return plots.finish(ax, title, x, "learning rate", self.meta, "on")
 
     def explore(self) -> "Explorer":
         """Returns a widget that shows what another layer decay or warm-up would give."""
         from nbpkg.optimizer.explorer import explore
 
-        return explore(self)
-
-    def _keys(self) -> list[str]:
-        return ["parameter"]
+        return explore(_trained(self.table), self.schedule, self.meta)
 
     def _judge(self, findings: list[Finding]) -> Verdict:
         codes, table, faulty = self._tables["codes"], self.table, set()
         for name, (level, text, advice) in FINDINGS.items():
-            if len(rows := table[having(table, codes, _code(name))]):
+            if len(rows := table[has_code(table, codes, _code(name))]):
                 findings.append(Finding(_code(name), level, f"{text}: {listed(rows.parameter)}.", advice))
                 faulty |= set(rows.index if level == "fail" else ())
         if len(bad := self.schedule[~(self.schedule.lr >= 0)]):
             text = f"The schedule's learning rate is negative or NaN from about step {bad.step.min():,}."
-            findings.append(
-                Finding("bad_learning_rate", "warning", text, "End the run before that, or clamp it.")
-            )
+            findings.append(Finding("bad_learning_rate", "warning", text, "Stop before that, or clamp it."))
         # With one learning rate, depths change nothing.
         level = "warning" if table.lr.nunique() > 1 else "note"
         for guess in self.meta["guesses"]:
@@ -158,13 +162,47 @@ class Audit(Result):
             count = display.plural(len(faulty), "parameter")
             return Verdict(f"{optimizer} does not match {model}, in {count}.", findings)
         if (codes.code == "frozen").sum() == len(table):
-            text, advice = (
-                "No parameter has `requires_grad=True`.",
-                "Unfreeze what should train, and audit again.",
-            )
+            text, advice = "No parameter has `requires_grad=True`.", "Unfreeze what should train."
             findings.append(Finding("nothing_trainable", "inconclusive", text, advice))
             return Verdict(f"{model} has no trainable parameter to check.", findings)
         return Verdict(f"{optimizer} holds each trainable parameter of {model} exactly once.", findings)
 
     def _details(self) -> list[str]:
-        return [display.table(views.by_layer(self), bars=["lr"], limit=60)]
+        groups = _trained(self.table).groupby(["depth", "layer", "lr"], as_index=False)
+        rows = groups.agg(tensors=("size", "size"), params=("size", "sum"), weight_decay=("weight_decay", "max"))
+        return [display.table(rows[["layer", "tensors", "params", "weight_decay", "lr"]], bars=["lr"], limit=60)]
+
+
+def _trained(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table.status != "frozen"].dropna(subset=["lr", "depth"])
+
+
+def _draw_by_depth(ax: "Axes", table: pd.DataFrame, meta: AuditMeta) -> None:
+    points = _trained(table)[["depth", "lr"]].astype(float).query("lr > 0").drop_duplicates()
+    points = points.sort_values(["depth", "lr"])
+    ax.plot(points.depth, points.lr, "o", color=plots.BLUE, label="peak learning rate")
+    ax.set_yscale("log" if len(points) else "linear")
+    if meta["min_lr"]:
+        ax.axhline(meta["min_lr"], color=plots.GREY, linestyle="--", label="min_lr")
+    on_axis: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False, "ms": 9, "zorder": 3}
+    for status, marker, color in [("left out", "X", plots.RED), ("frozen", "s", plots.SKY)]:
+        if depths := list(table.depth[table.status == status].dropna().unique()):
+            ax.plot(depths, [0] * len(depths), marker, color=color, label=f"some {status}", **on_axis)
+    head = len(meta["layers"]) - 1
+    stride = 1 + head // 16
+    ticks = [0, *range(stride, head - stride + 1, stride), head]
+    ax.set_xticks(ticks, ["stem", *map(str, ticks[1:-1]), "head"])
+
+
+def _draw_by_step(ax: "Axes", schedule: pd.DataFrame, layers: list[str]) -> None:
+    from matplotlib import colormaps
+
+    head = len(layers) - 1
+    in_legend = {round(depth) for depth in np.linspace(0, head, 10)}
+    for (depth, layer), rows in schedule.groupby(["depth", "layer"]):
+        shares_its_depth = layers[depth] != layer
+        name = layer if depth in (0, head) or shares_its_depth else f"layer {depth}"
+        color = colormaps["viridis"](0.9 * depth / head)
+        for rank, line in rows.groupby(rows.lr.groupby(rows.step).rank("first", ascending=False)):
+            label = name if rank == 1 and depth in in_legend else None
+            ax.plot(line.step.astype(int), line.lr, color=color, label=label)

@@ -1,13 +1,13 @@
-"""The rows of a Plan's tables, and its `meta`."""
+"""The row types of a Plan's tables, and its `meta`."""
 
 from typing import NamedTuple, TypedDict
 
 from nbpkg.planning.inputs.log import Log
-from nbpkg.results.origin import Provenance
+from nbpkg.results.provenance import Provenance
 
 
 class PlanMeta(Provenance):
-    """What was planned, for which cards, and what the figures take for granted."""
+    """What was planned, for which cards, and what the figures assume."""
 
     model: str  # the name of the file that was read
     params: int
@@ -23,28 +23,22 @@ class PlanMeta(Provenance):
     hardware: dict[str, float]
     profiled: bool
     devices_needed: int | None  # None if the model fits already, or if no number of cards would do
-
-
-class _LaterMeta(TypedDict, total=False):
-    """The part of a plan's `meta` that those saved in format versions 1 and 2 lack."""
-
-    card: str
+    card: str | None  # None if unknown
     searched: bool
     undecided: list[str]  # those of `unmodelled` that could change the answer much
     lengths_vary: bool  # whether sequences are as long as the data makes them, and `seq_length` only at most
     no_current: str  # why no row is the script's own
     log: Log | None
-    shape: dict[str, int]  # the model's, to tell a script for another
+    shape: dict[str, int]  # the model's sizes, to detect a script for another model; empty if unknown
     unexplained_bytes: int  # by which a peak with context parallelism may be too low, on this release
     options: list[str]  # the script's switches that change the cost
 
 
-class FullMeta(PlanMeta, _LaterMeta):
-    """A plan's `meta`."""
+FullMeta = PlanMeta  # FORWARD: use PlanMeta
 
 
-class StrategyRow(TypedDict):
-    """A row of `Plan.table`, before it is held against the memory limit."""
+class StrategyKey(TypedDict):
+    """The columns that identify a strategy."""
 
     tp: int
     pp: int
@@ -59,6 +53,11 @@ class StrategyRow(TypedDict):
     cp_algorithm: str
     vpp: int
     recompute_layers: int
+
+
+class StrategyRow(StrategyKey, total=False):
+    """A row of `Plan.table`. The Plan itself fills in `fits`, `reason` and `memory_source`."""
+
     current: bool
     micro_batches: int
     held_bytes: int
@@ -67,10 +66,13 @@ class StrategyRow(TypedDict):
     step_ms: float
     tokens_per_s: float
     mfu: float
-    time_source: str
-    strategy_flags: str
+    fits: bool
+    reason: str
     dropped: str  # the script's flags that cannot stay, each with its reason
     warning: str
+    memory_source: str
+    time_source: str
+    strategy_flags: str
 
 
 class StageMemory(NamedTuple):

@@ -1,10 +1,10 @@
-"""What `nbpkg.plan` returns."""
+"""`Plan`, the result of `nbpkg.plan`."""
 
 import warnings
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import pandas as pd
 
@@ -12,12 +12,12 @@ from nbpkg.errors import Error
 from nbpkg.planning import verdict, views
 from nbpkg.planning.copies import Difference, check_script_target, difference, write_copy
 from nbpkg.planning.inputs.script import Arguments, Environment, Script
-from nbpkg.planning.inputs.spelling import spelled
-from nbpkg.planning.records import Evaluation, FullMeta, StageMemory
+from nbpkg.planning.inputs.flags import format_flags
+from nbpkg.planning.records import Evaluation, PlanMeta, StageMemory, StrategyKey, StrategyRow
 from nbpkg.planning.strategy import Strategy
 from nbpkg.results import display
-from nbpkg.results.base import Result, typed_table
-from nbpkg.results.codes import CODE_COLUMNS, codes_table, having
+from nbpkg.results.base import Result
+from nbpkg.results.tables import CODE_COLUMNS, codes_table, columns_of, has_code, typed_table
 from nbpkg.results.verdict import Finding, Verdict
 from nbpkg.runtime.files import PathLike, as_path
 
@@ -26,51 +26,11 @@ if TYPE_CHECKING:
 
     from nbpkg.results.explorer import Explorer
 
-_STRATEGY = {
-    "tp": "int64",
-    "pp": "int64",
-    "dp": "int64",
-    "ep": "int64",
-    "sp": "bool",
-    "micro_batch": "int64",
-    "recompute": "str",
-    "distributed_optimizer": "bool",
-    "layers": "str",
-    "cp": "int64",
-    "cp_algorithm": "str",
-    "vpp": "int64",
-    "recompute_layers": "int64",
+_STAGE_COLUMNS = {
+    **dict.fromkeys(["strategy", "stage", "layers", *StageMemory._fields], "int64"),
+    **dict.fromkeys(["forward_ms", "backward_ms"], "float64"),
 }
-COLUMNS = {
-    "table": {
-        **_STRATEGY,
-        "current": "bool",
-        "micro_batches": "int64",
-        "held_bytes": "int64",
-        "first_step_peak_bytes": "int64",
-        "peak_bytes": "int64",
-        "step_ms": "float64",
-        "tokens_per_s": "float64",
-        "mfu": "float64",
-        "fits": "bool",
-        "reason": "str",
-        "dropped": "str",
-        "warning": "str",
-        "memory_source": "str",
-        "time_source": "str",
-        "strategy_flags": "str",
-    },
-    "stages": {
-        "strategy": "int64",
-        "stage": "int64",
-        "layers": "int64",
-        **dict.fromkeys(StageMemory._fields, "int64"),
-        "forward_ms": "float64",
-        "backward_ms": "float64",
-    },
-    "codes": CODE_COLUMNS,  # "cannot_start", or a flag that the row drops, with its dashes
-}
-_MEMORY_FIGURES = ("held_bytes", "first_step_peak_bytes", "peak_bytes")
+_MEMORY_FIGURES = ["held_bytes", "first_step_peak_bytes", "peak_bytes"]
 
 
 def _why_not(evaluation: Evaluation, limit: float, undecided: list[str]) -> str:
@@ -81,17 +41,17 @@ def _why_not(evaluation: Evaluation, limit: float, undecided: list[str]) -> str:
         return f"cannot tell: {undecided[0]} is not modelled"
     if evaluation.row["peak_bytes"] <= limit:
         return ""
-    stage, fullest = max(enumerate(evaluation.memory), key=lambda each: each[1].peak_bytes)
-    largest = max(views.PARTS, key=lambda part: getattr(fullest, part))
+    stage, memory = max(enumerate(evaluation.memory), key=lambda each: each[1].peak_bytes)
+    largest = max(views.PARTS, key=lambda part: getattr(memory, part))
     when = " from step 2 on" if evaluation.row["first_step_peak_bytes"] <= limit else ""
     return (
-        f"stage {stage} is {display.size(fullest.peak_bytes - limit)} over{when}, "
-        f"with {display.size(getattr(fullest, largest))} of {views.PARTS[largest]}"
+        f"stage {stage} is {display.size(memory.peak_bytes - limit)} over{when}, "
+        f"with {display.size(getattr(memory, largest))} of {views.PARTS[largest]}"
     )
 
 
-def _completed(table: pd.DataFrame, meta: FullMeta) -> pd.DataFrame:
-    """Returns the table of a plan saved before context parallelism and virtual stages, as such a plan meant it."""
+def _filled(table: pd.DataFrame, meta: PlanMeta) -> pd.DataFrame:
+    """Fills in the strategy columns that are missing values in a plan of format version 1 or 2."""
     table = table.assign(cp=1, cp_algorithm="none", vpp=1, current=False, dropped="", warning="")
     table["recompute_layers"] = (table.recompute == "full").astype("int64")
 
@@ -99,7 +59,7 @@ def _completed(table: pd.DataFrame, meta: FullMeta) -> pd.DataFrame:
         names = ["tp", "dp", "ep", "sp", "micro_batch", "micro_batches", "recompute", "recompute_layers"]
         layers = tuple(map(int, row.layers.split(",")))
         strategy = Strategy(layers, etp=row.tp, distributed_optimizer=row.distributed_optimizer, **row[names])
-        return " ".join(spelled(strategy.flags(meta["mindspeed"]) | {"seq-length": str(meta["seq_length"])}))
+        return " ".join(format_flags(strategy.flags(meta["mindspeed"]) | {"seq-length": str(meta["seq_length"])}))
 
     return table.assign(strategy_flags=table.apply(flags, axis=1))
 
@@ -110,20 +70,25 @@ class Plan(Result):
     `table` has a row for each strategy: those that fit by speed, and then the others by memory.
     """
 
-    meta: FullMeta
+    meta: PlanMeta
     _kind = "plan"
-    _columns = COLUMNS
+    _columns: ClassVar = {
+        "table": columns_of(StrategyRow, nullable=False),
+        "stages": _STAGE_COLUMNS,
+        "codes": CODE_COLUMNS,  # "cannot_start", or a flag that the row drops, with its dashes
+    }
+    _key_columns = tuple(columns_of(StrategyKey))
     _compared = ("peak_bytes", "step_ms", "fits")
     _headline_is_measured = True
     _script: Script | None = None
     _inputs: Sequence[Path] = ()  # the script or the config, the log and the profile
 
     @classmethod
-    def _from_evaluations(cls, found: list[Evaluation], meta: FullMeta, script: Script | None) -> "Plan":
+    def _from_evaluations(cls, found: list[Evaluation], meta: PlanMeta, script: Script | None) -> "Plan":
         limit = meta["memory_gib"] * 2**30
         distinct: dict[tuple[object, ...], Evaluation] = {}
-        for each in found:  # the script's own comes first, and stands for its like
-            distinct.setdefault(tuple(map(each.row.get, _STRATEGY)), each)
+        for each in found:  # the script's own comes first, and replaces any equal strategy
+            distinct.setdefault(tuple(map(each.row.get, cls._key_columns)), each)
 
         def rank(each: Evaluation) -> tuple[float, ...]:
             row = each.row
@@ -147,8 +112,8 @@ class Plan(Result):
         )
         tables = {
             "codes": codes_table(codes),
-            "table": typed_table(rows, [], COLUMNS["table"]),
-            "stages": pd.DataFrame(stages, columns=list(COLUMNS["stages"])).astype(COLUMNS["stages"]),
+            "table": typed_table(rows, cls._columns["table"]),
+            "stages": pd.DataFrame(stages, columns=list(_STAGE_COLUMNS)).astype(_STAGE_COLUMNS),
         }
         result = cls(tables, meta)
         result._script = script
@@ -156,10 +121,9 @@ class Plan(Result):
 
     @property
     def _strategies(self) -> pd.DataFrame:
-        """The table, with no gaps in what describes a strategy, and with whether each one `starts`."""
-        table = self.table if "searched" in self.meta else _completed(self.table, self.meta)
-        codes = self._tables["codes"]
-        return table.assign(starts=~having(table, codes, "cannot_start"))
+        """The table, with no missing values in the strategy columns, and with whether each row `starts`."""
+        table = _filled(self.table, self.meta) if self.table.cp.hasnans else self.table
+        return table.assign(starts=~has_code(table, self._tables["codes"], "cannot_start"))
 
     @property
     def stages(self) -> pd.DataFrame:
@@ -173,29 +137,25 @@ class Plan(Result):
     def against_log(self) -> pd.DataFrame:
         """A table of the script's predicted memory and step time, beside those in its log. Without one it is empty.
 
-        Memory is that of the fullest stage among those whose ranks logged.
+        Memory is the highest among the stages whose ranks logged.
         """
         rows = []
-        if log := self.meta.get("log"):
+        if log := self.meta["log"]:
             (current,) = self.table[self.table.current].itertuples()
             stages = self.stages[self.stages.strategy == current.Index]
-            logging = stages[
-                stages.stage.isin([rank * current.pp // self.meta["devices"] for rank in log["ranks"]])
-            ]
-            predicted = {name: (logging if len(logging) else stages)[name].max() for name in _MEMORY_FIGURES}
+            logged = stages.stage.isin([rank * current.pp // self.meta["devices"] for rank in log["ranks"]])
+            predicted = (stages[logged] if logged.any() else stages)[_MEMORY_FIGURES].max().to_dict()
             if log["resumed"]:  # Adam's moments were loaded
                 predicted["first_step_peak_bytes"] = predicted["peak_bytes"]
             for figure, value in (predicted | {"step_ms": current.step_ms}).items():
                 rows.append({"figure": figure, "predicted": value, "logged": log.get(figure)})
-        table = typed_table(rows, [], {"figure": "str", "predicted": "float64", "logged": "float64"})
+        table = typed_table(rows, {"figure": "str", "predicted": "float64", "logged": "float64"})
         return table.assign(error=table.predicted / table.logged.where(table.logged > 0) - 1)
 
     def _row(self, row: "int | pd.Series") -> pd.Series:
         index = row.name if isinstance(row, pd.Series) else row
         if not pd.api.types.is_integer(index) or index not in self.table.index:
-            raise Error(
-                f"There is no strategy {index!r}. The table's rows are numbered 0 to {len(self.table) - 1}."
-            )
+            raise Error(f"There is no strategy {index!r}. The rows are numbered 0 to {len(self.table) - 1}.")
         return self._strategies.loc[index]
 
     def flags(self, row: "int | pd.Series" = 0) -> str:
@@ -258,20 +218,17 @@ class Plan(Result):
         self, ax: "Axes | None" = None, *, view: str = "strategies", row: "int | pd.Series" = 0
     ) -> "Axes":
         """Draws time against memory for all "strategies", or one row's "memory" by stage, or its "timeline"."""
-        return views.plot(self, ax, view, self._row(row))
+        return views.plot(ax, view, self._strategies, self.stages, self._row(row), self.meta)
 
     def explore(self) -> "Explorer":
         """Returns a widget that ranks the strategies under any memory limit, and gives any row's flags."""
-        return views.explore(self)
+        return views.explore(self._strategies, self.meta, has_script=self._script is not None)
 
     def compare(self, other: Result) -> pd.DataFrame:
         """Returns this plan beside another, strategy by strategy. The other's columns end in `_other`."""
         if isinstance(other, Plan):
             other = Plan({"table": other._strategies}, other.meta)
         return Result.compare(Plan({"table": self._strategies}, self.meta), other)
-
-    def _keys(self) -> list[str]:
-        return list(_STRATEGY)
 
     def _judge(self, findings: list[Finding]) -> Verdict:
         return verdict.judge(self._strategies, self.meta, self.against_log, findings)
@@ -282,9 +239,5 @@ class Plan(Result):
             f"In {escape(meta['dtype'])}, with a global batch of {meta['global_batch']:,} × "
             f"{meta['seq_length']:,} tokens. Memory counts tensors alone: leave room for CANN, HCCL and fragmentation."
         )
-        return [
-            views.ranking(table),
-            views.beside_the_log(self),
-            views.flags(table.iloc[0]),
-            display.note(setting),
-        ]
+        log = views.log_table(self.against_log, table, meta)
+        return [views.ranking(table), log, views.flags(table.iloc[0]), display.note(setting)]

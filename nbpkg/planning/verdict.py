@@ -1,4 +1,4 @@
-"""A plan's verdict. Its tables are `Plan._strategies`, which also say whether each row `starts`."""
+"""The verdict of a plan. Tables and rows here have one more column than `Plan.table`: whether each `starts`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from nbpkg.planning.records import FullMeta
+from nbpkg.planning.records import PlanMeta
 from nbpkg.results import display
 from nbpkg.results.verdict import Finding, Verdict
 
@@ -17,7 +17,7 @@ FIGURES = {
     "peak_bytes": "Steady peak",
     "step_ms": "Step time",
 }
-_FAR = 0.1  # how far a log may be from the simulation before it is doubted
+_LOG_TOLERANCE = 0.1  # the relative difference up to which a log agrees with the simulation
 _SEARCH = "Plan with the search on, or with more cards, to find a strategy with room to spare."
 _TRY = "Try a few steps on the cards, or choose a strategy that needs less memory."
 # By the code of the finding that decides the answer.
@@ -36,11 +36,15 @@ _HEADLINES = {
 }
 
 
-def name(row: pd.Series) -> str:
+def strategy_name(row: pd.Series) -> str:
     """Returns a strategy in a few words."""
     plain = {"cp": 1, "vpp": 1, "ep": 1, "recompute": "none"}
     keys = ("tp", "pp", "dp", "cp", "vpp", "ep", "micro_batch", "recompute")
     return ", ".join(f"{key}={row[key]}" for key in keys if row[key] != plain.get(key))
+
+
+def format_figure(figure: str, value: float) -> str:
+    return display.duration(value) if figure == "step_ms" else display.size(value)
 
 
 def usable(table: pd.DataFrame, limit_gib: float) -> pd.Series:
@@ -48,14 +52,14 @@ def usable(table: pd.DataFrame, limit_gib: float) -> pd.Series:
     return (table.peak_bytes <= limit_gib * 2**30) & table.starts
 
 
-def judge(table: pd.DataFrame, meta: FullMeta, against_log: pd.DataFrame, kept: list[Finding]) -> Verdict:
+def judge(table: pd.DataFrame, meta: PlanMeta, against_log: pd.DataFrame, run_findings: list[Finding]) -> Verdict:
     """Returns whether the script runs as it stands or, after a search, whether any strategy does."""
     current = table[table.current].iloc[0] if table.current.any() else None
-    searched = current is None or meta.get("searched")
+    searched = current is None or meta["searched"]
     best, row = table.iloc[0], _safest(table, meta)
     findings = [*_from_log(meta, current, against_log), *_left_out(meta)]
-    doubted = any(each.level == "inconclusive" for each in findings)
-    if (problem := _problem(row, meta)) and not (doubted and row.starts):
+    uncertain = any(each.level == "inconclusive" for each in findings)
+    if (problem := _problem(row, meta)) and not (uncertain and row.starts):
         findings.append(problem)
     cards = f"{display.plural(meta['devices'], 'card')} of {meta['memory_gib']:g} GiB"
     peak = display.size(row.peak_bytes)
@@ -66,20 +70,20 @@ def judge(table: pd.DataFrame, meta: FullMeta, against_log: pd.DataFrame, kept: 
     elif not searched:
         headline = f"The script is estimated to fit on {cards}, with a peak of {peak}."
     else:
-        how = " after a change" if meta.get("no_current") or (table.current & ~table.fits).any() else ""
-        fastest = "the script's own strategy" if best.current else name(best)
+        how = " after a change" if meta["no_current"] or (table.current & ~table.fits).any() else ""
+        fastest = "the script's own strategy" if best.current else strategy_name(best)
         headline = f"The model is estimated to fit on {cards}{how}, fastest with {fastest}."
     for other in (best, current):  # the answer does not rest on these rows, but they are what people launch
         found = other is not None and other.name != row.name and _problem(other, meta)
         if found and found.code == "cannot_start":
             findings.append(replace(found, level="warning"))
-        elif found and not doubted:
+        elif found and not uncertain:
             advice = problem.advice if problem else f"Row {row.name} is the fastest with room to spare."
             findings.append(replace(found, level="warning", advice=advice))
-    return Verdict(headline, [*kept, *findings, *_notes(table, meta, current)])
+    return Verdict(headline, [*run_findings, *findings, *_notes(table, meta, current)])
 
 
-def _safest(table: pd.DataFrame, meta: FullMeta) -> pd.Series:
+def _safest(table: pd.DataFrame, meta: PlanMeta) -> pd.Series:
     """Returns the fastest row that fits with room to spare, or else the one that comes closest."""
     limit, fits = meta["memory_gib"] * 2**30, usable(table, meta["memory_gib"])
     if (safe := fits & (table.peak_bytes <= (1 - MARGIN) * limit) & ~_may_be_too_low(table, meta)).any():
@@ -88,12 +92,12 @@ def _safest(table: pd.DataFrame, meta: FullMeta) -> pd.Series:
     return rows.loc[rows.peak_bytes.idxmin()]
 
 
-def _may_be_too_low(rows: pd.DataFrame | pd.Series, meta: FullMeta) -> Any:
+def _may_be_too_low(rows: pd.DataFrame | pd.Series, meta: PlanMeta) -> Any:
     """Returns whether each row would run out of memory if it were off by as much as one published run."""
-    return (rows.cp > 1) & (rows.peak_bytes + meta.get("unexplained_bytes", 0) > meta["memory_gib"] * 2**30)
+    return (rows.cp > 1) & (rows.peak_bytes + meta["unexplained_bytes"] > meta["memory_gib"] * 2**30)
 
 
-def _problem(row: pd.Series, meta: FullMeta) -> Finding | None:
+def _problem(row: pd.Series, meta: PlanMeta) -> Finding | None:
     """Returns why a row cannot be relied on to run, if there is a reason."""
     limit, who = meta["memory_gib"] * 2**30, "The script" if row.current else f"Row {row.name}"
     if not row.starts:
@@ -108,85 +112,78 @@ def _problem(row: pd.Series, meta: FullMeta) -> Finding | None:
     if row.peak_bytes <= (1 + MARGIN) * limit:
         code = "only_just_fits" if row.peak_bytes <= limit else "just_over"
         return Finding(code, "inconclusive", f"{needs}, and estimates are often {MARGIN:.0%} off.", _TRY)
-    if meta.get("lengths_vary") and row.held_bytes <= limit:
+    if meta["lengths_vary"] and row.held_bytes <= limit:
         text = f"{needs} at the full {meta['seq_length']:,} tokens, but the data's sequences may be shorter."
         return Finding("lengths_vary", "inconclusive", text, "Pass the longest one's as `seq_length`.")
     advice = _SEARCH
-    if meta.get("searched", True):
+    if meta["searched"]:
         cards = meta["devices_needed"]
-        advice = (
-            f"{cards:,} cards would do." if cards else "More cards would not help: shorten the sequences."
-        )
+        advice = f"{cards:,} cards would do." if cards else "More cards would not help: shorten the sequences."
     if pd.notna(row.first_step_peak_bytes) and row.first_step_peak_bytes <= limit:
         return Finding("second_step", "fail", f"{needs} from step 2 on, once Adam's moments exist.", advice)
     return Finding("does_not_fit", "fail", f"{needs}: {row.reason}.", advice)
 
 
-def _from_log(meta: FullMeta, current: pd.Series | None, against_log: pd.DataFrame) -> Iterator[Finding]:
-    if not (log := meta.get("log")) or current is None:
+def _from_log(meta: PlanMeta, current: pd.Series | None, against_log: pd.DataFrame) -> Iterator[Finding]:
+    if not (log := meta["log"]) or current is None:
         return
     limit, memory = meta["memory_gib"] * 2**30, against_log[against_log.figure != "step_ms"]
     if log["out_of_memory"]:
         text, advice = f"{log['name']} ran out of memory", "Use a strategy that fits: row 0 after a search."
         if current.peak_bytes <= limit:
             text += f", though the estimate of {display.size(current.peak_bytes)} leaves room"
-            advice = (
-                "Check that `memory_gib` is what a card has free, and lower it until the script does not fit."
-            )
+            advice = "Check that `memory_gib` is a card's free memory. Lower it until the script does not fit."
         yield Finding("log_out_of_memory", "fail", f"{text}.", advice)
     elif memory.logged.max() > limit >= current.peak_bytes:
         text = f"{log['name']} reached {display.size(memory.logged.max())}, though the estimate is within the limit."
         yield Finding("log_over_limit", "fail", text, "Choose a strategy that needs less memory.")
     for row in against_log.dropna().itertuples():
-        show = display.duration if row.figure == "step_ms" else display.size
-        text = f"{FIGURES[row.figure]}: {show(row.predicted)} estimated, {show(row.logged)} logged ({row.error:+.0%})."
-        is_upper_bound = meta.get("lengths_vary") and row.figure != "held_bytes"
-        if abs(row.error) <= _FAR or (is_upper_bound and row.error > 0):
+        predicted, logged = format_figure(row.figure, row.predicted), format_figure(row.figure, row.logged)
+        text = f"{FIGURES[row.figure]}: {predicted} estimated, {logged} logged ({row.error:+.0%})."
+        is_upper_bound = meta["lengths_vary"] and row.figure != "held_bytes"
+        if abs(row.error) <= _LOG_TOLERANCE or (is_upper_bound and row.error > 0):
             yield Finding("log_agrees", "note", text)
         elif row.figure == "step_ms":
             yield Finding("log_time_differs", "warning", text, "For a ranking to rely on, pass `profile`.")
         else:
-            advice = "Check that the log is of this very script. If it is, trust the log."
+            advice = "Check that the log is of this exact script. If it is, trust the log."
             yield Finding("log_differs", "inconclusive", text, advice)
 
 
-def _left_out(meta: FullMeta) -> Iterator[Finding]:
-    large = meta.get("undecided", meta["unmodelled"])  # the earliest plans do not tell large from small
-    if large:
+def _left_out(meta: PlanMeta) -> Iterator[Finding]:
+    if large := meta["undecided"]:
         text = f"The figures leave out {', '.join(large)}, which could change them a lot."
         yield Finding("not_modelled", "inconclusive", text, "Try a few steps on the cards.")
     if small := [each for each in meta["unmodelled"] if each not in large]:
         yield Finding("small_costs", "note", f"The figures leave out the small cost of {', '.join(small)}.")
-    if meta.get("no_current"):
+    if meta["no_current"]:
         text = f"The script's own strategy cannot be used. {meta['no_current']}"
         yield Finding("no_own_strategy", "warning", text, "Launch with one of the table's rows.")
     if meta["device"] == "cpu":
-        text = (
-            "The profile is of a CPU, so these are a CPU's times, and memory is simulated for its operators."
-        )
+        text = "The profile is of a CPU, so the times and the operators' simulated memory are a CPU's."
         yield Finding("cpu_profile", "warning", text, "Run `nbpkg profile` on the cards.")
 
 
-def _notes(table: pd.DataFrame, meta: FullMeta, current: pd.Series | None) -> Iterator[Finding]:
+def _notes(table: pd.DataFrame, meta: PlanMeta, current: pd.Series | None) -> Iterator[Finding]:
     best, within = table.iloc[0], usable(table, meta["memory_gib"])
-    text = f"Row 0 ({name(best)}) peaks at {display.size(best.peak_bytes)} (simulated), "
+    text = f"Row 0 ({strategy_name(best)}) peaks at {display.size(best.peak_bytes)} (simulated), "
     text += f"and a step takes {display.duration(best.step_ms)} ({best.time_source})"
     if current is not None and not best.current and within[current.name]:
         text += f": an estimated {current.step_ms / best.step_ms:.2f}× as fast as the script's own"
     yield Finding("best", "note", f"{text}.")
     if cautioned := " ".join(cautions(best)) if best.starts else "":
-        yield Finding("launch", "warning", f"Row 0: {cautioned}", "See to that before you launch it.")
+        yield Finding("launch", "warning", f"Row 0: {cautioned}", "Address that before you launch it.")
     params = f"{meta['params']:,}" if meta["params_exact"] else f"about {meta['params']:,}"
     yield Finding("model", "note", f"{meta['model']} has {params} parameters.")
     if meta["assumptions"]:
         yield Finding("assumed", "note", f"Assumed: {'; '.join(meta['assumptions'])}.")
     if (table.time_source != "measured parts").any():
-        card = f"an {meta['card']} card" if "card" in meta else "an assumed card"
+        card = f"an {meta['card'] or 'assumed'} card"
         yield Finding("estimated", "note", f"Times that no profile gives are estimated for {card}.")
 
 
 def cautions(row: pd.Series, copied: bool = False) -> list[str]:
-    """Returns what a launch with a row's flags has to mind."""
+    """Returns the caveats of launching with a row's flags."""
     found = [] if row.starts else [f"It {row.reason}."]
     if row.dropped:
         what = "Left out" if copied else "To be dropped from the script"

@@ -1,20 +1,20 @@
-"""A Plan's ranking, plots and explorer."""
+"""A Plan's HTML tables, plots and explorer. As for its verdict, tables and rows here have a column `starts`."""
 
 from html import escape
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
-from nbpkg.planning.inputs.spelling import spelled, unspelled
+from nbpkg.planning.inputs.flags import format_flags, parse_flags
+from nbpkg.planning.records import PlanMeta
 from nbpkg.planning.schedule import timeline
-from nbpkg.planning.verdict import FIGURES, cautions, name, usable
+from nbpkg.planning.verdict import FIGURES, cautions, format_figure, strategy_name, usable
 from nbpkg.results import display, plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from nbpkg.planning.result import Plan
     from nbpkg.results.explorer import Explorer
 
 PARTS = {
@@ -24,51 +24,23 @@ PARTS = {
     "activation_bytes": "activations in flight",
     "transient_bytes": "transient peak",
 }
-_SHOWN = (
-    "current",
-    "tp",
-    "pp",
-    "dp",
-    "cp",
-    "cp_algorithm",
-    "vpp",
-    "ep",
-    "sp",
-    "micro_batch",
-    "recompute",
-    "recompute_layers",
-    "distributed_optimizer",
-    "layers",
-)
+_SHOWN = ["current", "tp", "pp", "dp", "cp", "cp_algorithm", "vpp", "ep", "sp", "micro_batch", "recompute"]
+_SHOWN += ["recompute_layers", "distributed_optimizer", "layers", "peak_bytes", "step_ms", "time_source"]
+# A column is hidden if all its rows have this value.
+_DEFAULTS = {"ep": 1, "cp": 1, "cp_algorithm": "none", "vpp": 1, "recompute_layers": 0, "current": False, "reason": ""}
 _GIB = 2**30
 _MAX_DRAWN = 32  # micro-batches in a timeline
 _MAX_SHOWN = 6  # rows in a ranking
 
 
-class _Labels(NamedTuple):
-    title: str
-    x: str
-    y: str
-
-
 def ranking(rows: pd.DataFrame) -> str:
     """Returns the first of these rows as an HTML table, and the script's own wherever it is among them."""
     first = rows.head(_MAX_SHOWN)
-    return _strategy_table(pd.concat([first, rows[rows.current].drop(first.index, errors="ignore")]))
+    return _strategy_table(pd.concat([first, rows[rows.current].drop(first.index, errors="ignore")]), "reason")
 
 
-def _strategy_table(rows: pd.DataFrame) -> str:
-    plain = {
-        "ep": 1,
-        "cp": 1,
-        "cp_algorithm": "none",
-        "vpp": 1,
-        "recompute_layers": 0,
-        "current": False,
-        "reason": "",
-    }
-    wanted = [*_SHOWN, "peak_bytes", "step_ms", "time_source", "reason"]
-    shown = [key for key in wanted if key in rows and (key not in plain or (rows[key] != plain[key]).any())]
+def _strategy_table(rows: pd.DataFrame, *more: str) -> str:
+    shown = [key for key in [*_SHOWN, *more] if key not in _DEFAULTS or (rows[key] != _DEFAULTS[key]).any()]
     frame = rows[shown].rename(columns={"peak_bytes": "simulated_peak_bytes"}).reset_index(names="row")
     if "current" in frame:
         frame["current"] = frame.current.map({True: "current", False: ""})
@@ -77,157 +49,138 @@ def _strategy_table(rows: pd.DataFrame) -> str:
 
 
 def flags(row: pd.Series) -> str:
-    """Returns a row's flags, with what else a launch with them has to mind."""
-    notes = display.note(display.measured(" ".join(cautions(row))))
-    return display.flags(spelled(unspelled(row.strategy_flags))) + notes
+    """Returns a row's flags and their caveats as HTML."""
+    words = format_flags(parse_flags(row.strategy_flags))
+    return display.flags(words) + display.measured_note(" ".join(cautions(row)))
 
 
-def beside_the_log(plan: "Plan") -> str:
-    log = plan.meta.get("log")
-    where = (
-        " on the ranks that logged"
-        if log and log["ranks"] and plan.table.pp[plan.table.current].max() > 1
-        else ""
-    )
-
-    def text(figure: str, value: float) -> str:
-        return display.duration(value) if figure == "step_ms" else display.size(value)
-
+def log_table(against_log: pd.DataFrame, table: pd.DataFrame, meta: PlanMeta) -> str:
+    """Returns `Plan.against_log` as HTML."""
+    by_rank = meta["log"] and meta["log"]["ranks"] and table.pp[table.current].max() > 1
     rows = [
         {
-            "figure": FIGURES[row.figure] + (where if row.figure != "step_ms" else ""),
-            "predicted": text(row.figure, row.predicted),
-            "logged": text(row.figure, row.logged),
+            "figure": FIGURES[row.figure] + (" on the ranks that logged" if by_rank and row.figure != "step_ms" else ""),
+            "predicted": format_figure(row.figure, row.predicted),
+            "logged": format_figure(row.figure, row.logged),
             "error": f"{row.error:+.1%}",
         }
-        for row in plan.against_log.dropna().itertuples()
+        for row in against_log.dropna().itertuples()
     ]
     return display.measured_table(pd.DataFrame(rows)) if rows else ""
 
 
-def _draw_strategies(plan: "Plan", ax: "Axes", row: pd.Series) -> _Labels:
+def plot(
+    ax: "Axes | None", view: str, table: pd.DataFrame, stages: pd.DataFrame, row: pd.Series, meta: PlanMeta
+) -> "Axes":
+    views = ("strategies", "memory", "timeline")
+    if view not in views:
+        raise Error(f"There is no view {view!r}. {suggest(view, views)}")
+    ax = plots.canvas(ax, 4 if view == "strategies" else max(2.6, 1.6 + 0.35 * row.pp))
+    title, y, stages = strategy_name(row), "pipeline stage", stages[stages.strategy == row.name]
+    if view == "strategies":
+        title, y = f"{len(table):,} strategies on {meta['devices']} cards", "step time (s)"
+        x = _draw_strategies(ax, table, row, meta["memory_gib"])
+    elif view == "memory":
+        x = _draw_memory(ax, stages, meta["memory_gib"])
+    else:
+        x = _draw_timeline(ax, stages, row)
+    if meta["undecided"]:
+        title += f", without {meta['undecided'][0]}"
+    if meta["profiled"]:
+        return plots.finish(ax, title, x, y, meta, "simulated, with block times from")
+    return plots.finish(ax, title, x, y, meta, "simulated and estimated, not measured, for an")
+
+
+def _draw_strategies(ax: "Axes", table: pd.DataFrame, row: pd.Series, limit_gib: float) -> str:
+    """Like the other views, this returns the label of its x axis."""
     from matplotlib.ticker import LogFormatter
 
-    table = plan._strategies.assign(x=plan.table.peak_bytes / _GIB, y=plan.table.step_ms / 1e3)
-    within = usable(table, plan.meta["memory_gib"])
+    table = table.assign(x=table.peak_bytes / _GIB, y=table.step_ms / 1e3)
+    within = usable(table, limit_gib)
     ax.plot("x", "y", ".", data=table[~within], color="#bbbbbb", label="too large, or cannot start")
     for index, (recompute, rows) in enumerate(table[within].groupby("recompute")):
-        ax.plot(
-            rows.x, rows.y, "os^v"[index], color=plots.PALETTE[index], ms=4, label=f"recompute: {recompute}"
-        )
+        label = f"recompute: {recompute}"
+        ax.plot(rows.x, rows.y, "os^v"[index], color=plots.PALETTE[index], ms=4, label=label)
     if (current := table[table.current]).size:
         ax.plot(current.x, current.y, "kD", markerfacecolor="none", markersize=10, label="the script's own")
     ax.plot(table.x[row.name], table.y[row.name], "k*", markersize=13, label=f"row {row.name}")
-    ax.axvline(plan.meta["memory_gib"], color=plots.RED, linestyle="--", label="memory limit")
+    ax.axvline(limit_gib, color=plots.RED, linestyle="--", label="memory limit")
     ax.set(xscale="log", yscale="log")
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
-    return _Labels(
-        f"{len(table):,} strategies on {plan.meta['devices']} cards",
-        "peak memory of the fullest card (GiB)",
-        "step time (s)",
-    )
+    return "highest peak memory of any card (GiB)"
 
 
-def _draw_memory(plan: "Plan", ax: "Axes", row: pd.Series) -> _Labels:
-    stages = plan.stages[plan.stages.strategy == row.name]
+def _draw_memory(ax: "Axes", stages: pd.DataFrame, limit_gib: float) -> str:
     left = 0.0
     for index, (column, label) in enumerate(PARTS.items()):
-        ax.barh(stages.stage, stages[column] / _GIB, 0.7, left, label=label, **plots.look(index))
+        ax.barh(stages.stage, stages[column] / _GIB, 0.7, left, label=label, **plots.bar_style(index))
         left += stages[column] / _GIB
-    ax.axvline(plan.meta["memory_gib"], color=plots.RED, linestyle="--", label="memory limit")
+    ax.axvline(limit_gib, color=plots.RED, linestyle="--", label="memory limit")
     ax.set_yticks(stages.stage, [f"{stage.stage} ({stage.layers} layers)" for stage in stages.itertuples()])
     ax.invert_yaxis()
-    return _Labels(name(row), "memory of one card (GiB)", "pipeline stage")
+    return "memory of one card (GiB)"
 
 
-def _draw_timeline(plan: "Plan", ax: "Axes", row: pd.Series) -> _Labels:
-    stages = plan.stages[plan.stages.strategy == row.name]
+def _draw_timeline(ax: "Axes", stages: pd.DataFrame, row: pd.Series) -> str:
     count = min(int(row.micro_batches), max(_MAX_DRAWN // row.vpp // row.pp, 1) * row.pp)
     seconds = stages[["forward_ms", "backward_ms"]] / 1e3 / row.vpp  # a stage's chunks are drawn alike
     slots = pd.DataFrame(timeline(seconds.to_numpy().tolist() * row.vpp, int(row.pp), int(count)))
     passes = {"forward": slots[~slots.backward], "backward": slots[slots.backward]}
     for index, (label, drawn) in enumerate(passes.items()):
-        ax.barh(drawn.stage, drawn.end - drawn.start, 0.7, drawn.start, label=label, **plots.look(index))
+        ax.barh(drawn.stage, drawn.end - drawn.start, 0.7, drawn.start, label=label, **plots.bar_style(index))
     ax.set_yticks(stages.stage)
     ax.invert_yaxis()
-    x_label = "time (s)"
     if count < row.micro_batches:
-        x_label += f", with {count} of its {row.micro_batches} micro-batches"
-    return _Labels(name(row), x_label, "pipeline stage")
+        return f"time (s), with {count} of its {row.micro_batches} micro-batches"
+    return "time (s)"
 
 
-def plot(plan: "Plan", ax: "Axes | None", view: str, row: pd.Series) -> "Axes":
-    views = {"strategies": _draw_strategies, "memory": _draw_memory, "timeline": _draw_timeline}
-    if view not in views:
-        raise Error(f"There is no view {view!r}. {suggest(view, views)}")
-    ax = plots.canvas(ax, 4 if view == "strategies" else max(2.6, 1.6 + 0.35 * row.pp))
-    if plan.meta["profiled"]:
-        how = "simulated, with block times from"
-    else:
-        how = "simulated and estimated, not measured, for an"
-    labels = views[view](plan, ax, row)
-    undecided = plan.meta.get("undecided")
-    title = f"{labels.title}, without {undecided[0]}" if undecided else labels.title
-    return plots.finish(ax, title, labels.x, labels.y, plan.meta, how)
+def explore(table: pd.DataFrame, meta: PlanMeta, has_script: bool) -> "Explorer":
+    from nbpkg.results.explorer import Explorer, Field, Pager, filtered, filters
 
-
-def _script_call(plan: "Plan", number: int) -> str:
-    """Returns the call that writes a copy of the launch script with this row's strategy, as HTML."""
-    script = "" if plan._script else ', script="your_script.sh"'
-    call = f'plan.write_script("tuned.sh", row={number}{script})'
-    return f'<p class="flags"><code>{display.measured(call)}</code></p>'
-
-
-def explore(plan: "Plan") -> "Explorer":
-    from nbpkg.results.choosing import Field, Pager, filters, kept
-    from nbpkg.results.explorer import Explorer
-
-    table = plan._strategies
-    limit = Field("Memory (GiB)", f"{plan.meta['memory_gib']:.10g}")
+    limit = Field("Memory (GiB)", f"{meta['memory_gib']:.10g}")
     menus = filters(table, ["tp", "pp", "cp", "vpp", "ep", "micro_batch", "recompute"])
     pager, picked = Pager(limit, *menus.values()), Field("Row", "", "fastest")
 
-    def chosen(number: int) -> list[str]:
+    def launch(number: int) -> list[str]:
+        """Returns a row's flags, and the call that writes a launch script with them."""
         row = table.loc[number]
         problem = "" if row.starts else row.reason
         if not problem and (over := row.peak_bytes - limit.number() * _GIB) > 0:
             problem = f"is {display.size(over)} over the limit"
-        advice = f"Row {number} {problem}. Its flags," if problem else f"Row {number}'s flags,"
+        intro = f"Row {number} {problem}. Its flags," if problem else f"Row {number}'s flags,"
+        script = "" if has_script else ', script="your_script.sh"'
+        call = f'plan.write_script("tuned.sh", row={number}{script})'
         return [
-            display.note(
-                display.measured(f"{advice} and the call that writes them. Click to select either:")
-            ),
+            display.measured_note(f"{intro} and the call that writes them. Click to select either:"),
             flags(row),
-            _script_call(plan, number),
+            f'<p class="flags"><code>{display.measured(call)}</code></p>',
         ]
 
-    def view(memory_gib: str, page: str, row: str, **only: Any) -> list[str]:
+    def view(memory_gib: str, page: str, row: str, **chosen: Any) -> list[str]:
         if limit.number() < 0:
             raise Error(f"{limit.description}: {memory_gib} is below 0.")
-        starting = kept(table[table.starts], only)
-        rows = starting[starting.peak_bytes <= limit.number() * _GIB].sort_values("step_ms", kind="stable")
+        parts, starting = [], filtered(table[table.starts], chosen)
+        rows = starting[usable(starting, limit.number())].sort_values("step_ms", kind="stable")
+        if meta["undecided"]:
+            text = f"Cannot tell what fits: these figures leave out {', '.join(meta['undecided'])}."
+            parts.append(display.paragraph(escape(text)))
         if starting.empty:
-            parts = [display.paragraph("No such strategy can start.")]
+            parts.append(display.paragraph("No such strategy can start."))
         elif rows.empty:
-            parts = [
-                display.paragraph(
-                    f"Nothing fits: the leanest needs {display.size(starting.peak_bytes.min())}."
-                )
-            ]
+            least = display.size(starting.peak_bytes.min())
+            parts.append(display.paragraph(f"Nothing fits: the smallest peak is {least}."))
         else:
             shown, count = pager.page(rows)
-            parts = [_strategy_table(shown.drop(columns="reason")), count]
+            parts += [_strategy_table(shown), count]
         if row.strip():
-            number = picked.whole(range(len(table)))
-            parts += [_strategy_table(table.loc[[number]].drop(columns="reason")), *chosen(number)]
+            number = picked.integer(range(len(table)))
+            parts += [_strategy_table(table.loc[[number]]), *launch(number)]
         elif len(rows):
-            parts += chosen(rows.index[0])
-        if undecided := plan.meta.get("undecided"):
-            told = f"Cannot tell what fits: these figures leave out {', '.join(undecided)}."
-            parts.insert(0, display.paragraph(escape(told)))
-        return [*parts, display.note(display.measured(display.origin(plan.meta)))]
+            parts += launch(rows.index[0])
+        return parts
 
-    title = f"Explorer of {plan.meta['model']}'s plan"
-    return Explorer(title, view, memory_gib=limit, **menus, page=pager, row=picked)
+    title = f"Explorer of {meta['model']}'s plan"
+    return Explorer(title, view, meta, memory_gib=limit, **menus, page=pager, row=picked)

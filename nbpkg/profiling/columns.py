@@ -1,12 +1,13 @@
-"""The records of a Profile. Each kind of row gives a table its columns, and their types.
+"""The row types of a Profile's tables, and its `meta`.
 
 A grid's axes are columns of these tables too, so a new column needs a name that nobody would give an axis.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, TypedDict, get_type_hints
+from typing import Any, TypedDict
 
-from nbpkg.results.origin import Origin, Provenance
+from nbpkg.results.provenance import Origin, Provenance
+from nbpkg.results.tables import columns_of
 
 Point = dict[str, Any]  # a value for each axis of the grid, whose names are the user's
 
@@ -77,7 +78,7 @@ class TensorRow(TypedDict):
     tensor_bytes: int
 
 
-class MomentRow(TypedDict):
+class TimelineRow(TypedDict):
     operators_run: int
     block: str
     step_phase: str
@@ -87,6 +88,9 @@ class MomentRow(TypedDict):
     gradient_bytes: int
     activation_bytes: int
     temporary_bytes: int
+
+
+MomentRow = TimelineRow  # FORWARD: use TimelineRow
 
 
 class CollectiveRow(TypedDict):
@@ -107,17 +111,17 @@ class Measured:
     layers: list[LayerRow] = field(default_factory=list)
     operators: list[OperatorRow] = field(default_factory=list)
     peak_tensors: list[TensorRow] = field(default_factory=list)
-    timeline: list[MomentRow] = field(default_factory=list)
+    timeline: list[TimelineRow] = field(default_factory=list)
 
 
 class ProfileMeta(Provenance):
-    """A file of format version 1 has no `optimizer`."""
+    """What was profiled, and how."""
 
     model: str
     weights: str
     dtype: str  # of the weights
     compile_disabled: bool
-    optimizer: str
+    optimizer: str  # its class name, or empty
     axes: list[str]
     interrupted: bool
     sources: dict[str, str]  # each block's code
@@ -143,25 +147,20 @@ class OperatorsMeta(Origin, total=False):
     point: Point
 
 
-def _columns(row: type) -> dict[str, str]:
-    dtypes = {int: "Int64", float: "float64", str: "str"}
-    return {name: dtypes[kind] for name, kind in get_type_hints(row).items()}
-
-
 # The tables that have rows for each grid point.
 COLUMNS = {
-    "table": _columns(BlockRow),
-    "totals": _columns(TotalsRow),
-    "samples": _columns(SampleRow),
-    "layers": {"layer": "str"} | _columns(BlockRow),
-    "operators": _columns(OperatorRow),
-    "peak_tensors": _columns(TensorRow),
-    "timeline": _columns(MomentRow),
+    "table": columns_of(BlockRow),
+    "totals": columns_of(TotalsRow),
+    "samples": columns_of(SampleRow),
+    "layers": {"layer": "str"} | columns_of(BlockRow),
+    "operators": columns_of(OperatorRow),
+    "peak_tensors": columns_of(TensorRow),
+    "timeline": columns_of(TimelineRow),
 }
 OPERATOR_COLUMNS = {name: dtype for name, dtype in COLUMNS["operators"].items() if name != "block"}
-COLLECTIVES = _columns(CollectiveRow)
+COLLECTIVES = columns_of(CollectiveRow)
 
-# What memory is held for, and the column of the timeline that has it.
+# The kinds of tensor, and their columns in the timeline.
 KINDS = {
     "weight": "weight_bytes",
     "optimizer state": "optimizer_bytes",

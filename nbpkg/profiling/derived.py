@@ -4,18 +4,15 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable
 from numbers import Real
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
-from nbpkg.profiling.columns import KINDS, Point
-from nbpkg.results.frames import captioned
+from nbpkg.profiling.columns import KINDS, ProfileMeta
+from nbpkg.results.display import captioned
 from nbpkg.results.grid import at
-
-if TYPE_CHECKING:
-    from nbpkg.profiling.result import Profile
 
 _HUGE_BATCH = 2**40
 
@@ -31,17 +28,17 @@ def _check_positive(name: str, value: object) -> None:
         raise Error(f"`{name}` must be a number above 0. Got {value!r}.")
 
 
-def mfu(profile: "Profile", peak_tflops: float) -> pd.DataFrame:
+def mfu(table: pd.DataFrame, totals: pd.DataFrame, meta: ProfileMeta, peak_tflops: float) -> pd.DataFrame:
     _check_positive("peak_tflops", peak_tflops)
-    axes, rows = profile.meta["axes"], []
-    for totals in profile.totals[profile.totals.status == "ok"].to_dict("records"):
-        point = {axis: totals[axis] for axis in axes}
-        blocks = profile.table[at(profile.table, point)]
+    axes, rows = meta["axes"], []
+    for step in totals[totals.status == "ok"].to_dict("records"):
+        point = {axis: step[axis] for axis in axes}
+        blocks = table[at(table, point)]
         if blocks.recompute_flops.isna().any():
-            raise Error("This profile was saved before recompute was counted apart. Profile the model again.")
+            raise Error("This profile was saved before recompute was counted separately. Profile the model again.")
         flops = int((blocks.flops - blocks.recompute_flops).sum())
-        updated = not pd.isna(totals["update_ms"])
-        time_ms = totals["step_ms"] + totals["update_ms"] if updated else totals["step_ms"]
+        updated = not pd.isna(step["update_ms"])
+        time_ms = step["step_ms"] + step["update_ms"] if updated else step["step_ms"]
         figures = {
             "model_flops": flops,
             "time_ms": time_ms,
@@ -51,35 +48,32 @@ def mfu(profile: "Profile", peak_tflops: float) -> pd.DataFrame:
         }
         rows.append(point | figures)
     caption = f"MFU without recompute, against a stated peak of {peak_tflops:g} TFLOP/s."
-    if uncounted_operators(profile.table):
+    if uncounted_operators(table):
         caption += " It is too low where an operator is uncounted."
-    return captioned(pd.DataFrame(rows), caption, profile.meta)
+    return captioned(pd.DataFrame(rows), caption, meta)
 
 
 def uncounted_operators(blocks: pd.DataFrame) -> list[str]:
     return sorted({name for names in blocks.uncounted.dropna() if names for name in names.split(", ")})
 
 
-def largest_batch(profile: "Profile", memory_gib: float, axis: str | None) -> pd.DataFrame:
+def largest_batch(totals: pd.DataFrame, timeline: pd.DataFrame, meta: ProfileMeta, memory_gib: float, axis: str | None) -> pd.DataFrame:
     _check_positive("memory_gib", memory_gib)
-    if not profile.meta.get("optimizer"):
+    if not meta["optimizer"]:
         raise Error("What fits depends on weights and optimizer state. Profile the model with `optimizer=`.")
-    axis = _batch_axis(profile, axis)
-    others = [name for name in profile.meta["axes"] if name != axis]
-    places = profile.totals[others].drop_duplicates().to_dict("records") if others else [{}]
+    axis = _batch_axis(totals, meta["axes"], axis)
+    others = [name for name in meta["axes"] if name != axis]
+    places = totals[others].drop_duplicates().to_dict("records") if others else [{}]
     rows = []
     for place in places:
-        found = _largest_at(profile, place, axis, memory_gib * 2**30)
+        found = _largest_at(totals[at(totals, place)], timeline[at(timeline, place)], axis, memory_gib * 2**30)
         rows.append({**place, axis: found.size, "predicted_peak_bytes": found.peak, "source": found.source})
     table = pd.DataFrame(rows).astype({axis: "Int64", "predicted_peak_bytes": "Int64"})
-    caption = (
-        f"The largest {axis} whose tensors fit {memory_gib:g} GiB: predicted from the grid, and not run."
-    )
-    return captioned(table, caption, profile.meta)
+    caption = f"The largest {axis} whose tensors fit {memory_gib:g} GiB: predicted from the grid, not run."
+    return captioned(table, caption, meta)
 
 
-def _batch_axis(profile: "Profile", axis: str | None) -> str:
-    axes = profile.meta["axes"]
+def _batch_axis(totals: pd.DataFrame, axes: list[str], axis: str | None) -> str:
     if not axes:
         raise Error("This needs a grid with at least two batch sizes, such as `{'micro_batch': [2, 4]}`.")
     if axis is None:
@@ -89,22 +83,23 @@ def _batch_axis(profile: "Profile", axis: str | None) -> str:
         axis = named[0]
     if axis not in axes:
         raise Error(f"There is no axis {axis!r}. {suggest(axis, axes)}")
-    if not pd.api.types.is_integer_dtype(profile.totals[axis]):
-        raise Error(f"The axis {axis!r} must have whole numbers, to be a batch size.")
+    if not pd.api.types.is_integer_dtype(totals[axis]):
+        raise Error(f"The axis {axis!r} must have integers, to be a batch size.")
     return axis
 
 
-def _largest_at(profile: "Profile", place: Point, axis: str, limit: float) -> _Largest:
-    totals = profile.totals[at(profile.totals, place)].sort_values(axis)
+def _largest_at(totals: pd.DataFrame, timeline: pd.DataFrame, axis: str, limit: float) -> _Largest:
+    """Predicts the largest batch from the rows of grid points that differ only in `axis`."""
+    totals = totals.sort_values(axis)
     done = totals[totals.status == "ok"].set_index(axis).training_peak_bytes
     if len(done) < 2:
         return _Largest("cannot tell: fewer than two batch sizes were measured")
     stop = max(int((done <= limit).sum()) + 1, 3)
     near = done.iloc[:stop].tail(3)  # the sizes nearest to the limit
-    points = [place | {axis: size} for size in near.index]
-    if len(near) == 2 and _outgrows_the_batch(profile, points, near.index[1] / near.index[0]):
+    timelines = [timeline[timeline[axis] == size] for size in near.index]
+    if len(near) == 2 and _outgrows_the_batch(timelines, near.index[1] / near.index[0]):
         return _Largest("cannot tell: some tensors grow faster than the batch. Measure a third size")
-    peak_at = _extended(near, _moments(profile, points, list(KINDS.values())))
+    peak_at = _extrapolate(near, _aligned_bytes(timelines, list(KINDS.values())))
     size = bisect_right(range(1, _HUGE_BATCH), limit, key=peak_at)
     if size == _HUGE_BATCH - 1:
         return _Largest("cannot tell: memory does not grow with this axis")
@@ -118,11 +113,11 @@ def _largest_at(profile: "Profile", place: Point, axis: str, limit: float) -> _L
     return _Largest(source, size, round(peak_at(size)))
 
 
-def _extended(peaks: pd.Series, moments: np.ndarray) -> Callable[[int], float]:
-    """Returns the peak at any batch size, from the allocator's peaks and the moments of two or three sizes.
+def _extrapolate(peaks: pd.Series, moments: np.ndarray) -> Callable[[int], float]:
+    """Returns the peak as a function of the batch size, from the peaks and timelines of two or three sizes.
 
-    The fullest moment changes with the batch, so each is extended on its own: in a line, or if it bends upward
-    in a parabola. Only tensors' sizes are exact enough for that, so the allocator's peak gets a line.
+    Where the peak falls in the step depends on the batch, so each moment is extrapolated on its own: linearly, or
+    quadratically if it bends upward. Only tensor sizes are exact enough for that, so the allocator's peak is linear.
     """
     sizes = peaks.index.to_numpy(float)
     held = np.column_stack([moments, peaks.to_numpy(float)])
@@ -137,28 +132,27 @@ def _extended(peaks: pd.Series, moments: np.ndarray) -> Callable[[int], float]:
     return peak_at
 
 
-def _outgrows_the_batch(profile: "Profile", points: list[Point], growth: float) -> bool:
-    """Returns whether a step's own tensors grow by more than its batch does, as a contrastive loss has them."""
+def _outgrows_the_batch(timelines: list[pd.DataFrame], growth: float) -> bool:
+    """Returns whether a step's own tensors grow faster than its batch, as with a contrastive loss."""
     for column in ("activation_bytes", "temporary_bytes"):
-        small, large = _moments(profile, points, [column])
+        small, large = _aligned_bytes(timelines, [column])
         if ((large > growth * small) & (small > 0)).any():
             return True
     return False
 
 
-def _moments(profile: "Profile", points: list[Point], columns: list[str]) -> np.ndarray:
-    """Returns a row for each point, of the bytes held at the same moments of its step.
+def _aligned_bytes(timelines: list[pd.DataFrame], columns: list[str]) -> np.ndarray:
+    """Returns a row for each timeline, of the bytes held at corresponding moments.
 
-    A block whose operators differ between the points gives only its fullest moment.
+    A block whose operators differ between the timelines contributes only its maximum.
     """
-    timeline, crests = profile._tables["timeline"], []
-    for point in points:
-        rows = timeline[at(timeline, point)]
+    by_block = []
+    for rows in timelines:
         held = rows[columns].sum(axis=1).astype(float)
-        crests.append({key: each.to_numpy() for key, each in held.groupby([rows.block, rows.step_phase])})
-    moments: list[list[float]] = [[] for _ in points]
-    for key in sorted(set.intersection(*map(set, crests))):
-        alike = len({len(each[key]) for each in crests}) == 1
-        for found, each in zip(moments, crests, strict=True):
+        by_block.append({key: each.to_numpy() for key, each in held.groupby([rows.block, rows.step_phase])})
+    moments: list[list[float]] = [[] for _ in timelines]
+    for key in sorted(set.intersection(*map(set, by_block))):
+        alike = len({len(each[key]) for each in by_block}) == 1
+        for found, each in zip(moments, by_block, strict=True):
             found.extend(each[key] if alike else [each[key].max()])
     return np.array(moments)

@@ -1,7 +1,7 @@
-"""A table of operators by time: those of one block, or of a trace from Ascend's profiler."""
+"""`Operators`, a table of operators by time: those of one block, or of a trace from Ascend's profiler."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import pandas as pd
 
@@ -24,29 +24,28 @@ _NOTABLE = 0.05  # of a trace's time, from which avoidable work earns a warning
 def summed(calls: pd.DataFrame) -> pd.DataFrame:
     """Returns a row for each operator and shape, the slowest first, from a row for each call."""
     keys = [key for key in ["block", *_KEYS] if key in calls]
-    rows = calls.groupby(keys, as_index=False, sort=False, dropna=False).time_ms.agg(
-        calls="size", time_ms="sum"
-    )
+    groups = calls.groupby(keys, as_index=False, sort=False, dropna=False)
+    rows = groups.time_ms.agg(calls="size", time_ms="sum")
     rows = rows.assign(**{key: "" for key in _KEYS if key not in keys}).astype(OPERATOR_COLUMNS)
     return rows.sort_values("time_ms", ascending=False, ignore_index=True)
 
 
-def _amount(ms: float, time: TraceTime) -> str:
+def _with_share(ms: float, time: TraceTime) -> str:
     share = ms / (trace_time.total_ms(time) or 1)
     percent = "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
     return f"{display.duration(ms)} ({percent})"
 
 
-def _division(time: TraceTime) -> str:
+def _breakdown(time: TraceTime) -> str:
     devices = f", summed over {time['devices']} devices" if time["devices"] > 1 else ""
-    parts = f"compute {_amount(time['compute_ms'], time)}, communication {_amount(time['communication_ms'], time)}"
+    parts = f"compute {_with_share(time['compute_ms'], time)}, communication {_with_share(time['communication_ms'], time)}"
     total = display.duration(trace_time.total_ms(time))
     if "idle_ms" not in time:
         return f"Idle time is unknown; of {total} in kernels{devices}: {parts}."
-    return f"Of {total}{devices}: {parts}, idle {_amount(time['idle_ms'], time)}."
+    return f"Of {total}{devices}: {parts}, idle {_with_share(time['idle_ms'], time)}."
 
 
-def _about_a_trace(table: pd.DataFrame, time: TraceTime) -> Iterator[Finding]:
+def _trace_findings(table: pd.DataFrame, time: TraceTime) -> Iterator[Finding]:
     kinds = trace_time.kinds(table)
     if "idle_ms" not in time:
         text = "Idle time and overlap are unknown, as the start times are missing or rounded."
@@ -55,12 +54,8 @@ def _about_a_trace(table: pd.DataFrame, time: TraceTime) -> Iterator[Finding]:
         text = f"Another {display.duration(time['hidden_ms'])} of communication is hidden behind compute."
         yield Finding("overlap", "note", text)
     if time.get("idle_ms", 0) > trace_time.total_ms(time) / 2:
-        yield Finding(
-            "mostly_idle",
-            "warning",
-            "The card is idle most of the time.",
-            "Check the host and the data loader.",
-        )
+        text = "The card is idle most of the time."
+        yield Finding("mostly_idle", "warning", text, "Check the host and the data loader.")
     if time["compute_ms"]:
         times = table[kinds != trace_time.COMMUNICATION].groupby("operator").time_ms.sum()
         text = f"The slowest operator that computes is {times.idxmax()}, at {display.duration(times.max())}."
@@ -69,7 +64,7 @@ def _about_a_trace(table: pd.DataFrame, time: TraceTime) -> Iterator[Finding]:
         text = "The trace has only communication, so it is not of a whole training step."
         yield Finding("no_compute", "inconclusive", text, "Record a whole step, with all its kernels.")
     if "stalled" in time:
-        lasts = _amount(time["stalled_ms"], time)
+        lasts = _with_share(time["stalled_ms"], time)
         text = f"One call of {time['stalled']} lasts {lasts}, and probably waits for another rank."
         yield Finding("stalled", "warning", text, "Look at that moment in the other ranks' traces.")
     if time["has_fused_communication"]:
@@ -85,15 +80,17 @@ def _about_a_trace(table: pd.DataFrame, time: TraceTime) -> Iterator[Finding]:
     ):
         if len(rows):
             times = rows.groupby("operator").time_ms.sum().sort_values(ascending=False)
-            text = f"{what} take {_amount(times.sum(), time)}: {listed(times.index)}."
+            text = f"{what} take {_with_share(times.sum(), time)}: {listed(times.index)}."
             notable = times.sum() >= _NOTABLE * trace_time.total_ms(time)
             yield Finding(code, "warning" if notable else "note", text, advice)
 
 
 class Operators(Result):
-    """Operators by time. `time_ms` is an operator's own over all its calls, without those that it calls."""
+    """Operators by time. `time_ms` is an operator's self time, summed over its calls."""
 
-    _kind, _columns = "operators", {"table": OPERATOR_COLUMNS}
+    _kind = "operators"
+    _columns: ClassVar = {"table": OPERATOR_COLUMNS}
+    _key_columns = tuple(_KEYS)
     _compared = ("calls", "time_ms")
     _headline_is_measured = True
     meta: OperatorsMeta
@@ -114,33 +111,26 @@ class Operators(Result):
             times = self.table[kinds == kind].groupby("operator").time_ms.sum().reindex(names, fill_value=0)
             if times.any():
                 label = kind if is_trace else None
-                bars = ax.barh(range(len(names)), times, left=left, label=label, **plots.look(index))
+                bars = ax.barh(range(len(names)), times, left=left, label=label, **plots.bar_style(index))
                 for bar in bars:
                     bar.sticky_edges.x[:] = [0]  # so that an empty part does not take the margin away
                 left = left + times
-        ax.set_yticks(range(len(names)), [plots.plain(name[:50]) for name in names])
+        ax.set_yticks(range(len(names)), [plots.literal(name[:50]) for name in names])
         ax.grid(axis="x", alpha=0.3)
-        return plots.finish(
-            ax, f"{self.meta['subject']}: time by operator", "time (ms)", "operator", self.meta
-        )
+        title = f"{self.meta['subject']}: time by operator"
+        return plots.finish(ax, title, "time (ms)", "operator", self.meta)
 
     def explore(self) -> "Explorer":
+        """Returns a widget that lists the operators by time, with a filter by name."""
         from nbpkg.results.explorer import choice, search, table_explorer
 
         views = {"operator and shapes": self._by(_KEYS), "operator": self._by(["operator"])}
-        return table_explorer(
-            "Explorer of operators",
-            lambda by, name: views[by][
-                views[by].operator.str.contains(name.strip(), case=False, regex=False)
-            ],
-            self.meta,
-            "share",
-            by=choice("Group by", list(views)),
-            name=search("Operator"),
-        )
 
-    def _keys(self) -> list[str]:
-        return _KEYS
+        def rows(by: str, name: str) -> pd.DataFrame:
+            return views[by][views[by].operator.str.contains(name.strip(), case=False, regex=False)]
+
+        by, name = choice("Group by", list(views)), search("Operator")
+        return table_explorer("Explorer of operators", rows, self.meta, "share", by=by, name=name)
 
     def _judge(self, findings: list[Finding]) -> Verdict:
         if not self.table.time_ms.sum():
@@ -148,11 +138,10 @@ class Operators(Result):
             nothing = Finding("no_time", "inconclusive", text, advice)
             return Verdict("Cannot tell where the time goes: none was recorded.", [nothing, *findings])
         if (time := self.meta.get("trace")) is not None:
-            return Verdict(_division(time), [*findings, *_about_a_trace(self.table, time)])
+            return Verdict(_breakdown(time), [*findings, *_trace_findings(self.table, time)])
         top = self._by(["operator"]).iloc[0]
-        return Verdict(
-            f"{top.operator} takes {top.share:.0%} of the time in {self.meta['subject']}.", findings
-        )
+        headline = f"{top.operator} takes {top.share:.0%} of the time in {self.meta['subject']}."
+        return Verdict(headline, findings)
 
     def _details(self) -> list[str]:
         parts = [display.measured_table(self._by(_KEYS), bars=["share"], limit=10)]
@@ -160,9 +149,7 @@ class Operators(Result):
             text = "A row's share is of all kernels' time added up, which counts overlap and no idle time."
             if (trace_time.kinds(self.table) == trace_time.COMMUNICATION).any():
                 text += " A collective's time includes its wait for the other ranks."
-            if time["repeated_rows"]:
-                text += (
-                    f" Left out: {display.plural(time['repeated_rows'], 'task')} of collectives listed here."
-                )
+            if count := time["repeated_rows"]:
+                text += f" Left out: {display.plural(count, 'task')} of collectives listed here."
             parts.append(display.note(text))
         return parts

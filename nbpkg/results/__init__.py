@@ -1,1 +1,1 @@
-"""What every result shares: a table, a display, saving, comparing and exploring."""
+"""What all results share: verdicts, typed tables, display, explorers, saving and loading."""

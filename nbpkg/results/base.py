@@ -1,9 +1,9 @@
-"""The base of every result."""
+"""`Result`, the base class of everything that nbpkg measures: tables, metadata and a verdict."""
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
@@ -11,9 +11,12 @@ import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.results import display, store
-from nbpkg.results.origin import Origin
+from nbpkg.results.migrations import migrate
+from nbpkg.results.provenance import Origin
 from nbpkg.results.sharing import redact_label
-from nbpkg.results.verdict import Finding, Verdict
+from nbpkg.results.tables import Columns, columns_of
+from nbpkg.results.tables import typed_table as _typed_table
+from nbpkg.results.verdict import NPU_UNUSABLE, Finding, Verdict
 from nbpkg.runtime.files import PathLike, as_path, check_output, opening, write_text
 
 if TYPE_CHECKING:
@@ -21,48 +24,43 @@ if TYPE_CHECKING:
 
     from nbpkg.results.explorer import Explorer
 
-Kind = TypeVar("Kind", bound="Result")
-FINDING_COLUMNS = {field.name: "str" for field in fields(Finding)}
-NPU_UNUSABLE = Finding(
-    "npu_unusable",
-    "inconclusive",
-    "This ran on the CPU, because torch_npu is installed but no NPU can be used.",
-    'Run `nbpkg doctor` to see why. If you do mean the CPU, pass `device="cpu"` or set NBPKG_DEVICE=cpu.',
-)
+R = TypeVar("R", bound="Result")
+_FINDING_COLUMNS = columns_of(Finding)
+
+
+def typed_table(rows: Any, axes: Any, columns: Any) -> pd.DataFrame:  # FORWARD: use Timing._from_rows
+    return _typed_table(rows, columns, axes)
 
 
 class NotOk(Error, AssertionError):
     """An assertion, so that test runners count it as a failure and not as an error."""
 
 
-def typed_table(rows: Sequence[Mapping[str, Any]], axes: list[str], columns: dict[str, str]) -> pd.DataFrame:
-    """Returns a table whose columns have the same types whatever is missing from it. Axes keep their own."""
-    series = {axis: pd.Series([row[axis] for row in rows]) for axis in axes}
-    for name, dtype in columns.items():
-        series[name] = pd.Series([row.get(name, "" if dtype == "str" else None) for row in rows], dtype=dtype)
-    return pd.DataFrame(series)
-
-
 class Result(ABC):
-    """A table, with what it takes to trust it, show it, save it and compare it."""
+    """Tables and metadata that can be judged, shown, saved and compared.
+
+    A subclass declares the attributes below, and implements the abstract methods.
+    """
 
     _kind: ClassVar[str]  # its name in a saved file
-    _columns: ClassVar[dict[str, dict[str, str]]]  # of each table, with their types, besides a grid's axes
-    _compared: ClassVar[tuple[str, ...]]  # the columns that `compare` sets side by side
-    _headline_is_measured: ClassVar[bool] = False  # whether its words too differ between runs
+    _columns: ClassVar[dict[str, Columns]]  # of each table, besides a grid's axes
+    _key_columns: ClassVar[tuple[str, ...]] = ()  # with a grid's axes, they identify a row of `table`
+    _compared: ClassVar[tuple[str, ...]]  # the columns that `compare` puts side by side
+    _headline_is_measured: ClassVar[bool] = False  # whether the headline's words vary between runs
     meta: Origin
 
     def __init__(self, tables: dict[str, pd.DataFrame], meta: Mapping[str, Any]) -> None:
-        self._tables = {"findings": typed_table([], [], FINDING_COLUMNS), **tables}
+        self._tables = {"findings": _typed_table([], _FINDING_COLUMNS), **tables}
         self.meta = cast(Origin, meta)
 
     @classmethod
-    def _open(cls: type[Kind], path: PathLike, saved: store.Saved | None = None) -> Kind:
-        """Returns the result of this kind that a file holds. `saved` is its content, if that has been read."""
+    def _open(cls: type[R], path: PathLike, saved: store.Saved | None = None) -> R:
+        """Loads a result of this kind. `saved` is the file's content, if that has been read already."""
         saved = saved or store.read(path)
         if saved.kind != cls._kind:
             raise Error(f"This needs a {cls._kind}, and {path} holds a result of the kind {saved.kind!r}.")
         with store.damage_in(path):  # a missing part is better found now than at first use
+            migrate(saved, cls._columns)
             result = cls(saved.tables, saved.meta)
             for name, columns in cls._columns.items():
                 saved.tables[name][list(columns)]  # raises if a column is missing
@@ -80,11 +78,7 @@ class Result(ABC):
 
     @abstractmethod
     def explore(self) -> "Explorer":
-        """Returns a widget to look through the result with."""
-
-    @abstractmethod
-    def _keys(self) -> list[str]:
-        """Returns the columns that say what a row is about."""
+        """Returns a widget for browsing the result."""
 
     @abstractmethod
     def _judge(self, findings: list[Finding]) -> Verdict:
@@ -97,7 +91,7 @@ class Result(ABC):
     @property
     def verdict(self) -> Verdict:
         """The answer: its `status`, a `headline` and the `findings`."""
-        findings = self._kept_findings()
+        findings = self._run_findings()
         if self.meta.get("npu_unusable"):
             findings.append(NPU_UNUSABLE)
         return self._judge(findings)
@@ -112,13 +106,16 @@ class Result(ABC):
         if not self.ok:
             raise NotOk(repr(self))
 
-    def _kept_findings(self) -> list[Finding]:
+    def _keys(self) -> list[str]:
+        return [*cast(list[str], self.meta.get("axes", [])), *self._key_columns]
+
+    def _run_findings(self) -> list[Finding]:
         return [Finding(**row) for row in self._tables["findings"].to_dict("records")]
 
     def _add_findings(self, findings: Iterable[Finding]) -> None:
-        """Keeps what only the run itself could know, such as what it left out, with the result."""
+        """Stores findings that the tables cannot show, such as what the run skipped."""
         rows = [*self._tables["findings"].to_dict("records"), *map(asdict, findings)]
-        self._tables["findings"] = typed_table(rows, [], FINDING_COLUMNS).drop_duplicates(ignore_index=True)
+        self._tables["findings"] = _typed_table(rows, _FINDING_COLUMNS).drop_duplicates(ignore_index=True)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Writes one JSON file, which `nbpkg.load` opens on any machine, and returns its path.
@@ -130,9 +127,7 @@ class Result(ABC):
             warnings.warn(f"{path} keeps its finished result. This one goes to {beside}.", stacklevel=2)
             return self.save(beside, overwrite=overwrite)
         if as_path(path).suffix.lower() in (".csv", ".tsv", ".xlsx"):
-            warnings.warn(
-                f"{as_path(path).name} will hold JSON. For a spreadsheet, use `.to_csv`.", stacklevel=2
-            )
+            warnings.warn(f"{path} will hold JSON. For a spreadsheet, use `.to_csv`.", stacklevel=2)
         return write_text(path, store.dumps(self._kind, self._tables, self.meta, self._keys()))
 
     def to_csv(self, path: PathLike, *, overwrite: bool = False) -> Path:
@@ -145,20 +140,20 @@ class Result(ABC):
             header = opening(file, 2**16).decode("utf-8-sig", "replace").partition("\n")[0]
             return {*self._compared, "device"} <= set(header.strip().split(","))
 
-        def inert(value: Any) -> Any:
+        def escape_formula(value: Any) -> Any:
             risky = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
             return f"'{value}" if risky else value
 
         check_output(path, is_such_a_table, overwrite=overwrite)
         table = self.table if "device" in self.table else self.table.assign(device=self.meta["device"])
-        table = store.redacted(table, self._keys()).astype(object).map(inert).rename(columns=inert)
+        table = store.redacted(table, self._keys()).astype(object).map(escape_formula).rename(columns=escape_formula)
         text = table.to_csv(index=False, lineterminator="\r\n")
-        return write_text(path, "\ufeff" + text)  # without the mark, Excel misreads Chinese
+        return write_text(path, "\ufeff" + text)  # without a BOM, Excel misreads Chinese
 
     def compare(self, other: "Result") -> pd.DataFrame:
         """Returns this result beside another, row by row. The other's columns end in `_other`."""
-        if type(other) is not type(self):
-            raise Error(f"A {type(self).__name__} cannot be compared with a {type(other).__name__}.")
+        if not isinstance(other, Result) or other._kind != self._kind:
+            raise Error(f"A {self._kind.capitalize()} cannot be compared with a {type(other).__name__}.")
         keys = [key for key in self._keys() if key in other._keys()]
         sides = []
         for result in (self, other):
@@ -167,9 +162,8 @@ class Result(ABC):
                 raise Error(f"The rows cannot be paired: only one of the results varies {extra}.")
             sides.append(result.table[[*keys, *self._compared]].assign(device=result.meta["device"]))
         for key in keys:  # a loaded result has its paths redacted, and a fresh one does not
-            if any(
-                set(map(redact_label, a[key])) & (set(b[key]) - set(a[key])) for a, b in (sides, sides[::-1])
-            ):
+            values = [set(side[key]) for side in sides]
+            if any(set(map(redact_label, a)) & (b - a) for a, b in (values, values[::-1])):
                 sides = [side.assign(**{key: side[key].map(redact_label)}) for side in sides]
         mixed = {key: object for key in keys if sides[0][key].dtype != sides[1][key].dtype}
         left, right = (side.astype(mixed) for side in sides)
@@ -184,18 +178,14 @@ class Result(ABC):
         return same_parts and all(table.equals(other._tables[name]) for name, table in self._tables.items())
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__} [{self.meta['device']}]: {self.verdict}"
+        return f"{self._kind.capitalize()} [{self.meta['device']}]: {self.verdict}"
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
         """Returns what a notebook shows, and as metadata what a report lists in its summary."""
-        verdict = self.verdict
-        summary = {
-            "headline": verdict.headline,
-            "status": verdict.status,
-            "origin": display.origin(self.meta),
-        }
+        verdict, origin = self.verdict, display.origin(self.meta)
+        summary = {"headline": verdict.headline, "status": verdict.status, "origin": origin}
         return {"text/plain": str(verdict), "text/html": self._repr_html_()}, {"nbpkg": summary}
 
     def _repr_html_(self) -> str:
-        origin = display.note(display.measured(display.origin(self.meta)))
+        origin = display.measured_note(display.origin(self.meta))
         return display.card(self.verdict, [*self._details(), origin], self._headline_is_measured)

@@ -1,6 +1,6 @@
 """HTML for notebooks and reports. Functions take plain text and escape it, unless an argument says `html`.
 
-Whatever differs from run to run goes through `measured`, so that notebook tests can mask it, and it alone.
+Text that varies from run to run goes through `measured`, so that notebook tests can mask exactly that.
 """
 
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from nbpkg.results.origin import Origin
+from nbpkg.results.provenance import Origin
 from nbpkg.results.verdict import LEVELS, MARKS, Verdict
 
 _STYLE = """
@@ -50,15 +50,14 @@ def panel(html_parts: Iterable[str]) -> str:
     return f'<div class="nbpkg"><style>{_STYLE}</style>{"".join(html_parts)}</div>'
 
 
-def card(verdict: Verdict, html_parts: Iterable[str] = (), headline_is_measured: bool = False) -> str:
+def card(verdict: Verdict, html_parts: Iterable[str] = (), is_measured: bool = False) -> str:
     """Returns a verdict with its notes folded away, and then the parts.
 
-    Notebook tests compare the status, the headline but for its percentages, and the codes that decide the status.
+    Notebook tests compare the status, the codes that decide it, and the headline without its percentages.
+    They skip the headline if it `is_measured`.
     """
     headline = _with_code(verdict.headline)
-    headline = (
-        _masked(headline) if headline_is_measured else _PERCENTAGE.sub(lambda x: _masked(x[0]), headline)
-    )
+    headline = _masked(headline) if is_measured else _PERCENTAGE.sub(lambda x: _masked(x[0]), headline)
     items: dict[str, str] = dict.fromkeys(LEVELS, "")
     for each in verdict.findings:
         text = f"{_with_code(each.text)} <em>{_with_code(each.advice)}</em>"
@@ -66,22 +65,19 @@ def card(verdict: Verdict, html_parts: Iterable[str] = (), headline_is_measured:
         items[each.level] += f'<li class="{each.level}" title="{escape(each.code)}">{text}</li>'
     count = sum(each.level == "note" for each in verdict.findings)
     notes = folded(plural(count, "note"), f"<ul>{items['note']}</ul>") if count else ""
-    findings = f"<ul>{items['fail']}{items['inconclusive']}</ul>" + _masked(
-        f"<ul>{items['warning']}</ul>{notes}"
-    )
-    answer = (
-        f'<div class="verdict {verdict.status}"><b>{MARKS[verdict.status]} {headline}</b>{findings}</div>'
-    )
-    return panel([answer, *html_parts])
+    deciding = f"<ul>{items['fail']}{items['inconclusive']}</ul>"
+    others = _masked(f"<ul>{items['warning']}</ul>{notes}")
+    title = f"<b>{MARKS[verdict.status]} {headline}</b>"
+    return panel([f'<div class="verdict {verdict.status}">{title}{deciding}{others}</div>', *html_parts])
 
 
 def _with_code(text: str) -> str:
-    """Returns text as HTML, with what stands between backticks set as code."""
+    """Returns text as HTML, with backticks turned into code spans."""
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(" ".join(text.split())))
 
 
 def measured_table(frame: pd.DataFrame, **options: Any) -> str:
-    """Returns a table whose very rows depend on a measurement."""
+    """Returns a table that is masked as a whole, since even its rows depend on a measurement."""
     return _masked(table(frame, **options))
 
 
@@ -97,6 +93,10 @@ def paragraph(html: str) -> str:
 
 def note(html: str) -> str:
     return f'<p class="note">{html}</p>'
+
+
+def measured_note(text: str) -> str:
+    return note(measured(text))
 
 
 def bullets(lines: Iterable[str]) -> str:
@@ -136,20 +136,20 @@ def size(value: float) -> str:
 
 
 def duration(ms: float) -> str:
-    """Returns a time as people say it."""
+    """Returns a time in ms, s, min or h."""
     for unit_ms, below, name in ((1, 1000, "ms"), (1e3, 120, "s"), (6e4, 120, "min")):
         if ms < below * unit_ms:
             return f"{_digits(ms / unit_ms)} {name}"
     return f"{_digits(ms / 3.6e6)} h"
 
 
-def amount(value: float) -> str:
+def _count(value: float) -> str:
     unit, name = scaled(value, *COUNTS)
     return f"{_digits(value / unit)} {name}".strip()
 
 
-def text_of(column: str, value: Any) -> str:
-    """Returns a cell as people read it, its unit known from the column's name."""
+def _cell_text(column: str, value: Any) -> str:
+    """Formats a cell. The suffix of the column's name gives its unit."""
     if pd.isna(value):
         return "–"
     if isinstance(value, str) or pd.api.types.is_bool(value):
@@ -157,7 +157,7 @@ def text_of(column: str, value: Any) -> str:
     if column.endswith("bytes"):
         return size(value)
     if column.endswith(("flops", "flops_per_s")):
-        return amount(value)
+        return _count(value)
     if column.endswith(("share", "explained")):
         return f"{value:.0%}"
     if column.endswith("mfu"):
@@ -167,7 +167,7 @@ def text_of(column: str, value: Any) -> str:
     return str(value) if pd.api.types.is_integer(value) else _digits(value)
 
 
-def heading_of(column: str) -> str:
+def _heading(column: str) -> str:
     words = column.removesuffix("_bytes").replace("flops_per_s", "FLOP/s").replace("flops", "FLOPs")
     words = words.removesuffix("_ms").replace("_", " ")
     return f"{words} (ms)" if column.endswith("_ms") else words
@@ -180,23 +180,23 @@ def table(
     limit: int = 40,
     whole: pd.DataFrame | None = None,
 ) -> str:
-    """Returns a table of at most `limit` rows. `varying` columns are measured; `bars` ones are drawn as well.
+    """Returns a table of at most `limit` rows. `varying` columns are masked, and `bars` columns get bars.
 
-    If `frame` is a page of a longer table, that is `whole`, and sets the scale of the bars.
+    If `frame` is one page of a longer table, pass that as `whole` to scale the bars.
     """
     shown, whole = frame.head(limit), frame if whole is None else whole
     heads, columns = [], []
     for name in frame.columns:
-        texts = [text_of(name, value) for value in shown[name].tolist()]
-        wordy = not pd.api.types.is_numeric_dtype(frame[name])
-        long = wordy and (name in ("message", "reason", "findings") or max(map(len, texts), default=0) > 60)
-        head_style = ' class="text"' if wordy or name in bars else ""
+        texts = [_cell_text(name, value) for value in shown[name].tolist()]
+        is_text = not pd.api.types.is_numeric_dtype(frame[name])
+        long = is_text and (name in ("message", "reason", "findings") or max(map(len, texts), default=0) > 60)
+        head_style = ' class="text"' if is_text or name in bars else ""
         style = ' class="text long"' if long else head_style
         cells = [escape(" ".join(text.split())) for text in texts]
         if name in bars:
             widths = (shown[name].astype(float) / whole[name].astype(float).max()).fillna(0) * 9
             cells = [f'<i style="width:{w:.2f}em"></i>{cell}' for w, cell in zip(widths, cells, strict=True)]
-        heads.append(f"<th{head_style}>{escape(heading_of(name))}</th>")
+        heads.append(f"<th{head_style}>{escape(_heading(name))}</th>")
         columns.append([f"<td{style}>{_masked(cell) if name in varying else cell}</td>" for cell in cells])
     body = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*columns, strict=True))
     rest = note(f"… and {plural(len(frame) - limit, 'more row')}.") if len(frame) > limit else ""
@@ -204,8 +204,8 @@ def table(
     return f'<div class="scroll"><table>{head}<tbody>{body}</tbody></table></div>{rest}'
 
 
-def lines(steps: Sequence[int], rows: Collection[Any], x_label: str, y_label: str) -> str:
-    """Draws a line for each of `rows`. Unlike matplotlib, it keeps up with typing and follows the theme."""
+def line_chart(steps: Sequence[int], rows: Collection[Any], x_label: str, y_label: str) -> str:
+    """Returns an SVG with a line per row. Unlike matplotlib, it keeps up with typing and follows the theme."""
     right = max(steps[-1], 1)
     top = max((max(row) for row in rows), default=0) or 1
 
@@ -213,7 +213,7 @@ def lines(steps: Sequence[int], rows: Collection[Any], x_label: str, y_label: st
         return f"{60 + 460 * step / right:.0f},{150 - 130 * value / top:.1f}"
 
     paths = [" ".join(map(point, steps, row)) for row in rows]
-    drawn = "".join(f'<polyline points="{path}" fill="none" stroke="#3a97cf"/>' for path in paths)
+    polylines = "".join(f'<polyline points="{path}" fill="none" stroke="#3a97cf"/>' for path in paths)
     labels = [
         (55, 24, "end", f"{top:.2g}"),
         (55, 154, "end", "0"),
@@ -226,7 +226,7 @@ def lines(steps: Sequence[int], rows: Collection[Any], x_label: str, y_label: st
     )
     frame = '<path d="M60 20V150H520" fill="none" stroke="#888"/>'
     box = 'viewBox="0 0 530 172" width="530" style="max-width:100%"'
-    return f'<svg {box} font-size="12" fill="currentColor">{frame}{drawn}{texts}</svg>'
+    return f'<svg {box} font-size="12" fill="currentColor">{frame}{polylines}{texts}</svg>'
 
 
 def device_of(meta: Origin) -> str:
@@ -240,3 +240,20 @@ def origin(meta: Origin) -> str:
     if meta["seed"] is not None:
         parts.append(f"seed {meta['seed']}")
     return " · ".join(parts)
+
+
+class _Captioned(pd.DataFrame):
+    """A DataFrame with a caption. Anything derived from it, even by `head`, is a plain DataFrame again."""
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        caption = self.attrs["caption"]
+        shown = measured_table(self.drop(columns="device", errors="ignore"), bars=["share"], limit=12)
+        parts = [paragraph(escape(caption)), shown, measured_note(self.attrs["origin"])]
+        return {"text/plain": caption, "text/html": panel(parts)}
+
+
+def captioned(frame: pd.DataFrame, caption: str, meta: Origin) -> pd.DataFrame:
+    """Returns `frame` with a `device` column. A notebook shows it under its caption, with units."""
+    shown = _Captioned(frame.assign(device=meta["device"]))
+    shown.attrs = {"caption": caption, "origin": origin(meta)}
+    return shown

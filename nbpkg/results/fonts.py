@@ -63,7 +63,7 @@ def _installed() -> list[font_manager.FontEntry]:
 
 
 def _fill_in_weights(family: str) -> None:
-    """Lets a font stand in for the weights that its family lacks, or matplotlib logs a line for each label."""
+    """Registers a font for each weight that its family lacks, or matplotlib logs a line for each label."""
     fonts = font_manager.fontManager.ttflist
     members = [font for font in fonts if font.name == family]
     for weight in _WEIGHTS:

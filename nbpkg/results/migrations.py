@@ -1,65 +1,30 @@
-"""Bringing a file that an earlier release saved up to today's format."""
+"""Upgrade a result that an earlier release saved. No other code needs to know what old files lack."""
 
 import re
-from dataclasses import astuple
+from dataclasses import asdict
 from typing import Any
 
-from nbpkg.results.verdict import finding_in
+import pandas as pd
 
-_BLOCK_COLUMNS = {"recompute_flops": "Int64", "uncounted": "str", "computed_in": "str"}
+from nbpkg.results.store import Saved
+from nbpkg.results.tables import NULLABLE, Columns, codes_table, columns_of, typed_table
+from nbpkg.results.verdict import COMPILED, Finding
 
-# The columns that each version of the format added, by kind of result and table. A released entry never changes.
-ADDED: dict[int, dict[str, dict[str, dict[str, str]]]] = {
-    2: {
-        "precision": {"table": {"dtype": "str", "reason": "str"}},
-        "sweep": {"table": {"error": "float64", "allowed": "float64", "ratio": "float64"}},
-        "profile": {
-            "table": _BLOCK_COLUMNS,
-            "layers": _BLOCK_COLUMNS,
-            "totals": {"update_ms": "float64", "update_spread_ms": "float64", "training_peak_bytes": "Int64"},
-            "peak_tensors": {
-                "block": "str",
-                "tensor_kind": "str",
-                "tensor_name": "str",
-                "tensor_shape": "str",
-                "tensor_dtype": "str",
-                "tensor_count": "Int64",
-                "tensor_bytes": "Int64",
-            },
-            "timeline": {
-                "operators_run": "Int64",
-                "block": "str",
-                "step_phase": "str",
-                "weight_bytes": "Int64",
-                "optimizer_bytes": "Int64",
-                "other_bytes": "Int64",
-                "gradient_bytes": "Int64",
-                "activation_bytes": "Int64",
-                "temporary_bytes": "Int64",
-            },
-        },
-    },
-    3: {
-        "plan": {
-            "table": {
-                "cp": "Int64",
-                "cp_algorithm": "str",
-                "vpp": "Int64",
-                "recompute_layers": "Int64",
-                "current": "boolean",
-                "held_bytes": "Int64",
-                "first_step_peak_bytes": "Int64",
-                "mfu": "float64",
-                "dropped": "str",
-                "warning": "str",
-                "strategy_flags": "str",
-            },
-            "stages": {"held_bytes": "Int64", "first_step_peak_bytes": "Int64"},
-        },
-    },
+_BLOCK_COLUMNS = ["recompute_flops", "uncounted", "computed_in"]
+_MEMORY_COLUMNS = ["held_bytes", "first_step_peak_bytes"]
+# The columns that each format version added, by kind and table. None stands for a whole new table.
+_ADDED: dict[tuple[int, str, str], list[str] | None] = {
+    (2, "precision", "table"): ["dtype", "reason"],
+    (2, "sweep", "table"): ["error", "allowed", "ratio"],
+    (2, "profile", "table"): _BLOCK_COLUMNS,
+    (2, "profile", "layers"): _BLOCK_COLUMNS,
+    (2, "profile", "totals"): ["update_ms", "update_spread_ms", "training_peak_bytes"],
+    (2, "profile", "peak_tensors"): None,
+    (2, "profile", "timeline"): None,
+    (3, "plan", "table"): ["cp", "cp_algorithm", "vpp", "recompute_layers", "current", *_MEMORY_COLUMNS]
+    + ["mfu", "dropped", "warning", "strategy_flags"],
+    (3, "plan", "stages"): _MEMORY_COLUMNS,
 }
-
-
 # Before version 4, only the message of a sweep's row said what kind of case it was.
 _CODES_IN_MESSAGES = {
     "empty": "the result has no elements",
@@ -70,54 +35,87 @@ _CODES_IN_MESSAGES = {
     "half_sums": "only as exact as a sum in half precision",
     "random_values": "with random values in place of",
 }
+_COMPILED_REMARK = "Compiled code was not run: its eager form was checked in its place."
+EARLIER_RELEASE = Finding(
+    "earlier_release",
+    "warning",
+    "An earlier release made this check, in eval mode and with no limit on its tolerances.",
+    "Run `precision` again.",
+)
 
 
-def codes_in(message: str) -> list[str]:
-    """Returns the codes of a sweep's row that was saved without them."""
-    return [code for code, words in _CODES_IN_MESSAGES.items() if words in message]
+def migrate(saved: Saved, columns: dict[str, Columns]) -> None:
+    """Gives `saved` today's tables and meta keys, in place. What it did not measure becomes missing values."""
+    kind, version, tables, meta = saved
+    for (added_in, of_kind, name), added in _ADDED.items():
+        if of_kind == kind and version < added_in:
+            table = tables.setdefault(name, pd.DataFrame())
+            for column in added or columns[name]:
+                if column not in table:  # a grid's axis may have taken the name
+                    dtype = columns[name][column]
+                    table[column] = pd.Series(index=table.index, dtype=NULLABLE.get(dtype, dtype))
+
+    findings = []
+    if version < 4:
+        remarks = meta.get("caveats") or meta.get("model" if kind == "sweep" else "", meta).get("left_out", [])
+        findings = [finding_in(remark) for remark in remarks]
+        if "codes" in columns:
+            tables["codes"] = codes_table(_codes_in(kind, tables["table"]))
+    if kind == "precision":
+        tables.setdefault("codes", codes_table([]))
+        findings += [] if "never_called" in meta else [EARLIER_RELEASE]
+    if findings:
+        tables["findings"] = typed_table([asdict(finding) for finding in findings], columns_of(Finding))
+
+    meta |= {key: value for key, value in _default_meta(kind, meta).items() if key not in meta}
+    if kind == "sweep" and "model" in meta:
+        meta["model"].setdefault("deviations", [])
 
 
-def _table(rows: list[tuple[Any, ...]], **dtypes: str) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "dtype": dtype, "values": [row[place] for row in rows]}
-        for place, (name, dtype) in enumerate(dtypes.items())
-    ]
+def finding_in(remark: str) -> Finding:
+    """Returns the finding for a remark that an earlier release saved as text."""
+    return COMPILED if remark == _COMPILED_REMARK else Finding("saved_remark", "note", remark)
 
 
-def _to_version_4(kind: str, meta: dict[str, Any], tables: dict[str, Any]) -> None:
-    """Turns sentences into findings and codes, so that nothing later has to read them."""
-    columns = {column["name"]: column["values"] for column in tables["table"]}
-    sentences = meta.get("caveats") or meta.get("model" if kind == "sweep" else "", meta).get("left_out", [])
-    findings = [astuple(finding_in(text)) for text in sentences]
-    tables["findings"] = _table(findings, code="str", level="str", text="str", advice="str")
-    found: list[list[str]] = []  # the codes of each row
+def _codes_in(kind: str, table: pd.DataFrame) -> list[list[str]]:
+    """Returns the codes of each row, read from its text."""
     if kind == "sweep":
-        found = [codes_in(message or "") for message in columns["message"]]
+        messages = table.message.fillna("")
+        return [[code for code, words in _CODES_IN_MESSAGES.items() if words in text] for text in messages]
+    if kind == "audit":
+        return [re.findall(r"\w+", text.replace("; ", ";").replace(" ", "_")) for text in table.findings]
+    if kind == "plan":
+        return [
+            ["cannot_start"] * reason.startswith("cannot start") + re.findall(r"(?:^|; )(--\S+)", dropped)
+            for reason, dropped in zip(table.reason, table.dropped.fillna(""), strict=True)
+        ]
+    return []
+
+
+def _default_meta(kind: str, meta: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys that some release lacked, with the values that their absence means."""
+    if kind == "operators":
+        return {}
+    if kind == "plan":
+        return {
+            "card": None,
+            "searched": True,
+            "undecided": meta["unmodelled"],  # large and small costs were not told apart
+            "lengths_vary": False,
+            "no_current": "",
+            "log": None,
+            "shape": {},
+            "options": [],
+            "unexplained_bytes": 0,
+        }
+    defaults: dict[str, Any] = {"npu_unusable": False, "reduced_precision": []}
+    if kind == "sweep":
+        defaults.update(record=None)
+    elif kind == "profile":
+        defaults.update(optimizer="")
+    elif kind == "precision":
+        defaults.update(autocast=None, loss="", modules=None, never_called=[], unmatched=[], unsteady=None)
     elif kind == "audit":
-        found = [
-            re.findall(r"\w+", text.replace("; ", ";").replace(" ", "_")) for text in columns["findings"]
-        ]
-    elif kind == "plan":
-        found = [
-            ["cannot_start"] * reason.startswith("cannot start")
-            + re.findall(r"(?:^|; )(--\S+)", dropped or "")
-            for reason, dropped in zip(columns["reason"], columns["dropped"], strict=True)
-        ]
-    if kind in ("sweep", "audit", "plan"):
-        codes = [(row, code) for row, each in enumerate(found) for code in each]
-        tables["codes"] = _table(codes, row="int64", code="str")
-
-
-def migrate(document: dict[str, Any]) -> None:
-    """Adds what later versions added, as missing values: what was not measured then is not made up now."""
-    for version, kinds in ADDED.items():
-        if document["format_version"] < version:
-            for name, added in kinds.get(document["kind"], {}).items():
-                columns = document["tables"].setdefault(name, [])
-                rows = len(columns[0]["values"]) if columns else 0
-                present = {column["name"] for column in columns}  # a grid's axis may have taken the name
-                for new, dtype in added.items():
-                    if new not in present:
-                        columns.append({"name": new, "dtype": dtype, "values": [None] * rows})
-    if document["format_version"] < 4:
-        _to_version_4(document["kind"], document["meta"], document["tables"])
+        powers = {layer: power for power, layer in enumerate(reversed(meta["layers"]))}
+        defaults.update(scheduler=None, powers=powers, learning_rate=None, layer_decay=None)
+    return defaults

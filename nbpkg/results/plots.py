@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbpkg.errors import Error
 from nbpkg.results.display import device_of
-from nbpkg.results.origin import Origin
+from nbpkg.results.provenance import Origin
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,26 +22,26 @@ GREY = "#999999"
 PALETTE = (BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY)
 
 
-def look(index: int) -> dict[str, Any]:
-    """Returns a fill for bars, hatched once the colours run out."""
+def bar_style(index: int) -> dict[str, Any]:
+    """Returns the fill of the nth series of bars, hatched once the colours run out."""
     hatches = ["", "//", "..", "xx"]
     hatch = hatches[index // len(PALETTE) % len(hatches)]
     return {"color": PALETTE[index % len(PALETTE)], "hatch": hatch, "edgecolor": "white", "linewidth": 0.5}
 
 
-def plain(text: object) -> str:
-    """Keeps matplotlib from reading a name as mathematics, or hiding it from the legend."""
+def literal(text: object) -> str:
+    """Escapes a name, so that matplotlib neither parses it as math nor hides it from the legend."""
     escaped = str(text).replace("$", r"\$")
     return f"\u200b{escaped}" if escaped.startswith("_") else escaped
 
 
 def canvas(ax: "Axes | None", height: float = 3.6) -> "Axes":
+    """Returns `ax`, or else the Axes of a new figure, in the shared style."""
     if ax is None:
         from matplotlib import pyplot
 
-        _, ax = pyplot.subplots(
-            figsize=(8, min(height, 14)), dpi=110, layout="constrained", facecolor="white"
-        )
+        size = (8, min(height, 14))
+        _, ax = pyplot.subplots(figsize=size, dpi=110, layout="constrained", facecolor="white")
     if not hasattr(ax, "spines"):
         raise Error(
             f"A plot's first argument is the Axes to draw on, not {ax!r:.40}. Say what to draw by keyword, as in "
@@ -54,12 +54,12 @@ def canvas(ax: "Axes | None", height: float = 3.6) -> "Axes":
 
 def finish(ax: "Axes", title: str, x: str, y: str, meta: Origin, how: str = "measured on") -> "Axes":
     """Labels the plot, and names the device in a way that keeps the Axes' repr the same on every machine."""
-    from nbpkg.results.fonts import cover_cjk  # only now, since it imports matplotlib
+    from nbpkg.results.fonts import cover_cjk  # it imports matplotlib
 
-    ax.set_title(plain(title), loc="left", fontweight="bold", fontsize=11, pad=18)
+    ax.set_title(literal(title), loc="left", fontweight="bold", fontsize=11, pad=18)
     where = textwrap.shorten(f"{how} {device_of(meta)}", 100)
-    ax.annotate(plain(where), (0, 1), (0, 5), "axes fraction", "offset points", fontsize=8, color="#555555")
-    ax.set(xlabel=plain(x), ylabel=plain(y))
+    ax.annotate(literal(where), (0, 1), (0, 5), "axes fraction", "offset points", fontsize=8, color="#555555")
+    ax.set(xlabel=literal(x), ylabel=literal(y))
     for axis, label in ((ax.xaxis, x), (ax.yaxis, y)):
         if label.endswith(("(ms)", "(s)")):  # never with an exponent
             axis.set_major_formatter("{x:,.10g}")

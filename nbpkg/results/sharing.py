@@ -1,4 +1,4 @@
-"""The one rule for text that may leave the machine: no credentials in URLs, and no user's name or folder."""
+"""Redact text that may be shared: credentials in URLs, and user names and folders in paths."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _SECRET_VALUE = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 # Embedded data, and a URL that has a host. `file:///home/me` has none, so it is a path.
-_KEPT = r"""base64,\s?[\w+/=]+(?:\n[\w+/=]{40,})* | \b[a-z][a-z\d]{1,11}://[^\s/~][^\s"'`<>,]*"""
+_EXEMPT = r"""base64,\s?[\w+/=]+(?:\n[\w+/=]{40,})* | \b[a-z][a-z\d]{1,11}://[^\s/~][^\s"'`<>,]*"""
 _START = r"""
     (?<![\w/.~…)\]}^]) (?<![\w.)\]+/][*+?])  # not after a word, a relative path, a placeholder or a regex's `+`
     | (?<=://) | (?<=:///) | (?<=-[A-Za-z])(?<!\w-.) | (?<=-isystem)
@@ -46,7 +46,7 @@ def _candidates(home: Path) -> re.Pattern[str]:
     posix, windows = _part("/{1,2}"), _part(r"(?:\\{1,2}|/)")
     own = re.escape(str(home)) if len(home.parts) > 2 else "(?!)"
     return re.compile(
-        rf"""(?P<kept>{_KEPT}) | (?=[/~\\]|[A-Za-z]:) (?:{_START} | (?<=/)(?=[A-Z]:)) (?:
+        rf"""(?P<exempt>{_EXEMPT}) | (?=[/~\\]|[A-Za-z]:) (?:{_START} | (?<=/)(?=[A-Z]:)) (?:
             (?P<home>{own}) (?![\w-]) (?:{posix})*
             | (?: ~(?:[a-z][\w.-]*)? | /{_WORD} ) (?:{posix})+
             | (?P<drive> [A-Za-z]: | (?<!\\)\\{{2,4}}\w[\w.-]{{2,}} ) (?:{windows})+
@@ -76,7 +76,7 @@ def redact(value: Any) -> Any:
 
 
 def redact_label(value: Any) -> Any:
-    """Redacts a value that tells rows apart, such as an axis's. A checksum keeps those that differ distinct."""
+    """Redacts a value that identifies a row, such as an axis value. A checksum keeps distinct values distinct."""
     if not isinstance(value, str) or (shared := redact(value)) == value:
         return value
     return f"{shared} #{zlib.crc32(value.encode(errors='replace')):08x}"
@@ -85,7 +85,7 @@ def redact_label(value: Any) -> Any:
 def _shortened(found: re.Match[str]) -> str:
     path = found[0].rstrip(".")
     parts, full_stop = re.split(r"[/\\]+", path.strip("/\\")), found[0][len(path) :]
-    if found["kept"] or not (found["home"] or _is_path(parts, found["drive"])):
+    if found["exempt"] or not (found["home"] or _is_path(parts, found["drive"])):
         return found[0]
     if path == found["home"] or parts[-1] == Path.home().name or _HOMES.fullmatch(parts[-2]):
         return "~" + full_stop

@@ -1,4 +1,4 @@
-"""Saved results: one JSON file each. docs/results.md describes the format."""
+"""Read and write saved results, one JSON file each. docs/results.md describes the format."""
 
 import json
 import math
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from nbpkg.errors import Error, describe
-from nbpkg.results.migrations import migrate
 from nbpkg.results.sharing import redact, redact_label
 from nbpkg.runtime.files import PathLike, as_path, check_output, opening, read_text
 
@@ -25,7 +24,7 @@ _DTYPES = {"int64", "Int64", "float64", "bool", "boolean", "str", "object"}
 def dumps(
     kind: str, tables: dict[str, pd.DataFrame], meta: Mapping[str, Any], keys: Collection[str] = ()
 ) -> str:
-    """Returns a result's file. `keys` are the columns that tell its rows apart."""
+    """Returns the text of a result's file. `keys` are the columns that identify a row."""
     saved = {
         name: [_column(each) for _, each in redacted(table, keys).items()] for name, table in tables.items()
     }
@@ -43,12 +42,12 @@ def dumps(
 
 
 def redacted(table: pd.DataFrame, keys: Collection[str]) -> pd.DataFrame:
+    """Returns a copy without paths and credentials, in which distinct keys stay distinct."""
     table = table.copy()
     for name, column in list(table.items()):
         if str(column.dtype) in ("str", "object"):
-            table[name] = pd.Series(
-                map(redact_label if name in keys else redact, column), table.index, column.dtype
-            )
+            values = map(redact_label if name in keys else redact, column)
+            table[name] = pd.Series(values, table.index, column.dtype)
     return table
 
 
@@ -62,9 +61,10 @@ def _column(series: pd.Series) -> dict[str, Any]:
 
 
 class Saved(NamedTuple):
-    """What a file holds, brought up to today's format."""
+    """The content of a file."""
 
     kind: str
+    version: int
     tables: dict[str, pd.DataFrame]
     meta: dict[str, Any]
 
@@ -78,28 +78,28 @@ def kind_in(path: PathLike) -> str | None:
 
 
 def check_target(path: PathLike, kind: str, overwrite: bool, inputs: Iterable[PathLike | None] = ()) -> None:
+    """Raises unless a result of this kind may be written to `path`."""
     check_output(path, lambda file: kind_in(file) == kind, inputs=inputs, overwrite=overwrite)
 
 
 def unfinished_path(path: PathLike) -> Path:
-    """Returns where a result goes that is not finished: at `path`, or beside it if that holds a finished one."""
+    """Returns where to save an unfinished result: at `path`, or beside it if that holds a finished one."""
     target = as_path(path)
     with suppress(Error, ValueError, LookupError):
-        is_whole = _KIND.match(opening(target, 200))  # and not a journal
-        if is_whole and not json.loads(read_text(target, MAX_BYTES))["meta"].get("interrupted"):
+        is_result = _KIND.match(opening(target, 200))  # and not a journal
+        if is_result and not json.loads(read_text(target, MAX_BYTES))["meta"].get("interrupted"):
             return unfinished_path(target.with_suffix(f".unfinished{target.suffix}"))
     return target
 
 
 def read(path: PathLike) -> Saved:
+    """Returns a file's content as it was saved, before any migration."""
     text = read_text(path, MAX_BYTES)
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        ours = FORMAT in text[:100]
-        raise Error(
-            f"{path} is {'cut short or damaged' if ours else 'not an nbpkg result'}: {error}."
-        ) from None
+        problem = "cut short or damaged" if FORMAT in text[:100] else "not an nbpkg result"
+        raise Error(f"{path} is {problem}: {error}.") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise Error(f"{path} is not an nbpkg result: it is JSON of some other kind.")
     version, kind = document.get("format_version"), document.get("kind")
@@ -108,15 +108,13 @@ def read(path: PathLike) -> Saved:
     with damage_in(path):
         if type(version) is not int or version < 1 or not isinstance(kind, str):
             raise ValueError(f"format_version is {version!r}, and kind is {kind!r}")
-        migrate(document)
-        return Saved(
-            kind, {name: _table(each) for name, each in document["tables"].items()}, document["meta"]
-        )
+        tables = {name: _table(columns) for name, columns in document["tables"].items()}
+        return Saved(kind, version, tables, dict(document["meta"]))
 
 
 @contextmanager
 def damage_in(path: PathLike) -> Iterator[None]:
-    """Blames the file for whatever goes wrong inside."""
+    """Reports any exception as damage to the file, whose content can be anything."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A result's answer. Its mark, `.ok`, `assert_ok()`, the exit code and a report's summary all come from here."""
+"""Verdict and Finding. A result's mark, `.ok`, `assert_ok()`, the exit code and a report's summary follow them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ class Verdict:
 NO_BACKWARD = Finding(
     "no_backward",
     "warning",
-    "Nothing takes a gradient, so there was no backward.",
+    "Nothing requires a gradient, so there was no backward pass.",
     "To include it, unfreeze some parameters, and do not detach the loss.",
 )
 COMPILED = Finding(
@@ -69,11 +69,16 @@ COMPILED = Finding(
     "Compiled code was not run: its eager form was checked in its place.",
     "Pass the model as it was before `torch.compile`. To check a compiled function, give it to `nbpkg.sweep`.",
 )
+NPU_UNUSABLE = Finding(
+    "npu_unusable",
+    "inconclusive",
+    "This ran on the CPU, because torch_npu is installed but no NPU can be used.",
+    'Run `nbpkg doctor` to see why. If you do mean the CPU, pass `device="cpu"` or set NBPKG_DEVICE=cpu.',
+)
 
 
-def finding_in(sentence: str) -> Finding:
-    """Returns a remark that an earlier release saved as a sentence."""
-    return COMPILED if sentence == COMPILED.text else Finding("saved_remark", "note", sentence)
+def finding_in(remark: str) -> Finding:  # FORWARD: use nbpkg.results.migrations.finding_in
+    return COMPILED if remark == COMPILED.text else Finding("saved_remark", "note", remark)
 
 
 def status_of(findings: Iterable[Finding]) -> Status:
@@ -84,6 +89,5 @@ def status_of(findings: Iterable[Finding]) -> Status:
 def listed(names: Iterable[str], most: int = 3, between: str = ", ") -> str:
     """Returns the first few distinct names, and how many more there are."""
     distinct = list(dict.fromkeys(names))
-    return between.join(distinct[:most]) + (
-        f" and {len(distinct) - most} more" if len(distinct) > most else ""
-    )
+    rest = f" and {len(distinct) - most} more" if len(distinct) > most else ""
+    return between.join(distinct[:most]) + rest

@@ -1,4 +1,4 @@
-"""LaTeX as MathML, which a browser draws with no script."""
+"""Convert LaTeX to MathML, which browsers render without a script."""
 
 import re
 from html import escape, unescape
@@ -15,7 +15,7 @@ _WHOLE_OUTPUT = re.compile(r"\$\$([^$]+)\$\$|\$([^$]+)\$|\\\[(.+)\\\]|(\\begin\{
 
 
 class MathParser(MathInlineParser):
-    """Finds inline formulas, and takes no price for the start or the end of one."""
+    """Finds inline formulas, without mistaking a price such as `$5` for a delimiter."""
 
     _OPENING = (
         r"(?<![$\\])(?:(?<![A-Za-z0-9])\$|\$(?=[_^\\]))"  # not as in `US$5` or `5$`, but as in `H$_2$O`

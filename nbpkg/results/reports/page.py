@@ -1,4 +1,4 @@
-"""A notebook that has run, as one page that needs nothing outside itself."""
+"""Render an executed notebook as one self-contained HTML page."""
 
 import re
 from collections.abc import Iterator
@@ -57,10 +57,10 @@ class Summary:
 class _Exporter(HTMLExporter):
     @pass_context
     def markdown2html(self, context: Any, source: str) -> str:
-        """Renders markdown with its formulas drawn and its paths cut.
+        """Renders markdown with formulas as MathML and paths redacted.
 
-        Paths are cut in the source, since emphasis and highlighting would break them up. Those of images are
-        cut afterwards, once the files have been embedded.
+        Paths are redacted in the source, since emphasis and highlighting would break them up. Those of images are
+        redacted afterwards, once the files have been embedded.
         """
         pieces = _IMAGE.split(source)
         pieces[::2] = [redact(text) for text in pieces[::2]]

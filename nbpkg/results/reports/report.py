@@ -1,4 +1,4 @@
-"""`nbpkg.report`."""
+"""`nbpkg.report`: run notebooks and write them as HTML files."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Reading a notebook, giving it parameters, and running it."""
+"""Read a notebook, set its parameters and execute it."""
 
 import ast
 import asyncio
@@ -31,7 +31,7 @@ def read_notebook(path: Path) -> NotebookNode:
         notebook = nbformat.convert(nbformat.reader.reads(text), 4)
         _, notebook = nbformat.validator.normalize(notebook)
         nbformat.validate(notebook, relax_add_props=True)
-    except Exception as error:
+    except Exception as error:  # nbformat raises all kinds on malformed input
         raise Error(f"{path} is not a notebook: {describe(error).splitlines()[0][:200]}") from error
     return notebook
 
@@ -79,7 +79,7 @@ def _refuse_cell(**_: Any) -> None:
 
 
 async def _stop_kernel(client: NotebookClient, running: asyncio.Future) -> None:
-    """Interrupts the cell, so that it can end its own processes. A kernel that stays is killed."""
+    """Interrupts the cell, so that it can end its own processes. A kernel that does not stop is killed."""
     client.on_cell_start = _refuse_cell  # A cell may swallow the interrupt.
     kernel: Any = client.km
     await kernel.interrupt_kernel()

@@ -2,30 +2,22 @@
 
 import math
 from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
-from nbpkg.kernels.columns import UNJUDGED
+from nbpkg.kernels.columns import UNJUDGED, SweepMeta
 from nbpkg.results import plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.collections import QuadMesh
 
-    from nbpkg.kernels.result import Sweep
-
-
-class _Metric(NamedTuple):
-    label: str
-    aggregate: str  # how the cases of one cell are combined
-
-
-_METRICS = {
-    "status": _Metric("share failing", "mean"),
-    "max_abs_err": _Metric("largest error", "max"),
-    "time_ms": _Metric("median time (ms)", "median"),
+_METRICS = {  # the label of each, and how the cases of one cell are combined
+    "status": ("share failing", "mean"),
+    "max_abs_err": ("largest error", "max"),
+    "time_ms": ("median time (ms)", "median"),
 }
 _MAX_ACROSS, _MAX_DOWN = 40, 64  # with more values than this, neighbours share a cell
 _SHARES = {  # of a cell's cases that fail: the top of each band, and its colour
@@ -43,21 +35,19 @@ def _judged(rows: pd.DataFrame) -> pd.DataFrame:
     return judged.assign(status=judged.status != "pass")
 
 
-def most_telling(sweep: "Sweep") -> list[str]:
-    """Returns the axes by how much of the failures they explain, and then by how many values they have."""
-    if "model" in sweep.meta:
-        return ["direction", "operator", "dtype", "shapes", "arguments"]
-    judged = _judged(sweep.table)
+def rank_axes(table: pd.DataFrame, axes: list[str]) -> list[str]:
+    """Sorts axes by how much of the failures' variance they explain, and then by their number of values."""
+    judged = _judged(table)
 
-    def merit(axis: str) -> tuple[float, int]:
-        spread = judged.groupby(axis, dropna=False).status.transform("mean").var() if len(judged) > 1 else 0
-        return round(spread, 9), sweep.table[axis].nunique()
+    def score(axis: str) -> tuple[float, int]:
+        variance = judged.groupby(axis, dropna=False).status.transform("mean").var() if len(judged) > 1 else 0
+        return round(variance, 9), table[axis].nunique()
 
-    return sorted(sweep.meta["axes"], key=merit, reverse=True)
+    return sorted(axes, key=score, reverse=True)
 
 
-def _side(values: pd.Series, most: int) -> tuple[pd.Series, list[str]]:
-    """Returns each case's place along one side of the map, and the label of each place."""
+def _bins(values: pd.Series, most: int) -> tuple[pd.Series, list[str]]:
+    """Returns each case's bin along one side of the map, and the label of each bin."""
     has_numbers = any(isinstance(value, int | float) for value in values.drop_duplicates().tolist())
     places, distinct = pd.factorize(values, sort=has_numbers, use_na_sentinel=False)
     each = math.ceil(len(distinct) / most)
@@ -67,31 +57,29 @@ def _side(values: pd.Series, most: int) -> tuple[pd.Series, list[str]]:
 
 
 def _cells(rows: pd.DataFrame, x: str, y: str, column: str, aggregate: str) -> pd.DataFrame:
-    (across, columns), (down, index) = _side(rows[x], _MAX_ACROSS), _side(rows[y], _MAX_DOWN)
+    (across, columns), (down, index) = _bins(rows[x], _MAX_ACROSS), _bins(rows[y], _MAX_DOWN)
     judged = _judged(rows)
     cells = judged[column].groupby([down[judged.index], across[judged.index]]).agg(aggregate).unstack()
     cells = cells.reindex(index=range(len(index)), columns=range(len(columns))).astype(float)
     return cells.set_axis(index).set_axis(columns, axis="columns")
 
 
-def _draw_shares(ax: "Axes", cells: pd.DataFrame) -> "QuadMesh":
+def _draw_shares(ax: "Axes", cells: pd.DataFrame, label: str) -> "QuadMesh":
     from matplotlib import colors
 
     tops, shades = zip(*_SHARES.values(), strict=True)
     bands = cells.apply(pd.cut, bins=[-1, *tops], labels=False).astype(float)
     mesh = ax.pcolormesh(bands, cmap=colors.ListedColormap(shades), vmin=-0.5, vmax=len(tops) - 0.5)
-    ax.figure.colorbar(mesh, ax=ax, label=_METRICS["status"].label).set_ticks(
-        range(len(tops)), labels=list(_SHARES)
-    )
+    ax.figure.colorbar(mesh, ax=ax, label=label).set_ticks(range(len(tops)), labels=list(_SHARES))
     return mesh
 
 
-def _figure(value: float) -> str:
+def _number(value: float) -> str:
     return f"{value:,.0f}" if 10 <= value < 1e7 else f"{value:.2g}"
 
 
-def _draw_sizes(ax: "Axes", cells: pd.DataFrame, label: str) -> "QuadMesh":
-    """Draws on a logarithmic scale. Zero and infinity, which are off it, get the bar's tips."""
+def _draw_values(ax: "Axes", cells: pd.DataFrame, label: str) -> "QuadMesh":
+    """Draws on a logarithmic scale. Zero and infinity, which are off it, get the colorbar's extensions."""
     from matplotlib import colors, ticker
 
     palette = colors.LinearSegmentedColormap.from_list("", ["#e3f1fa", plots.SKY])
@@ -103,62 +91,62 @@ def _draw_sizes(ax: "Axes", cells: pd.DataFrame, label: str) -> "QuadMesh":
         norm=colors.LogNorm(low, high),
     )
     tips = "both" if (cells == math.inf).any(axis=None) else "min"
-    figures = ticker.FuncFormatter(lambda value, _: _figure(value))
+    figures = ticker.FuncFormatter(lambda value, _: _number(value))
     ax.figure.colorbar(mesh, ax=ax, label=label, format=figures, extend=tips).minorticks_off()
     return mesh
 
 
 def _tick(label: str) -> str:
-    return plots.plain(label if len(label) <= 44 else f"{label[:21]}…{label[-21:]}")
+    return plots.literal(label if len(label) <= 44 else f"{label[:21]}…{label[-21:]}")
 
 
-def plot(sweep: "Sweep", ax: "Axes | None", x: str | None, y: str | None, metric: str) -> "Axes":
-    for name, known in [(x, sweep.meta["axes"]), (y, sweep.meta["axes"]), (metric, _METRICS)]:
+def plot(
+    ax: "Axes | None", rows: pd.DataFrame, meta: SweepMeta, axes: list[str], x: str | None, y: str | None, metric: str
+) -> "Axes":
+    """Draws the heat map. Where `x` or `y` is None, it takes the first unused one of `axes`."""
+    for name, known in [(x, meta["axes"]), (y, meta["axes"]), (metric, _METRICS)]:
         if name is not None and name not in known:
             raise Error(f"Cannot plot {name!r}. {suggest(name, known)}")
-    if sweep.table.empty:
+    if rows.empty:
         raise Error("This sweep has no cases to plot.")
-    spare = (axis for axis in most_telling(sweep) if axis not in (x, y))
-    x, y = x or next(spare), y or next(spare)
-    cells = _cells(sweep.table, x, y, metric, _METRICS[metric].aggregate)
-    crowded = cells.shape[1] > 12  # the labels then stand upright
+    unused = (axis for axis in axes if axis not in (x, y))
+    x, y = x or next(unused), y or next(unused)
+    label, aggregate = _METRICS[metric]
+    cells = _cells(rows, x, y, metric, aggregate)
+    crowded = cells.shape[1] > 12  # the texts are then rotated
     ax = plots.canvas(ax, max(1.6 + (0.6 if crowded else 0.42) * len(cells), 2.8))
     if metric == "status":
-        mesh, counts = _draw_shares(ax, cells), _cells(sweep.table, x, y, metric, "size")
-        labels = (cells * counts).map("{:.0f}".format) + "/" + counts.map("{:.0f}".format)
+        mesh, counts = _draw_shares(ax, cells, label), _cells(rows, x, y, metric, "size")
+        texts = (cells * counts).map("{:.0f}".format) + "/" + counts.map("{:.0f}".format)
     else:
-        mesh, labels = _draw_sizes(ax, cells, _METRICS[metric].label), cells.map(_figure)
+        mesh, texts = _draw_values(ax, cells, label), cells.map(_number)
     mesh.set(edgecolor="white", linewidth=1.5)
 
-    style = {
-        "ha": "center",
-        "va": "center",
-        "fontsize": 8 if crowded else 9,
-        "rotation": 90 if crowded else 0,
-    }
+    size, angle = (8, 90) if crowded else (9, 0)
     for row, column in zip(*cells.notna().to_numpy().nonzero(), strict=True):
-        ax.text(column + 0.5, row + 0.5, labels.iloc[row, column], style)
-    too_wide = sum(len(label) + 2 for label in cells.columns) > 80
+        text = texts.iloc[row, column]
+        ax.text(column + 0.5, row + 0.5, text, ha="center", va="center", size=size, rotation=angle)
+    too_wide = sum(len(name) + 2 for name in cells.columns) > 80
     centres = [n + 0.5 for n in range(cells.shape[1])]
     ax.set_xticks(centres, map(_tick, cells.columns), rotation=90 if too_wide else 0)
     ax.set_yticks([n + 0.5 for n in range(len(cells))], map(_tick, cells.index))
     ax.invert_yaxis()
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
-    what = "failing cases, of those judged" if metric == "status" else _METRICS[metric].label
-    return plots.finish(ax, f"{sweep.meta['kernel']}: {what}", x, y, sweep.meta)
+    what = "failing cases, of those judged" if metric == "status" else label
+    return plots.finish(ax, f"{meta['kernel']}: {what}", x, y, meta)
 
 
-def table(rows: pd.DataFrame, x: str, y: str) -> str:
+def html(rows: pd.DataFrame, x: str, y: str) -> str:
     """Returns how many of these cases fail in each cell, as HTML."""
     if rows.empty:
         return ""
     failed, counts = (_cells(rows, x, y, "status", aggregate) for aggregate in ("sum", "size"))
     headings = "".join(f"<th>{escape(label)}</th>" for label in failed.columns)
-    html = f"<tr><th>{escape(y)} ╲ {escape(x)}</th>{headings}</tr>"
+    body = f"<tr><th>{escape(y)} ╲ {escape(x)}</th>{headings}</tr>"
     for label, failures, totals in zip(failed.index, failed.to_numpy(), counts.to_numpy(), strict=True):
-        html += f"<tr><th>{escape(label)}</th>{''.join(map(_cell, failures, totals))}</tr>"
-    return f'<div class="scroll"><table>{html}</table></div>'
+        body += f"<tr><th>{escape(label)}</th>{''.join(map(_cell, failures, totals))}</tr>"
+    return f'<div class="scroll"><table>{body}</table></div>'
 
 
 def _cell(failed: float, total: float) -> str:
