@@ -101,7 +101,13 @@ def _tick(label: str) -> str:
 
 
 def plot(
-    ax: "Axes | None", rows: pd.DataFrame, meta: SweepMeta, axes: list[str], x: str | None, y: str | None, metric: str
+    ax: "Axes | None",
+    rows: pd.DataFrame,
+    meta: SweepMeta,
+    axes: list[str],
+    x: str | None,
+    y: str | None,
+    metric: str,
 ) -> "Axes":
     """Draws the heat map. Where `x` or `y` is None, it takes the first unused one of `axes`."""
     for name, known in [(x, meta["axes"]), (y, meta["axes"]), (metric, _METRICS)]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from html import escape
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import pandas as pd
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from nbpkg.results.explorer import Explorer
 
 S = TypeVar("S", bound="Sweep")
-CaseLike = int | Mapping[str, Any] | pd.Series
+CaseLike: TypeAlias = int | Mapping[str, Any] | pd.Series
 
 
 class Sweep(Result):
@@ -38,13 +38,19 @@ class Sweep(Result):
     _kind = "sweep"
     _columns: ClassVar = {"table": COLUMNS | dict.fromkeys(MEASURES, "float64"), "codes": CODE_COLUMNS}
     _compared = ("status", "max_abs_err", "time_ms")
-    _case_columns: ClassVar[tuple[str, ...]] = ()  # the columns before `status`, if they are not just the axes
+    _case_columns: ClassVar[
+        tuple[str, ...]
+    ] = ()  # the columns before `status`, if they are not just the axes
     _can_shrink: ClassVar[bool] = True
     _checker: "Checker | None" = None  # None after loading
     meta: SweepMeta
 
     @classmethod
     def _from_rows(cls: type[S], rows: list[dict[str, Any]], meta: SweepMeta, checker: "Checker | None") -> S:
+        if "model" in meta and cls is Sweep:  # FORWARD: use ModelSweep._from_calls
+            from importlib import import_module
+
+            return import_module("nbpkg.model_check.sweep.result").ModelSweep._from_rows(rows, meta, checker)
         measures = dict.fromkeys(measure_columns(meta["axes"]).values(), "float64")
         columns = COLUMNS | measures | dict.fromkeys(meta["rules"], "str")
         table = typed_table(rows, columns, cls._case_columns or meta["axes"])
@@ -66,7 +72,9 @@ class Sweep(Result):
         """Returns what `_from_rows` takes."""
         rows = self.table.astype(object).where(self.table.notna(), None).to_dict("records")
         codes = self._tables["codes"].groupby("row").code.agg(list)
-        return [row | {CODES: codes.get(index, [])} for index, row in zip(self.table.index, rows, strict=True)]
+        return [
+            row | {CODES: codes.get(index, [])} for index, row in zip(self.table.index, rows, strict=True)
+        ]
 
     @property
     def failures(self) -> pd.DataFrame:
@@ -147,9 +155,19 @@ class Sweep(Result):
         device: "str | torch.device | None",
     ) -> "tuple[Checker, dict[str, Any]]":
         """Returns the checker and the grid point to run a case again with. Arguments override this sweep's own."""
-        from nbpkg.kernels.replay import checker_for
+        from nbpkg.kernels import replay
 
-        return checker_for(self.meta, self._checker, kernel, implementation, device), self._point(case)
+        if hasattr(replay, "checker_for"):
+            return replay.checker_for(self.meta, self._checker, kernel, implementation, device), self._point(
+                case
+            )
+        request: Any = self._checker  # FORWARD: keep only the call of replay.checker_for above
+        if request is None or implementation or kernel or device:
+            if request:
+                kernel = kernel or request.checker.kernel
+                implementation = implementation or request.backend or request.checker.implementation
+            request = replay.request_from(self.meta, kernel, implementation, device or self.meta["device"])
+        return request, self._point(case)
 
     def _point(self, case: Any) -> dict[str, Any]:
         """Returns the axis values that the argument `case` selects."""
@@ -228,7 +246,9 @@ class Sweep(Result):
     def _describe_cases(self, rows: pd.DataFrame) -> tuple[list[str], dict[str, Any]]:
         """Returns the columns that distinguish these rows, and the values of other varied axes that they share."""
         distinct = varied(rows, self.meta["axes"])
-        shared = [axis for axis in varied(self.table, self.meta["axes"]) if axis not in distinct and len(rows)]
+        shared = [
+            axis for axis in varied(self.table, self.meta["axes"]) if axis not in distinct and len(rows)
+        ]
         return distinct, {axis: rows[axis].iloc[0] for axis in shared}
 
     def _case_table(self, rows: pd.DataFrame, results: list[str], limit: int = 5) -> str:

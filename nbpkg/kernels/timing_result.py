@@ -12,8 +12,8 @@ from nbpkg.kernels.columns import FAILED
 from nbpkg.results import display, plots
 from nbpkg.results.base import Result
 from nbpkg.results.grid import at, point_name
-from nbpkg.results.tables import typed_table, varied
 from nbpkg.results.provenance import Provenance
+from nbpkg.results.tables import typed_table, varied
 from nbpkg.results.verdict import Finding, Level, Verdict, listed, status_of
 
 if TYPE_CHECKING:
@@ -65,7 +65,9 @@ class Timing(Result):
     meta: TimingMeta
 
     @classmethod
-    def _from_rows(cls, rows: list[dict[str, Any]], samples: list[dict[str, Any]], meta: TimingMeta) -> "Timing":
+    def _from_rows(
+        cls, rows: list[dict[str, Any]], samples: list[dict[str, Any]], meta: TimingMeta
+    ) -> "Timing":
         table = typed_table(rows, COLUMNS, meta["axes"])
         return cls({"table": table, "samples": typed_table(samples, SAMPLE_COLUMNS, meta["axes"])}, meta)
 

@@ -6,9 +6,9 @@ import pandas as pd
 
 from nbpkg.kernels.columns import FAILED, Code, SweepMeta
 from nbpkg.kernels.explain import failure_pattern
-from nbpkg.results.tables import has_code
 from nbpkg.results.display import plural
 from nbpkg.results.provenance import reduced_precision_findings
+from nbpkg.results.tables import has_code
 from nbpkg.results.verdict import Finding, Verdict, status_of
 
 _ADVICE = {

@@ -96,11 +96,15 @@ def _base_and_decay(now: pd.DataFrame, meta: Mapping[str, Any]) -> tuple[float, 
 def _nbpkg_schedule(rows: pd.DataFrame, curve: Curve) -> list[str]:
     steps = sorted({*np.linspace(0, curve.total, 80).astype(int).tolist(), int(curve.warmup)})
     lines = np.outer(rows.new, [curve(step) for step in steps])
-    about = f"Under your {curve.shape} schedule of {curve.total:,.0f} steps, with {curve.warmup:g} of warm-up."
+    about = (
+        f"Under your {curve.shape} schedule of {curve.total:,.0f} steps, with {curve.warmup:g} of warm-up."
+    )
     return [display.note(about), display.line_chart(steps, lines, "step", "learning rate")]
 
 
-def _other_schedule(rows: pd.DataFrame, trained: pd.DataFrame, schedule: pd.DataFrame, name: str | None) -> list[str]:
+def _other_schedule(
+    rows: pd.DataFrame, trained: pd.DataFrame, schedule: pd.DataFrame, name: str | None
+) -> list[str]:
     followed = schedule.groupby(["layer", "step"]).lr.max().unstack()
     peaks = trained.groupby("layer").lr.max()
     lines = [

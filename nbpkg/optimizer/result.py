@@ -134,7 +134,10 @@ class Audit(Result):
         else:
             _draw_by_step(ax, self.schedule, self.meta["layers"])
         ax.grid(alpha=0.3)
-        title, x = f"{self.meta['model']}: learning rate by {by}", "depth" if by == "depth" else "optimizer step"
+        title, x = (
+            f"{self.meta['model']}: learning rate by {by}",
+            "depth" if by == "depth" else "optimizer step",
+        )
         return plots.finish(ax, title, x, "learning rate", self.meta, "on")
 
     def explore(self) -> "Explorer":
@@ -169,8 +172,12 @@ class Audit(Result):
 
     def _details(self) -> list[str]:
         groups = _trained(self.table).groupby(["depth", "layer", "lr"], as_index=False)
-        rows = groups.agg(tensors=("size", "size"), params=("size", "sum"), weight_decay=("weight_decay", "max"))
-        return [display.table(rows[["layer", "tensors", "params", "weight_decay", "lr"]], bars=["lr"], limit=60)]
+        rows = groups.agg(
+            tensors=("size", "size"), params=("size", "sum"), weight_decay=("weight_decay", "max")
+        )
+        return [
+            display.table(rows[["layer", "tensors", "params", "weight_decay", "lr"]], bars=["lr"], limit=60)
+        ]
 
 
 def _trained(table: pd.DataFrame) -> pd.DataFrame:

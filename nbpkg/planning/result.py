@@ -11,8 +11,8 @@ import pandas as pd
 from nbpkg.errors import Error
 from nbpkg.planning import verdict, views
 from nbpkg.planning.copies import Difference, check_script_target, difference, write_copy
-from nbpkg.planning.inputs.script import Arguments, Environment, Script
 from nbpkg.planning.inputs.flags import format_flags
+from nbpkg.planning.inputs.script import Arguments, Environment, Script
 from nbpkg.planning.records import Evaluation, PlanMeta, StageMemory, StrategyKey, StrategyRow
 from nbpkg.planning.strategy import Strategy
 from nbpkg.results import display
@@ -59,7 +59,9 @@ def _filled(table: pd.DataFrame, meta: PlanMeta) -> pd.DataFrame:
         names = ["tp", "dp", "ep", "sp", "micro_batch", "micro_batches", "recompute", "recompute_layers"]
         layers = tuple(map(int, row.layers.split(",")))
         strategy = Strategy(layers, etp=row.tp, distributed_optimizer=row.distributed_optimizer, **row[names])
-        return " ".join(format_flags(strategy.flags(meta["mindspeed"]) | {"seq-length": str(meta["seq_length"])}))
+        return " ".join(
+            format_flags(strategy.flags(meta["mindspeed"]) | {"seq-length": str(meta["seq_length"])})
+        )
 
     return table.assign(strategy_flags=table.apply(flags, axis=1))
 

@@ -52,7 +52,9 @@ def usable(table: pd.DataFrame, limit_gib: float) -> pd.Series:
     return (table.peak_bytes <= limit_gib * 2**30) & table.starts
 
 
-def judge(table: pd.DataFrame, meta: PlanMeta, against_log: pd.DataFrame, run_findings: list[Finding]) -> Verdict:
+def judge(
+    table: pd.DataFrame, meta: PlanMeta, against_log: pd.DataFrame, run_findings: list[Finding]
+) -> Verdict:
     """Returns whether the script runs as it stands or, after a search, whether any strategy does."""
     current = table[table.current].iloc[0] if table.current.any() else None
     searched = current is None or meta["searched"]
@@ -118,7 +120,9 @@ def _problem(row: pd.Series, meta: PlanMeta) -> Finding | None:
     advice = _SEARCH
     if meta["searched"]:
         cards = meta["devices_needed"]
-        advice = f"{cards:,} cards would do." if cards else "More cards would not help: shorten the sequences."
+        advice = (
+            f"{cards:,} cards would do." if cards else "More cards would not help: shorten the sequences."
+        )
     if pd.notna(row.first_step_peak_bytes) and row.first_step_peak_bytes <= limit:
         return Finding("second_step", "fail", f"{needs} from step 2 on, once Adam's moments exist.", advice)
     return Finding("does_not_fit", "fail", f"{needs}: {row.reason}.", advice)
@@ -132,7 +136,9 @@ def _from_log(meta: PlanMeta, current: pd.Series | None, against_log: pd.DataFra
         text, advice = f"{log['name']} ran out of memory", "Use a strategy that fits: row 0 after a search."
         if current.peak_bytes <= limit:
             text += f", though the estimate of {display.size(current.peak_bytes)} leaves room"
-            advice = "Check that `memory_gib` is a card's free memory. Lower it until the script does not fit."
+            advice = (
+                "Check that `memory_gib` is a card's free memory. Lower it until the script does not fit."
+            )
         yield Finding("log_out_of_memory", "fail", f"{text}.", advice)
     elif memory.logged.max() > limit >= current.peak_bytes:
         text = f"{log['name']} reached {display.size(memory.logged.max())}, though the estimate is within the limit."

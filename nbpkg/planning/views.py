@@ -27,7 +27,15 @@ PARTS = {
 _SHOWN = ["current", "tp", "pp", "dp", "cp", "cp_algorithm", "vpp", "ep", "sp", "micro_batch", "recompute"]
 _SHOWN += ["recompute_layers", "distributed_optimizer", "layers", "peak_bytes", "step_ms", "time_source"]
 # A column is hidden if all its rows have this value.
-_DEFAULTS = {"ep": 1, "cp": 1, "cp_algorithm": "none", "vpp": 1, "recompute_layers": 0, "current": False, "reason": ""}
+_DEFAULTS = {
+    "ep": 1,
+    "cp": 1,
+    "cp_algorithm": "none",
+    "vpp": 1,
+    "recompute_layers": 0,
+    "current": False,
+    "reason": "",
+}
 _GIB = 2**30
 _MAX_DRAWN = 32  # micro-batches in a timeline
 _MAX_SHOWN = 6  # rows in a ranking
@@ -36,7 +44,9 @@ _MAX_SHOWN = 6  # rows in a ranking
 def ranking(rows: pd.DataFrame) -> str:
     """Returns the first of these rows as an HTML table, and the script's own wherever it is among them."""
     first = rows.head(_MAX_SHOWN)
-    return _strategy_table(pd.concat([first, rows[rows.current].drop(first.index, errors="ignore")]), "reason")
+    return _strategy_table(
+        pd.concat([first, rows[rows.current].drop(first.index, errors="ignore")]), "reason"
+    )
 
 
 def _strategy_table(rows: pd.DataFrame, *more: str) -> str:
@@ -57,9 +67,10 @@ def flags(row: pd.Series) -> str:
 def log_table(against_log: pd.DataFrame, table: pd.DataFrame, meta: PlanMeta) -> str:
     """Returns `Plan.against_log` as HTML."""
     by_rank = meta["log"] and meta["log"]["ranks"] and table.pp[table.current].max() > 1
+    where = " on the ranks that logged" if by_rank else ""
     rows = [
         {
-            "figure": FIGURES[row.figure] + (" on the ranks that logged" if by_rank and row.figure != "step_ms" else ""),
+            "figure": FIGURES[row.figure] + (where if row.figure != "step_ms" else ""),
             "predicted": format_figure(row.figure, row.predicted),
             "logged": format_figure(row.figure, row.logged),
             "error": f"{row.error:+.1%}",

@@ -35,7 +35,9 @@ def mfu(table: pd.DataFrame, totals: pd.DataFrame, meta: ProfileMeta, peak_tflop
         point = {axis: step[axis] for axis in axes}
         blocks = table[at(table, point)]
         if blocks.recompute_flops.isna().any():
-            raise Error("This profile was saved before recompute was counted separately. Profile the model again.")
+            raise Error(
+                "This profile was saved before recompute was counted separately. Profile the model again."
+            )
         flops = int((blocks.flops - blocks.recompute_flops).sum())
         updated = not pd.isna(step["update_ms"])
         time_ms = step["step_ms"] + step["update_ms"] if updated else step["step_ms"]
@@ -57,7 +59,9 @@ def uncounted_operators(blocks: pd.DataFrame) -> list[str]:
     return sorted({name for names in blocks.uncounted.dropna() if names for name in names.split(", ")})
 
 
-def largest_batch(totals: pd.DataFrame, timeline: pd.DataFrame, meta: ProfileMeta, memory_gib: float, axis: str | None) -> pd.DataFrame:
+def largest_batch(
+    totals: pd.DataFrame, timeline: pd.DataFrame, meta: ProfileMeta, memory_gib: float, axis: str | None
+) -> pd.DataFrame:
     _check_positive("memory_gib", memory_gib)
     if not meta["optimizer"]:
         raise Error("What fits depends on weights and optimizer state. Profile the model with `optimizer=`.")
@@ -66,7 +70,9 @@ def largest_batch(totals: pd.DataFrame, timeline: pd.DataFrame, meta: ProfileMet
     places = totals[others].drop_duplicates().to_dict("records") if others else [{}]
     rows = []
     for place in places:
-        found = _largest_at(totals[at(totals, place)], timeline[at(timeline, place)], axis, memory_gib * 2**30)
+        found = _largest_at(
+            totals[at(totals, place)], timeline[at(timeline, place)], axis, memory_gib * 2**30
+        )
         rows.append({**place, axis: found.size, "predicted_peak_bytes": found.peak, "source": found.source})
     table = pd.DataFrame(rows).astype({axis: "Int64", "predicted_peak_bytes": "Int64"})
     caption = f"The largest {axis} whose tensors fit {memory_gib:g} GiB: predicted from the grid, not run."

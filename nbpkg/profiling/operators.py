@@ -38,7 +38,8 @@ def _with_share(ms: float, time: TraceTime) -> str:
 
 def _breakdown(time: TraceTime) -> str:
     devices = f", summed over {time['devices']} devices" if time["devices"] > 1 else ""
-    parts = f"compute {_with_share(time['compute_ms'], time)}, communication {_with_share(time['communication_ms'], time)}"
+    compute, communication = (_with_share(ms, time) for ms in (time["compute_ms"], time["communication_ms"]))
+    parts = f"compute {compute}, communication {communication}"
     total = display.duration(trace_time.total_ms(time))
     if "idle_ms" not in time:
         return f"Idle time is unknown; of {total} in kernels{devices}: {parts}."

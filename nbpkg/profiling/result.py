@@ -8,7 +8,15 @@ import pandas as pd
 
 from nbpkg.errors import Error, suggest
 from nbpkg.profiling import derived, views
-from nbpkg.profiling.columns import COLLECTIVES, COLUMNS, CollectiveRow, Measured, OperatorRow, Point, ProfileMeta
+from nbpkg.profiling.columns import (
+    COLLECTIVES,
+    COLUMNS,
+    CollectiveRow,
+    Measured,
+    OperatorRow,
+    Point,
+    ProfileMeta,
+)
 from nbpkg.profiling.operators import Operators
 from nbpkg.profiling.verdict import NOT_COUNTED, verdict
 from nbpkg.results import display
@@ -111,7 +119,9 @@ class Profile(Result):
             known = self._tables["operators"] = _joined(known, typed_table(new, COLUMNS["operators"], axes))
         table = known[at(known, point) & (known.block == block)][list(Operators._columns["table"])]
         origin = {key: value for key, value in self.meta.items() if key in Origin.__annotations__}
-        result = Operators({"table": table.reset_index(drop=True)}, origin | {"subject": block, "point": point})
+        result = Operators(
+            {"table": table.reset_index(drop=True)}, origin | {"subject": block, "point": point}
+        )
         shared = [each for each in self.verdict.findings if each.code in ("compiled", "npu_unusable")]
         result._add_findings([*self._run_findings(), *shared])
         return result
@@ -199,7 +209,7 @@ class Profile(Result):
             rows = both[keys].astype(object).merge(table, "left", keys)
             times.append(rows.forward_ms + rows.backward_ms)
             spreads.append(rows.forward_spread_ms + rows.backward_spread_ms)
-            repeats.append(side.totals.repeats.dropna().to_numpy(float).min(initial=np.inf))
+            repeats.append(side._tables["totals"].repeats.dropna().to_numpy(float).min(initial=np.inf))
         least = 0.05 if min(repeats) >= _ENOUGH_REPEATS else 0.25 / np.sqrt(min(repeats))
         noise = np.maximum(spreads[0] + spreads[1], least * times[0])
         gap = times[1] - times[0]
@@ -238,7 +248,9 @@ class Profile(Result):
 
         def measure() -> list[str]:
             given = self._profiler().points.values()
-            wider = self.measure(**{axis: fields[axis].like([each[axis] for each in given]) for axis in fields})
+            wider = self.measure(
+                **{axis: fields[axis].like([each[axis] for each in given]) for axis in fields}
+            )
             self._tables, self.meta = wider._tables, wider.meta
             point.options = list(points())
             point.value = point.options[-1]

@@ -64,7 +64,9 @@ def precision_label(table: pd.DataFrame, weights: str) -> str:
     return f"{' and '.join(sorted(ran_in))}, with {weights} weights"
 
 
-def plot_memory(ax: "Axes | None", rows: pd.DataFrame, totals: pd.DataFrame, point: Point, meta: ProfileMeta) -> "Axes":
+def plot_memory(
+    ax: "Axes | None", rows: pd.DataFrame, totals: pd.DataFrame, point: Point, meta: ProfileMeta
+) -> "Axes":
     """Draws `rows`, the memory timeline at a grid point."""
     peak = totals[at(totals, point)].iloc[0]["training_peak_bytes" if meta["optimizer"] else "peak_bytes"]
     scale, unit = display.scaled(peak, *display.BYTES)
@@ -86,7 +88,9 @@ def plot_memory(ax: "Axes | None", rows: pd.DataFrame, totals: pd.DataFrame, poi
     return plots.finish(ax, title, "operators run", f"{counted} ({unit})", meta)
 
 
-def plot_bars(ax: "Axes | None", metric: str, table: pd.DataFrame, totals: pd.DataFrame, meta: ProfileMeta) -> "Axes":
+def plot_bars(
+    ax: "Axes | None", metric: str, table: pd.DataFrame, totals: pd.DataFrame, meta: ProfileMeta
+) -> "Axes":
     """Draws a bar for each block or, with a grid, for each point."""
     if metric not in METRICS:
         raise Error(f"There is no metric {metric!r}. {suggest(metric, [*METRICS, 'memory'])}")

@@ -146,7 +146,12 @@ class Result(ABC):
 
         check_output(path, is_such_a_table, overwrite=overwrite)
         table = self.table if "device" in self.table else self.table.assign(device=self.meta["device"])
-        table = store.redacted(table, self._keys()).astype(object).map(escape_formula).rename(columns=escape_formula)
+        table = (
+            store.redacted(table, self._keys())
+            .astype(object)
+            .map(escape_formula)
+            .rename(columns=escape_formula)
+        )
         text = table.to_csv(index=False, lineterminator="\r\n")
         return write_text(path, "\ufeff" + text)  # without a BOM, Excel misreads Chinese
 

@@ -74,7 +74,10 @@ class Explorer(widgets.VBox):
         return display.panel([display.note(text)]) + self.output.value
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        return super()._repr_mimebundle_(**kwargs) | {"text/plain": self.title, "text/html": self._static_view()}
+        return super()._repr_mimebundle_(**kwargs) | {
+            "text/plain": self.title,
+            "text/html": self._static_view(),
+        }
 
     def _ipython_display_(self) -> None:
         """Shows the widget, and then its static view, which stays hidden while the widget is alive.
@@ -84,7 +87,9 @@ class Explorer(widgets.VBox):
         bundle = self._repr_mimebundle_()
         publish_display_data(bundle | {"text/html": "<span hidden></span>"})
         owner = f'<span class="measured"><b class="of-{self.model_id}"></b></span>'
-        static = f'<div class="nbpkg-still"><style>{_HIDE_DEAD_WIDGET}</style>{owner}{bundle["text/html"]}</div>'
+        static = (
+            f'<div class="nbpkg-still"><style>{_HIDE_DEAD_WIDGET}</style>{owner}{bundle["text/html"]}</div>'
+        )
         publish_display_data({"text/plain": self.title, "text/html": static})
 
 

@@ -11,6 +11,7 @@ from nbpkg.results.tables import NULLABLE, Columns, codes_table, columns_of, typ
 from nbpkg.results.verdict import COMPILED, Finding
 
 _BLOCK_COLUMNS = ["recompute_flops", "uncounted", "computed_in"]
+_STRATEGY_COLUMNS = ["cp", "cp_algorithm", "vpp", "recompute_layers", "current"]
 _MEMORY_COLUMNS = ["held_bytes", "first_step_peak_bytes"]
 # The columns that each format version added, by kind and table. None stands for a whole new table.
 _ADDED: dict[tuple[int, str, str], list[str] | None] = {
@@ -21,8 +22,14 @@ _ADDED: dict[tuple[int, str, str], list[str] | None] = {
     (2, "profile", "totals"): ["update_ms", "update_spread_ms", "training_peak_bytes"],
     (2, "profile", "peak_tensors"): None,
     (2, "profile", "timeline"): None,
-    (3, "plan", "table"): ["cp", "cp_algorithm", "vpp", "recompute_layers", "current", *_MEMORY_COLUMNS]
-    + ["mfu", "dropped", "warning", "strategy_flags"],
+    (3, "plan", "table"): [
+        *_STRATEGY_COLUMNS,
+        *_MEMORY_COLUMNS,
+        "mfu",
+        "dropped",
+        "warning",
+        "strategy_flags",
+    ],
     (3, "plan", "stages"): _MEMORY_COLUMNS,
 }
 # Before version 4, only the message of a sweep's row said what kind of case it was.
@@ -57,7 +64,9 @@ def migrate(saved: Saved, columns: dict[str, Columns]) -> None:
 
     findings = []
     if version < 4:
-        remarks = meta.get("caveats") or meta.get("model" if kind == "sweep" else "", meta).get("left_out", [])
+        remarks = meta.get("caveats") or meta.get("model" if kind == "sweep" else "", meta).get(
+            "left_out", []
+        )
         findings = [finding_in(remark) for remark in remarks]
         if "codes" in columns:
             tables["codes"] = codes_table(_codes_in(kind, tables["table"]))

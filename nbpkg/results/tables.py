@@ -17,7 +17,9 @@ def columns_of(row_type: type, *, nullable: bool = True) -> Columns:
     return {name: NULLABLE.get(dtype, dtype) for name, dtype in columns.items()} if nullable else columns
 
 
-def typed_table(rows: Sequence[Mapping[str, Any]], columns: Columns, axes: Sequence[str] = ()) -> pd.DataFrame:
+def typed_table(
+    rows: Sequence[Mapping[str, Any]], columns: Columns, axes: Sequence[str] = ()
+) -> pd.DataFrame:
     """Returns a table of the axes and then the columns, whose dtypes do not depend on which values are missing."""
     series = {axis: pd.Series([row[axis] for row in rows]) for axis in axes}
     for name, dtype in columns.items():

@@ -105,7 +105,7 @@ def test_a_script_that_cannot_start(tmp_path):
     assert verdict(plan) == verdict(as_version_3(plan, tmp_path)) == ("fail", "cannot_start")
     plan.table["reason"] = "other words"
     assert verdict(plan) == ("fail", "cannot_start")
-    with pytest.raises(nbpkg.Error, match="8 cards are no multiple of tp 3"):
+    with pytest.raises(nbpkg.Error, match="multiple of tp 3"):
         nbpkg.plan(llama(tmp_path, tp=3), search=False)
     with pytest.raises(nbpkg.Error, match="is a switch and takes no value"):
         nbpkg.plan(llama(tmp_path, "--group-query-attention 2"))

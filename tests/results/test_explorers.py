@@ -83,7 +83,7 @@ def test_a_loaded_sweep_replays_any_case_when_given_its_kernel(wide, tmp_path):
     assert "C=60" in click(explorer, "59")
     assert "Case: 64 is out of range. Choose from 0 to 63." in click(explorer, "64")
     assert "Case: '1,024' is not a number" in click(explorer, "1,024")
-    assert "Case: 1.5 is not a whole number" in click(explorer, "1.5")
+    assert "Case: 1.5 is not an integer" in click(explorer, "1.5")
 
 
 def test_a_point_measured_in_the_explorer_is_in_the_profile_its_plot_and_its_file(tmp_path):
@@ -148,7 +148,7 @@ def test_a_plan_gives_the_call_for_the_row_under_a_typed_limit():
     assert f"Row: {len(plan.table)} is out of range" in shown(explorer, row=len(plan.table))
 
 
-def test_an_interrupt_is_told_and_a_still_view_states_its_settings():
+def test_an_interrupt_is_reported_and_a_static_view_states_its_settings():
     def interrupted():
         raise KeyboardInterrupt
 

@@ -25,7 +25,7 @@ def test_every_kind_has_a_sample():
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_saved_result_opens_whole(path, tmp_path):
     result, saved = nbpkg.load(path), json.loads(path.read_text())
-    assert result.meta == saved["meta"]
+    assert {key: result.meta[key] for key in saved["meta"]} == saved["meta"]
     for name, columns in saved["tables"].items():
         table = result._tables[name]
         for column in columns:
@@ -36,8 +36,23 @@ def test_a_saved_result_opens_whole(path, tmp_path):
     assert again == result
     pd.testing.assert_frame_equal(again.table, result.table)
     assert result.plot().get_xlabel()
-    assert "verdict bad" not in result.explore().output.value
+    assert "verdict fail" not in result.explore().output.value
     assert len(result.compare(again)) == len(result.table)
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_an_old_result_has_todays_tables_and_meta_keys(path):
+    old, new = nbpkg.load(path), nbpkg.load(SAMPLES / f"v{store.VERSION}" / path.name)
+    assert old._tables.keys() == new._tables.keys()
+    assert old.meta.keys() >= new.meta.keys() - ({"model"} if path.stem == "sweep" else set())
+
+
+def test_the_sweep_of_a_model_is_a_sweep(tmp_path):
+    result = nbpkg.load(SAMPLES / "v4" / "sweep.json")
+    assert isinstance(result, nbpkg.Sweep) and repr(result).startswith("Sweep [")
+    assert json.loads(result.save(tmp_path / "a.json").read_text())["kind"] == "sweep"
+    with pytest.raises(nbpkg.Error, match="holds no tensors"):
+        result.replay(0)
 
 
 def test_an_old_profile_claims_nothing_that_it_did_not_measure():
@@ -53,6 +68,30 @@ def test_opening_needs_no_torch():
         "import sys, nbpkg\nfor f in sys.argv[1:]: nbpkg.load(f).explore()\nsys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, *FILES], check=True)
+
+
+_WITHOUT_JUPYTER = """
+import sys, torch, nbpkg
+
+model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)), torch.randn(4, 8)
+results = [
+    nbpkg.profile(model, x, loss=torch.sum, repeats=1),
+    nbpkg.precision(model, x),
+    nbpkg.sweep_model(model, x),
+    nbpkg.sweep("rms_norm", grid={}),
+    nbpkg.time_kernel("rms_norm", grid={}, repeats=1),
+    nbpkg.audit(model, torch.optim.SGD(model.parameters(), 0.1)),
+    *map(nbpkg.load, sys.argv[1:]),
+]
+for number, result in enumerate(results):
+    repr(result), result.ok, result.to_csv(f"{number}.csv"), nbpkg.load(result.save(f"{number}.json"))
+jupyter = ("IPython", "ipy", "jupyter", "nbformat", "nbclient", "nbconvert", "traitlets", "tqdm.notebook")
+sys.exit(" ".join(name for name in sys.modules if name.startswith(jupyter)) or None)
+"""
+
+
+def test_measuring_judging_and_saving_import_nothing_of_jupyter(tmp_path):
+    subprocess.run([sys.executable, "-c", _WITHOUT_JUPYTER, *FILES], check=True, cwd=tmp_path)
 
 
 @given(

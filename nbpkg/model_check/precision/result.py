@@ -225,8 +225,12 @@ def _scope_findings(table: pd.DataFrame, meta: PrecisionMeta) -> Iterator[Findin
     if "backward" not in set(table.direction):
         in_part = Finding(NO_BACKWARD.code, "note", "No gradient reaches that part.")
         yield in_part if meta["modules"] else NO_BACKWARD
-    checked = f"Checked {display.plural(table.module.nunique(), 'module')} of {meta['model']} in {_dtype(meta)}"
-    yield Finding("scope", "note", f"{checked}, with dropout off{_against(meta)}. The loss is {meta['loss']}.")
+    checked = (
+        f"Checked {display.plural(table.module.nunique(), 'module')} of {meta['model']} in {_dtype(meta)}"
+    )
+    yield Finding(
+        "scope", "note", f"{checked}, with dropout off{_against(meta)}. The loss is {meta['loss']}."
+    )
     if meta["modules"]:
         yield Finding("part", "note", f"Only {listed(meta['modules'])} was checked.")
     if names := meta["never_called"]:

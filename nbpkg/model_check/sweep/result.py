@@ -62,7 +62,11 @@ class ModelSweep(Sweep):
 
     @classmethod
     def _from_calls(
-        cls, rows: list[dict[str, Any]], meta: Mapping[str, Any], findings: list[Finding], calls: RecordedCalls
+        cls,
+        rows: list[dict[str, Any]],
+        meta: Mapping[str, Any],
+        findings: list[Finding],
+        calls: RecordedCalls,
     ) -> "ModelSweep":
         """`meta` has the provenance, `kernel`, `accumulate`, `cases`, `timeout` and `model`."""
         rest = {
@@ -97,8 +101,20 @@ class ModelSweep(Sweep):
         if isinstance(implementation, str):
             raise Error("A model's call has no backends. Pass a function as `implementation`.")
         codes = self._tables["codes"]
-        checker = self._calls.checker_for(rows[0], list(codes.code[codes.row == rows[0]]), implementation)
+        row_codes = list(codes.code[codes.row == rows[0]])
+        if hasattr(calls := cast(Any, self._calls), "checker_for"):  # FORWARD: keep only this branch
+            checker = calls.checker_for(rows[0], row_codes, implementation)
+        elif rows[0] not in calls.calls:
+            raise Error("This process holds no such call.")
+        elif skip := calls.calls[rows[0]].not_judged:
+            raise Error(f"That call cannot be made again: {skip.why}.")
+        else:
+            checker = calls.checker(rows[0], implementation).as_for(row_codes)
         checker.device, checker.timeout = choose_device(device or checker.device), self.meta["timeout"]
+        if not hasattr(type(checker), "timeout"):  # FORWARD: until a Checker has a timeout
+            from nbpkg.kernels.request import SweepRequest
+
+            return cast(Any, SweepRequest(checker, None, self.meta["timeout"])), {}
         return checker, {}
 
     def _ranked_axes(self) -> list[str]:
@@ -164,7 +180,9 @@ def _failures(failures: pd.DataFrame) -> Iterator[Finding]:
     for row in firsts.head(_MOST_NAMED).itertuples():
         place = f"on {row.shapes or 'no tensor'}, in the {row.direction} of {row.module}"
         text = f"{_short(row.operator)} {place}: {row.message.rstrip('.')}."
-        yield Finding("wrong_result" if row.status == "fail" else "error", "fail", text, rerun_advice(row.Index))
+        yield Finding(
+            "wrong_result" if row.status == "fail" else "error", "fail", text, rerun_advice(row.Index)
+        )
     if len(rest := firsts.operator[_MOST_NAMED:]):
         yield Finding("wrong_result", "fail", f"Also wrong: {_listed(rest)}.", "`.failures` lists them all.")
 

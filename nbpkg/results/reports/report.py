@@ -6,8 +6,8 @@ from typing import Any
 from urllib.parse import quote
 
 from nbpkg.errors import Error, check_count, suggest
-from nbpkg.results.reports import page, running
 from nbpkg.results.progress import progress_bar
+from nbpkg.results.reports import page, running
 from nbpkg.runtime.files import PathLike, as_path, check_output, opening, write_text
 
 _INDEX = "index.html"
