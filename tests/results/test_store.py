@@ -79,7 +79,7 @@ results = [
     nbpkg.precision(model, x),
     nbpkg.sweep_model(model, x),
     nbpkg.sweep("rms_norm", grid={}),
-    nbpkg.time_kernel("rms_norm", grid={}, repeats=1),
+    nbpkg.time_kernel("rms_norm", grid={}, repeats=3),
     nbpkg.audit(model, torch.optim.SGD(model.parameters(), 0.1)),
     *map(nbpkg.load, sys.argv[1:]),
 ]
