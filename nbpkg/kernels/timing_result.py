@@ -13,7 +13,7 @@ from nbpkg.results import display, plots
 from nbpkg.results.base import Result
 from nbpkg.results.grid import at, point_name
 from nbpkg.results.provenance import Provenance
-from nbpkg.results.tables import typed_table, varied
+from nbpkg.results.tables import timing_noise, typed_table, varied
 from nbpkg.results.verdict import Finding, Level, Verdict, listed, status_of
 
 if TYPE_CHECKING:
@@ -30,7 +30,6 @@ COLUMNS = {
     "message": "str",
 }
 SAMPLE_COLUMNS = {"implementation": "str", "turn": "int64", "time_ms": "float64"}
-_LEAST_GAP = 0.05  # medians closer than this share are a tie, however small their IQRs
 _MAX_CASES = 24  # that a plot shows
 # What each status but a pass means for the verdict: a code, a level, what the implementation does, and advice.
 _FINDINGS: dict[str, tuple[str, Level, str, str]] = {
@@ -182,7 +181,7 @@ class Timing(Result):
             if len(rivals) < 2:
                 continue
             best, others = rivals.iloc[0], rivals.iloc[1:]
-            noise = (others.spread_ms + best.spread_ms).clip(lower=_LEAST_GAP * best.time_ms)
+            noise = timing_noise(best.time_ms, others.spread_ms + best.spread_ms)
             is_clear = (others.time_ms - best.time_ms > noise).all()
             winner = f"{best.implementation} is fastest" if is_clear else "The fastest are too close to call"
             wins[winner] += 1

@@ -23,7 +23,7 @@ from nbpkg.results import display
 from nbpkg.results.base import Result
 from nbpkg.results.grid import at, cell
 from nbpkg.results.provenance import Origin
-from nbpkg.results.tables import typed_table
+from nbpkg.results.tables import timing_noise, typed_table
 from nbpkg.results.verdict import Finding, Verdict
 
 if TYPE_CHECKING:
@@ -211,7 +211,7 @@ class Profile(Result):
             spreads.append(rows.forward_spread_ms + rows.backward_spread_ms)
             repeats.append(side._tables["totals"].repeats.dropna().to_numpy(float).min(initial=np.inf))
         least = 0.05 if min(repeats) >= _ENOUGH_REPEATS else 0.25 / np.sqrt(min(repeats))
-        noise = np.maximum(spreads[0] + spreads[1], least * times[0])
+        noise = timing_noise(times[0], spreads[0] + spreads[1], least)
         gap = times[1] - times[0]
         change = np.select([gap.isna(), gap > noise, gap < -noise], ["unpaired", "slower", "faster"], "noise")
         ratio = times[1] / times[0]

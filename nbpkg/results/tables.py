@@ -1,19 +1,21 @@
 """Typed tables. A table's columns are declared once, as the TypedDict of its rows."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_origin, get_type_hints
 
+import numpy as np
 import pandas as pd
 
 Columns = dict[str, str]  # the pandas dtype of each column
 CODE_COLUMNS = {"row": "int64", "code": "str"}
-_DTYPES = {int: "int64", bool: "bool", float: "float64"}  # any other type is text
+_DTYPES = {int: "int64", bool: "bool", float: "float64", str: "str"}
 NULLABLE = {"int64": "Int64", "bool": "boolean"}
 
 
 def columns_of(row_type: type, *, nullable: bool = True) -> Columns:
     """Returns the columns that a row type declares. Integers and booleans may be missing only if `nullable`."""
-    columns = {name: _DTYPES.get(kind, "str") for name, kind in get_type_hints(row_type).items()}
+    hints = get_type_hints(row_type)
+    columns = {name: "str" if get_origin(kind) is Literal else _DTYPES[kind] for name, kind in hints.items()}
     return {name: NULLABLE.get(dtype, dtype) for name, dtype in columns.items()} if nullable else columns
 
 
@@ -41,3 +43,8 @@ def has_code(table: pd.DataFrame, codes: pd.DataFrame, code: str) -> pd.Series:
 def varied(table: pd.DataFrame, columns: Iterable[str]) -> list[str]:
     """Returns those of the columns that have more than one value."""
     return [column for column in columns if table[column].nunique() > 1]
+
+
+def timing_noise(median: Any, summed_iqrs: Any, least_share: float = 0.05) -> Any:
+    """Returns by how much another median must differ from `median` to count as faster or slower."""
+    return np.maximum(summed_iqrs, least_share * median)
