@@ -17,7 +17,7 @@ from nbpkg.results.sharing import redact_label
 from nbpkg.results.tables import Columns, columns_of
 from nbpkg.results.tables import typed_table as _typed_table
 from nbpkg.results.verdict import NPU_UNUSABLE, Finding, Verdict
-from nbpkg.runtime.files import PathLike, as_path, check_output, opening, write_text
+from nbpkg.runtime.files import PathLike, as_path, check_output, read_prefix, write_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -137,7 +137,7 @@ class Result(ABC):
         """
 
         def is_such_a_table(file: Path) -> bool:
-            header = opening(file, 2**16).decode("utf-8-sig", "replace").partition("\n")[0]
+            header = read_prefix(file, 2**16).decode("utf-8-sig", "replace").partition("\n")[0]
             return {*self._compared, "device"} <= set(header.strip().split(","))
 
         def escape_formula(value: Any) -> Any:

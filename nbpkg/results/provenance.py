@@ -54,7 +54,7 @@ def provenance(device: "torch.device", seed: int | None) -> Provenance:
         "device": str(device),
         "device_name": device_name(device),
         "threads": torch.get_num_threads(),
-        "ranks": ranks.count(),
+        "ranks": ranks.world_size(),
         "seed": seed,
         "npu_unusable": device is CPU_IN_PLACE_OF_NPU,
         "reduced_precision": [

@@ -12,7 +12,7 @@ import pandas as pd
 
 from nbpkg.errors import Error, describe
 from nbpkg.results.sharing import redact, redact_label
-from nbpkg.runtime.files import PathLike, as_path, check_output, opening, read_text
+from nbpkg.runtime.files import PathLike, as_path, check_output, read_prefix, read_text
 
 FORMAT, VERSION = "nbpkg-result", 4
 JOURNAL_OPENING = '{"format": "nbpkg-unfinished-sweep", "meta": '
@@ -71,7 +71,7 @@ class Saved(NamedTuple):
 
 def kind_in(path: PathLike) -> str | None:
     """Returns the kind of the result that a file holds, finished or not, if it holds one."""
-    start = opening(path, 200)
+    start = read_prefix(path, 200)
     if start.startswith(JOURNAL_OPENING.encode()):
         return "sweep"
     return found[1].decode() if (found := _KIND.match(start)) else None
@@ -86,7 +86,7 @@ def unfinished_path(path: PathLike) -> Path:
     """Returns where to save an unfinished result: at `path`, or beside it if that holds a finished one."""
     target = as_path(path)
     with suppress(Error, ValueError, LookupError):
-        is_result = _KIND.match(opening(target, 200))  # and not a journal
+        is_result = _KIND.match(read_prefix(target, 200))  # and not a journal
         if is_result and not json.loads(read_text(target, MAX_BYTES))["meta"].get("interrupted"):
             return unfinished_path(target.with_suffix(f".unfinished{target.suffix}"))
     return target

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from nbpkg.errors import Error, check_count, suggest
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.reports import page, running
-from nbpkg.runtime.files import PathLike, as_path, check_output, opening, write_text
+from nbpkg.runtime.files import PathLike, as_path, check_output, read_prefix, write_text
 
 _INDEX = "index.html"
 
@@ -73,11 +73,11 @@ def report(
 
 
 def _is_a_report(path: Path) -> bool:
-    return b'<body class="report' in (start := opening(path, 2**22)) and b"html body.report {" in start
+    return b'<body class="report' in (start := read_prefix(path, 2**22)) and b"html body.report {" in start
 
 
 def _is_in_an_index(target: Path) -> bool:
-    return f'href="{quote(target.name)}"'.encode() in opening(target.with_name(_INDEX), 2**22)
+    return f'href="{quote(target.name)}"'.encode() in read_prefix(target.with_name(_INDEX), 2**22)
 
 
 def _targets(source: Path, out: Path) -> dict[Path, Path]:
