@@ -1,1 +1,1 @@
-"""Full-size models on many cards: what fits, and what is fastest."""
+"""Plans the training of full-size models on many cards: which strategies fit, and which is fastest."""

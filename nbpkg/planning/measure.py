@@ -1,4 +1,4 @@
-"""The profile that a plan needs: one layer of each kind at the real width, for each way to shard it."""
+"""`nbpkg profile FILE`: times one layer of each kind at the real width, for each way to shard it."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,9 +10,8 @@ from torch import nn
 
 from nbpkg.errors import Error, suggest
 from nbpkg.planning.fused import fused_operators
-from nbpkg.planning.inputs.reading import read_recipe
+from nbpkg.planning.inputs.recipe import read_recipe
 from nbpkg.planning.inputs.script import Arguments, Environment
-from nbpkg.planning.plan import set_dtype
 from nbpkg.planning.search import divisors
 from nbpkg.planning.tracing import model
 from nbpkg.planning.workload import Workload
@@ -52,8 +51,7 @@ def profile_layers(
     axes = ["tp", "micro_batch", "seq_length"]
     if unknown := [axis for axis in grid if axis not in axes]:
         raise Error(f"There is no axis {unknown[0]!r}. {suggest(unknown[0], axes)}")
-    workload = read_recipe(path, env=env, args=args).workload
-    set_dtype(workload, dtype)
+    workload = read_recipe(path, env=env, args=args).workload.with_dtype(dtype)
     possible = [tp for tp in divisors(ranks.count(), 64) if workload.splits_over(tp)]
     if wrong := [tp for tp in grid.get("tp", []) if tp not in possible]:
         raise Error(
@@ -64,20 +62,20 @@ def profile_layers(
     def batch(micro_batch: int, seq_length: int, **_: Any) -> dict[str, torch.Tensor | None]:
         return model.batch(replace(workload, seq_length=seq_length), micro_batch)
 
-    device, parts = choose_device(options.get("device")), []
+    device, profiles = choose_device(options.get("device")), []
     for tp in grid.get("tp", [tp for tp in possible if tp <= 8]):
         start_megatron(tp)
-        for sp in workload.sequence_choices(tp):
+        for sp in workload.sp_choices(tp):
             longest = replace(workload, tied=False, seq_length=max(points["seq_length"]))
             layers = _seeded_layers(longest, tp, sp)
             with fused_operators(layers.gpt, workload, device) as fused:
-                part = profile(layers, batch, grid={**points, "tp": [tp], "sp": [sp]}, **options)
+                result = profile(layers, batch, grid={**points, "tp": [tp], "sp": [sp]}, **options)
             if device.type == "npu":
                 text = f"Fused operators: {', '.join(fused) or 'none were asked for'}."
-                part._add_findings([Finding("fused_operators", "note", text)])
-            part._request = None  # which would keep the model
-            parts.append(part)
-    return Profile._joining(parts, model=as_path(path).name)
+                result._add_findings([Finding("fused_operators", "note", text)])
+            result._request = None  # which would keep the model alive
+            profiles.append(result)
+    return Profile._joining(profiles, model=as_path(path).name)
 
 
 def _seeded_layers(workload: Workload, tp: int, sp: bool) -> SampleLayers:

@@ -1,4 +1,4 @@
-"""`nbpkg.plan`."""
+"""`nbpkg.plan`: checks its arguments, gets the dry runs, searches the strategies and builds the Plan."""
 
 import math
 import os
@@ -10,28 +10,25 @@ from importlib import metadata
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from nbpkg.errors import Error, check_count, suggest
-from nbpkg.planning.costs.cards import card_named
-from nbpkg.planning.costs.profiled import ProfiledTimes
-from nbpkg.planning.costs.transfers import Transfers
+from nbpkg.errors import Error, check_count
+from nbpkg.planning.costs.hardware import Hardware, find_card
+from nbpkg.planning.costs.timing import ProfiledTimes
 from nbpkg.planning.evaluation import Evaluator
 from nbpkg.planning.inputs.flags import Flags
-from nbpkg.planning.inputs.from_script import kernels_of
-from nbpkg.planning.inputs.layout import own_strategy, parallel_sizes
+from nbpkg.planning.inputs.from_script import kernels_of, own_strategy, parallel_sizes
 from nbpkg.planning.inputs.log import Log, read_log
-from nbpkg.planning.inputs.reading import read_recipe
-from nbpkg.planning.inputs.recipe import Recipe
+from nbpkg.planning.inputs.recipe import Recipe, read_recipe
 from nbpkg.planning.inputs.script import Arguments, Environment
 from nbpkg.planning.records import FullMeta
 from nbpkg.planning.result import Plan
 from nbpkg.planning.search import Search, shardings
 from nbpkg.planning.strategy import Strategy
-from nbpkg.planning.tracing.traces import Shard, trace_all
-from nbpkg.planning.workload import Lora, Workload
+from nbpkg.planning.tracing.client import get_traces
+from nbpkg.planning.tracing.trace import LocalShape
+from nbpkg.planning.workload import DTYPE_FLAGS, Lora, Workload
 from nbpkg.profiling.result import Profile
 from nbpkg.results.origin import Provenance
 from nbpkg.results.progress import progress_bar
-from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike, as_path
 from nbpkg.runtime.garbage import collection_paused
 from nbpkg.version import __version__
@@ -40,9 +37,8 @@ if TYPE_CHECKING:  # a plan whose dry runs are in the cache need not wait for to
     import torch
 
 _MAX_DEVICES = 2**17
-_DTYPE_FLAGS = {"float32": {}, "bfloat16": {"bf16": ""}, "float16": {"fp16": ""}}
 _LORA_TARGETS = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
-# What a config is taken to be trained with.
+# The flags that are assumed for a config.
 _CONFIG_FLAGS = {
     "moe-grouped-gemm": "",
     "moe-token-dispatcher-type": "alltoall",
@@ -50,7 +46,7 @@ _CONFIG_FLAGS = {
 }
 
 
-@collection_paused()  # a search makes a million tuples and next to no garbage, so collecting adds a third
+@collection_paused()  # a search makes a million tuples and little garbage, so GC would add a third
 def plan(
     path: PathLike | Any,
     *,
@@ -79,7 +75,7 @@ def plan(
         devices: How many cards. By default the script's.
         memory_gib: What tensors may use of each. By default 56 of an Ascend card's 64, and 74 of an H100's 80.
         search: With False, the only row is the script's own strategy.
-        log: The script's training log, whose memory and step time are set beside the prediction.
+        log: The script's training log, whose memory and step time are compared with the prediction.
         env: The environment variables that the script expects. This process's own are not read.
         args: Its positional arguments, as a list or as they would be typed.
         card: "A2", which is the default, "A3" or "H100".
@@ -89,7 +85,7 @@ def plan(
         dtype: By default the script's, else the profile's, else bfloat16.
         vocab_size: For a script that leaves it to the tokenizer.
         lora: For a config, the rank of adapters on attention's and the MLP's projections. The rest is frozen.
-        megatron: The version under MindSpeed-LLM, such as "0.8" or "0.12". By default it is told from the flags.
+        megatron: The version under MindSpeed-LLM, such as "0.8" or "0.12". By default it is inferred from the flags.
         hardware: Changes to the card's specification. docs/plan-costs.md lists its keys.
         progress: Whether to show a progress bar.
 
@@ -105,68 +101,67 @@ def plan(
         >>> plan.flags()
         '--sequence-parallel --tensor-model-parallel-size 8 ...'
     """
-    card_name, specification = card_named(card or "A2", hardware or {})
-    memory_gib = _checked_memory(specification.memory_gib if memory_gib is None else memory_gib)
-    recipe, measured = (
-        read_recipe(path, seq_length, vocab_size, _is_old(megatron), env, args),
-        _opened(profile),
-    )
+    card_name, spec = find_card(card or "A2", hardware or {})
+    memory_gib = spec.memory_gib if memory_gib is None else memory_gib
+    if isinstance(memory_gib, bool) or not isinstance(memory_gib, Real) or not 0 < memory_gib < math.inf:
+        raise Error(f"`memory_gib` must be a positive number. Got {memory_gib!r}.")
+    recipe = read_recipe(path, seq_length, vocab_size, _is_old(megatron), env, args)
+    measured = Profile._open(profile) if isinstance(profile, str | os.PathLike) else profile
+    if measured is not None and not isinstance(measured, Profile):
+        raise Error(f"`profile` must be a Profile or its file, not a {type(profile).__name__}.")
     if not dtype and measured and not recipe.script:
         dtype = measured.meta["dtype"]
     on_cpu = measured is not None and measured.meta["device"] == "cpu"
-    _adapt(recipe, dtype, lora, card_name, on_cpu)
+    recipe.workload = workload = _workload(recipe, dtype, lora, card_name, on_cpu)
     if card is None and "_A3" in recipe.name.upper():
         recipe.assumptions.append('an A2, whatever the script is called (else pass card="A3")')
-    workload = recipe.workload
     devices = _devices(recipe, devices)
     global_batch = _global_batch(recipe, devices, global_batch)
     flags = _flags(recipe, global_batch, bool(dtype), on_cpu)
     own, no_current = _own_strategy(recipe, flags, devices, global_batch)
     if not own and (log or not search):
         raise Error(f"{recipe.name} cannot be predicted as it stands. {no_current}")
-    logged = _log_of(log, workload, own) if log and own else None
+    logged = _read_matching_log(log, workload, own) if log and own else None
 
-    tried = shardings(workload, devices, int(specification.cards_per_node), own) if search else []
-    shards = [Shard.of(workload, each) for each in [*tried, own] if each]
-    traces = trace_all(workload, [Shard.whole(workload), *shards], on_cpu, progress)
+    tried = shardings(workload, devices, int(spec.cards_per_node), own) if search else []
+    shapes = [LocalShape.of(workload, each) for each in [Strategy((workload.layers,)), *tried, own] if each]
+    traces = get_traces(workload, shapes, on_cpu, progress)
     peak_is_known = not measured or card or "tflops" in (hardware or {})
     evaluator = Evaluator(
         recipe,
         flags,
         own,
         traces,
-        Transfers(specification, measured.collectives if measured else None),
+        Hardware(spec, measured.collectives if measured else None),
         ProfiledTimes(measured, workload, traces) if measured else None,
-        specification.tflops if peak_is_known else None,
+        spec.tflops if peak_is_known else None,
     )
-    searching = Search(evaluator, tried, global_batch, memory_gib * 2**30)
-    candidates = [evaluator.cost(own)] if own else []
+    searcher = Search(evaluator, global_batch, float(memory_gib) * 2**30)
+    candidates = [evaluator.candidate(own)] if own else []
     with progress_bar(len(tried), "searching", "sharding", progress and search) as bar:
         for sharding in tried:
-            candidates += searching.strategies(sharding, devices)
+            candidates += searcher.candidates(sharding, devices)
             bar.update()
         found = evaluator.evaluate(candidates)
     if not found:
-        raise Error(
-            f"A global batch of {global_batch} cannot be shared by {devices} cards. Make it a multiple."
-        )
-    fits = any(each.row["peak_bytes"] <= searching.limit and not each.broken for each in found)
+        raise Error(f"A global batch of {global_batch} cannot be split over {devices} cards. Use a multiple.")
+    fits = any(each.row["peak_bytes"] <= searcher.limit_bytes and not each.broken for each in found)
     meta: FullMeta = {
-        **_provenance(card_name, specification.tflops, measured),
+        **_provenance(card_name, spec.tflops, measured),
         "model": recipe.name,
         "params": evaluator.count_params(),
         "params_exact": recipe.params_exact,
         "devices": devices,
-        "memory_gib": memory_gib,
+        "memory_gib": float(memory_gib),
         "global_batch": global_batch,
         "seq_length": workload.seq_length,
         "dtype": workload.dtype,
         "mindspeed": flags.mindspeed,
         "unmodelled": recipe.undecided + recipe.unmodelled,
         "assumptions": recipe.assumptions,
-        "hardware": asdict(specification),
+        "hardware": asdict(spec),
         "profiled": measured is not None,
-        "devices_needed": None if fits or recipe.undecided else searching.cards_needed(devices),
+        "devices_needed": None if fits or recipe.undecided else searcher.cards_needed(tried, devices),
         "card": card_name,
         "searched": bool(search),
         "undecided": recipe.undecided,
@@ -183,23 +178,6 @@ def plan(
     return result
 
 
-def set_dtype(workload: Workload, dtype: "str | torch.dtype | None") -> None:
-    """Gives a workload another dtype, if one is given, and checks that Megatron trains in it."""
-    workload.dtype = dtype_name(dtype or workload.dtype)
-    if workload.dtype not in _DTYPE_FLAGS:
-        raise Error(f"Megatron does not train in {workload.dtype}. {suggest(workload.dtype, _DTYPE_FLAGS)}")
-
-
-def _checked_memory(memory_gib: Any) -> float:
-    if (
-        isinstance(memory_gib, bool)
-        or not isinstance(memory_gib, Real)
-        or not 0 < float(memory_gib) < math.inf
-    ):
-        raise Error(f"`memory_gib` must be a positive number. Got {memory_gib!r}.")
-    return float(memory_gib)
-
-
 def _is_old(megatron: str | None) -> bool | None:
     if megatron is None:
         return None
@@ -208,22 +186,12 @@ def _is_old(megatron: str | None) -> bool | None:
     return int(found[1]) <= 8
 
 
-def _opened(profile: Profile | PathLike | None) -> Profile | None:
-    if isinstance(profile, str | os.PathLike):
-        return Profile._open(profile)
-    if profile is not None and not isinstance(profile, Profile):
-        raise Error(f"`profile` must be a Profile or its file, not a {type(profile).__name__}.")
-    return profile
-
-
-def _adapt(
-    recipe: Recipe, dtype: "str | torch.dtype | None", lora: int | None, card: str, on_cpu: bool
-) -> None:
-    """Gives a recipe's workload the dtype, the adapters and the kernels that were asked for."""
-    set_dtype(recipe.workload, dtype)
+def _workload(recipe: Recipe, dtype: Any, lora: int | None, card: str, on_cpu: bool) -> Workload:
+    """Returns a recipe's workload with the dtype, the adapters and the kernels that were asked for."""
+    workload = recipe.workload.with_dtype(dtype)
     changes: dict[str, Any] = {"kernels": "transformer_engine" if card == "H100" else "mindspeed"}
     if recipe.flags:
-        changes = kernels_of(recipe.flags, recipe.workload.dtype)
+        changes = kernels_of(recipe.flags, workload.dtype)
     if recipe.flags and recipe.flags.mindspeed and card == "H100":
         raise Error(f"{recipe.name} has MindSpeed's flags, which are for Ascend cards only.")
     if on_cpu:
@@ -233,15 +201,14 @@ def _adapt(
             raise Error("`lora` is for a config. In a script, give --lora-r and --lora-target-modules.")
         check_count("lora", lora)
         changes["lora"] = Lora(rank=int(lora), targets=_LORA_TARGETS)
-    recipe.workload = replace(recipe.workload, **changes)
+    return replace(workload, **changes)
 
 
 def _devices(recipe: Recipe, devices: int | None) -> int:
-    if devices is None:
-        devices = recipe.devices
+    devices = recipe.devices if devices is None else devices
     if devices is None:
         raise Error(
-            f"{recipe.name} does not say how many cards it is for{recipe.devices_doubt}. Pass `devices=`."
+            f"{recipe.name} does not say how many cards it is for{recipe.devices_hint}. Pass `devices=`."
         )
     check_count("devices", devices)
     if devices > _MAX_DEVICES:
@@ -274,7 +241,7 @@ def _flags(recipe: Recipe, global_batch: int, dtype_changed: bool, on_cpu: bool)
         changes["no-gradient-accumulation-fusion"] = ""
     if dtype_changed:
         flags = flags.without(["bf16", "fp16"])
-    return Flags({**flags.given, **changes, **_DTYPE_FLAGS[workload.dtype]}, flags.mindspeed)
+    return Flags({**flags.given, **changes, **DTYPE_FLAGS[workload.dtype]}, flags.mindspeed)
 
 
 def _own_strategy(
@@ -291,14 +258,14 @@ def _own_strategy(
     if not workload.splits_over(own.tp) or workload.expert_ffn % own.etp:
         return None, f"Its key-value heads and its widths cannot all be split over tp {own.tp}."
     if workload.experts % own.expert_group.size:
-        return None, f"{workload.experts} experts cannot be dealt out to {own.expert_group.size} cards."
+        return None, f"{workload.experts} experts cannot be divided among {own.expert_group.size} cards."
     if own.sp and workload.seq_length % (own.tp * own.cp):
         return None, f"Sequences of {workload.seq_length} cannot be split over tp {own.tp} × cp {own.cp}."
     return own, ""
 
 
-def _log_of(path: PathLike, workload: Workload, own: Strategy) -> Log:
-    """Returns what a log says, unless it is of another run."""
+def _read_matching_log(path: PathLike, workload: Workload, own: Strategy) -> Log:
+    """Reads a training log, and refuses one of another run."""
     log = read_log(path)
     planned = {
         "world-size": own.devices,
@@ -322,7 +289,7 @@ def _log_of(path: PathLike, workload: Workload, own: Strategy) -> Log:
 
 
 def _provenance(card: str, tflops: float, profile: Profile | None) -> Provenance:
-    """Returns a plan's origin, in which the device is the one that its times are for."""
+    """Returns a plan's provenance. Its device is the one that the times are for."""
     device, name = "assumed card", f"{card if card == 'H100' else f'Atlas {card}'}, {tflops:g} TFLOP/s"
     if profile is not None:
         device, name = profile.meta["device"], profile.meta["device_name"]

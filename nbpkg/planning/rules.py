@@ -1,7 +1,7 @@
 """Whether a strategy can start, by the rules of Megatron 0.12 and of MindSpeed-LLM.
 
-A script's own strategy may be meant for any version, so it is held only to the rules that all of them have. A
-searched strategy is held to all those of the version that it is for.
+A script's own strategy may be meant for any version, so it is checked only against the rules that all of them have.
+A searched strategy is checked against all the rules of the version that it is for.
 """
 
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nbpkg.planning import needs
 from nbpkg.planning.inputs.flags import Flags
-from nbpkg.planning.needs import Run
+from nbpkg.planning.needs import RunConfig
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.workload import Workload
 
@@ -20,33 +20,33 @@ class StartUp(NamedTuple):
 
 
 def start_up(
-    flags: Flags, strategy: Strategy, workload: Workload, may_drop: bool = True, old: bool = False
+    flags: Flags, strategy: Strategy, workload: Workload, searched: bool = True, old: bool = False
 ) -> StartUp:
-    """Returns the options that this strategy must do without, and the rules that it breaks.
+    """Returns the options that this strategy must drop, and the rules that it breaks.
 
-    `flags` holds the strategy's flags. For a script's own strategy, pass `may_drop=False`: `dropped` then has only
+    `flags` holds the strategy's flags. For a script's own strategy, pass `searched=False`: `dropped` then has only
     the flags that the framework itself ignores. `old` adds the rules of a MindSpeed-LLM on Megatron 0.8 or earlier.
     """
-    run = Run(flags, strategy, workload, searched=may_drop, old=old)
-    broken = _settle_needs(run)
+    run = RunConfig(flags, strategy, workload, searched, old)
+    broken = _drop_unsupported(run)
     for rules in (_tensor_rules, _context_rules, _expert_rules, _pipeline_rules, _batch_rules, _ramp_rules):
         broken.extend(rules(run))
     dropped = {flags.typed[name]: why for name, why in run.dropped.items()}
     return StartUp(dropped, broken)
 
 
-def _settle_needs(run: Run) -> list[str]:
+def _drop_unsupported(run: RunConfig) -> list[str]:
     """Drops options until all that are left have what they need. Returns what is wrong with those that must stay."""
     wanted = {name: needs.parse(cell) for name, cell in run.flags.needs().items()}
     while True:
         broken, dropped_before = [], len(run.dropped)
-        for name, (kept, each) in wanted.items():
+        for name, (essential, each) in wanted.items():
             if name in run.dropped:
                 continue
             for need in each:
                 if (need.mark == "~" and not run.searched) or need.is_met(run):
                     continue
-                if not kept and (run.searched or need.mark == "?"):
+                if not essential and (run.searched or need.mark == "?"):
                     run.dropped[name] = need.reason
                 else:
                     broken.append(f"{run.flags.spelling(name)} {need.reason}.")
@@ -55,7 +55,7 @@ def _settle_needs(run: Run) -> list[str]:
             return broken
 
 
-def _tensor_rules(run: Run) -> Iterator[str]:
+def _tensor_rules(run: RunConfig) -> Iterator[str]:
     model, tp = run.workload, run.strategy.tp
     if tp == 1 or run.has("unaligned-linear") or run.has("tp-2d"):
         return
@@ -75,7 +75,7 @@ def _tensor_rules(run: Run) -> Iterator[str]:
             yield f"tp {tp} must divide the {what} ({size:,})."
 
 
-def _context_rules(run: Run) -> Iterator[str]:
+def _context_rules(run: RunConfig) -> Iterator[str]:
     flags, strategy, model = run.flags, run.strategy, run.workload
     if strategy.cp == 1:
         return
@@ -87,42 +87,41 @@ def _context_rules(run: Run) -> Iterator[str]:
         if not repeats_heads or model.groups > tp * ulysses:
             yield f"tp {tp} × Ulysses degree {ulysses} must divide the key-value heads ({model.groups})."
     cannot_slide = model.kernels == "mindspeed" or strategy.cp_algorithm != "ulysses"
-    if (
-        0 < model.window < model.seq_length and cannot_slide and not run.has("sliding-window")
-    ):  # which has its needs
-        yield "This context parallelism cannot go with a sliding window."
+    # A window that --sliding-window sets is checked by that flag's needs.
+    if 0 < model.window < model.seq_length and cannot_slide and not run.has("sliding-window"):
+        yield "This context parallelism does not support a sliding window."
     if not flags.mindspeed:
-        if flags.text("transformer-impl") == "local" or flags.text("attention-backend") in (
-            "local",
-            "unfused",
-        ):
+        is_local = flags.text("transformer-impl") == "local"
+        if is_local or flags.text("attention-backend") in ("local", "unfused"):
             yield "Context parallelism needs Transformer Engine's flash or fused attention."
     elif run.searched and run.old and not run.has("use-mcore-models"):
         yield "Context parallelism needs --use-mcore-models."
 
 
-def _expert_rules(run: Run) -> Iterator[str]:
+def _expert_rules(run: RunConfig) -> Iterator[str]:
     strategy, model = run.strategy, run.workload
     if not model.experts:
         if strategy.ep > 1:
             yield "Expert parallelism needs a model with experts."
         return
-    if "mlp" in model.biases and (run.flags.mindspeed or run.searched):  # later Megatrons take them
+    if "mlp" in model.biases and (
+        run.flags.mindspeed or run.searched
+    ):  # later versions of Megatron accept them
         yield "Experts need --disable-bias-linear."
     if model.experts % strategy.expert_group.size:
-        yield f"The {model.experts} experts cannot be dealt out evenly to {strategy.expert_group.size} cards."
+        yield f"The {model.experts} experts cannot be divided evenly among {strategy.expert_group.size} cards."
     if model.expert_ffn % strategy.etp:
         yield f"Expert tp {strategy.etp} must divide the experts' width ({model.expert_ffn:,})."
     if strategy.tp > 1 and not strategy.sp and (run.searched or strategy.ep > 1):
         yield "Experts need sequence parallelism when tp > 1."
-    splits_otherwise = strategy.etp != strategy.tp and not strategy.tp_extends_ep
-    if splits_otherwise and run.flags.text("moe-token-dispatcher-type") == "alltoall_seq":
+    etp_differs = strategy.etp != strategy.tp and not strategy.tp_extends_ep
+    if etp_differs and run.flags.text("moe-token-dispatcher-type") == "alltoall_seq":
         yield "The alltoall_seq dispatcher needs an expert tp equal to tp."
-    elif splits_otherwise and run.searched and run.old:
+    elif etp_differs and run.searched and run.old:
         yield "Megatron 0.8 and earlier need an expert tp equal to tp."
 
 
-def _pipeline_rules(run: Run) -> Iterator[str]:
+def _pipeline_rules(run: RunConfig) -> Iterator[str]:
     strategy = run.strategy
     if run.has("pipeline-model-parallel-layout") or run.has("pipeline-num-transformer-layers"):
         return
@@ -139,22 +138,22 @@ def _pipeline_rules(run: Run) -> Iterator[str]:
         yield f"Uniform recompute of {shared} layers at a time must divide the layers of every (virtual) stage."
 
 
-def _mindspeed_stage_rules(run: Run) -> Iterator[str]:
+def _mindspeed_stage_rules(run: RunConfig) -> Iterator[str]:
     strategy = run.strategy
     if run.has("num-layer-list"):
         if strategy.pp == 1:
             yield "--num-layer-list needs pp > 1."
         if strategy.vpp > 1:
-            yield "--num-layer-list cannot go with virtual stages."
+            yield "--num-layer-list cannot be combined with virtual stages."
         if strategy.empty_layers and run.searched:
-            yield "--num-layer-list is ignored beside --noop-layers."
+            yield "--num-layer-list is ignored with --noop-layers."
     if strategy.empty_layers and run.workload.lora and run.searched:
         empty = set(strategy.empty_layers)
         if any(empty.issuperset(chunk) for chunk in strategy.chunks):
             yield "LoRA needs a layer that is not empty in every (virtual) stage."
 
 
-def _megatron_stage_rules(run: Run) -> Iterator[str]:
+def _megatron_stage_rules(run: RunConfig) -> Iterator[str]:
     strategy = run.strategy
     if run.has("noop-layers"):
         yield "Empty layers need MindSpeed."
@@ -165,10 +164,11 @@ def _megatron_stage_rules(run: Run) -> Iterator[str]:
         yield "With pp 2, the layers of only one stage may be stated."
 
 
-def _batch_rules(run: Run) -> Iterator[str]:
+def _batch_rules(run: RunConfig) -> Iterator[str]:
     flags, strategy, length = run.flags, run.strategy, run.workload.seq_length
-    halves = strategy.cp > 1 and (run.searched or strategy.cp_algorithm != "ulysses")
-    over_context = 2 * strategy.cp if halves else strategy.cp
+    # Ring attention gives each rank two pieces of a sequence, to balance the causal mask.
+    splits_in_two = strategy.cp > 1 and (run.searched or strategy.cp_algorithm != "ulysses")
+    over_context = 2 * strategy.cp if splits_in_two else strategy.cp
     over_tensor = strategy.cp * strategy.tp if strategy.sp else 1
     if length % over_context:
         yield f"cp {strategy.cp} needs a sequence length ({length:,}) that {over_context} divides."
@@ -185,7 +185,7 @@ def _batch_rules(run: Run) -> Iterator[str]:
             yield f"Sequences padded to a multiple of {multiple} cannot be split by this tp and cp."
 
 
-def _ramp_rules(run: Run) -> Iterator[str]:
+def _ramp_rules(run: RunConfig) -> Iterator[str]:
     if not run.has("rampup-batch-size"):
         return
     strategy = run.strategy
@@ -196,14 +196,12 @@ def _ramp_rules(run: Run) -> Iterator[str]:
 
 def checkpoint_warning(flags: Flags, own: Strategy, other: Strategy) -> str:
     """Returns why a checkpoint that the script loads under `own` would not load under `other`, or ""."""
-    if not (
-        flags.in_effect("load") or flags.in_effect("pretrained-checkpoint") or flags.in_effect("lora-load")
-    ):
+    if not any(map(flags.in_effect, ("load", "pretrained-checkpoint", "lora-load"))):
         return ""
-    if flags.in_effect("enable-hf2mg-convert"):  # it is cut to the layout at each start
+    if flags.in_effect("enable-hf2mg-convert"):  # it is converted at each start
         return ""
-    is_sharded_anew = flags.text("ckpt-format") != "torch" or flags.in_effect("use-dist-ckpt")
-    if is_sharded_anew and not flags.in_effect("use-legacy-models"):
+    is_resharded = flags.text("ckpt-format") != "torch" or flags.in_effect("use-dist-ckpt")
+    if is_resharded and not flags.in_effect("use-legacy-models"):
         return ""
     before, after = _checkpoint_layout(flags, own), _checkpoint_layout(flags, other)
     if changed := [part for part, new in zip(before, after, strict=True) if part != new]:
@@ -234,10 +232,15 @@ def _checkpoint_layout(flags: Flags, strategy: Strategy) -> list[str]:
 
 
 def environment_warning(flags: Flags, strategy: Strategy, variables: Mapping[str, str]) -> str:
-    """Returns what the environment must hold for this strategy, beyond the `variables` exported, or ""."""
+    """Returns what this strategy needs in the environment, beyond the exported `variables`, or ""."""
     if strategy.tp == 1 and strategy.cp == 1:
         return ""
-    lifting = ("use-torch-fsdp2", "use-custom-fsdp", "use-megatron-fsdp", "overlap-moe-expert-parallel-comm")
-    if variables.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1" or any(map(flags.in_effect, lifting)):
+    exempting = (
+        "use-torch-fsdp2",
+        "use-custom-fsdp",
+        "use-megatron-fsdp",
+        "overlap-moe-expert-parallel-comm",
+    )
+    if variables.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1" or any(map(flags.in_effect, exempting)):
         return ""
     return "With tp > 1 or cp > 1, Megatron needs `export CUDA_DEVICE_MAX_CONNECTIONS=1`, which the script lacks."

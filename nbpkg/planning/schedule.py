@@ -1,31 +1,27 @@
-"""Megatron's one-forward-one-backward schedule, with or without virtual stages.
+"""Megatron's 1F1B pipeline schedule, with or without interleaving, and the times and peak memory that follow from it.
 
-`passes` is the schedule. When a step ends, and what a stage holds on the way, are both read from it.
+Model chunks are numbered in model order, and chunk `n` is on stage `n % pp`.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-Times = Sequence[
-    tuple[float, float]
-]  # each chunk's forward and backward for one micro-batch, in the model's order
+ChunkTimes = Sequence[tuple[float, float]]  # each chunk's forward and backward time, for one micro-batch
 
 
-class Event(NamedTuple):
-    """One pass of one micro-batch through one chunk of the model. Chunk `n` lies on stage `n % pp`."""
+class Pass(NamedTuple):
+    """The forward or backward pass of one micro-batch through one chunk."""
 
     chunk: int
     backward: bool
     micro_batch: int
 
 
-class Slot(NamedTuple):
-    """When a stage works on an event."""
-
+class TimedPass(NamedTuple):
     stage: int
     chunk: int
     backward: bool
@@ -34,133 +30,115 @@ class Slot(NamedTuple):
     end: float
 
 
-class Moment(NamedTuple):
-    """A pass through a stage's `virtual`th chunk, and the micro-batches that each of its chunks holds meanwhile."""
-
-    virtual: int
-    backward: bool
-    in_flight: tuple[int, ...]  # with the one at work
-
-
-def passes(stage: int, pp: int, vpp: int, count: int) -> list[Event]:
-    """Returns what a stage does with `count` micro-batches, in order."""
-    turns = [  # `pp` micro-batches go through one chunk before any goes through the next
+def stage_schedule(stage: int, pp: int, vpp: int, micro_batches: int) -> list[Pass]:
+    """Returns a stage's passes in order: warm-up, steady state and cool-down."""
+    order = [  # `pp` micro-batches go through one chunk before any goes through the next
         (virtual, number)
-        for first in range(0, count, pp)
+        for first in range(0, micro_batches, pp)
         for virtual in range(vpp)
-        for number in range(first, min(first + pp, count))
+        for number in range(first, min(first + pp, micro_batches))
     ]
-    forward = [Event(virtual * pp + stage, False, number) for virtual, number in turns]
-    backward = [Event((vpp - 1 - virtual) * pp + stage, True, number) for virtual, number in turns]
+    forward = [Pass(virtual * pp + stage, False, number) for virtual, number in order]
+    backward = [Pass((vpp - 1 - virtual) * pp + stage, True, number) for virtual, number in order]
     later_stages = pp - 1 - stage
     warm_up = later_stages if vpp == 1 else 2 * later_stages + (vpp - 1) * pp
-    steady = [event for pair in zip(forward[warm_up:], backward, strict=False) for event in pair]
+    steady = [each for pair in zip(forward[warm_up:], backward, strict=False) for each in pair]
     return forward[:warm_up] + steady + backward[len(steady) // 2 :]
 
 
-def fullest_moments(stage: int, pp: int, vpp: int, count: int) -> list[Moment]:
-    """Returns the moments at which a stage may be at its fullest, whatever its chunks' sizes."""
-    in_flight = [0] * vpp
-    seen: set[tuple[int, bool, tuple[int, ...]]] = set()
-    for chunk, backward, _ in passes(stage, pp, vpp, _telling(pp, vpp, count)):
-        virtual = chunk // pp
-        if not backward:
-            in_flight[virtual] += 1
-        seen.add((virtual, backward, tuple(in_flight)))
-        if backward:
-            in_flight[virtual] -= 1
-    return [Moment(*each) for each in sorted(seen)]
+def peak_memory(
+    saved: Sequence[int], temporary: Sequence[tuple[int, int]], pp: int, micro_batches: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns, for each stage at its peak, the bytes saved by micro-batches in flight and those of the running pass.
 
-
-def _telling(pp: int, vpp: int, count: int) -> int:
-    """Returns how many micro-batches it takes to see every such moment. Later ones repeat these."""
-    return min(count, pp if vpp == 1 else 4 * pp)
+    Each chunk has `saved` bytes for each micro-batch in flight, and `temporary` more during forward and backward.
+    """
+    vpp, stages = len(saved) // pp, np.arange(pp)
+    states = _states(pp, vpp, min(micro_batches, pp if vpp == 1 else 4 * pp))  # later ones repeat these
+    in_flight = np.einsum("smv,vs->sm", states[..., 2:], np.array(saved).reshape(vpp, pp))
+    running = np.array(temporary)[states[..., 0], states[..., 1]]
+    worst = (in_flight + running).argmax(axis=1)
+    return in_flight[stages, worst], running[stages, worst]
 
 
 @lru_cache(maxsize=256)
-def _moment_table(pp: int, vpp: int, count: int) -> np.ndarray:
-    """Returns (stage, moment, column), where the columns are the chunk, the direction, and what is in flight."""
-    stages = [
-        [
-            (virtual * pp + stage, backward, *held)
-            for virtual, backward, held in fullest_moments(stage, pp, vpp, count)
-        ]
-        for stage in range(pp)
-    ]
+def _states(pp: int, vpp: int, micro_batches: int) -> np.ndarray:
+    """Returns each stage's distinct states: the running chunk, its direction, and each chunk's count in flight."""
+    stages = []
+    for stage in range(pp):
+        in_flight, states = [0] * vpp, set()
+        for chunk, backward, _ in stage_schedule(stage, pp, vpp, micro_batches):
+            if not backward:
+                in_flight[chunk // pp] += 1
+            states.add((chunk, backward, *in_flight))
+            if backward:
+                in_flight[chunk // pp] -= 1
+        stages.append(sorted(states))
     most = max(map(len, stages))
-    return np.array([moments + moments[:1] * (most - len(moments)) for moments in stages])
-
-
-def fullest(kept: Sequence[int], added: Sequence[tuple[int, int]], pp: int, count: int) -> tuple[Any, Any]:
-    """Returns two arrays: what each stage has in flight at its fullest moment, and what the pass at work adds.
-
-    Each chunk keeps `kept` bytes of a micro-batch, and has `added` more during its forward and its backward.
-    """
-    vpp, stages = len(kept) // pp, np.arange(pp)
-    moments = _moment_table(pp, vpp, _telling(pp, vpp, count))
-    in_flight = np.einsum("smv,vs->sm", moments[..., 2:], np.array(kept).reshape(vpp, pp))
-    at_work = np.array(added)[moments[..., 0], moments[..., 1]]
-    worst = (in_flight + at_work).argmax(axis=1)
-    return in_flight[stages, worst], at_work[stages, worst]
+    return np.array([states + states[:1] * (most - len(states)) for states in stages])
 
 
 @lru_cache(maxsize=256)
-def _in_causal_order(pp: int, vpp: int, count: int) -> list[tuple[int, Event, int]]:
-    """Returns every stage's events, each with its stage and with the position of the earlier one that feeds it.
-
-    The position is -1 if there is none.
-    """
-    queues = [deque(passes(stage, pp, vpp, count)) for stage in range(pp)]
-    positions: dict[Event, int] = {}
-    ordered: list[tuple[int, Event, int]] = []
-    woken = [0]
-    while woken:
-        stage = woken.pop()
+def _topological_order(pp: int, vpp: int, micro_batches: int) -> list[tuple[Pass, int]]:
+    """Returns all stages' passes, each with the position of the earlier one that sends its input, or else -1."""
+    queues = [deque(stage_schedule(stage, pp, vpp, micro_batches)) for stage in range(pp)]
+    positions: dict[Pass, int] = {}
+    ordered: list[tuple[Pass, int]] = []
+    ready = [0]
+    while ready:
+        stage = ready.pop()
         while queues[stage]:
-            event = queues[stage][0]
-            direction = -1 if event.backward else 1
-            giver = Event(event.chunk - direction, event.backward, event.micro_batch)
-            if 0 <= giver.chunk < pp * vpp and giver not in positions:
+            current = queues[stage][0]
+            direction = -1 if current.backward else 1
+            sender = Pass(current.chunk - direction, current.backward, current.micro_batch)
+            if 0 <= sender.chunk < pp * vpp and sender not in positions:
                 break
             positions[queues[stage].popleft()] = len(ordered)
-            ordered.append((stage, event, positions.get(giver, -1)))
-            woken.append((stage + direction) % pp)
+            ordered.append((current, positions.get(sender, -1)))
+            ready.append((stage + direction) % pp)
     return ordered
 
 
-def _play(times: np.ndarray, pp: int, count: int) -> tuple[list[Any], list[Any]]:
-    """Returns when each event of `_in_causal_order` ends, and when each stage does.
+def _simulate(times: np.ndarray, pp: int, micro_batches: int) -> tuple[list[Any], list[Any]]:
+    """Returns when each pass of `_topological_order` ends, and when each stage does.
 
-    `times` has a chunk and a direction as its first two dimensions. Any further one is of separate pipelines.
+    The dimensions of `times` are the chunk, the direction and, optionally, separate pipelines.
     """
     durations = [list(chunk) for chunk in times]
     ends: list[Any] = []
     free_at: list[Any] = [0.0] * pp
-    for stage, (chunk, backward, _), giver in _in_causal_order(pp, len(times) // pp, count):
-        start = free_at[stage] if giver < 0 else np.maximum(free_at[stage], ends[giver])
+    for (chunk, backward, _), sender in _topological_order(pp, len(times) // pp, micro_batches):
+        stage = chunk % pp
+        start = free_at[stage] if sender < 0 else np.maximum(free_at[stage], ends[sender])
         free_at[stage] = start + durations[chunk][backward]
         ends.append(free_at[stage])
     return ends, free_at
 
 
-def timeline(times: Times, pp: int, count: int) -> list[Slot]:
-    """Returns every pass. Each starts once its stage is free and its neighbour has delivered."""
-    events = _in_causal_order(pp, len(times) // pp, count)
-    ends = map(float, _play(np.array(times, float), pp, count)[0])
+def timeline(times: ChunkTimes, pp: int, micro_batches: int) -> list[TimedPass]:
+    """Returns every pass. Each starts once its stage is free and its input has arrived."""
+    order = _topological_order(pp, len(times) // pp, micro_batches)
+    ends = map(float, _simulate(np.array(times, float), pp, micro_batches)[0])
     return [
-        Slot(stage, *event, end - times[event.chunk][event.backward], end)
-        for (stage, event, _), end in zip(events, ends, strict=True)
+        TimedPass(each.chunk % pp, *each, end - times[each.chunk][each.backward], end)
+        for (each, _), end in zip(order, ends, strict=True)
     ]
 
 
-def played(pp: int, count: int) -> int:
-    """Returns how many micro-batches fill the pipeline. Each further one adds the slowest stage's time."""
-    return min(count, 2 * pp)
+def finish_times(pipelines: Sequence[tuple[ChunkTimes, int, int]]) -> list[list[float]]:
+    """Returns when each stage finishes, for pipelines that are each given as their times, `pp` and micro-batches.
 
-
-def finish_times(times: Sequence[Times], pp: int, counts: Sequence[int]) -> np.ndarray:
-    """Returns when each stage is done, in a row for each of several pipelines that have the same `played`."""
-    table, filling = np.array(times, float), played(pp, counts[0])
-    slowest = table.reshape(len(table), -1, pp, 2).sum(axis=(1, 3)).max(axis=1)
-    ends = np.array(_play(np.ascontiguousarray(table.transpose(1, 2, 0)), pp, filling)[1])
-    return (ends + (np.array(counts) - filling) * slowest).T
+    Only 2 × `pp` micro-batches are simulated, at once for all pipelines with the same schedule. Each further one adds
+    the slowest stage's time.
+    """
+    by_schedule = defaultdict(list)
+    for index, (times, pp, micro_batches) in enumerate(pipelines):
+        by_schedule[pp, len(times), min(micro_batches, 2 * pp)].append(index)
+    finished: dict[int, list[float]] = {}
+    for (pp, _, simulated), indices in by_schedule.items():
+        table = np.array([pipelines[index][0] for index in indices], float)
+        remaining = np.array([pipelines[index][2] for index in indices]) - simulated
+        slowest = table.reshape(len(table), -1, pp, 2).sum(axis=(1, 3)).max(axis=1)
+        ends = np.array(_simulate(np.ascontiguousarray(table.transpose(1, 2, 0)), pp, simulated)[1])
+        finished.update(zip(indices, (ends + remaining * slowest).T.tolist(), strict=True))
+    return [finished[index] for index in range(len(pipelines))]

@@ -14,14 +14,14 @@ _MEGATRON_ALGORITHMS = {"ring": "p2p", "ulysses": "a2a", "hybrid": "a2a+p2p"}
 
 
 class Group(NamedTuple):
-    """Cards that talk to each other: `size` of them, `stride` ranks apart."""
+    """A process group: `size` ranks that are `stride` apart."""
 
     size: int
     stride: int = 1
 
     @property
-    def reach(self) -> int:
-        """How many consecutive cards it is spread over."""
+    def span(self) -> int:
+        """The number of consecutive ranks that it extends over."""
         return self.size * self.stride
 
 
@@ -36,12 +36,12 @@ class Strategy:
     empty_layers: tuple[int, ...] = ()  # their numbers, from 0
     tp: int = 1
     cp: int = 1
-    ulysses: int = 1  # the factor of `cp` that exchanges heads; the rest passes keys round a ring
+    ulysses: int = 1  # the factor of `cp` that uses all-to-all; the rest is ring attention
     vpp: int = 1
     dp: int = 1
     ep: int = 1
-    etp: int = 1  # over how many cards one expert is split
-    tp_extends_ep: bool = False  # MindSpeed's way to deal whole experts out to tensor-parallel ranks too
+    etp: int = 1  # the expert tensor-parallel size
+    tp_extends_ep: bool = False  # MindSpeed's --moe-tp-extend-ep: tensor-parallel ranks get whole experts too
     sp: bool = False
     micro_batch: int = 1
     micro_batches: int = 1
@@ -59,7 +59,7 @@ class Strategy:
         if not self.layers or min(self.layers) < 0:
             raise Error(f"The stages cannot have {self.layers} layers.")
         if any(count % self.vpp for count in self.layers):
-            raise Error(f"Stages of {self.layers} layers cannot each be cut into {self.vpp} virtual ones.")
+            raise Error(f"Stages of {self.layers} layers cannot each be split into {self.vpp} virtual ones.")
         if any(not 0 <= number < sum(self.layers) for number in self.empty_layers):
             raise Error(f"The empty layers {self.empty_layers} are not among the {sum(self.layers)} layers.")
         if self.vpp > 1 and self.pp == 1:
@@ -105,26 +105,30 @@ class Strategy:
 
     @cached_property
     def replica_group(self) -> Group:
-        """The cards with the same weights, which sum their gradients and may share their optimizer state."""
+        """The ranks with the same weights, which reduce their gradients and may shard their optimizer state."""
         return Group(self.dp * self.cp, self.tp)
 
     @cached_property
     def expert_group(self) -> Group:
-        """The cards that one set of experts is dealt out to."""
+        """The ranks over which one set of experts is distributed."""
         return Group(self.ep * self.tp if self.tp_extends_ep else self.ep, self.etp)
 
     @cached_property
     def expert_replica_group(self) -> Group:
-        one_set = self.expert_group.reach
-        return Group(self.cards_per_stage // one_set, one_set)
+        return Group(self.cards_per_stage // self.expert_group.span, self.expert_group.span)
 
     @property
     def pipeline_group(self) -> Group:
         return Group(self.pp, self.cards_per_stage)
 
+    @property
+    def embedding_group(self) -> Group:
+        """A rank of the first stage and one of the last, which all-reduce the gradients of tied weights."""
+        return Group(2, self.devices // 2)
+
     @cached_property
     def chunks(self) -> list[range]:
-        """The layers of each virtual stage, in the model's order. Chunk `n` lies on stage `n % pp`."""
+        """The layers of each model chunk (virtual stage), in model order. Chunk `n` is on stage `n % pp`."""
         counts = [count // self.vpp for count in self.layers] * self.vpp
         return [range(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
 
@@ -141,21 +145,27 @@ class Strategy:
         flags: dict[str, object] = {
             "tensor-model-parallel-size": self.tp,
             "pipeline-model-parallel-size": self.pp,
-            **self._context_flags(mindspeed),
-            **self._expert_flags(),
-            "micro-batch-size": self.micro_batch,
-            "global-batch-size": self.global_batch,
+            **(self._context_flags(mindspeed) if self.cp > 1 else {}),
         }
+        if self.ep > 1:
+            flags["expert-model-parallel-size"] = self.ep
+        if self.tp_extends_ep:
+            flags["moe-tp-extend-ep"] = ""
+        elif self.etp != self.tp:
+            flags["expert-tensor-parallel-size"] = self.etp
+        flags |= {"micro-batch-size": self.micro_batch, "global-batch-size": self.global_batch}
         if self.sp:
             flags["sequence-parallel"] = ""
         if self.distributed_optimizer:
             flags["use-distributed-optimizer"] = ""
-        flags |= self._recompute_flags() | self._layer_flags(mindspeed)
-        return {name: str(value) for name, value in flags.items()}
+        if self.recompute != "none":
+            flags["recompute-granularity"] = "selective" if self.recompute == "selective" else "full"
+        if self.recompute_layers > 0:
+            flags["recompute-method"] = "uniform" if self.recompute == "full" else "block"
+            flags["recompute-num-layers"] = self.recompute_layers
+        return {name: str(value) for name, value in (flags | self._layer_flags(mindspeed)).items()}
 
     def _context_flags(self, mindspeed: bool) -> dict[str, object]:
-        if self.cp == 1:
-            return {}
         flags: dict[str, object] = {"context-parallel-size": self.cp}
         if mindspeed:
             flags["context-parallel-algo"] = _MINDSPEED_ALGORITHMS[self.cp_algorithm]
@@ -166,27 +176,6 @@ class Strategy:
         elif self.cp_algorithm == "hybrid":
             flags["hierarchical-context-parallel-sizes"] = f"{self.ulysses} {self.ring_group.size}"
         return flags
-
-    def _expert_flags(self) -> dict[str, object]:
-        flags: dict[str, object] = {}
-        if self.ep > 1:
-            flags["expert-model-parallel-size"] = self.ep
-        if self.tp_extends_ep:
-            flags["moe-tp-extend-ep"] = ""
-        elif self.etp != self.tp:
-            flags["expert-tensor-parallel-size"] = self.etp
-        return flags
-
-    def _recompute_flags(self) -> dict[str, object]:
-        if self.recompute == "none":
-            return {}
-        if self.recompute == "selective":
-            return {"recompute-granularity": "selective"}
-        return {
-            "recompute-granularity": "full",
-            "recompute-method": "uniform" if self.recompute == "full" else "block",
-            "recompute-num-layers": self.recompute_layers,
-        }
 
     def _layer_flags(self, mindspeed: bool) -> dict[str, object]:
         flags: dict[str, object] = {}

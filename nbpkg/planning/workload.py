@@ -1,11 +1,13 @@
-"""What is to be trained, however it was described."""
+"""The model to train and the kernels that it uses, as read from a script or a config."""
 
 import math
-from dataclasses import dataclass, field
-from typing import TypedDict
+from dataclasses import dataclass, field, replace
+from typing import Any, TypedDict
 
-from nbpkg.errors import Error, check_count
+from nbpkg.errors import Error, check_count, suggest
+from nbpkg.runtime.dtypes import dtype_name
 
+DTYPE_FLAGS = {"float32": {}, "bfloat16": {"bf16": ""}, "float16": {"fp16": ""}}
 _LIMITS = {
     "layers": 1024,
     "hidden": 2**17,
@@ -17,6 +19,7 @@ _LIMITS = {
     "seq_length": 2**22,
     "positions": 2**26,
 }
+_SHAPE = ("layers", "hidden", "ffn", "heads", "groups", "vocab", "gated", "tied", "experts", "expert_ffn")
 
 
 class LatentSizes(TypedDict):
@@ -30,12 +33,10 @@ class LatentSizes(TypedDict):
 
 
 class Lora(TypedDict):
-    """Low-rank adapters, beside which every other weight is frozen."""
+    """Low-rank adapters. Every other weight is frozen."""
 
     rank: int
-    targets: list[
-        str
-    ]  # of "linear_qkv", "linear_proj", "linear_fc1" and "linear_fc2", or latent attention's names
+    targets: list[str]  # the names of linear layers, such as "linear_qkv"
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Workload:
     hidden: int
     ffn: int
     heads: int
-    groups: int
+    groups: int  # the number of key-value heads
     head_size: int
     vocab: int
     seq_length: int
@@ -60,7 +61,7 @@ class Workload:
     post_norms: bool = False  # a second norm after attention and after the MLP, as in Gemma 2
     gelu: bool = False  # of a gated MLP, in place of SiLU
     rotary_share: float = 1.0  # of each head
-    window: int = 0  # how many keys a query sees in `windowed_layers`
+    window: int = 0  # the sliding window of `windowed_layers`
     windowed_layers: list[int] = field(default_factory=list)
     mtp_layers: int = 0  # of multi-token prediction
     lora: Lora | None = None
@@ -84,7 +85,7 @@ class Workload:
     kernels: str = "torch"  # whose kernels run: "mindspeed", "transformer_engine" or "torch"
     legacy: bool = False  # Megatron's model from before megatron-core
     padded_head: int = 0  # the size to which latent attention's heads are padded
-    capacity: float = 1.0  # the rows that experts get, as a multiple of those routed to them
+    capacity: float = 1.0  # the tokens that experts get, as a multiple of those routed to them
 
     def __post_init__(self) -> None:
         for name, limit in _LIMITS.items():
@@ -94,8 +95,8 @@ class Workload:
         if self.sparse_layers:
             for name in ("experts", "top_k", "expert_ffn"):
                 check_count(name, getattr(self, name))
-        if self.sparse_layers and self.top_k > self.experts:
-            raise Error(f"A token cannot go to {self.top_k} of {self.experts} experts.")
+            if self.top_k > self.experts:
+                raise Error(f"A token cannot go to {self.top_k} of {self.experts} experts.")
         if self.mtp_layers > 64:
             raise Error(f"{self.mtp_layers:,} layers of multi-token prediction are over the limit of 64.")
         if self.lora:
@@ -105,26 +106,12 @@ class Workload:
 
     @property
     def shape(self) -> dict[str, int]:
-        """The sizes that tell one model from another."""
-        names = (
-            "layers",
-            "hidden",
-            "ffn",
-            "heads",
-            "groups",
-            "vocab",
-            "gated",
-            "tied",
-            "experts",
-            "expert_ffn",
-            "shared_ffn",
-        )
-        sizes = {name: int(getattr(self, name)) for name in names}
-        lora_rank = self.lora["rank"] if self.lora else 0
-        return sizes | {
+        """The sizes that identify the model."""
+        return {name: int(getattr(self, name)) for name in _SHAPE} | {
+            "shared_ffn": self.shared_ffn,
             "sparse_layers": len(self.sparse_layers),
             "mtp_layers": self.mtp_layers,
-            "lora_rank": lora_rank,
+            "lora_rank": self.lora["rank"] if self.lora else 0,
         }
 
     @property
@@ -148,18 +135,26 @@ class Workload:
     def distinct_kinds(self) -> list[str]:
         return list(dict.fromkeys(self.kinds))
 
+    def with_dtype(self, dtype: Any) -> "Workload":
+        """Returns it in `dtype`, or as it is if that is None. Megatron must be able to train in it."""
+        name = dtype_name(dtype or self.dtype)
+        if name not in DTYPE_FLAGS:
+            raise Error(f"Megatron does not train in {name}. {suggest(name, DTYPE_FLAGS)}")
+        return replace(self, dtype=name)
+
     def padded_vocab(self, tp: int) -> int:
         multiple = self.vocab_multiple * tp
         return math.ceil(self.vocab / multiple) * multiple
 
     def splits_over(self, tp: int) -> bool:
+        """Returns whether `tp` divides every dimension that tensor parallelism shards."""
         widths = [self.groups, self.ffn, self.expert_ffn, self.shared_ffn]
         if latent := self.latent:  # Megatron shards both projections into the latent space
             widths += [latent["q_lora_rank"] or 0, latent["kv_lora_rank"] + latent["qk_pos_emb_head_dim"]]
         return all(width % tp == 0 for width in widths)
 
-    def sequence_choices(self, tp: int) -> list[bool]:
-        """Returns the settings of sequence parallelism that Megatron accepts with this `tp`."""
+    def sp_choices(self, tp: int) -> list[bool]:
+        """Returns the values of sequence parallelism that Megatron accepts with this `tp`."""
         if tp == 1:
             return [False]
         choices = []

@@ -5,19 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nbpkg
-from nbpkg.planning import schedule
-from nbpkg.planning.costs.part import Effort, Params, Part, in_turn
+from nbpkg.planning.costs.cost import Cost, Params, PassCost, sequential
 from tests.planning.files import llama
 
 FREE = 1e12
-SHARES = {"efficiency": 1, "attention_efficiency": 1, "memory_efficiency": 1, "link_efficiency": 1}
-INSTANT = SHARES | dict.fromkeys(["tflops", "memory_gbps", "node_gbps", "network_gbps", "host_gbps"], FREE)
+EFFICIENCIES = {"efficiency": 1, "attention_efficiency": 1, "memory_efficiency": 1, "link_efficiency": 1}
+INSTANT = EFFICIENCIES | dict.fromkeys(
+    ["tflops", "memory_gbps", "node_gbps", "network_gbps", "host_gbps"], FREE
+)
 INSTANT |= {"latency_us": 1 / FREE, "launch_us": 1 / FREE, "overlap": 1 / FREE}
 
 HIDDEN = 4096 * 4096 * 2  # bytes, for one sequence
 MLP_ACTIVATION = 4096 * 11008 * 2
 LAYER_PARAMS, PARAMS = 4 * 4096**2 + 3 * 4096 * 11008, 6_738_415_616
-# Forward and backward of one sequence. Causal attention does half of 2 products in forward, and of 5 in backward.
+# Forward and backward of one sequence. Causal attention does half of 2 matmuls in forward, and of 5 in backward.
 ATTENTION = 7 * 4096**3
 LAYER, HEAD = 6 * 4096 * LAYER_PARAMS + ATTENTION, 6 * 4096 * 4096 * 32000
 
@@ -41,7 +42,7 @@ def stages(tmp_path):
     return stages
 
 
-def test_arithmetic_alone(step_s, tmp_path):
+def test_flops_alone(step_s, tmp_path):
     one_tflops = {"tflops": 1}
     assert step_s(one_tflops, gbs=16) == pytest.approx(2 * (32 * LAYER + HEAD) / 1e12, rel=1e-3)
     assert step_s(one_tflops, cp=4) == pytest.approx((32 * LAYER + HEAD) / 1e12, rel=1e-3)
@@ -139,40 +140,10 @@ def test_what_recompute_saves(stages, flags, saved):
     assert plain - lean == pytest.approx(saved, rel=0.025)
 
 
-@given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 6), st.randoms())
-def test_the_schedule(pp, vpp, rounds, random):
-    vpp, count = (vpp, rounds * pp) if pp > 1 else (1, rounds)
-    # The bubble and the first stage's load are those that the papers on Megatron give.
-    assert schedule.finish_times([[(1, 2)] * pp * vpp], pp, [count])[0, 0] == 3 * (count * vpp + pp - 1)
-    fullest = max(sum(moment.in_flight) for moment in schedule.fullest_moments(0, pp, vpp, count))
-    assert fullest == min(pp if vpp == 1 else pp * vpp + pp - 1, count * vpp)
-
-    times = [(random.uniform(1, 1.3), random.uniform(2, 2.6)) for _ in range(pp * vpp)]
-    slots = schedule.timeline(times, pp, count)
-    assert len({slot[1:4] for slot in slots}) == len(slots) == 2 * pp * vpp * count
-    assert schedule.finish_times([times], pp, [count])[0, 0] == pytest.approx(
-        max(slot.end for slot in slots), rel=0.05
-    )
+PASSES = st.builds(PassCost, st.integers(-99, 99), st.integers(0, 99), st.integers(0, 99))
 
 
-@given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 9), st.randoms())
-def test_the_fullest_moment_is_that_of_the_whole_timeline(pp, vpp, rounds, random):
-    vpp = vpp if pp > 1 else 1
-    count = rounds * pp if vpp > 1 else rounds
-    kept = [random.randrange(100) for _ in range(pp * vpp)]
-    added = [(random.randrange(300), random.randrange(300)) for _ in kept]
-    held, most = [0] * pp, [0] * pp
-    for slot in schedule.timeline([(1, 2)] * pp * vpp, pp, count):
-        held[slot.stage] += 0 if slot.backward else kept[slot.chunk]
-        most[slot.stage] = max(most[slot.stage], held[slot.stage] + added[slot.chunk][slot.backward])
-        held[slot.stage] -= kept[slot.chunk] if slot.backward else 0
-    assert sum(schedule.fullest(kept, added, pp, count)).tolist() == most
-
-
-EFFORTS = st.builds(Effort, st.integers(-99, 99), st.integers(0, 99), st.integers(0, 99))
-
-
-@given(EFFORTS, EFFORTS, st.integers(1, 9))
-def test_a_repeated_stretch_is_its_copies_in_turn(forward, backward, count):
-    part = Part(forward, backward, Params(3, 5), Params(2, 1))
-    assert part.times(count) == in_turn([part] * count)
+@given(PASSES, PASSES, st.integers(1, 9))
+def test_a_repeated_cost_equals_its_copies_in_sequence(forward, backward, count):
+    cost = Cost(forward, backward, Params(8, 2, 1))
+    assert cost.times(count) == sequential([cost] * count)

@@ -33,9 +33,9 @@ def parsed(line):
     return Flags({name: value for name, _, value in pairs})
 
 
-def start(line="", model=DENSE, layers=(12,), may_drop=True, old=False, **sizes):
+def start(line="", model=DENSE, layers=(12,), searched=True, old=False, **sizes):
     flags, strategy = parsed(line), Strategy(layers, **sizes)
-    return start_up(flags.with_strategy(strategy.flags(flags.mindspeed)), strategy, model, may_drop, old)
+    return start_up(flags.with_strategy(strategy.flags(flags.mindspeed)), strategy, model, searched, old)
 
 
 def test_every_need_in_the_table_can_be_read():
@@ -150,15 +150,15 @@ def test_the_sequential_dispatcher_overlaps_under_tp_only_if_that_extends_ep(dis
 
 
 def test_a_scripts_own_strategy_loses_only_what_the_framework_ignores():
-    assert start("--swap-optimizer --use-cp-send-recv-overlap", may_drop=False) == (
+    assert start("--swap-optimizer --use-cp-send-recv-overlap", searched=False) == (
         {"use-cp-send-recv-overlap": "needs ring attention"},
         ["--swap-optimizer needs --use-distributed-optimizer."],
     )
 
 
 def test_a_scripts_own_strategy_is_not_held_to_a_rule_of_some_versions():
-    assert start("--mtp-num-layers 1", cp=2, may_drop=False) == ({}, [])
-    assert start(tp=8, may_drop=False) == ({}, [])
+    assert start("--mtp-num-layers 1", cp=2, searched=False) == ({}, [])
+    assert start(tp=8, searched=False) == ({}, [])
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from megatron.core.distributed import (
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import distributed
 
-from nbpkg.planning.inputs.reading import read_recipe
+from nbpkg.planning.inputs.recipe import read_recipe
 from nbpkg.planning.tracing import model
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import CPU

@@ -1,1 +1,1 @@
-"""What a strategy costs in memory and in time."""
+"""The cost model: the memory and the step time of a strategy."""

@@ -1,126 +1,87 @@
-"""What one card of a pipeline stage holds: between steps, in the first step, and in every later one."""
+"""The memory of one rank of each pipeline stage: between steps, and at the peak of the first and of later steps."""
 
-import math
-from functools import cache, partial
-from typing import NamedTuple
+from functools import cache
 
-from nbpkg.planning.costs.blocks import Blocks
-from nbpkg.planning.costs.part import Params
-from nbpkg.planning.costs.pipeline import Pipeline
+from nbpkg.planning.costs.config import RankConfig
+from nbpkg.planning.costs.cost import Params
+from nbpkg.planning.costs.pipeline import Pipeline, optimizer_params
 from nbpkg.planning.records import StageMemory
 from nbpkg.planning.strategy import Strategy
 
-_COMPRESSED_MASK = 2048**2  # what flash attention takes on Ascend, whatever the length
-_CONVERSION_BUFFERS = 192 * 2**20  # in which --reuse-fp32-param exchanges the halves of shared weights
+_COMPRESSED_MASK_BYTES = 2048**2  # flash attention's causal mask on Ascend, for any sequence length
+_REUSE_BUFFER_BYTES = 192 * 2**20  # in which --reuse-fp32-param exchanges the halves of sharded weights
 
 
-def optimized_params(trained: Params, strategy: Strategy) -> int:
-    """Returns the number of parameters whose optimizer state one card keeps."""
-    if not strategy.distributed_optimizer:
-        return trained.total
-    return math.ceil(trained.dense / strategy.replica_group.size) + math.ceil(
-        trained.expert / strategy.expert_replica_group.size
-    )
+def stage_memory(pipeline: Pipeline, strategy: Strategy) -> list[StageMemory]:
+    """Returns the memory of one rank of each stage."""
+    rank, options, workload = pipeline.rank, pipeline.rank.options, pipeline.rank.workload
+    master_bytes = 0 if workload.dtype == "float32" else 2 if options.reuse_fp32_param else 4
 
+    @cache  # most stages are alike, but for their activations
+    def static_memory(params: Params, layers: int, first: bool, last: bool) -> tuple[int, ...]:
+        optimized = optimizer_params(params, strategy)
+        on_device = 0 if options.optimizer_swaps else optimized
+        weights, gradients = workload.element_bytes * params.total, options.gradient_bytes * params.trainable
+        moments = options.moment_bytes * on_device
+        optimizer, buffers = master_bytes * on_device + moments, _buffer_bytes(rank, layers)
+        # Half-precision gradients are upcast for the update, and that copy stays until the next step begins.
+        upcast = 4 * optimized if options.gradient_bytes == 2 else 0
+        # Each chunk that receives its input keeps the last one, with its gradient.
+        received = 2 * rank.hidden_bytes * (strategy.vpp - 1 if first else strategy.vpp)
+        held = weights + gradients + optimizer + buffers + upcast + received
+        update_peak = held + _update_workspace(rank, strategy, optimized, first, last)
+        return weights, gradients, optimizer, moments, buffers, held, update_peak
 
-class _State(NamedTuple):
-    """What a card holds whatever is in flight."""
-
-    weights: int
-    gradients: int
-    masters: int
-    moments: int
-    lasting: int
-    held: int  # between steps
-    update_peak: int
-
-
-def memory_of(pipeline: Pipeline, strategy: Strategy) -> list[StageMemory]:
-    """Returns what a card of each stage holds."""
-    found, last = [], strategy.pp - 1
-    state_of = cache(partial(_state, pipeline.blocks, strategy))
-    for stage, (whole, (activations, passing)) in enumerate(
-        zip(pipeline.stages, pipeline.fullest, strict=True)
-    ):
-        weights, gradients, masters, moments, lasting, held, update_peak = state_of(
-            whole.weights, whole.trained, strategy.layers[stage], stage == 0, stage == last
+    stages, last = [], strategy.pp - 1
+    for index, (activations, temporary) in enumerate(pipeline.peak_activations):
+        weights, gradients, optimizer, moments, buffers, held, update_peak = static_memory(
+            pipeline.stages[index].params, strategy.layers[index], index == 0, index == last
         )
-        state = weights + gradients + masters + moments
-        passes_peak = state + lasting + activations + passing
+        state = weights + gradients + optimizer
+        passes_peak = state + buffers + activations + temporary
         peak = max(passes_peak, update_peak)
         if update_peak > passes_peak:
             activations = 0
-        found.append(
+        stages.append(
             StageMemory(
                 weights_bytes=weights,
                 gradients_bytes=gradients,
-                optimizer_bytes=masters + moments,
+                optimizer_bytes=optimizer,
                 activation_bytes=activations,
                 transient_bytes=peak - state - activations,
                 peak_bytes=peak,
                 held_bytes=held,
-                # Adam makes its moments in its first update.
+                # Adam allocates its moments in its first update.
                 first_step_peak_bytes=max(passes_peak - moments, update_peak),
             )
         )
-    return found
+    return stages
 
 
-def _state(
-    blocks: Blocks, strategy: Strategy, params: Params, trained: Params, layers: int, first: bool, last: bool
-) -> _State:
-    workload, options = blocks.setting.workload, blocks.setting.options
-    optimized = optimized_params(trained, strategy)
-    weights = workload.element_bytes * params.total
-    gradients = options.gradient_bytes * trained.total
-    masters, moments = _master_bytes(blocks) * optimized, options.moment_bytes * optimized
-    if options.optimizer_swaps:
-        masters = moments = 0
-    lasting = _lasting_bytes(blocks, layers)
-    # Half-precision gradients are widened for the update, and stay so until the next step begins.
-    widened = 4 * optimized if options.gradient_bytes == 2 else 0
-    # Each chunk that receives its input goes on holding the last one, with its gradient.
-    received = 2 * blocks.setting.hidden_bytes * (strategy.vpp - 1 if first else strategy.vpp)
-    held = weights + gradients + masters + moments + lasting + widened + received
-    scratch = _update_scratch(blocks, strategy, optimized, first, last)
-    return _State(weights, gradients, masters, moments, lasting, held, held + scratch)
-
-
-def _master_bytes(blocks: Blocks) -> int:
-    """Returns what each parameter's float32 copy adds."""
-    if blocks.setting.workload.dtype == "float32":
-        return 0
-    return 2 if blocks.setting.options.master_in_weights else 4
-
-
-def _lasting_bytes(blocks: Blocks, layers: int) -> int:
-    """Returns the size of the buffers, tables and masks that stay from step to step."""
-    workload, options = blocks.setting.workload, blocks.setting.options
-    lasting = blocks.trace.persistent
+def _buffer_bytes(rank: RankConfig, layers: int) -> int:
+    """Returns the size of the buffers, rotary tables and masks that stay from step to step."""
+    workload, size = rank.workload, rank.trace.persistent
     if workload.kernels == "mindspeed" and workload.flash:
-        each_has_a_mask = workload.legacy and not 0 < workload.window < workload.seq_length
-        lasting += layers * workload.seq_length**2 if each_has_a_mask else _COMPRESSED_MASK
-    if workload.kernels == "transformer_engine" and options.fused_accumulation:
-        # It keeps one stand-in for a gradient of each shape.
-        in_layers = (
-            block for name, block in blocks.trace.blocks.items() if name not in ("embedding", "head")
-        )
-        lasting += workload.element_bytes * sum({size for block in in_layers for size in block.matrices})
-    return lasting
+        has_mask_per_layer = workload.legacy and not 0 < workload.window < workload.seq_length
+        size += layers * workload.seq_length**2 if has_mask_per_layer else _COMPRESSED_MASK_BYTES
+    if workload.kernels == "transformer_engine" and rank.options.fused_accumulation:
+        # It keeps one dummy weight gradient of each shape.
+        size += workload.element_bytes * sum(rank.trace.matrix_sizes(embedding=False, head=False))
+    return size
 
 
-def _update_scratch(blocks: Blocks, strategy: Strategy, optimized: int, first: bool, last: bool) -> int:
-    """Returns what the update takes for a moment, mostly in copies of the largest matrix that it works on."""
-    options = blocks.setting.options
-    largest = min(blocks.largest_matrix(first, last), optimized)
-    shared = strategy.distributed_optimizer and strategy.replica_group.size > 1
-    needs = [0]
-    if options.old:  # clipping is not in place
-        needs.append(4 * largest)
-    if options.moment_bytes == 4:  # both moments are widened, beside one more float32 result
-        needs.append(12 * largest)
-    if options.master_in_weights:
-        needs.append(_CONVERSION_BUFFERS if shared else 4 * largest)
+def _update_workspace(rank: RankConfig, strategy: Strategy, optimized: int, first: bool, last: bool) -> int:
+    """Returns the temporary bytes of the optimizer step, which are mostly copies of the largest matrix."""
+    options = rank.options
+    largest = min(max(rank.trace.matrix_sizes(embedding=first, head=last), default=0), optimized)
+    sizes = [0]
+    if options.old:  # gradient clipping is not in place
+        sizes.append(4 * largest)
+    if options.moment_bytes == 4:  # both moments are upcast, beside one more float32 result
+        sizes.append(12 * largest)
+    if options.reuse_fp32_param:
+        is_sharded = strategy.distributed_optimizer and strategy.replica_group.size > 1
+        sizes.append(_REUSE_BUFFER_BYTES if is_sharded else 4 * largest)
     if options.optimizer_swaps:
-        needs.append(12 * max(largest, optimized // options.optimizer_swaps))
-    return max(needs)
+        sizes.append(12 * max(largest, optimized // options.optimizer_swaps))
+    return max(sizes)

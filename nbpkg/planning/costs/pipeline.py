@@ -1,91 +1,128 @@
-"""The passes of micro-batches through a model's chunks: all of a step that the optimizer has no part in."""
+"""The activation memory and the time of a pipeline's model chunks, and the step time that follows from them."""
 
-from collections import defaultdict
+import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from nbpkg.planning.costs.blocks import Blocks
-from nbpkg.planning.costs.part import Part, in_turn
-from nbpkg.planning.costs.transfers import Cost
-from nbpkg.planning.schedule import finish_times, fullest, played
+from nbpkg.planning import schedule
+from nbpkg.planning.costs.config import RankConfig
+from nbpkg.planning.costs.cost import Cost, Params, sequential
+from nbpkg.planning.costs.hardware import Duration
 from nbpkg.planning.strategy import Strategy
 
 
 @dataclass(eq=False)
 class Pipeline:
-    """Strategies that differ only in where they keep the optimizer's state share one."""
+    """The forward and backward passes of a step. Strategies that differ only in their optimizer share one."""
 
-    blocks: Blocks
+    rank: RankConfig
     strategy: Strategy
-    chunks: list[Part]  # in the model's order
+    chunks: list[Cost]  # in model order
 
     @cached_property
-    def stages(self) -> list[Part]:
+    def stages(self) -> list[Cost]:
         """The sum of each stage's chunks."""
-        pp, summed = self.strategy.pp, cache(lambda *chunks: in_turn([*chunks]))
-        return self.chunks if self.strategy.vpp == 1 else [summed(*self.chunks[n::pp]) for n in range(pp)]
+        if self.strategy.vpp == 1:
+            return self.chunks
+        pp, summed = self.strategy.pp, cache(lambda *chunks: sequential([*chunks]))
+        return [summed(*self.chunks[stage::pp]) for stage in range(pp)]
 
     @cached_property
-    def fullest(self) -> list[tuple[int, int]]:
-        """For each stage, the activations in flight at its fullest moment, and what the pass at work adds."""
-        strategy, setting = self.strategy, self.blocks.setting
-        beside = 0
+    def peak_activations(self) -> list[tuple[int, int]]:
+        """For each stage at its peak, the bytes saved by the micro-batches in flight, and the temporary bytes."""
+        strategy, rank, buffers = self.strategy, self.rank, 0
         if (
             strategy.vpp > 1
-        ):  # the next input and the next gradient arrive early, and the last output is being sent
-            beside += 3 * setting.hidden_bytes
-        if setting.workload.flash and setting.options.batch_has_mask:
-            beside += strategy.micro_batch * setting.workload.seq_length * setting.shard.length
-        kept = [chunk.forward.net for chunk in self.chunks]
-        added = [(chunk.forward.peak - chunk.forward.net, chunk.backward.peak) for chunk in self.chunks]
-        activations, passing = fullest(kept, added, strategy.pp, strategy.micro_batches)
-        return list(zip(activations.tolist(), (passing + beside).tolist(), strict=True))
+        ):  # the next input and gradient arrive early, and the last output is still being sent
+            buffers += 3 * rank.hidden_bytes
+        if rank.workload.flash and rank.options.batch_has_mask:
+            buffers += strategy.micro_batch * rank.workload.seq_length * rank.shape.length
+        saved = [chunk.forward.net for chunk in self.chunks]
+        temporary = [(chunk.forward.peak - chunk.forward.net, chunk.backward.peak) for chunk in self.chunks]
+        in_flight, running = schedule.peak_memory(saved, temporary, strategy.pp, strategy.micro_batches)
+        return list(zip(in_flight.tolist(), (running + buffers).tolist(), strict=True))
 
     @cached_property
-    def _sending(self) -> list[Part]:
-        last, with_transfers = len(self.chunks) - 1, cache(self._with_transfers)
-        return [with_transfers(chunk, index == 0, index == last) for index, chunk in enumerate(self.chunks)]
+    def timed_chunks(self) -> list[Cost]:
+        """The chunks with the time of their point-to-point sends and of gradient accumulation."""
+        rank, hardware, strategy = self.rank, self.rank.hardware, self.strategy
+
+        @cache
+        def timed(chunk: Cost, first: bool, last: bool) -> Cost:
+            if not rank.options.fused_accumulation:
+                chunk = chunk.with_time(0, *hardware.duration("accumulate", 4 * chunk.params.trainable))
+            send = hardware.duration("send", rank.hidden_bytes, strategy.pipeline_group)
+            if strategy.vpp > 1 and rank.options.overlap_p2p:
+                send = Duration(hardware.exposed_ms(send.ms, chunk.forward.ms))
+            return chunk.with_time(0 if last else send.ms, 0 if first else send.ms, send.measured)
+
+        last = len(self.chunks) - 1
+        return [timed(chunk, index == 0, index == last) for index, chunk in enumerate(self.chunks)]
 
     @cached_property
-    def passes(self) -> list[tuple[float, float]]:
-        """The time of each chunk's forward and backward, with its transfers."""
-        return [(chunk.forward.ms, chunk.backward.ms) for chunk in self._sending]
+    def chunk_ms(self) -> list[tuple[float, float]]:
+        """The forward and backward time of each chunk, for one micro-batch."""
+        return [(chunk.forward.ms, chunk.backward.ms) for chunk in self.timed_chunks]
 
     @cached_property
-    def stage_passes(self) -> list[tuple[float, float]]:
+    def stage_ms(self) -> list[tuple[float, float]]:
         """The same, summed for each stage."""
-        pp = self.strategy.pp
         if self.strategy.vpp == 1:
-            return self.passes
-        forward, backward = zip(*self.passes, strict=True)
+            return self.chunk_ms
+        pp, (forward, backward) = self.strategy.pp, zip(*self.chunk_ms, strict=True)
         return [(sum(forward[stage::pp]), sum(backward[stage::pp])) for stage in range(pp)]
 
     @cached_property
     def measured(self) -> bool:
-        return all(chunk.measured for chunk in self._sending)
-
-    def _with_transfers(self, chunk: Part, first: bool, last: bool) -> Part:
-        """Returns a chunk with its sends to its neighbours, and with adding its gradients to their buffers."""
-        setting, strategy = self.blocks.setting, self.strategy
-        if not setting.options.fused_accumulation:
-            adding = setting.transfers.cost("accumulate", 4 * chunk.trained.total)
-            chunk = chunk.slower(0, adding.ms, adding.measured)
-        send = setting.transfers.cost("send", setting.hidden_bytes, strategy.pipeline_group)
-        if strategy.vpp > 1 and setting.options.overlaps_sends:
-            send = Cost(setting.exposed_ms(send.ms, chunk.forward.ms), measured=False)
-        return chunk.slower(0 if last else send.ms, 0 if first else send.ms, send.measured)
+        return all(chunk.measured for chunk in self.timed_chunks)
 
 
-def when_done(pipelines: set[Pipeline]) -> dict[Pipeline, list[float]]:
-    """Returns when each stage of each pipeline is done. Those with the same schedule are played together."""
-    alike: dict[tuple[int, int, int], list[Pipeline]] = defaultdict(list)
-    for each in pipelines:
-        strategy = each.strategy
-        alike[strategy.pp, strategy.vpp, played(strategy.pp, strategy.micro_batches)].append(each)
-    done: dict[Pipeline, list[float]] = {}
-    for (pp, _, _), group in alike.items():
-        ends = finish_times(
-            [each.passes for each in group], pp, [each.strategy.micro_batches for each in group]
+def step_time(pipeline: Pipeline, strategy: Strategy, finish_ms: list[float]) -> Duration:
+    """Returns the time of a step whose stages finish their passes at `finish_ms`, then reduce and update."""
+    options, measured = pipeline.rank.options, pipeline.measured
+    times = {
+        each: _update_times(pipeline.rank, strategy, each) for each in {s.params for s in pipeline.stages}
+    }
+    reduced_at, update_ms = [], []
+    for finished_at, stage in zip(finish_ms, pipeline.stages, strict=True):
+        reduce, update, gather = times[stage.params]
+        measured = measured and reduce.measured and update.measured and gather.measured
+        hidden_reduce_ms = stage.backward.ms if options.overlap_grad_reduce else 0
+        hidden_gather_ms = stage.forward.ms if options.overlap_param_gather else 0
+        reduced_at.append(finished_at + max(0, reduce.ms - hidden_reduce_ms))
+        update_ms.append(update.ms + max(0, gather.ms - hidden_gather_ms))
+    # Tied weights' gradients are summed, and all are clipped, only once every stage is done.
+    return Duration(max(reduced_at) + max(update_ms), measured)
+
+
+def _update_times(
+    rank: RankConfig, strategy: Strategy, params: Params
+) -> tuple[Duration, Duration, Duration]:
+    """Returns the times of a stage's gradient reduction, optimizer step and parameter all-gather."""
+    workload, options, hardware = rank.workload, rank.options, rank.hardware
+
+    def over_replicas(operation: str, bytes_each: int) -> Duration:
+        dense = hardware.duration(operation, bytes_each * params.trainable_dense, strategy.replica_group)
+        experts = hardware.duration(
+            operation, bytes_each * params.trainable_expert, strategy.expert_replica_group
         )
-        done.update(zip(group, ends.tolist(), strict=True))
-    return done
+        return dense.then(experts)
+
+    sharded, optimized = strategy.distributed_optimizer, optimizer_params(params, strategy)
+    reduce = over_replicas("reduce_scatter" if sharded else "all_reduce", options.gradient_bytes)
+    gather = over_replicas("all_gather", workload.element_bytes if sharded else 0)
+    update = hardware.duration("optimize", 4 * optimized)
+    if options.optimizer_swaps:
+        update = update.then(Duration(2 * hardware.host_copy_ms(12 * optimized)))
+    if (workload.tied or workload.mtp_layers) and strategy.pp > 1 and not workload.lora:
+        size = options.gradient_bytes * rank.word_embedding_params
+        update = update.then(hardware.duration("all_reduce", size, strategy.embedding_group))
+    return reduce, update, gather
+
+
+def optimizer_params(params: Params, strategy: Strategy) -> int:
+    """Returns the number of parameters whose optimizer state is on one rank."""
+    if not strategy.distributed_optimizer:
+        return params.trainable
+    dense = math.ceil(params.trainable_dense / strategy.replica_group.size)
+    return dense + math.ceil(params.trainable_expert / strategy.expert_replica_group.size)

@@ -1,107 +1,157 @@
-"""How long a traced block takes: by the card's specification, or at the pace that a profile measured."""
+"""The time of a traced block: estimated from the card's specification, and calibrated by a profile if there is one."""
 
+import math
 from typing import NamedTuple
 
-from nbpkg.planning.costs.attention import visible_share
-from nbpkg.planning.costs.profiled import ProfiledTimes, traced_parts
-from nbpkg.planning.costs.setting import Setting
+import numpy as np
+import pandas as pd
+
+from nbpkg.errors import Error
+from nbpkg.planning.costs.config import RankConfig
 from nbpkg.planning.strategy import Group
-from nbpkg.planning.tracing.traces import Pass, ShardTrace, TracedBlock
+from nbpkg.planning.tracing.trace import LocalShape, PassTrace, Trace
+from nbpkg.planning.workload import Workload
+from nbpkg.profiling.result import Profile
 
-_USUAL_HEAD = 128  # the size for which a card's `attention_efficiency` holds
-
-
-class Timed(NamedTuple):
-    """A block's time in forward and in backward."""
-
-    ms: tuple[float, float]
-    attention_ms: tuple[float, float]  # the part of that in flash attention's kernel
-    measured: bool
+_REFERENCE_HEAD_SIZE = 128  # for which a card's `attention_efficiency` holds
+_HEAD_ROWS = ("final_norm", "head", "post_process", "other")  # the rows of a profile that make up the head
+# Megatron overlaps a column-parallel layer's backward with its all-reduce or, under sequence parallelism, with its
+# reduce-scatter and an all-gather that takes as long.
+_OVERLAPPED_IN_BACKWARD = {"all_reduce": 1, "reduce_scatter": 2}
 
 
-def timed(
-    block: TracedBlock,
-    row: str,
-    setting: Setting,
-    trace: ShardTrace,
-    profile: ProfiledTimes | None,
-    window: int,
-) -> Timed:
-    """Returns a block's times. In a profile it is part of the embedding, of the head or of a `row` kind of layer."""
-    workload, shard = setting.workload, setting.shard
-    keys_per_query = visible_share(workload.seq_length, window) * workload.seq_length / shard.length
-    paces, exact = (1.0, 1.0), False
-    if profile:
-        paces, exact = _paces(row, setting, trace, profile)
-        exact = exact and keys_per_query == 0.5 and not (setting.options.fused_collectives and shard.tp > 1)
-    totals, kernels = [], []
-    for work, backward, pace in zip((block.forward, block.backward), (False, True), paces, strict=True):
-        attention_ms = _attention_ms(work, setting) * keys_per_query
-        collectives_ms = _collectives_ms(work, setting, backward, setting.options.fused_collectives)
-        totals.append(pace * (_local_ms(work, setting) + attention_ms + collectives_ms))
-        kernels.append(pace * attention_ms)
-    return Timed((totals[0], totals[1]), (kernels[0], kernels[1]), exact)
+class _GridPoint(NamedTuple):
+    """One point of a profile's grid."""
+
+    tp: int
+    sp: bool
+    blocks: dict[str, np.ndarray]  # forward ms, backward ms and forward FLOPs, by kind
 
 
-def _paces(
-    row: str, setting: Setting, trace: ShardTrace, profile: ProfiledTimes
-) -> tuple[tuple[float, float], bool]:
-    """Returns a profile's times as multiples of the estimates of the same work, and whether they are of this shard."""
-    measured = profile.of(setting.shard, row)
-    blocks = traced_parts(trace, row)
+class ProfiledTimes:
+    """The times of the embedding, the head and each kind of layer, from a profile of the model at its real width."""
 
-    def estimate_ms(works: list[Pass], backward: bool) -> float:
-        total = sum(_local_ms(work, setting) + _attention_ms(work, setting) / 2 for work in works)
-        if measured.with_collectives:
-            total += sum(_collectives_ms(work, setting, backward, fused=False) for work in works)
-        return total or 1.0
+    def __init__(self, profile: Profile, workload: Workload, traces: dict[LocalShape, Trace]) -> None:
+        if profile.meta["dtype"] != workload.dtype:
+            raise Error(
+                f"The profile is in {profile.meta['dtype']}, and the plan in {workload.dtype}. "
+                "Pass `dtype=` to one of them."
+            )
+        table, axes = profile.table.query("status == 'ok'"), profile.meta["axes"]
+        groups = [rows for _, rows in table.groupby(axes)] if axes else [table]
+        points = [_grid_point(rows, workload, traces) for rows in groups]
+        needed = {"embedding", "head", *workload.kinds}
+        self._points = [each for each in points if needed.issubset(each.blocks) and each.blocks["head"][2]]
+        if not self._points:
+            raise Error(
+                "The profile is not of this model: it needs the embedding, the head, and one layer of each "
+                "kind at the real width. `nbpkg profile FILE` makes one."
+            )
 
-    forward = measured.forward_ms / estimate_ms([block.forward for block in blocks], backward=False)
-    backward = measured.backward_ms / estimate_ms([block.backward for block in blocks], backward=True)
-    return (forward, backward), measured.exact and not setting.shard.selective
+    def calibration(self, rank: RankConfig, kind: str) -> tuple[list[float], bool]:
+        """Returns measured over estimated time in forward and backward, and whether this very shape was measured.
+
+        The measurement is that of the nearest grid point, scaled by FLOPs.
+        """
+        shape, proxy = rank.shape, "head" if kind == "embedding" else kind  # an embedding has no FLOPs
+        flops = sum(each.forward.flops + each.forward.attention_flops for each in rank.trace.blocks_of(proxy))
+
+        def scale(point: _GridPoint) -> float:
+            return flops / point.blocks[proxy][2]
+
+        def distance(point: _GridPoint) -> tuple[bool, float, bool]:
+            return point.tp != shape.tp, abs(math.log(scale(point))), point.sp != shape.sp
+
+        point = min([each for each in self._points if each.tp in (1, shape.tp)] or self._points, key=distance)
+        factors = []
+        for backward, measured_ms in enumerate(point.blocks[kind][:2]):
+            passes = [each.backward if backward else each.forward for each in rank.trace.blocks_of(kind)]
+            estimate_ms = sum(_compute_ms(each, rank) + _attention_ms(each, rank) / 2 for each in passes)
+            if point.tp == shape.tp:  # so the measurement includes the collectives
+                estimate_ms += sum(
+                    _collectives_ms(each, rank, bool(backward), fused=False) for each in passes
+                )
+            factors.append(measured_ms * scale(point) / (estimate_ms or 1.0))
+        is_exact = (point.tp, point.sp) == (shape.tp, shape.sp) and abs(scale(point) - 1) < 0.01
+        return factors, is_exact and not shape.selective
 
 
-def _flops_ms(flops: float, efficiency: float, setting: Setting) -> float:
-    peak_tflops = setting.transfers.card.tflops / (4 if setting.workload.dtype == "float32" else 1)
+def _grid_point(rows: pd.DataFrame, workload: Workload, traces: dict[LocalShape, Trace]) -> _GridPoint:
+    tp, sp = int(rows.iloc[0].get("tp", 1)), bool(rows.iloc[0].get("sp", False))
+    kind_by_params = {  # a layer is recognised by its parameter count, with one expert or with all
+        sum(block.params + block.expert_params * experts for block in trace.blocks_of(kind)): kind
+        for shape, trace in traces.items()
+        if shape.tp == tp
+        for kind in workload.distinct_kinds
+        for experts in (1, workload.experts)
+    }
+    blocks: dict[str, np.ndarray] = {}
+    for row in rows.itertuples():
+        figures = np.array([row.forward_ms, row.backward_ms, row.forward_flops], float)
+        name = "head" if row.block in _HEAD_ROWS else row.block
+        if name in ("embedding", "head"):
+            blocks[name] = blocks.get(name, 0) + figures
+        elif kind := kind_by_params.get(row.params // max(row.count, 1)):
+            blocks[kind] = figures / row.count
+    return _GridPoint(tp, sp, blocks)
+
+
+def block_times(
+    rank: RankConfig, profile: ProfiledTimes | None, name: str, kind: str, window: int
+) -> tuple[list[float], list[float], bool]:
+    """Returns a block's forward and backward time, flash attention's share of each, and whether they are measured.
+
+    `name` is the block's in the trace. `kind` is what it belongs to: "embedding", "head" or a kind of layer.
+    """
+    workload, block, fused = rank.workload, rank.trace.blocks[name], rank.options.overlap_tp_comm
+    # The dry run computed a full square of scores over the local tokens.
+    score_scale = unmasked_fraction(workload.seq_length, window) * workload.seq_length / rank.shape.length
+    factors, is_exact = profile.calibration(rank, kind) if profile else ([1.0, 1.0], False)
+    total_ms, kernel_ms = [], []
+    for work, backward, factor in zip((block.forward, block.backward), (False, True), factors, strict=True):
+        attention_ms = _attention_ms(work, rank) * score_scale
+        collectives_ms = _collectives_ms(work, rank, backward, fused)
+        total_ms.append(factor * (_compute_ms(work, rank) + attention_ms + collectives_ms))
+        kernel_ms.append(factor * attention_ms)
+    return total_ms, kernel_ms, is_exact and score_scale == 0.5 and not (fused and rank.shape.tp > 1)
+
+
+def unmasked_fraction(length: int, window: int) -> float:
+    """Returns the fraction of the attention scores that a causal kernel computes. A `window` of 0 means none."""
+    visible = min(window or length, length)
+    return (visible * length - visible**2 / 2) / length**2
+
+
+def _flops_ms(flops: float, efficiency: float, rank: RankConfig) -> float:
+    peak_tflops = rank.hardware.card.tflops / (4 if rank.workload.dtype == "float32" else 1)
     return flops / (peak_tflops * efficiency) / 1e9
 
 
-def _products_ms(work: Pass, setting: Setting) -> float:
-    return _flops_ms(work.flops, setting.transfers.card.efficiency, setting)
+def _matmul_ms(flops: float, rank: RankConfig) -> float:
+    return _flops_ms(flops, rank.hardware.card.efficiency, rank)
 
 
-def _attention_ms(work: Pass, setting: Setting) -> float:
-    """Returns the time of flash attention's products, and of its softmax, which is the same for a head of any size."""
-    card = setting.transfers.card
-    products_ms = _flops_ms(work.attention_flops, card.efficiency, setting)
-    softmax_ms = _flops_ms(work.attention_flops, card.attention_efficiency, setting) - products_ms
-    return products_ms + max(softmax_ms, 0) * _USUAL_HEAD / setting.workload.score_width
+def _attention_ms(work: PassTrace, rank: RankConfig) -> float:
+    """Returns the time of flash attention: its matmuls, and its softmax, which does not depend on the head size."""
+    matmul_ms = _matmul_ms(work.attention_flops, rank)
+    softmax_ms = _flops_ms(work.attention_flops, rank.hardware.card.attention_efficiency, rank) - matmul_ms
+    return matmul_ms + max(softmax_ms, 0) * _REFERENCE_HEAD_SIZE / rank.workload.score_width
 
 
-def _local_ms(work: Pass, setting: Setting) -> float:
-    """Returns the time of all but flash attention and the collectives."""
-    launches_ms = work.operators * setting.transfers.card.launch_us / 1e3
-    return _products_ms(work, setting) + setting.transfers.memory_ms(work.moved) + launches_ms
+def _compute_ms(work: PassTrace, rank: RankConfig) -> float:
+    """Returns the time of everything but flash attention and the collectives."""
+    launches_ms = work.operators * rank.hardware.card.launch_us / 1e3
+    return _matmul_ms(work.flops, rank) + rank.hardware.memory_ms(work.moved) + launches_ms
 
 
-def _collectives_ms(work: Pass, setting: Setting, backward: bool, fused: bool) -> float:
-    """Returns what the tensor-parallel collectives add to a pass.
-
-    Megatron runs those of a column's backward beside its products: a reduction, and with sequence parallelism
-    a gather too. MC2 and its like do the same for all the others.
-    """
-    group = Group(setting.shard.tp)
-    costs = [
-        (operation, setting.transfers.cost(operation, size, group).ms) for operation, size in work.collectives
+def _collectives_ms(work: PassTrace, rank: RankConfig, backward: bool, fused: bool) -> float:
+    """Returns the exposed time of the tensor-parallel collectives. If `fused`, as by MC2, all overlap with matmuls."""
+    hardware, group = rank.hardware, Group(rank.shape.tp)
+    times = [
+        (operation, hardware.duration(operation, size, group).ms) for operation, size in work.collectives
     ]
-    total_ms = sum(ms for _, ms in costs)
-    if fused:
-        beside_ms = total_ms
-    elif backward:
-        beside_ms = sum(
-            {"all_reduce": 1, "reduce_scatter": 2}.get(operation, 0) * ms for operation, ms in costs
-        )
-    else:
-        beside_ms = 0
-    beside_ms = min(beside_ms, total_ms)
-    return total_ms - beside_ms + setting.exposed_ms(beside_ms, _products_ms(work, setting))
+    total_ms = sum(ms for _, ms in times)
+    overlapped_ms = total_ms if fused else 0
+    if backward and not fused:
+        overlapped_ms = min(total_ms, sum(_OVERLAPPED_IN_BACKWARD.get(name, 0) * ms for name, ms in times))
+    return total_ms - overlapped_ms + hardware.exposed_ms(overlapped_ms, _matmul_ms(work.flops, rank))

@@ -1,1 +1,1 @@
-"""Megatron's blocks, run on the meta device."""
+"""Dry runs: Megatron's blocks traced on the meta device, in a worker process."""

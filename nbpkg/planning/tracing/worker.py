@@ -1,72 +1,135 @@
-"""Asking the process that makes dry runs, which need their own process groups and must touch no card."""
+"""The process that makes dry runs. It needs process groups of its own, and must not touch a card."""
 
-import os
-import subprocess
+import json
 import sys
-import threading
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from itertools import groupby
+from typing import Any
 
-from nbpkg.errors import Error
-from nbpkg.runtime.cann import AUTOLOAD
+from nbpkg.runtime.megatron.gpt import parallel_state  # isort: split
 
-# How its lines begin: with one shard's trace, with the end of a question, or with what went wrong.
-ANSWER, DONE, FAILURE = "trace: ", "traces done", "failure: "
-# Python would put the current folder first, which may be a checkout with another Megatron.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from nbpkg.planning.tracing.dry_run import main; main()"
-_ONE_AT_A_TIME = threading.Lock()
+import torch
+from torch import distributed, nn
+
+from nbpkg.errors import describe
+from nbpkg.planning.tracing import model
+from nbpkg.planning.tracing.client import FAILURE, REPLY
+from nbpkg.planning.tracing.meta_kernels import meta_kernels
+from nbpkg.planning.tracing.trace import BlockTrace, LocalShape, Trace
+from nbpkg.planning.tracing.tracker import MetaTensorTracker
+from nbpkg.planning.workload import Workload
+from nbpkg.runtime import private
+from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.megatron import shims as megatron
+from nbpkg.step.batch import Batch
+from nbpkg.step.calls import intercepted
+from nbpkg.step.session import Session
+from nbpkg.step.step import Mark, Step
+
+META = torch.device("meta")
 
 
-@cache
-def search_path() -> list[str]:
-    """Returns where the process imports from: where this one did at its first plan, and nowhere else."""
-    return [str(Path(each).absolute()) for each in sys.path]
+def main() -> None:
+    """Replies to each request on standard input with a line of JSON. It exits at the first error."""
+    requests = map(json.loads, sys.stdin)
+    try:
+        # Consecutive requests that differ only in their batch share a model.
+        for (fields, on_cpu, sharding), alike in groupby(requests, lambda each: (*each[:2], each[2][:4])):
+            workload = replace(Workload(**fields), tied=False)
+            with megatron.cuda_shims(META), _sharded_gpt(workload, on_cpu, *sharding) as gpt:
+                for *_, shape in alike:
+                    trace = _trace(workload, on_cpu, gpt, LocalShape(*shape))
+                    print(f"\n{REPLY}{json.dumps(asdict(trace))}", flush=True)
+    except Exception as error:  # the client raises it
+        print(f"\n{FAILURE}{' '.join(describe(error).split())}", flush=True)
 
 
-@cache
-def _worker(owner: int) -> "subprocess.Popen[str]":
-    """Returns the process, which stays for the next question, to import Megatron once, and ends with its `owner`."""
-    return subprocess.Popen(
-        [sys.executable, "-c", _START, *search_path()],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        env=os.environ | {AUTOLOAD: "0"},
-        start_new_session=True,  # so that a notebook's interrupt of another cell does not reach it
+@contextmanager
+def _sharded_gpt(
+    workload: Workload, on_cpu: bool, tp: int, etp: int, sp: bool, selective: bool
+) -> Iterator[Any]:
+    """Yields rank 0's shard of a GPT with one layer of each kind, under fake process groups."""
+    distributed.init_process_group(
+        "cpu:fake,meta:fake", store=private.fake_store(), rank=0, world_size=max(tp, etp)
     )
+    parallel_state.initialize_model_parallel(
+        tp, expert_tensor_parallel_size=etp, create_gloo_process_groups=False
+    )
+    if (
+        workload.gated and not on_cpu
+    ):  # so that Megatron calls the replaceable kernel, even for an unfused one
+        workload = replace(workload, fused_activation=True)
+    with META:
+        gpt = model.build(
+            workload,
+            workload.distinct_kinds,
+            tensor_model_parallel_size=tp,
+            expert_tensor_parallel_size=etp,
+            sequence_parallel=sp,
+            recompute_granularity="selective" if selective else None,
+            perform_initialization=False,
+        )
+    for parameter in gpt.parameters():
+        if parameter.requires_grad:  # Megatron adds each gradient to its buffer, and frees it
+            parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
+    yield gpt
+    parallel_state.destroy_model_parallel()
+    distributed.destroy_process_group()
 
 
-def _end_worker() -> None:
-    worker = _worker(os.getpid())
-    _worker.cache_clear()
-    with suppress(BrokenPipeError), worker:
-        worker.kill()
+def _trace(workload: Workload, on_cpu: bool, gpt: Any, shape: LocalShape) -> Trace:
+    layers = gpt.decoder.layers
+    kinds = zip(workload.distinct_kinds, layers, strict=True)
+    blocks = {  # each starts with a call of its first module
+        "embedding": [gpt.embedding],
+        "attention": [layers[0].input_layernorm, layers[0].self_attention],
+        **{kind: [layer.pre_mlp_layernorm, layer.mlp] for kind, layer in kinds},
+        "head": [gpt.decoder.final_layernorm, gpt.output_layer],
+    }
+    starts = {name: modules[0] for name, modules in blocks.items() if name != "embedding"}
+    if len(layers) > 1:
+        starts["second attention"] = layers[1].input_layernorm
+
+    def forward(batch: Batch, mark: Mark) -> Any:
+        def start_block(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            mark(name)
+            return call(*args, **kwargs)
+
+        mark("embedding")
+        with intercepted(starts, start_block):
+            return batch.give_to(gpt)
+
+    with META:
+        inputs = model.batch(replace(workload, seq_length=shape.length), shape.micro_batch)
+    tracker, step = MetaTensorTracker(), Step(Session(gpt, CPU), Batch(kwargs=inputs), None)
+    # MindSpeed and Transformer Engine do not shard latent attention's down projections.
+    down_scale = 1 if workload.kernels == "torch" else shape.tp
+    with megatron.own_scratch_space(gpt), model.replace_kernels(gpt, meta_kernels(workload, tracker, on_cpu)):
+        step.run(forward, tracker)  # the first step allocates the global buffers and the rotary tables
+        persistent = tracker.allocated + sum(each.nbytes for each in inputs.values() if each is not None)
+        step.run(forward, tracker)
+        return Trace(
+            {name: _block_trace(tracker, name, blocks[name], down_scale) for name in blocks}, persistent
+        )
 
 
-def ask(question: str, take: Callable[[str], None]) -> None:
-    """Gives `take` each answer to a question, as it comes."""
-    with _ONE_AT_A_TIME:
-        if _worker(os.getpid()).poll() is not None:
-            _end_worker()
-        worker, cause = _worker(os.getpid()), "its process ended"
-        assert worker.stdin and worker.stdout
-        try:
-            with suppress(BrokenPipeError):  # what it printed says why
-                print(question, file=worker.stdin, flush=True)
-            for line in worker.stdout:
-                if line.startswith(DONE):
-                    return
-                if line.startswith(ANSWER):
-                    take(line.removeprefix(ANSWER).strip())
-                    continue
-                cause = line.removeprefix(FAILURE).removeprefix("nbpkg.Error: ").strip() or cause
-                if line.startswith(FAILURE):
-                    break
-            raise Error(f"Megatron's blocks cannot be run: {cause}")
-        except BaseException:
-            _end_worker()
-            raise
+def _block_trace(
+    tracker: MetaTensorTracker, name: str, modules: list[nn.Module], down_scale: int
+) -> BlockTrace:
+    # The passes are copied, since the tracker goes on counting as tensors are freed.
+    block = BlockTrace(replace(tracker.passes[name, "forward"]), replace(tracker.passes[name, "backward"]))
+    for module in modules:
+        for path, parameter in module.named_parameters():
+            count = parameter.numel() * (down_scale if path.endswith("down_proj.weight") else 1)
+            trainable = count if parameter.requires_grad else 0
+            if path.startswith("expert."):
+                block.expert_params += count
+                block.expert_trainable += trainable
+            else:
+                block.params += count
+                block.trainable += trainable
+            if trainable and parameter.ndim == 2:
+                block.matrices.append(count)
+    return block

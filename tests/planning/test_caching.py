@@ -1,4 +1,4 @@
-"""What a plan keeps, on disk and within a search, never changes its answer."""
+"""Caching, on disk and within a search, never changes a plan."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import nbpkg
-from nbpkg.planning.tracing import kept, worker
+from nbpkg.planning.tracing import client
 from tests.planning.files import LLAMA_7B, TINY, llama
 
 
@@ -14,16 +14,12 @@ from tests.planning.files import LLAMA_7B, TINY, llama
 def dry_runs(tmp_path, monkeypatch):
     """An empty cache, and a list that gains each dry run that is made."""
     monkeypatch.setenv("NBPKG_CACHE", str(tmp_path / "cache"))
-    made, ask = [], worker.ask
-
-    def counting(question, take):
-        ask(question, lambda answer: (made.append(answer), take(answer)))
-
-    monkeypatch.setattr(worker, "ask", counting)
+    made, dry_run = [], client.dry_run
+    monkeypatch.setattr(client, "dry_run", lambda request: made.append(request) or dry_run(request))
     return made
 
 
-def test_another_question_in_a_new_process_needs_neither_megatron_nor_torch():
+def test_another_plan_in_a_new_process_needs_neither_megatron_nor_torch():
     nbpkg.plan(LLAMA_7B)
     program = f"""
 import subprocess, sys, nbpkg
@@ -62,7 +58,7 @@ def test_a_dry_run_imports_nothing_from_a_folder_that_the_caller_does_not(tmp_pa
 def test_the_key_follows_megatrons_source_and_what_is_installed(tmp_path, monkeypatch):
     source = tmp_path / "megatron" / "core" / "mlp.py"
     source.parent.mkdir(parents=True)
-    monkeypatch.setattr(kept, "search_path", lambda: [str(tmp_path)])
+    monkeypatch.setattr(client, "_search_path", lambda: [str(tmp_path)])
     changes = [
         lambda: source.write_text("width = 1"),
         lambda: source.write_text("width = 2"),
@@ -72,8 +68,8 @@ def test_the_key_follows_megatrons_source_and_what_is_installed(tmp_path, monkey
     keys = []
     for change in changes:
         change()
-        keys.append(kept._code.__wrapped__())
-    assert len(set(keys)) == len(changes) and keys[-1] == kept._code.__wrapped__()
+        keys.append(client._environment_digest.__wrapped__())
+    assert len(set(keys)) == len(changes) and keys[-1] == client._environment_digest.__wrapped__()
 
 
 @pytest.mark.parametrize(
