@@ -1,4 +1,4 @@
-"""The work of a step that no block does: transfers between ranks, and updating the parameters."""
+"""Benchmarks the work of a step outside its blocks: collectives, gradient accumulation and the optimizer."""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ _SIZES, _REPEATS = [2**12, 2**17, 2**20, 2**23, 2**26], 7  # bytes
 
 
 def _adamw_step(weight: torch.Tensor, gradient: torch.Tensor) -> Callable[[], Any]:
-    """Returns one fused update. On an NPU it is MindSpeed's call, which counts steps in an integer on the card."""
+    """Returns one fused update. On an NPU it is MindSpeed's call, which counts steps in an integer on the device."""
     if weight.device.type != "npu":
         weight.grad = gradient
         return torch.optim.AdamW([weight], fused=True).step
@@ -48,9 +48,9 @@ def _local(data: torch.Tensor) -> dict[str, Callable[[], Any]]:
     }
 
 
-def _among(group: Any, members: list[int], data: torch.Tensor) -> dict[str, Callable[[], Any]]:
+def _collectives(group: Any, members: list[int], data: torch.Tensor) -> dict[str, Callable[[], Any]]:
     whole = data[: len(data) // len(members) * len(members)]
-    share, other = whole[: len(whole) // len(members)].clone(), torch.empty_like(whole)
+    shard, other = whole[: len(whole) // len(members)].clone(), torch.empty_like(whole)
 
     def send() -> None:
         """Sends both ways at once, as between pipeline stages."""
@@ -64,8 +64,8 @@ def _among(group: Any, members: list[int], data: torch.Tensor) -> dict[str, Call
 
     calls = {
         "all_reduce": lambda: distributed.all_reduce(whole, group=group),
-        "all_gather": lambda: distributed.all_gather_into_tensor(other, share, group),
-        "reduce_scatter": lambda: distributed.reduce_scatter_tensor(share, whole, group=group),
+        "all_gather": lambda: distributed.all_gather_into_tensor(other, shard, group),
+        "reduce_scatter": lambda: distributed.reduce_scatter_tensor(shard, whole, group=group),
         "all_to_all": lambda: distributed.all_to_all_single(other, whole, group=group),
     }
     if len(members) == 2:
@@ -74,7 +74,7 @@ def _among(group: Any, members: list[int], data: torch.Tensor) -> dict[str, Call
 
 
 def _layouts() -> Iterator[list[list[int]]]:
-    """Yields, for each size, groups of neighbours, and groups whose members lie as far apart as they can."""
+    """Yields, for each size, groups of adjacent ranks, and groups with the largest stride."""
     world = ranks.count()
     for size in (size for size in range(2, world + 1) if world % size == 0):
         yield [list(range(start, start + size)) for start in range(0, world, size)]
@@ -83,16 +83,16 @@ def _layouts() -> Iterator[list[list[int]]]:
 
 
 def measure_collectives(device: torch.device) -> list[CollectiveRow]:
-    rows = _timed(_local, device, members=1, spread=1)
+    rows = _benchmark(_local, device, members=1, spread=1)
     for layout in _layouts():
         members = next(each for each in layout if ranks.index() in each)
         group = distributed.new_subgroups_by_enumeration(layout)[0]
         spread = len(members) * (members[1] - members[0])
-        rows += _timed(partial(_among, group, members), device, len(members), spread)
+        rows += _benchmark(partial(_collectives, group, members), device, len(members), spread)
     return rows
 
 
-def _timed(
+def _benchmark(
     calls_on: Callable[[torch.Tensor], dict[str, Callable[[], Any]]],
     device: torch.device,
     members: int,
@@ -103,7 +103,7 @@ def _timed(
         for operation, call in calls_on(torch.zeros(size // 4, device=device)).items():
             clock = Stopwatch(device)
             for repeat in range(1 + _REPEATS):
-                ranks.gather(None)  # so that none waits for another inside its timing
+                ranks.gather(None)  # a barrier, so that no rank's timing includes waiting
                 clock.mark(repeat)
                 call()
                 clock.mark(None)

@@ -1,4 +1,4 @@
-"""torch_npu's `kernel_details.csv` and msprof's `op_summary_*.csv`, also as a spreadsheet saves them."""
+"""Reads torch_npu's `kernel_details.csv` and msprof's `op_summary_*.csv`, also after a spreadsheet saved them."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ import pandas as pd
 from nbpkg.errors import Error
 from nbpkg.profiling.columns import OPERATOR_COLUMNS, OperatorsMeta
 from nbpkg.profiling.operators import Operators, summed
-from nbpkg.profiling.trace_time import divide_time, repeats
+from nbpkg.profiling.trace_time import duplicates, split_time
 from nbpkg.runtime.files import PathLike, as_path, read_text
 from nbpkg.version import __version__
 
@@ -36,31 +36,31 @@ _TOTALS = ["", "total", "sum", "grand total", "average", "mean", "合计", "总�
 
 def load_operators(path: PathLike) -> Operators:
     kernels = _read_rows(path)
-    repeated = repeats(kernels)
+    is_duplicate = duplicates(kernels)
     meta = OperatorsMeta(
         device="npu",
         device_name="as recorded by Ascend's profiler",
         seed=None,
         versions={"nbpkg": __version__},
         subject=as_path(path).name,
-        trace=divide_time(kernels, repeated),
+        trace=split_time(kernels, is_duplicate),
     )
-    return Operators({"table": summed(kernels[~repeated])[list(OPERATOR_COLUMNS)]}, meta)
+    return Operators({"table": summed(kernels[~is_duplicate])[list(OPERATOR_COLUMNS)]}, meta)
 
 
 def read_kernels(path: PathLike) -> pd.DataFrame:
     """Returns a row for each kernel that ran, and one for each collective."""
     kernels = _read_rows(path)
-    return kernels[~repeats(kernels)].drop(columns=["name", "device"])
+    return kernels[~duplicates(kernels)].drop(columns=["name", "device"])
 
 
 def _read_rows(path: PathLike) -> pd.DataFrame:
     text = read_text(path, _MAX_BYTES)
-    skipped, separator, names = _header(text[: 2**16], path)
+    skipped, separator, names = _find_header(text[: 2**16], path)
     wanted = {index: _HEADINGS[name] for index, name in enumerate(names) if name in _HEADINGS}
     if len(set(wanted.values())) < len(wanted):
         raise Error(f"{path} has two columns of the same name.")
-    cut_line, is_unended = _cut_line(text, separator, wanted), not text.endswith("\n")
+    truncated, lacks_newline = _truncated_line(text, separator, wanted), not text.endswith("\n")
     source = io.BytesIO(text.encode())
     del text
     try:
@@ -71,10 +71,10 @@ def _read_rows(path: PathLike) -> pd.DataFrame:
                 source, sep=separator, skiprows=skipped, usecols=list(wanted), index_col=False, **options
             )
     except ValueError as error:
-        raise Error(f"{path} is cut short or damaged: {error}") from error
+        raise Error(f"{path} is truncated or damaged: {error}") from error
     rows.columns = list(wanted.values())
     # A kernel has a name, a type and a core, even if that is "N/A". A spreadsheet's total has one label at most.
-    is_bare = (rows.filter(["name", "operator", "core"]) != "").sum(axis=1) <= 1
+    is_unlabelled = (rows.filter(["name", "operator", "core"]) != "").sum(axis=1) <= 1
     rows = rows.assign(**{name: "" for name in ("core", "device", "start") if name not in rows})
     for name in rows.columns.difference(["start", "duration"]):
         cleaned = {value: value.strip().strip('"').replace("N/A", "") for value in rows[name].unique()}
@@ -83,18 +83,18 @@ def _read_rows(path: PathLike) -> pd.DataFrame:
         rows.operator.where(rows.operator != "", rows.name) if "operator" in rows else rows.name
     )
     rows = rows[(rows.operator != "") | (rows.duration.str.strip() != "")]
-    maybe_headers = rows.duration[rows.name.str.lower().isin(["name", "op name"])]  # of files joined together
+    maybe_headers = rows.duration[rows.name.str.lower().isin(["name", "op name"])]  # of concatenated files
     rows = rows.drop(
         [row for row, text in maybe_headers.items() if _HEADINGS.get(_plain(text)) == "duration"]
     )
     has_start = rows.start.str.contains(r"\d")
-    rows = rows[has_start | ~is_bare[rows.index]] if has_start.any() else rows
-    if cut_line and (is_unended or cut_line - skipped - 2 in rows.index):
+    rows = rows[has_start | ~is_unlabelled[rows.index]] if has_start.any() else rows
+    if truncated and (lacks_newline or truncated - skipped - 2 in rows.index):
         raise Error(
-            f"Line {cut_line} of {path} seems cut short. Copy the file again, or end or delete that line."
+            f"Line {truncated} of {path} seems truncated. Copy the file again, or end or delete that line."
         )
-    durations = _numbers(rows.duration, separator)
-    totals = _totals(rows, durations, is_bare[rows.index], path)
+    durations = _parse_numbers(rows.duration, separator)
+    totals = _total_rows(rows, durations, is_unlabelled[rows.index], path)
     rows, durations = rows[~totals], durations[~totals]
     if rows.empty:
         raise Error(f"{path} has a header, and no kernels.")
@@ -103,23 +103,27 @@ def _read_rows(path: PathLike) -> pd.DataFrame:
             f"Line {wrong[0] + skipped + 2} of {path} has the duration {rows.duration[wrong[0]]!r:.40}, "
             "which is not a number of microseconds."
         )
-    return rows.drop(columns="duration").assign(start=_starts(rows.start, separator), time_ms=durations / 1e3)
+    return rows.drop(columns="duration").assign(
+        start=_start_times(rows.start, separator), time_ms=durations / 1e3
+    )
 
 
-def _cut_line(text: str, separator: str, wanted: dict[int, str]) -> int | None:
+def _truncated_line(text: str, separator: str, wanted: dict[int, str]) -> int | None:
     """Returns the last line's number if it has fewer cells than those above, or may end within one that is read."""
     *above, last = csv.reader(text[-(2**16) :].rstrip("\n").split("\n")[-3:], delimiter=separator)
     is_open = len(last) - 1 in wanted and not text.endswith(("\n", '"', "N/A"))
-    is_cut = above and (is_open or len(last) < min(map(len, above)))
-    return text.rstrip("\n").count("\n") + 1 if is_cut else None
+    is_truncated = above and (is_open or len(last) < min(map(len, above)))
+    return text.rstrip("\n").count("\n") + 1 if is_truncated else None
 
 
-def _totals(rows: pd.DataFrame, durations: pd.Series, is_bare: pd.Series, path: PathLike) -> pd.Series:
-    """Returns which rows sum up the others, in any language. With only names to go by, it refuses to guess."""
-    totals = is_bare & rows.operator.str.lower().isin(_TOTALS)
-    if not is_bare.all():
-        for figure in durations[~is_bare].agg(["sum", "mean"]):
-            totals |= is_bare & durations.between(0.999 * figure, 1.001 * figure)
+def _total_rows(
+    rows: pd.DataFrame, durations: pd.Series, is_unlabelled: pd.Series, path: PathLike
+) -> pd.Series:
+    """Returns which rows are a spreadsheet's totals, in any language. If names are all it has, it does not guess."""
+    totals = is_unlabelled & rows.operator.str.lower().isin(_TOTALS)
+    if not is_unlabelled.all():
+        for total in durations[~is_unlabelled].agg(["sum", "mean"]):
+            totals |= is_unlabelled & durations.between(0.999 * total, 1.001 * total)
         return totals
     rest = durations[~totals]
     is_sum = ((2 * rest - rest.cumsum()).abs() < 1e-4 * rest) & ~rows.name[~totals].duplicated(keep=False)
@@ -130,12 +134,12 @@ def _totals(rows: pd.DataFrame, durations: pd.Series, is_bare: pd.Series, path: 
     return totals
 
 
-def _starts(texts: pd.Series, separator: str) -> pd.Series:
+def _start_times(texts: pd.Series, separator: str) -> pd.Series:
     """Returns microseconds since the first kernel, or NaN throughout if any start is missing or rounded."""
     unknown = pd.Series(float("nan"), texts.index)
     texts = texts.str.strip()
     try:
-        starts = _numbers(texts, separator).astype(float)
+        starts = _parse_numbers(texts, separator).astype(float)
     except Error:
         return unknown
     # A spreadsheet writes 1.735E+15, or at best 15 digits, which is to ten microseconds.
@@ -149,9 +153,9 @@ def _plain(heading: str) -> str:
     return re.sub(r"[^a-z]", "", heading.lower().replace("µ", "u").replace("μ", "u"))
 
 
-def _header(opening: str, path: PathLike) -> tuple[int, str, list[str]]:
-    """Returns the header's line, which may lie below a title, its separator, and the columns' names."""
-    for number, line in enumerate(opening.split("\n")[:30]):
+def _find_header(head: str, path: PathLike) -> tuple[int, str, list[str]]:
+    """Returns the header's line, which may be below a title, its separator, and the columns' names."""
+    for number, line in enumerate(head.split("\n")[:30]):
         for separator in ",;\t|":
             names = [_plain(name) for name in next(csv.reader([line], delimiter=separator), [])]
             if {"name", "duration"} <= {_HEADINGS.get(name) for name in names}:
@@ -163,8 +167,8 @@ def _header(opening: str, path: PathLike) -> tuple[int, str, list[str]]:
     )
 
 
-def _numbers(texts: pd.Series, separator: str) -> pd.Series:
-    """Returns the numbers, with NaN where a text is none. One decimal mark holds for the whole column."""
+def _parse_numbers(texts: pd.Series, separator: str) -> pd.Series:
+    """Returns the numbers, with NaN for other text. One decimal mark holds for the whole column."""
     plain = pd.to_numeric(texts, errors="coerce")
     if plain.notna().all():
         return plain

@@ -14,8 +14,8 @@ from nbpkg.errors import Error, check_count, describe
 from nbpkg.extraction.extract import checked_blocks
 from nbpkg.profiling.columns import COLUMNS, BlockRow, Measured, OperatorRow, Point, ProfileMeta, TotalsRow
 from nbpkg.profiling.measure import measure
+from nbpkg.profiling.operator_trace import operator_rows
 from nbpkg.profiling.result import Profile
-from nbpkg.profiling.tracing import operator_rows
 from nbpkg.results.grid import cell, expand
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance

@@ -13,8 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import nbpkg
-from nbpkg.profiling.flops import FORMULAS, FlopCounter
-from nbpkg.profiling.suspects import may_do_products
+from nbpkg.profiling.flops import FORMULAS, FlopCounter, may_do_matmuls
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.megatron import shims as megatron
 from tests.profiling.counting import BACKWARD, FORWARD, blank, count, flops, trained
@@ -180,7 +179,7 @@ def test_no_operator_of_aten_escapes():
             witnessed.add(operator._schema.name)
     witnessed = {name.removesuffix("_") for name in witnessed if name.startswith("aten::")}
     assert len(witnessed) > 100
-    assert {name for name in witnessed if name not in FORMULAS and not may_do_products(name)} == {
+    assert {name for name in witnessed if name not in FORMULAS and not may_do_matmuls(name)} == {
         "aten::_fused_sdp_choice",  # only chooses a kernel
         "aten::_cudnn_rnn_flatten_weight",
         "aten::_nested_tensor_softmax_with_shape",
@@ -194,7 +193,7 @@ def test_no_elementwise_operator_or_view_is_a_suspect():
         if name.startswith("aten::"):
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
             if operator.is_view or torch.Tag.pointwise in operator.tags:
-                assert not may_do_products(f"aten::{packet}"), name
+                assert not may_do_matmuls(f"aten::{packet}"), name
 
 
 def unseen_product(allocate, left, right):

@@ -90,7 +90,7 @@ def test_with_only_names_a_total_is_known_or_refused(tmp_path):
 
 def test_a_trace_cut_anywhere_in_its_last_row_is_refused(tmp_path):
     for length in range(TEXT.rindex("\n0,") + 2, len(TEXT) - 1):
-        with pytest.raises(nbpkg.Error, match="cut short"):
+        with pytest.raises(nbpkg.Error, match="truncated"):
             load(tmp_path, TEXT[:length])
     assert load(tmp_path, TEXT.rstrip()).equals(nbpkg.load(SAMPLE).table)
 

@@ -1,4 +1,4 @@
-"""Which operators each block runs, by the device's own profiler."""
+"""Lists the operators that each block runs, using the device's own profiler."""
 
 import tempfile
 from collections.abc import Iterator
@@ -28,7 +28,8 @@ def operator_rows(step: Step, blocks: Blocks) -> list[OperatorRow]:
     calls, marks = tracer.calls, tracer.calls.operator == _MARK
     if marks.sum() != len(tracer.labels):
         raise Error(
-            f"The profiler recorded {marks.sum()} of {len(tracer.labels)} block edges, so its rows cannot be placed."
+            f"The profiler recorded {marks.sum()} of {len(tracer.labels)} block boundaries, "
+            "so operators cannot be assigned to blocks."
         )
     names = {part.label: part.block for part in blocks.parts}
     spans = pd.DataFrame([(names[at[0]], at[1]) if at else (None, None) for at in [None, *tracer.labels]])
@@ -37,7 +38,7 @@ def operator_rows(step: Step, blocks: Blocks) -> list[OperatorRow]:
 
 
 class _Tracer(Meter):
-    """Leaves a marker in the trace at each mark. `calls` has the markers and the operators, in order."""
+    """Emits a marker in the trace at each mark. `calls` has the markers and the operators, in order."""
 
     calls: pd.DataFrame
 
@@ -47,9 +48,9 @@ class _Tracer(Meter):
 
     def mark(self, label: Any) -> None:
         self.labels.append(label)
-        self._leave_marker()
+        self._emit_marker()
 
-    def _leave_marker(self) -> None:
+    def _emit_marker(self) -> None:
         with torch.profiler.record_function(_MARK):
             pass
 
@@ -61,12 +62,12 @@ class _Tracer(Meter):
         events = [
             event for event in profiler.events() or [] if event.device_type == torch.autograd.DeviceType.CPU
         ]
-        own = "self_cpu_time_total" if self.device.type == "cpu" else "self_device_time_total"
+        self_time = "self_cpu_time_total" if self.device.type == "cpu" else "self_device_time_total"
         rows = [
             (
                 event.name,
                 ";".join(",".join(map(str, shape)) for shape in event.input_shapes if shape),
-                getattr(event, own) / 1e3,
+                getattr(event, self_time) / 1e3,
             )
             for event in sorted(events, key=lambda event: event.time_range.start)
             if not event.name.startswith("autograd::engine")
@@ -75,9 +76,9 @@ class _Tracer(Meter):
 
 
 class _NpuTracer(_Tracer):
-    """Marks with a kernel that no model uses, since an NPU's trace lists only kernels, on the card's clock."""
+    """Marks with a kernel that no model uses, since an NPU's trace lists only kernels, on the device's clock."""
 
-    def _leave_marker(self) -> None:
+    def _emit_marker(self) -> None:
         synchronize(self.device)
         torch.acosh(self._one)
         synchronize(self.device)

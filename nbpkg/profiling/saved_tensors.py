@@ -1,4 +1,4 @@
-"""What a step saves for backward."""
+"""Measures activation memory: the tensors that autograd saves for backward."""
 
 import weakref
 from collections import Counter
@@ -16,8 +16,8 @@ from nbpkg.runtime.meters import Meter
 from nbpkg.step.tensors import AddressRanges, memory_of, weights_of
 
 
-class _Saved:
-    """Stands for a tensor in the graph, and dies with it."""
+class _Packed:
+    """What the graph holds in place of a saved tensor. It is freed with the graph."""
 
     def __init__(self, tensor: torch.Tensor, label: Hashable) -> None:
         self.tensor = tensor if tensor.is_leaf else tensor.detach()  # an output would keep its own node alive
@@ -27,42 +27,42 @@ class _Saved:
 class SavedBytes(Meter):
     """The bytes saved for backward and still held when forward ends, by label.
 
-    Weights are left out. Tensors that share memory count once, where the first of them was saved.
+    Weights are left out. Tensors that share memory count once, under the first label.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.by_label: Counter[Hashable] = Counter()
         self._model = model
-        self._saved: list[weakref.ref[_Saved]] = []
-        self._unpacked: list[weakref.ref[_Saved]] = []
+        self._saved: list[weakref.ref[_Packed]] = []
+        self._unpacked: list[weakref.ref[_Packed]] = []
 
     def mark(self, label: Hashable) -> None:
         if label is None and isinstance(self.label, tuple) and self.label[1] == "forward":
-            self._tally()
+            self._count()
         self.label = label
 
-    def _tally(self) -> None:
+    def _count(self) -> None:
         seen = AddressRanges()
         for weight in weights_of(self._model):
             seen.add(weight, whole_storage=True)
         for saved in filter(None, (reference() for reference in self._saved)):
             self.by_label[saved.label] += seen.add(saved.tensor, whole_storage=True)
 
-    def _pack(self, tensor: torch.Tensor) -> _Saved:
-        saved = _Saved(tensor, self.label)
+    def _pack(self, tensor: torch.Tensor) -> _Packed:
+        saved = _Packed(tensor, self.label)
         self._saved.append(weakref.ref(saved))
         return saved
 
-    def _unpack(self, saved: _Saved) -> torch.Tensor:
+    def _unpack(self, saved: _Packed) -> torch.Tensor:
         self._unpacked.append(weakref.ref(saved))
         return saved.tensor
 
     def _saved_tensors(self, ctx: Any) -> tuple[torch.Tensor, ...]:
-        """Gives a custom Function what it gets without hooks, under which torch drops `main_grad` and `grad`."""
+        """Restores `main_grad` and `grad` on a custom Function's saved tensors. torch drops them under hooks."""
         self._unpacked.clear()
         tensors = list(super(BackwardCFunction, ctx).saved_tensors)  # type: ignore[misc]
         ours = [saved for reference in self._unpacked if (saved := reference())]
-        # Those that were saved under other hooks, such as a checkpoint's, are not ours.
+        # Some may have been saved under other hooks, such as a checkpoint's.
         for index, tensor in enumerate(tensors):
             if ours and tensor is not None and memory_of(tensor) == memory_of(ours[0].tensor):
                 saved = ours.pop(0)
@@ -76,7 +76,7 @@ class SavedBytes(Meter):
         disable = graph.disable_saved_tensors_hooks
 
         @contextmanager
-        def stepping_aside(message: str) -> Iterator[None]:
+        def suspend_hooks(message: str) -> Iterator[None]:
             """`torch.func.grad`, which MindSpeed-LLM's chunked loss calls, refuses to run under hooks."""
             hooks.__exit__()
             try:
@@ -87,7 +87,7 @@ class SavedBytes(Meter):
 
         with (
             hooks,
-            mock.patch.object(graph, "disable_saved_tensors_hooks", stepping_aside),
+            mock.patch.object(graph, "disable_saved_tensors_hooks", suspend_hooks),
             mock.patch.object(BackwardCFunction, "saved_tensors", property(self._saved_tensors)),
         ):
             yield
