@@ -55,7 +55,7 @@ class AdaptedBlocks(Blocks):
             self._core.register_forward_pre_hook(note_inputs, with_kwargs=True),
             tracing(list(self._blocks.values()), mark),
         ):
-            output = batch.give_to(self._model)
+            output = batch.call(self._model)
         earlier: dict[str, CutBlock] = {}
         for name, block in self._blocks.items():
             with naming_adapter(block.cut.adapter):
@@ -75,7 +75,7 @@ class AdaptedBlocks(Blocks):
 
         mark(self.names[0])
         with mock.patch.object(self._core, "forward", forward):
-            return batch.give_to(self._model)
+            return batch.call(self._model)
 
     def _run_blocks(self, inputs: Variables, mark: Mark, divergences: list[str] | None) -> Any:
         wanted = {source.name for block in self._blocks.values() for source in block.sources.values()}
@@ -104,7 +104,7 @@ class AdaptedBlocks(Blocks):
 
     def first_divergence(self, step: Step) -> str | None:
         divergences: list[str] = []
-        step.rewind()
+        step.restore()
         with suppress(Exception):  # the equivalence check has seen this error, and reports it
             self.chain(step.fresh_batch(), lambda _: None, divergences)
         return next(iter(divergences), None)

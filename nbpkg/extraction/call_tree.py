@@ -14,11 +14,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from nbpkg.runtime.dispatch import tensors_in
 from nbpkg.step.batch import Batch
 from nbpkg.step.calls import intercepted
-from nbpkg.step.chunks import Chunks
 from nbpkg.step.step import Mark
-from nbpkg.step.tensors import tensors_in
+from nbpkg.step.wrappers import PipelineChunks
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -102,7 +102,7 @@ class CallTree(TorchFunctionMode):
 
         mark("0")
         with intercepted({path: module for path, module in modules.items() if path}, hook), self:
-            output = batch.give_to(self.root.module)
+            output = batch.call(self.root.module)
         self.root.stop = len(self.events)
         for call in self.root.walk():
             if call.path and not call.module._modules:  # a fused kernel may use them without torch seeing it
@@ -132,7 +132,7 @@ def _is_composite(call: ModuleCall) -> bool:
 
 def find_layers(call: ModuleCall) -> list[ModuleCall]:
     """Returns the repeated calls below `call`, in order. They never overlap."""
-    stacks = [] if isinstance(call.module, Chunks) else _stacks(call)
+    stacks = [] if isinstance(call.module, PipelineChunks) else _stacks(call)
     layers = [layer for stack in stacks for layer in _flatten_stages(stack)]
     stacked = {member for stack in stacks for member in stack}
     layers += [layer for child in call.children if child not in stacked for layer in find_layers(child)]

@@ -12,7 +12,6 @@ from itertools import pairwise
 from types import CellType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from nbpkg.errors import Error, suggest
@@ -20,10 +19,10 @@ from nbpkg.extraction.blocks import Block
 from nbpkg.extraction.codegen import CARRY, compile_function, defaults_of, write_function
 from nbpkg.extraction.cuts import Cut
 from nbpkg.extraction.source import Method, cells_of, closure_of, leaves, line_range
-from nbpkg.runtime.private import tree_map_only
+from nbpkg.runtime.dispatch import map_tensors, tensors_in
 from nbpkg.step.session import running_on
 from nbpkg.step.step import Mark
-from nbpkg.step.tensors import device_of, frozen, tensors_in
+from nbpkg.step.tensors import clone_detached, device_of
 
 Variables = dict[str, Any]
 
@@ -66,7 +65,7 @@ class MethodTrace:
 
 
 def _copies(variables: Variables, names: list[str]) -> Variables:
-    return frozen({name: variables[name] for name in names if name in variables})
+    return clone_detached({name: variables[name] for name in names if name in variables})
 
 
 @contextmanager
@@ -87,7 +86,9 @@ def tracing(blocks: list["CutBlock"], mark: Mark) -> Iterator[None]:
 
         def on_event(frame: FrameType, event: str, value: Any) -> Callable[..., Any]:
             nonlocal current
-            line, result = (math.inf, frozen(value)) if event == "return" else (frame.f_lineno or 0, None)
+            line, result = (
+                (math.inf, clone_detached(value)) if event == "return" else (frame.f_lineno or 0, None)
+            )
             for block in called:
                 block.trace.reach(line, frame)
                 block.trace.result = result
@@ -224,7 +225,7 @@ class CutBlock(Block):
 
 
 def _detached(value: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach() if tensor.grad_fn else tensor, value)
+    return map_tensors(lambda tensor: tensor.detach() if tensor.grad_fn else tensor, value)
 
 
 def _producer(name: str, earlier: dict[str, CutBlock]) -> str:

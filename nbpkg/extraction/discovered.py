@@ -21,12 +21,12 @@ from nbpkg.extraction.call_tree import (
     find_layers,
     has_parameters,
 )
-from nbpkg.runtime.private import tree_map_only
+from nbpkg.runtime.dispatch import map_tensors, tensors_in
 from nbpkg.step.batch import Batch
 from nbpkg.step.calls import intercepted
 from nbpkg.step.session import running_on
 from nbpkg.step.step import Mark
-from nbpkg.step.tensors import device_of, tensors_in
+from nbpkg.step.tensors import device_of
 
 
 class _Segment(NamedTuple):
@@ -81,7 +81,7 @@ class DiscoveredBlocks(Blocks):
             {each.path: self._model.get_submodule(each.path) for each in self._boundaries}, hook
         ):
             mark(self._labels[0])
-            return Batch(*edit((batch.args, batch.kwargs))).give_to(self._model)
+            return Batch(*edit((batch.args, batch.kwargs))).call(self._model)
 
 
 class _BlockEnded(BaseException):
@@ -110,14 +110,12 @@ class _DiscoveredBlock(Block):
             if earlier[-1:] == own[-1:]:
                 raise _BlockEnded(first)
             if hidden is not None and label in own and set(own).isdisjoint(earlier):
-                return tree_map_only(
-                    torch.Tensor, lambda tensor: hidden if tensor is first else tensor, value
-                )
+                return map_tensors(lambda tensor: hidden if tensor is first else tensor, value)
             return value
 
         try:
             with running_on(model, device_of(model)):
-                return blocks.chain(blocks._batch.changed(model, inputs), entered.append, edit)
+                return blocks.chain(blocks._batch.with_arguments(model, inputs), entered.append, edit)
         except _BlockEnded as ended:
             return ended.args[0]
 

@@ -14,10 +14,10 @@ from nbpkg.extraction.blocks import Blocks
 from nbpkg.results.verdict import NO_BACKWARD, Finding
 from nbpkg.runtime import ranks
 from nbpkg.runtime.devices import is_out_of_memory
+from nbpkg.runtime.dispatch import tensors_in
 from nbpkg.runtime.meters import Meter, Stopwatch
 from nbpkg.step.loss import OWN_LOSS
 from nbpkg.step.step import Forward, Step
-from nbpkg.step.tensors import tensors_in
 
 _LOSS = "the loss"
 _MARGIN = 4  # times the model's own run-to-run difference, and times the dtype's epsilon
@@ -37,10 +37,10 @@ def check_equivalence(blocks: Blocks, step: Step, meter: Meter) -> None:
     try:
         chained = _run(step, blocks.chain, meter)
     except Exception as error:  # the blocks are the user's code
-        if is_out_of_memory(error) or ranks.is_known_to_all(error):
+        if is_out_of_memory(error) or ranks.is_shared(error):
             raise
         at = meter.label[0] if isinstance(meter.label, tuple) else blocks.names[-1]
-        cause = blocks.first_divergence(step) if ranks.is_alone() else None
+        cause = None if ranks.is_distributed() else blocks.first_divergence(step)
         raise _mismatch(
             f"{cause + ' Then ' if cause else ''}block {at!r} raises {describe(error)}"
         ) from error
@@ -48,12 +48,12 @@ def check_equivalence(blocks: Blocks, step: Step, meter: Meter) -> None:
     wrong = _unequal(original.values, chained.values)
     is_exact = not wrong
     # A second run of the original shows its noise. Ranks that share a model must run it together.
-    if any(ranks.gather(bool(wrong))) or ranks.has_other_ranks():
-        again = _run(step, step.uncut, Meter()).values
+    if any(ranks.all_gather(bool(wrong))) or ranks.has_other_ranks():
+        again = _run(step, step.call_model, Meter()).values
         # Tracing disables some of torch's fused paths, so the first run may be the outlier.
         is_exact = is_exact or not _unequal(again, chained.values)
         wrong = [] if is_exact else _beyond_noise(wrong, original.values, again, chained.values, step.device)
-    if any(ranks.gather(bool(wrong))):
+    if any(ranks.all_gather(bool(wrong))):
         # Locating the fault runs the model again, which a rank must not do alone.
         cause = None if ranks.has_other_ranks() else blocks.first_divergence(step)
         if wrong:
@@ -82,7 +82,7 @@ def _run_original(blocks: Blocks, step: Step) -> _StepResult:
 
 
 def _run(step: Step, forward: Forward, meter: Meter) -> _StepResult:
-    step.rewind()
+    step.restore()
     calls: Counter[tuple[str, Any]] = Counter()
     with ExitStack() as stack:
         for name, module in step.model.named_modules():

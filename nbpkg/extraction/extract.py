@@ -16,12 +16,12 @@ from nbpkg.extraction.discovered import DiscoveredBlocks
 from nbpkg.extraction.equivalence import check_equivalence
 from nbpkg.extraction.source import class_paths
 from nbpkg.runtime.meters import Meter
-from nbpkg.step.autocast import active_autocast
-from nbpkg.step.batch import Inputs, read_batch
+from nbpkg.step.batch import Inputs
 from nbpkg.step.loss import Loss
+from nbpkg.step.prepare import prepare
 from nbpkg.step.session import open_session
 from nbpkg.step.step import Step
-from nbpkg.step.wrappers import as_module, nesting
+from nbpkg.step.wrappers import nesting
 
 _Table = tuple[Sequence[BlockAdapter], nn.Module]  # adapters, and the unwrapped module that they cut
 _FIELDS = [field.name for field in fields(BlockAdapter)]
@@ -56,10 +56,8 @@ def extract(
         >>> blocks.names, blocks.proof
         (['Linear 0', 'Linear 1', 'loss'], 'bit for bit')
     """
-    module = as_module(model)
-    batch = read_batch(inputs, module, loss)
-    with open_session(module, beside=[loss]) as session:
-        return checked_blocks(Step(session, batch, loss, active_autocast(session.device)), adapters, Meter())
+    with open_session(prepare(model, loss=loss, move=False)) as session:
+        return checked_blocks(Step(session, inputs), adapters, Meter())
 
 
 def checked_blocks(step: Step, adapters: Sequence[BlockAdapter] | None, meter: Meter) -> Blocks:

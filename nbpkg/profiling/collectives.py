@@ -54,7 +54,7 @@ def _collectives(group: Any, members: list[int], data: torch.Tensor) -> dict[str
 
     def send() -> None:
         """Sends both ways at once, as between pipeline stages."""
-        peer = members[1 - members.index(ranks.index())]
+        peer = members[1 - members.index(ranks.rank())]
         pair = [
             distributed.P2POp(distributed.isend, whole, peer, group),
             distributed.P2POp(distributed.irecv, other, peer, group),
@@ -75,7 +75,7 @@ def _collectives(group: Any, members: list[int], data: torch.Tensor) -> dict[str
 
 def _layouts() -> Iterator[list[list[int]]]:
     """Yields, for each size, groups of adjacent ranks, and groups with the largest stride."""
-    world = ranks.count()
+    world = ranks.world_size()
     for size in (size for size in range(2, world + 1) if world % size == 0):
         yield [list(range(start, start + size)) for start in range(0, world, size)]
         if size < world:
@@ -85,7 +85,7 @@ def _layouts() -> Iterator[list[list[int]]]:
 def measure_collectives(device: torch.device) -> list[CollectiveRow]:
     rows = _benchmark(_local, device, members=1, spread=1)
     for layout in _layouts():
-        members = next(each for each in layout if ranks.index() in each)
+        members = next(each for each in layout if ranks.rank() in each)
         group = distributed.new_subgroups_by_enumeration(layout)[0]
         spread = len(members) * (members[1] - members[0])
         rows += _benchmark(partial(_collectives, group, members), device, len(members), spread)
@@ -103,7 +103,7 @@ def _benchmark(
         for operation, call in calls_on(torch.zeros(size // 4, device=device)).items():
             clock = Stopwatch(device)
             for repeat in range(1 + _REPEATS):
-                ranks.gather(None)  # a barrier, so that no rank's timing includes waiting
+                ranks.all_gather(None)  # a barrier, so that no rank's timing includes waiting
                 clock.mark(repeat)
                 call()
                 clock.mark(None)

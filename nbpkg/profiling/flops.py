@@ -14,8 +14,8 @@ from nbpkg.profiling import formulas, npu_formulas
 from nbpkg.profiling.formulas import OpCall, Work, require
 from nbpkg.profiling.opaque_kernels import OpaqueKernelDetector, wrap_calls, wrap_extensions
 from nbpkg.runtime import private
+from nbpkg.runtime.dispatch import OperatorMode, arguments_by_name, is_higher_order, qualified_name
 from nbpkg.runtime.meters import Meter
-from nbpkg.step.operators import OperatorMode, is_higher_order
 
 FORMULAS = formulas.FORMULAS | npu_formulas.FORMULAS
 _COLLECTIVES = {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd"}
@@ -81,7 +81,7 @@ class FlopCounter(Meter, OperatorMode):
         self._opaque.note_operator(func, args, kwargs, result)
         # DTensor propagates shapes by running an operator on fake tensors.
         if _needs_formula(func) and (self._model_is_fake or not _is_fake(result)):
-            self._count(_name(func), partial(_work_of, func, args, kwargs, result), before)
+            self._count(qualified_name(func), partial(_work_of, func, args, kwargs, result), before)
         return result
 
     def _run_extension(self, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -135,20 +135,15 @@ def _is_fake(value: Any) -> bool:
     return isinstance(value, private.FakeTensor) or (isinstance(value, Tensor) and value.is_meta)
 
 
-def _name(operator: Any) -> str:
-    """Returns the name that an operator shares with its in-place form."""
-    return operator._schema.name.removesuffix("_")
-
-
 @cache
 def _needs_formula(operator: Any) -> bool:
-    return _name(operator) in FORMULAS or may_do_matmuls(_name(operator))
+    return qualified_name(operator) in FORMULAS or may_do_matmuls(qualified_name(operator))
 
 
 @cache
 def _should_decompose(operator: Any) -> bool:
     """In inference mode, composites such as `einsum` arrive whole. The operators inside them have formulas."""
-    if operator.namespace != "aten" or _name(operator) in FORMULAS or not _needs_formula(operator):
+    if operator.namespace != "aten" or qualified_name(operator) in FORMULAS or not _needs_formula(operator):
         return False
     has_kernel = partial(private.has_kernel, operator.name())
     has_device_kernel = any(map(has_kernel, ("CPU", "CUDA", "PrivateUse1")))
@@ -156,11 +151,11 @@ def _should_decompose(operator: Any) -> bool:
 
 
 def _work_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
-    name, tensors = _name(operator), [each for each in args if isinstance(each, Tensor)]
+    name, tensors = qualified_name(operator), [each for each in args if isinstance(each, Tensor)]
     require(all(each.layout == torch.strided and not each.is_nested for each in tensors), "dense tensors")
     is_backward = "_backward" in name or "_grad" in name
     work = FORMULAS[name](
-        OpCall(**private.by_name(operator, args, kwargs), result=result, is_backward=is_backward)
+        OpCall(**arguments_by_name(operator, args, kwargs), result=result, is_backward=is_backward)
     )
     require(not work.dtype.is_complex and "float4" not in str(work.dtype), "one real number in each element")
     return work
@@ -168,4 +163,4 @@ def _work_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> W
 
 def flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     """Returns the FLOPs of one call of an operator, or 0 if it has no formula. Only `FlopCounter` reports those."""
-    return _work_of(operator, args, kwargs, result).flops if _name(operator) in FORMULAS else 0
+    return _work_of(operator, args, kwargs, result).flops if qualified_name(operator) in FORMULAS else 0

@@ -31,7 +31,7 @@ def measure(step: Step, blocks: Blocks, spans: list[Span], check_ms: Times, repe
     """Returns the rows of one point. The equivalence check was the warm-up, and gave `spans` and `check_ms`."""
     owners = {name: part.block for part in blocks.parts for name in part.parameters}
     # Pipeline stages are cut in different ways, and must still take the same steps.
-    peak = peak_of(spans) if all(ranks.gather(blocks.runs_original)) else _peak(step, updating=False)
+    peak = peak_of(spans) if all(ranks.all_gather(blocks.runs_original)) else _peak(step, updating=False)
     block_ms, step_ms = _time_steps(step, blocks, repeats)
     totals = TotalsRow(
         step_ms=median(step_ms),
@@ -136,12 +136,12 @@ def _iqr(samples: list[float], estimate: float = 0.0) -> float:
 
 def _peak(step: Step, updating: bool) -> int:
     meter = memory_meter(step.device)
-    step.run(step.uncut, meter, updating)
+    step.run(step.call_model, meter, updating)
     return peak_of(meter.spans)
 
 
 def _time_update(step: Step) -> float:
-    ranks.check_in()
+    ranks.barrier()
     clock = Stopwatch(step.device)
     with clock.running():
         step.update(clock)
@@ -156,7 +156,7 @@ def _time_steps(step: Step, blocks: Blocks, repeats: int | None) -> tuple[list[T
     while len(step_ms) < (repeats or _default_repeats(deadline, block_ms, step_ms)):
         by_block, whole = Stopwatch(step.device), Stopwatch(step.device)
         step.run(blocks.chain, by_block)
-        step.run(step.uncut, whole)
+        step.run(step.call_model, whole)
         block_ms.append(by_block.ms)
         step_ms.append(sum(whole.ms.values()))
     return _slowest_rank(block_ms, step_ms)
@@ -169,15 +169,17 @@ def _default_repeats(deadline: float, block_ms: list[Times], step_ms: list[float
     if step_ms:
         # A long step averages out brief disturbances, and two timings that agree rule out a long one.
         summed, whole = median(sum(run.values()) for run in block_ms), median(step_ms)
-        if all(ranks.gather(whole >= _SLOW_MS and abs(summed / whole - 1) <= _AGREEMENT)):
+        if all(ranks.all_gather(whole >= _SLOW_MS and abs(summed / whole - 1) <= _AGREEMENT)):
             return len(step_ms)
-    return _MAX_REPEATS if all(ranks.gather(time.perf_counter() < deadline)) else _MIN_REPEATS
+    return _MAX_REPEATS if all(ranks.all_gather(time.perf_counter() < deadline)) else _MIN_REPEATS
 
 
 def _slowest_rank(block_ms: list[Times], step_ms: list[float]) -> tuple[list[Times], list[float]]:
     """In training, every rank waits for the slowest. Pipeline stages, whose blocks differ, keep their own times."""
     labels = list(block_ms[0])
-    every = ranks.gather([repr(labels), [[run.get(each, 0) for each in labels] for run in block_ms], step_ms])
+    every = ranks.all_gather(
+        [repr(labels), [[run.get(each, 0) for each in labels] for run in block_ms], step_ms]
+    )
     if any(theirs != repr(labels) for theirs, _, _ in every):
         return block_ms, step_ms
     _, runs, step_ms = max(every, key=lambda each: sum(each[2]))

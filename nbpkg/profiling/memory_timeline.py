@@ -14,15 +14,15 @@ from torch import Tensor
 
 from nbpkg.profiling.columns import KINDS, MomentRow, TensorRow
 from nbpkg.runtime.devices import backend
+from nbpkg.runtime.dispatch import OperatorMode, is_higher_order, tensors_in
 from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.runtime.megatron.shims import is_megatron, scratch_space
+from nbpkg.runtime.megatron.shims import global_buffers, is_megatron
 from nbpkg.runtime.meters import Meter
 from nbpkg.runtime.private import FakeTensor
-from nbpkg.step.operators import OperatorMode, is_higher_order
-from nbpkg.step.reach import is_composite, reach
-from nbpkg.step.sharding import fsdp_states
+from nbpkg.step.fsdp import fsdp_states
+from nbpkg.step.reachable import reachable
 from nbpkg.step.step import UPDATE, WHOLE, Step
-from nbpkg.step.tensors import AddressRanges, is_freed, local, memory_of, storage_of, tensors_in
+from nbpkg.step.tensors import AddressRanges, is_freed, is_wrapper_subclass, local, memory_of, storage_of
 from nbpkg.step.wrappers import torch_ddp
 
 _BATCH = "the batch"
@@ -58,13 +58,13 @@ def resident_memory(step: Step, owners: dict[str, str]) -> list[Allocation]:
         return local(tensor).device.type == step.device.type
 
     step.clear_gradients(by_optimizer=True)
-    unused = dict(memory_of(tensor) for tensor in step.session.set_aside if is_on_device(tensor))
+    unused = dict(memory_of(tensor) for tensor in step.session.unused_tensors if is_on_device(tensor))
     ranges, counted, found = AddressRanges(), [], []
     for tensor, kind, name, parameter in _resident_tensors(step):
         tensor, identity = local(tensor), memory_of(tensor)[0]
         if parameter:  # the user's gradients may be views of a buffer that the step needs too
             unused.pop(identity, None)
-        if is_on_device(tensor) and not is_composite(tensor) and identity not in unused:
+        if is_on_device(tensor) and not is_wrapper_subclass(tensor) and identity not in unused:
             counted.append(tensor)
             found.append(
                 Allocation(owners.get(parameter, WHOLE), kind, name, ranges.add(tensor)).describe(tensor)
@@ -88,7 +88,7 @@ def resident_memory(step: Step, owners: dict[str, str]) -> list[Allocation]:
 def _resident_tensors(step: Step) -> Iterator[tuple[Tensor, str, str, str]]:
     """Yields tensors with their kind, name and parameter. One that comes twice counts the first time."""
     parameters = dict(step.model.named_parameters())
-    optimizer = reach([step.session.optimizer])
+    optimizer = reachable([step.session.optimizer])
     states = [each.state for each in optimizer.objects if isinstance(each, torch.optim.Optimizer)]
     for name, parameter in parameters.items():
         yield parameter, "weight", name, name
@@ -105,11 +105,13 @@ def _resident_tensors(step: Step) -> Iterator[tuple[Tensor, str, str, str]]:
                     yield tensor, "optimizer state", f"{name}: {key}", name
     for tensor in step.batch.tensors().values():
         yield tensor, "other", _BATCH, ""
-    for tensor in reach([root for root in step.session.roots if root is not step.session.optimizer]).tensors:
+    for tensor in reachable(
+        [root for root in step.session.roots if root is not step.session.optimizer]
+    ).tensors:
         yield tensor, "other", "a buffer, or a weight outside the model", ""
     for tensor in tensors_in([leaf.grad for leaf in step.session.leaves]):
         yield tensor, "gradient", "outside the model", ""
-    for tensor in scratch_space() if is_megatron(step.model) else []:
+    for tensor in global_buffers() if is_megatron(step.model) else []:
         yield tensor, "other", "Megatron's scratch space", ""
     for tensor in optimizer.tensors:
         yield tensor, "optimizer state", "the optimizer's own", ""
@@ -135,7 +137,7 @@ class MemoryTimeline(Meter, OperatorMode):
             if each.storage and (storage := each.storage()) is not None
         ]
         # FSDP2 all-gathers weights into storages that it resizes without any operator.
-        buffers = reach(fsdp_states(step.model).values()).tensors
+        buffers = reachable(fsdp_states(step.model).values()).tensors
         self._resizable = {memory_of(tensor)[0] for tensor in buffers if is_freed(tensor)}
         self._gathered: dict[int, torch.UntypedStorage] = {}
 

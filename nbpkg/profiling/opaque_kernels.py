@@ -17,6 +17,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.autograd.function import BackwardCFunction
 
 from nbpkg.runtime import private
+from nbpkg.runtime.dispatch import is_view
 from nbpkg.step.opaque import WriteTracker, allocates_only, intercept_functions
 from nbpkg.step.tensors import weights_of
 
@@ -71,11 +72,7 @@ def _effect(operator: Any) -> _Effect:
         return _Effect.ZEROES
     if operator.namespace != "aten":  # the schemas of collectives do not say which arguments they write
         return _Effect.MAY_WRITE_ALL
-    if (
-        operator.is_view
-        or torch.Tag.inplace_view in operator.tags
-        or name in ("_unsafe_view", "record_stream")
-    ):
+    if is_view(operator) or name == "record_stream":
         return _Effect.NOTHING
     overwrites = name.endswith("_") and torch.Tag.pointwise not in operator.tags
     if overwrites or name.endswith("_like") or name.startswith("new_"):

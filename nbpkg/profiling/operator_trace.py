@@ -15,7 +15,7 @@ from nbpkg.extraction.blocks import Blocks
 from nbpkg.profiling.columns import OperatorRow
 from nbpkg.profiling.kernel_details import read_kernels
 from nbpkg.profiling.operators import summed
-from nbpkg.runtime.devices import npu_profiler, synchronize, torchs_own_activities
+from nbpkg.runtime.devices import npu_profiler, original_profiler_activities, synchronize
 from nbpkg.runtime.meters import Meter, quiet_profiler
 from nbpkg.step.step import Step
 
@@ -56,7 +56,7 @@ class _Tracer(Meter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with quiet_profiler(), torchs_own_activities(), profile(record_shapes=True) as profiler:
+        with quiet_profiler(), original_profiler_activities(), profile(record_shapes=True) as profiler:
             yield
             synchronize(self.device)
         events = [

@@ -1,8 +1,7 @@
-"""`nbpkg.profile`."""
+"""`nbpkg.profile`: validates the arguments, and measures each grid point."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,14 +23,13 @@ from nbpkg.results.verdict import Finding
 from nbpkg.runtime import devices, ranks
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.meters import Meter, Meters, Stopwatch, memory_meter
-from nbpkg.runtime.randomness import seed_everything
-from nbpkg.step.autocast import choose_autocast
-from nbpkg.step.batch import Inputs, read_batch
+from nbpkg.runtime.rng import seed_everything
+from nbpkg.step.batch import Inputs
 from nbpkg.step.loss import Loss
+from nbpkg.step.prepare import Setup, prepare
 from nbpkg.step.session import Session, open_session
 from nbpkg.step.step import WHOLE, Step
-from nbpkg.step.update import as_optimizer
-from nbpkg.step.wrappers import as_module, is_compiled, name_of
+from nbpkg.step.wrappers import is_compiled
 
 
 def profile(
@@ -50,10 +48,10 @@ def profile(
     autocast: str | torch.dtype | None = None,
     optimizer: Any = None,
 ) -> Profile:
-    """Measures a training step block by block, after proving that the blocks reproduce the model.
+    """Measures a training step block by block, after checking that the blocks reproduce the model.
 
     Args:
-        model: Bare or wrapped, or Megatron's list of chunks. It is left as it was found, whatever happens.
+        model: Bare or wrapped, or Megatron's list of chunks. It is left unchanged, whatever happens.
         inputs: A dict of the model's keyword arguments, or a tuple, a list or one tensor for its positional
             ones. With `grid`, a function from a grid point to those.
         adapters: Where to cut, as in `extract`.
@@ -61,12 +59,12 @@ def profile(
         grid: Axes and their values, such as `{"micro_batch": [1, 2], "seq_length": [512, 1024]}`.
         device: Where to measure. By default `NBPKG_DEVICE`, else npu, cuda or cpu, whichever is present.
         dtype: Casts weights and floating inputs, for instance to "bfloat16".
-        repeats: How many steps to time. By default up to 30, and as few as one of a slow, steady step.
-        seed: For dropout, and for whatever `inputs` draws.
+        repeats: How many steps to time. By default up to 30, and as few as one if the step is slow and steady.
+        seed: For dropout, and for any random values that `inputs` makes.
         operators: Record every block's operators now, so that a saved profile has them too.
         progress: Whether to show a progress bar.
-        autocast: Runs forward and the loss under autocast in this dtype. By default, as autocast is now.
-        optimizer: One of torch's or Megatron's, which is left as it was. With it, the update is timed, and
+        autocast: Runs forward and the loss under autocast in this dtype. By default, the current setting.
+        optimizer: One of torch's or Megatron's, which is left unchanged. With it, the update is timed, and
             `training_peak_bytes` counts weights, gradients and optimizer state.
 
     Returns:
@@ -80,7 +78,7 @@ def profile(
         >>> result.table.forward_flops.tolist()
         [1024, 256, 0]
     """
-    module = as_module(model)
+    setup = prepare(model, device=device, dtype=dtype, autocast=autocast, loss=loss, optimizer=optimizer)
     check_count("seed", seed, least=0)
     if repeats is not None:
         check_count("repeats", repeats)
@@ -89,67 +87,49 @@ def profile(
         raise Error(f"With a grid, `inputs` must be a function of {', '.join(grid)} that returns the batch.")
     if taken := [axis for axis in points[0] if any(axis in columns for columns in COLUMNS.values())]:
         raise Error(f"The grid's axis {taken[0]!r} has the name of a result column. Rename it.")
-    chosen = devices.choose_device(device)
-    request = ProfileRequest(
-        model=module,
-        inputs=inputs,
-        adapters=adapters,
-        loss=loss,
-        device=chosen,
-        dtype=None if dtype is None else devices.choose_dtype(dtype, chosen),
-        autocast=choose_autocast(autocast, chosen),
-        optimizer=None if optimizer is None else as_optimizer(optimizer),
-        repeats=repeats,
-        seed=seed,
-        operators=operators,
-    )
-    return request.run(points, progress)
+    return ProfileRequest(setup, inputs, adapters, repeats, seed, operators).run(points, progress)
 
 
 @dataclass
 class ProfileRequest:
-    """What `profile` was asked. A Profile keeps it, to measure more later."""
+    """The arguments of `profile`. A Profile keeps them, to measure more later."""
 
-    model: nn.Module
+    setup: Setup
     inputs: Inputs | Callable[..., Inputs]
     adapters: Sequence[BlockAdapter] | None
-    loss: Loss | None
-    device: torch.device
-    dtype: torch.dtype | None
-    autocast: torch.dtype | None
-    optimizer: Any
     repeats: int | None
     seed: int
     operators: bool
-    points: dict[str, Point] = field(default_factory=dict)  # as given, by how a table holds them
+    points: dict[str, Point] = field(default_factory=dict)  # as the user gave them, by their form in a table
 
     def run(self, points: list[Point], progress: bool) -> Profile:
+        setup, model = self.setup, self.setup.model
         results: list[tuple[Point, Measured]] = []
         findings: list[Finding] = []
         meta = ProfileMeta(
-            **provenance(self.device, self.seed),
-            model=name_of(self.model),
-            weights=redact(str(getattr(self.model, "name_or_path", ""))),
+            **provenance(setup.device, self.seed),
+            model=setup.name,
+            weights=redact(str(getattr(model, "name_or_path", ""))),
             dtype="",
-            compile_disabled=is_compiled(self.model),
-            optimizer="" if self.optimizer is None else type(self.optimizer).__name__,
+            compile_disabled=is_compiled(model),
+            optimizer="" if setup.optimizer is None else type(setup.optimizer).__name__,
             axes=list(points[0]),
             interrupted=False,
             sources={},
         )
         try:
             with (
-                self._borrowed() as session,
+                open_session(setup) as session,
                 progress_bar(len(points), "profiling", "point", progress) as bar,
             ):
-                dtypes = {dtype_name(parameter.dtype) for parameter in self.model.parameters()}
-                meta["dtype"], meta["ranks"] = ", ".join(sorted(dtypes)), len(ranks.gather(None))
+                dtypes = {dtype_name(parameter.dtype) for parameter in model.parameters()}
+                meta["dtype"], meta["ranks"] = ", ".join(sorted(dtypes)), len(ranks.all_gather(None))
                 for point in points:
-                    place = {axis: cell(value) for axis, value in point.items()}
-                    self.points[repr(place)] = point
-                    results.append((place, self._measure(point, session, meta, findings)))
-                    self.model.zero_grad()
-                    devices.release_memory(self.device)
+                    cells = {axis: cell(value) for axis, value in point.items()}
+                    self.points[repr(cells)] = point
+                    results.append((cells, self._measure(point, session, meta, findings)))
+                    model.zero_grad()
+                    devices.release_memory(setup.device)
                     bar.update()
         except KeyboardInterrupt:
             if not results:
@@ -160,49 +140,48 @@ class ProfileRequest:
         return result
 
     def operators_at(self, point: Point) -> list[OperatorRow]:
-        with self._borrowed() as session:
+        with open_session(self.setup) as session:
             step = self._step(self.points.get(repr(point), point), session)
             return operator_rows(step, checked_blocks(step, self.adapters, Meter()))
 
-    def _borrowed(self) -> AbstractContextManager[Session]:
-        return open_session(self.model, self.device, self.dtype, beside=[self.loss], optimizer=self.optimizer)
-
     def _step(self, point: Point, session: Session) -> Step:
-        session.rewind()
-        seed_everything(self.seed, self.device)
-        batch = read_batch(self._inputs_at(point), self.model, self.loss)
-        return Step(session, batch.placed(self.device, self.dtype), self.loss, self.autocast)
+        session.restore()
+        seed_everything(self.seed, session.device)
+        return Step(session, _inputs_at(self.inputs, point))
 
     def _measure(
         self, point: Point, session: Session, meta: ProfileMeta, findings: list[Finding]
     ) -> Measured:
+        """Returns one point's rows, and adds to `meta` and `findings`. An OOM becomes a row."""
         try:
-            with ranks.failing_as_one():
+            with ranks.shared_errors():
                 step = self._step(point, session)
-                memory, clock = memory_meter(self.device), Stopwatch(self.device)
+                memory, clock = memory_meter(step.device), Stopwatch(step.device)
                 blocks = checked_blocks(step, self.adapters, Meters(memory, clock))
                 meta["sources"] |= {name: block.source for name, block in blocks.items()}
                 findings += blocks.findings
                 operators = operator_rows(step, blocks) if self.operators else []
-                measured = measure(step, blocks, memory.spans, clock.ms, self.repeats)
-                return replace(measured, operators=operators)
-        except Exception as error:
+                return replace(
+                    measure(step, blocks, memory.spans, clock.ms, self.repeats), operators=operators
+                )
+        except Exception as error:  # an OOM may have any class, and every other error is raised again
             if not devices.is_out_of_memory(error):
                 raise
             status, message = "out of memory", redact(describe(error))[:300]
         return Measured([BlockRow(block=WHOLE, status=status)], [TotalsRow(status=status, message=message)])
 
-    def _inputs_at(self, point: Point) -> Inputs:
-        """Calls a function of the grid with the axes by name, or else with the point as one dict."""
-        if not callable(self.inputs):
-            return self.inputs
-        signature = inspect.signature(self.inputs)
-        try:
-            signature.bind(**point)
-        except TypeError:
-            if len(signature.parameters) == 1:
-                return self.inputs(dict(point))
-            raise Error(
-                f"`inputs` takes {signature}, which does not fit the grid's axes: {list(point)}."
-            ) from None
-        return self.inputs(**point)
+
+def _inputs_at(inputs: Inputs | Callable[..., Inputs], point: Point) -> Inputs:
+    """Calls a function of the grid with the axes as keywords, or else with the point as one dict."""
+    if not callable(inputs):
+        return inputs
+    signature = inspect.signature(inputs)
+    try:
+        signature.bind(**point)
+    except TypeError:
+        if len(signature.parameters) == 1:
+            return inputs(dict(point))
+        raise Error(
+            f"`inputs` takes {signature}, which does not fit the grid's axes: {list(point)}."
+        ) from None
+    return inputs(**point)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from nbpkg.profiling.flops import FlopCounter
-from nbpkg.step.tensors import tensors_in
+from nbpkg.runtime.dispatch import tensors_in
 
 FORWARD, BACKWARD = ("block", "forward"), ("block", "backward")
 
