@@ -1,20 +1,26 @@
-"""The verdict of an operator's sweep."""
+"""The verdict of an operator's sweep, with what its failing cases have in common."""
 
+import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from nbpkg.kernels.columns import FAILED, Code, SweepMeta
-from nbpkg.kernels.explain import failure_pattern
+from nbpkg.kernels.columns import FAILED, UNJUDGED, Code, SweepMeta
 from nbpkg.results.display import plural
 from nbpkg.results.provenance import reduced_precision_findings
-from nbpkg.results.tables import has_code
+from nbpkg.results.tables import has_code, varied
 from nbpkg.results.verdict import Finding, Verdict, status_of
 
 _ADVICE = {
     "inconclusive": "More elements, better-conditioned inputs or `.float()` in the reference often settle such a case.",
     "unsupported": "Leave those cases out of the grid, or try another backend.",
 }
+_TILES = (8, 16, 4, 32, 2, 64, 128, 256)  # when several fit, the likeliest comes first
+_MIN_GAIN = 0.1  # a further condition must rule out this share of the passes that remain
+_MAX_CHANCE = 0.01  # and, unless it rules out all of them, must be unlikely to fit by chance
+_PRODUCT_PENALTY = 1.05  # a product of sizes must fit somewhat better than a single axis to be preferred
 
 
 def verdict(table: pd.DataFrame, codes: pd.DataFrame, meta: SweepMeta, findings: list[Finding]) -> Verdict:
@@ -45,7 +51,7 @@ def rerun_advice(row: object) -> str:
 
 
 def _failures(table: pd.DataFrame, meta: SweepMeta) -> Iterator[Finding]:
-    pattern = failure_pattern(table, meta["axes"])
+    pattern = _failure_pattern(table, meta["axes"])
     for status, code, verb in [("fail", "wrong_result", ""), ("error", "error", "it raises ")]:
         for row, message in table.message[table.status == status].head(1).items():
             text = f"{pattern} In case {row}, {verb}{message.rstrip('.')}.".strip()
@@ -89,3 +95,70 @@ def coverage(table: pd.DataFrame, codes: pd.DataFrame, meta: SweepMeta, by_dtype
             "there comes from running it in float64 on rounded inputs."
         )
         yield Finding(Code.PERTURBED_INPUTS, "note", text)
+
+
+class _Condition(NamedTuple):
+    text: str
+    holds: np.ndarray  # for each case that ran
+
+
+def _failure_pattern(table: pd.DataFrame, axes: list[str]) -> str:
+    """Returns a sentence that is true of every failure, and of as few passes as three conditions allow."""
+    ran = table[~table.status.isin(UNJUDGED)]
+    failed = (ran.status != "pass").to_numpy()
+    if not failed.any():
+        return ""
+    if failed.all():
+        return "Every case that was judged fails."
+    conditions = [each for each in _conditions(ran, axes, failed) if each.holds[failed].all()]
+    chosen: list[str] = []
+    inside = np.ones(len(ran), bool)
+
+    def breadth(condition: _Condition) -> float:
+        count = (inside & condition.holds).sum()
+        return count * _PRODUCT_PENALTY if "×" in condition.text else count
+
+    while conditions and len(chosen) < 3 and (passes := (inside & ~failed).sum()):
+        text, holds = min(conditions, key=breadth)
+        passes_left = (inside & holds & ~failed).sum()
+        chance = ((inside & holds).sum() / inside.sum()) ** failed.sum()
+        gains_little = passes_left > (1 - _MIN_GAIN) * passes
+        may_be_chance = chosen and passes_left and chance > _MAX_CHANCE
+        if gains_little or may_be_chance:
+            break
+        chosen.append(text)
+        inside &= holds
+    if not chosen:
+        return "No one value or range of an axis is common to the failures."
+    where = " and ".join(chosen)
+    if failed[inside].all():
+        return f"Fails only where {where} (every such case fails)."
+    return f"Fails only where {where} ({failed.sum()} of {inside.sum()} such cases)."
+
+
+def _conditions(ran: pd.DataFrame, axes: list[str], failed: np.ndarray) -> Iterator[_Condition]:
+    axes = varied(ran, axes)
+    sizes = [axis for axis in axes if pd.api.types.is_integer_dtype(ran[axis])]
+    for axis in axes:
+        column = ran[axis].to_numpy()
+        failing = ran[axis][failed].unique()
+        others = ran[axis][~ran[axis].isin(column[failed])].unique()
+        if axis in sizes:
+            yield from _of_size(axis, column, failed)
+        if len(failing) == 1 or (axis not in sizes and len(failing) <= len(others) + 1):
+            yield _Condition(f"{axis} is {' or '.join(map(str, failing))}", np.isin(column, failing))
+        elif axis not in sizes and len(others):
+            yield _Condition(f"{axis} is not {' or '.join(map(str, others))}", np.isin(column, failing))
+    for count in (2, 3):
+        for group in itertools.combinations(sizes, count):
+            yield from _of_size(" × ".join(group), ran[list(group)].prod(axis=1).to_numpy(), failed)
+
+
+def _of_size(name: str, column: np.ndarray, failed: np.ndarray) -> Iterator[_Condition]:
+    low, high = column[failed].min(), column[failed].max()
+    if low == high and "×" not in name:
+        yield _Condition(f"{name} is {low}", column == low)
+    yield _Condition(f"{name} is at least {low}", column >= low)
+    for tile in _TILES:
+        yield _Condition(f"{name} is not a multiple of {tile}", column % tile != 0)
+    yield _Condition(f"{name} is at most {high}", column <= high)

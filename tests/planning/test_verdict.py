@@ -54,12 +54,12 @@ def test_a_run_that_dies_in_its_second_step(tmp_path):
 def test_a_search_passes_if_some_strategy_has_room_and_warns_of_the_scripts_own(tmp_path):
     path = llama(tmp_path, "--num-layers 4", cards=2, gbs=2)
     table = nbpkg.plan(path).table
-    own, leanest = table.peak_bytes[table.current].item() / 2**30, table.peak_bytes.min() / 2**30
+    own, smallest = table.peak_bytes[table.current].item() / 2**30, table.peak_bytes.min() / 2**30
     plan = nbpkg.plan(path, memory_gib=own * 0.6)
     assert verdict(plan) == ("pass",) and "after a change" in plan.verdict.headline
     assert warnings_of(plan).keys() & {"does_not_fit", "second_step"}
-    assert verdict(nbpkg.plan(path, memory_gib=leanest * 1.01)) == ("inconclusive", "only_just_fits")
-    assert nbpkg.plan(path, memory_gib=leanest * 0.9).verdict.status == "fail"
+    assert verdict(nbpkg.plan(path, memory_gib=smallest * 1.01)) == ("inconclusive", "only_just_fits")
+    assert nbpkg.plan(path, memory_gib=smallest * 0.9).verdict.status == "fail"
 
 
 @pytest.mark.parametrize("memory_gib", [1, 1000])
@@ -132,7 +132,7 @@ def test_a_dry_run_that_fails_says_why_and_harms_no_later_one(tmp_path):
     assert legacy.stages.gradients_bytes[0] == 4 * 32 * 2 * (4096 + 3 * 4096)
 
 
-def test_a_row_drops_what_it_cannot_keep_and_minds_the_checkpoint(tmp_path):
+def test_a_row_drops_what_it_cannot_keep_and_warns_of_the_checkpoint(tmp_path):
     flags = f"{SPLIT} --num-layers 4 --use-ascend-mc2 --ckpt-format torch --load weights"
     plan = nbpkg.plan(llama(tmp_path, flags, cards=2, tp=2, gbs=1))
     row = plan.table.query("tp == 1 and pp == 2").iloc[0]
@@ -167,7 +167,7 @@ def log(folder, held_mib, peak_mib, rank=0):
     return path
 
 
-def test_a_log_stands_beside_the_prediction(tmp_path):
+def test_a_log_is_compared_with_the_prediction(tmp_path):
     path = llama(tmp_path, SPLIT, pp=2)
     last = nbpkg.plan(path, search=False).stages.iloc[1]
     held, peak = round(last.held_bytes / 2**20 / 1.02), round(last.first_step_peak_bytes / 2**20)
@@ -199,7 +199,7 @@ def test_a_log_that_ran_out_of_memory_fails_whatever_is_estimated(tmp_path, sear
     assert plan.table.fits[0] and verdict(plan) == ("fail", "log_out_of_memory")
 
 
-def test_the_exit_code_is_a_tick(tmp_path, monkeypatch):
+def test_the_exit_code_follows_the_verdict(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     codes = [
         main(["plan", str(llama(tmp_path, f"{SPLIT} {more}", tp=8)), "--no-search"])

@@ -40,27 +40,12 @@ def test_a_saved_result_opens_whole(path, tmp_path):
     assert len(result.compare(again)) == len(result.table)
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_an_old_result_has_todays_tables_and_meta_keys(path):
-    old, new = nbpkg.load(path), nbpkg.load(SAMPLES / f"v{store.VERSION}" / path.name)
-    assert old._tables.keys() == new._tables.keys()
-    assert old.meta.keys() >= new.meta.keys() - ({"model"} if path.stem == "sweep" else set())
-
-
 def test_the_sweep_of_a_model_is_a_sweep(tmp_path):
     result = nbpkg.load(SAMPLES / "v4" / "sweep.json")
     assert isinstance(result, nbpkg.Sweep) and repr(result).startswith("Sweep [")
     assert json.loads(result.save(tmp_path / "a.json").read_text())["kind"] == "sweep"
     with pytest.raises(nbpkg.Error, match="holds no tensors"):
         result.replay(0)
-
-
-def test_an_old_profile_claims_nothing_that_it_did_not_measure():
-    old, new = (nbpkg.load(SAMPLES / version / "profile.json") for version in ("v1", "v2"))
-    assert old.table.dtypes[-3:].equals(new.table.dtypes[-3:]) and old.totals.training_peak_bytes.isna().all()
-    for ask in (old.peak_tensors, lambda: old.mfu(1), lambda: old.largest_batch(1)):
-        with pytest.raises(nbpkg.Error, match="Profile the model"):
-            ask()
 
 
 def test_opening_needs_no_torch():

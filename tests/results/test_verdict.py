@@ -239,7 +239,7 @@ def test_a_patched_forward_is_what_is_checked(folder):
     assert vars(activation)["forward"] is patch and not model.training
 
 
-def test_so_is_it_where_train_removes_it():
+def test_a_patched_forward_is_checked_even_if_train_removes_it():
     class Kernelizing(nn.Sequential):
         def train(self, mode=True):
             vars(self[1]).pop("forward", None)
@@ -273,7 +273,7 @@ def test_weights_that_a_checkpoint_lacks_are_named(folder):
 
 
 def test_distilgpt2_with_no_hub_is_an_error(monkeypatch):
-    monkeypatch.setattr(pretrained, "_reachable", lambda name: 1 / 0)
+    monkeypatch.setattr(pretrained, "_hub_name_or_cache", lambda name: 1 / 0)
     with pytest.raises(nbpkg.Error, match="random_weights=True"):
         nbpkg.example("distilgpt2")
 
@@ -308,7 +308,7 @@ def outcomes(request, **options):
     return found
 
 
-def test_nor_does_it_in_sweep_tests(npu_without_cann, request):
+def test_the_cpu_does_not_pass_for_an_npu_in_sweep_tests(npu_without_cann, request):
     assert outcomes(request, grid={}) == ["failed"] and outcomes(request, grid={}, device="cpu") == ["passed"]
 
 
@@ -328,7 +328,7 @@ class Counting(nn.Linear):
         return super().forward(x)
 
 
-def test_a_large_array_is_put_back_or_refused_beforehand(monkeypatch):
+def test_a_large_array_is_restored_or_refused_beforehand(monkeypatch):
     model = Counting(8, 8)
     model.counts = np.zeros(65 * 2**20, np.uint8)
     assert nbpkg.precision(model, X).ok and model.counts[-1] == 0
