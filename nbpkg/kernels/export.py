@@ -1,4 +1,4 @@
-"""One failing case as a folder, for someone who has no nbpkg. `reproduce.py` is the script that goes into it."""
+"""Exports one failing case as a folder that needs no nbpkg: its tensors, its limits and `reproduce.py`."""
 
 import json
 import math
@@ -15,52 +15,45 @@ from torch import Tensor
 
 from nbpkg.errors import Error, describe
 from nbpkg.kernels import reproduce
-from nbpkg.kernels.cases import Case
-from nbpkg.kernels.checking import stated
-from nbpkg.kernels.checking.check import Checker, slots_of
-from nbpkg.kernels.checking.reference import Expected
-from nbpkg.kernels.checking.rule import MARGIN
+from nbpkg.kernels.cases import Case, case_at, format_case
+from nbpkg.kernels.checking.checker import Checker
+from nbpkg.kernels.checking.error_model import ELEMENT_MARGIN, Expected
+from nbpkg.kernels.checking.execution import OutputMismatch
+from nbpkg.kernels.checking.isolation import checking
+from nbpkg.kernels.checking.rule import RMS_MARGIN
 from nbpkg.kernels.checking.sample import Sample
-from nbpkg.kernels.checking.yardstick import FEWEST_SPREADS
-from nbpkg.kernels.kernel import GRADIENT, Function
-from nbpkg.kernels.replay import case_at, spelled
-from nbpkg.kernels.request import SweepRequest
+from nbpkg.kernels.kernel import Function, tolerance_for
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import redact
-from nbpkg.runtime import devices
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.files import PathLike, as_path, check_output, opening, replacing
+from nbpkg.runtime.files import PathLike, as_path, atomic_write, check_output, read_prefix
+from nbpkg.runtime.float64 import as_real
 
 _SCRIPT, _CASE, _TENSORS = "reproduce.py", "case.json", "case.safetensors"
 
 
-def export(
-    request: SweepRequest, point: Mapping[str, Any], folder: PathLike, overwrite: bool = False
-) -> Path:
-    checker, target = request.checker, as_path(folder)
+def export(checker: Checker, point: Mapping[str, Any], folder: PathLike, overwrite: bool = False) -> Path:
+    target = as_path(folder)
     case = case_at(checker.kernel, point)
-    subject = f"{checker.kernel.name}, seed {checker.seed}, with {spelled(case)}"
+    subject = f"{checker.kernel.name}, seed {checker.seed}, with {format_case(case)}"
     script = Path(reproduce.__file__).read_bytes()
     check_output(target / _SCRIPT, lambda file: file.read_bytes() == script, overwrite=overwrite)
     for name in (_CASE, _TENSORS):
         check_output(
-            target / name, lambda _: b'"found_with"' in opening(target / _CASE, 2**16), overwrite=overwrite
+            target / name,
+            lambda _: b'"found_with"' in read_prefix(target / _CASE, 2**16),
+            overwrite=overwrite,
         )
     saved: dict[str, Tensor] = {}
-    with (
-        request.checking() as check,
-        devices.selected(checker.device),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-    ):
+    with checking(checker, checker.timeout) as check, checker.context():
         row = check(case)
         if row.status not in ("fail", "error"):
             raise Error(f"That case's status is now {row.status!r}, so there is no failure to export.")
         try:
             sample = checker.sample(case)
-            call = _call(checker, case, sample, saved)
+            call = _describe_call(checker, case, sample, saved)
             runs = _runs(checker, case) if row.status == "fail" else []  # an error may be a crash
-            results = list(_results(checker, case, sample, runs, saved))
+            results = list(_describe_results(checker, case, sample, runs, saved))
         except Exception as error:
             raise Error(f"That case cannot be exported: {describe(error)}") from error
     description = {
@@ -79,9 +72,9 @@ def export(
         f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in redact(description).items()
     )
     with (
-        replacing(target / _SCRIPT) as script_draft,
-        replacing(target / _TENSORS) as tensors_draft,
-        replacing(target / _CASE) as case_draft,
+        atomic_write(target / _SCRIPT) as script_draft,
+        atomic_write(target / _TENSORS) as tensors_draft,
+        atomic_write(target / _CASE) as case_draft,
     ):
         script_draft.write_bytes(script)
         tensors_draft.write_bytes(save({redact(name): _storable(tensor) for name, tensor in saved.items()}))
@@ -89,22 +82,19 @@ def export(
     return target
 
 
-def _call(checker: Checker, case: Case, sample: Sample, saved: dict[str, Tensor]) -> dict[str, Any]:
+def _describe_call(checker: Checker, case: Case, sample: Sample, saved: dict[str, Tensor]) -> dict[str, Any]:
     """Describes the call, and adds to `saved` the whole buffer of each tensor that goes into it."""
-    placed, overwrites = checker.on_device(case, sample), checker.kernel.overwrites
+    on_device = checker.on_device(case, sample)
     inputs = [f"argument {name}" for name in sample.arguments.names]
-    incoming = [f"incoming gradient {number}" for number in range(len(placed.gradients))]
-    writable = [inputs[place] for place in sample.arguments.places(overwrites)]
-    if GRADIENT in overwrites:
-        writable += incoming
-    tensors = {}
-    for name, tensor in zip(inputs + incoming, placed.tensors + placed.gradients, strict=True):
+    incoming = [f"incoming gradient {number}" for number in range(len(on_device.gradients))]
+    tensors, passed = {}, on_device.tensors + on_device.gradients
+    for name, tensor, writable in zip(inputs + incoming, passed, on_device.writable, strict=True):
         count = tensor.untyped_storage().nbytes() // tensor.element_size()
-        is_all_of_it = tensor.is_contiguous() and count == tensor.numel()
-        buffer = tensor if is_all_of_it else tensor.as_strided([count], [1], 0)
+        fills_storage = tensor.is_contiguous() and count == tensor.numel()
+        buffer = tensor if fills_storage else tensor.as_strided([count], [1], 0)
         saved[name] = buffer.detach().to(CPU, copy=True)
         view = [tensor.shape, tensor.stride(), tensor.storage_offset()]
-        tensors[name] = {"view": view, "writable": name in writable}
+        tensors[name] = {"view": view, "writable": writable}
     names = iter(inputs)
     values = {key: _encoded(value, names) for key, value in sample.arguments.values.items()}
     return {
@@ -112,8 +102,8 @@ def _call(checker: Checker, case: Case, sample: Sample, saved: dict[str, Tensor]
         "keywords": {"dict": [[key, value] for key, value in values.items() if isinstance(key, str)]},
         "tensors": tensors,
         "outputs": [each is not None for each in sample.outputs],
-        "written": [inputs[place] for place in sample.written],
-        "gradients_of": [inputs[place] for place in sample.wanted or ()],
+        "written": [inputs[index] for index in sample.written],
+        "gradients_of": [inputs[index] for index in sample.differentiated or ()],
         "incoming": incoming,
     }
 
@@ -147,58 +137,60 @@ def _encoded(value: Any, names: Iterator[str]) -> Any:
 
 
 def _runs(checker: Checker, case: Case) -> list[list[Tensor | None]]:
-    """Returns the results of two calls, or of as many as give any. What a call spoils is a sample of its own."""
+    """Returns the results of two calls. Each gets a new sample, in case it modifies its inputs."""
     runs = []
-    with suppress(Exception):
+    with suppress(OutputMismatch):  # then that is the failure, and there are no results to save
         for _ in range(2):
-            results = checker.on_device(case, checker.sample(case)).run(checker.implementation).results
-            runs.append([each if each is None else each.detach().to(CPU, copy=True) for each in results])
+            execution = checker.on_device(case, checker.sample(case)).run(checker.implementation)
+            runs.append(execution.results_on_cpu(copy=True))
     return runs
 
 
-def _results(
+def _describe_results(
     checker: Checker, case: Case, sample: Sample, runs: list[list[Tensor | None]], saved: dict[str, Tensor]
 ) -> Iterator[dict[str, Any]]:
-    """Describes each tensor to compare, and adds to `saved` what was expected and what came."""
-    kernel, slots = checker.kernel, slots_of(sample)
-    for number, (slot, expected) in enumerate(zip(slots, checker.expected(case, sample), strict=True)):
-        saved[f"expected: {slot.name}"] = exact = expected.value.resolve_conj()
+    """Describes each tensor to compare, and adds to `saved` its expected and its actual value."""
+    kernel = checker.kernel
+    for number, (spec, expected) in enumerate(
+        zip(sample.results, checker.expected(case, sample), strict=True)
+    ):
+        saved[f"expected: {spec.name}"] = exact = expected.value.resolve_conj()
         got, problem = None, ""
         for run in runs:
             if not problem and (got := run[number]) is not None:
-                saved[f"got: {slot.name}"] = got
-                problem = checker.judge_one(sample, slot, got, expected).problem
-        is_tied = slot.output in kernel.ties or bool(kernel.ties and sample.wanted)
-        spec = {
-            "name": slot.name,
+                saved[f"got: {spec.name}"] = got
+                problem = checker.judge(sample, spec, got, expected).failure
+        is_tied = spec.output in kernel.ties or bool(kernel.ties and sample.differentiated)
+        entry = {
+            "name": spec.name,
             "shape": list(exact.shape),
-            "dtype": str(slot.dtype),
+            "dtype": str(spec.dtype),
             "problem": problem,
-            "doubt": checker.judge_one(sample, slot, exact.to(slot.dtype), expected).doubt,
-            "limits": _limits(slot.name, expected, stated.tolerance_for(kernel, slot.dtype), saved),
-            "decisive": not (is_tied or kernel.compare),  # or a result beyond the limits may yet be right
+            "doubt": checker.judge(sample, spec, exact.to(spec.dtype), expected).inconclusive,
+            "limits": _limits(spec.name, expected, tolerance_for(kernel, spec.dtype), saved),
+            "decisive": not (is_tied or kernel.compare),  # else a result beyond the limits may be correct
         }
-        fits = got is not None and got.shape == exact.shape and got.dtype == slot.dtype
-        if problem and fits and not reproduce.fault_in(saved[f"got: {slot.name}"], spec, saved):
-            spec |= {"limits": {}, "decisive": False}  # limits that let this fault through prove nothing
-        yield spec
+        fits = got is not None and got.shape == exact.shape and got.dtype == spec.dtype
+        if problem and fits and not reproduce.check_limits(saved[f"got: {spec.name}"], entry, saved):
+            entry |= {"limits": {}, "decisive": False}  # limits that miss this failure prove nothing
+        yield entry
 
 
 def _limits(
     name: str, expected: Expected, tolerance: tuple[float, float] | None, saved: dict[str, Tensor]
 ) -> dict[str, Any]:
-    """Returns the figures that `reproduce.fault_in` holds a result to. Those that are tensors go into `saved`."""
+    """Returns the limits for `reproduce.check_limits`. Those that are tensors go into `saved`."""
     if tolerance:
         return {"rtol": tolerance[0], "atol": tolerance[1]}
-    if expected.second_look:
-        expected = expected.second_look()
+    if expected.refine:
+        expected = expected.refine()
     limits: dict[str, Any] = {}
-    for part, tensor in [("bound", expected.bound), ("spread", expected.spread)]:
+    for part, tensor in [("bound", expected.bound), ("spread", expected.rms_error)]:
         if tensor is not None:
             limits[part] = f"{part}: {name}"
             saved[limits[part]] = tensor
-    if expected.spread is not None:
-        limits |= {"slope": float(expected.slope), "margin": MARGIN, "clamp": FEWEST_SPREADS}
+    if expected.rms_error is not None:
+        limits |= {"slope": float(expected.max_bias), "margin": RMS_MARGIN, "clamp": ELEMENT_MARGIN}
     return limits
 
 
@@ -219,5 +211,4 @@ def importable_name(function: Function | None) -> str | None:
 
 
 def _storable(tensor: Tensor) -> Tensor:
-    plain = tensor.resolve_conj().clone(memory_format=torch.contiguous_format)
-    return torch.view_as_real(plain) if plain.is_complex() else plain
+    return as_real(tensor).clone(memory_format=torch.contiguous_format)

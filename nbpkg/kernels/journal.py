@@ -1,6 +1,6 @@
-"""A sweep's output while it runs: a line for its `meta`, and then one for each finished case.
+"""The output file of a running sweep: one line of JSON for its `meta`, then one for each finished case.
 
-A row is appended as soon as it is known, so no signal needs a handler, and a long sweep pays the same for each case.
+Each row is appended at once, so no signal handler is needed, and the cost per case does not grow with the sweep.
 """
 
 import fcntl
@@ -17,7 +17,7 @@ Cells = dict[str, Any]  # one row of a sweep's table, by column
 
 
 def begin(path: PathLike, meta: Mapping[str, Any], rows: Mapping[int, Cells]) -> str:
-    """Replaces the file with a journal that holds these rows, by the numbers of their cases. Returns its first line."""
+    """Replaces the file with a journal that holds these rows, by case number. Returns its first line."""
     heading = f"{store.JOURNAL_OPENING}{json.dumps(redact(meta))}}}\n"
     write_text(path, heading + "".join(_line(number, row, meta["axes"]) for number, row in rows.items()))
     return heading
@@ -26,9 +26,8 @@ def begin(path: PathLike, meta: Mapping[str, Any], rows: Mapping[int, Cells]) ->
 def append(path: PathLike, number: int, row: Cells, axes: list[str]) -> None:
     try:
         with as_path(path).open("ab") as file:
-            with suppress(
-                OSError
-            ):  # ranks on a network's file system need the lock, but not every one has locks
+            # Ranks on a network file system need the lock, but not all file systems have locks.
+            with suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX)
             file.write(_line(number, row, axes).encode())
     except OSError as error:
@@ -40,12 +39,12 @@ def is_journal(path: PathLike) -> bool:
 
 
 def read(path: PathLike) -> tuple[list[Cells], Any]:
-    """Returns the rows in the order of their cases, and the `meta` of the sweep that they make."""
+    """Returns the rows in the order of their cases, and the `meta` of their sweep."""
     heading, *lines = read_bytes(path, store.MAX_BYTES).splitlines()
     rows = {}
     with store.damage_in(path):
         for line in lines:
-            with suppress(ValueError):  # a row that was cut short counts as not finished
+            with suppress(ValueError):  # a truncated row counts as unfinished
                 number, row = json.loads(line)
                 rows[number] = row
         meta = json.loads(heading)["meta"]

@@ -1,5 +1,6 @@
-"""What it takes to check an operator."""
+"""`nbpkg.Kernel`, which describes an operator to check, and the list of built-in ones."""
 
+import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -8,42 +9,54 @@ from typing import Any
 
 import torch
 
-from nbpkg.errors import Error
+from nbpkg.errors import Error, suggest
 from nbpkg.runtime.dtypes import dtype_name
+from nbpkg.runtime.float64 import is_inexact
 
 Function = Callable[..., Any]
-GRADIENT = "gradient"  # among the arguments that are overwritten, the incoming gradient
+GRADIENT = "gradient"  # in `overwrites`, the incoming gradient
+BUILT_IN = {  # each with its module under `ops`
+    "group_points": "group_points.record",
+    "three_interpolate": "three_interpolate",
+    "scatter_max": "scatter_max",
+    "multi_scale_deformable_attn": "multi_scale_deformable_attn",
+    "rms_norm": "rms_norm",
+    "swiglu": "swiglu",
+    "rotary": "rotary",
+    "attention": "attention",
+    "cross_entropy": "cross_entropy",
+}
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """An operator, as `sweep` needs to know it.
+    """Describes an operator for `sweep`.
 
     Attributes:
         name: Its name in results.
-        inputs: From the axes that it names to the operator's arguments, on the CPU: a tuple, or a dict of keyword
-            arguments. An argument may be a list of tensors. It may draw from the global generators, which are
-            seeded for each case. Floating tensors are cast to the case's dtype.
-        reference: The operator in torch, or for forward alone in NumPy. It runs in float64 on the CPU.
-        axes: The values worth checking on each axis, the plain default first. `dtype`, `direction`, `layout`
-            and `grad_layout` come by themselves, unless they are given here.
+        inputs: A function that takes axes by name and returns the operator's arguments on the CPU: a tuple, or a
+            dict of keyword arguments. An argument may be a list of tensors. It may use the global RNGs, which are
+            seeded for each case. Floating-point tensors are cast to the case's dtype.
+        reference: The operator in torch, or in NumPy if only forward is checked. It runs in float64 on the CPU.
+        axes: The values to check on each axis, with the default first. `dtype`, `direction`, `layout` and
+            `grad_layout` are added automatically, unless they are given here.
         backends: Implementations by name.
-        differentiable: The arguments that get a gradient, by position or keyword. By default, every floating tensor.
-        corners: Grids that the acceptance grid should include too.
-        backward_sums: A shortcut for an operator whose backward only adds up incoming gradients. From
+        differentiable: The arguments that get a gradient, by position or keyword. By default, all float tensors.
+        corners: Extra grids to include in the acceptance grid.
+        backward_sums: A shortcut for an operator whose backward only sums incoming gradients: a function from
             `(gradient, *arguments)` to float64 `(sums, sums of magnitudes, counts)`.
         directions: `["forward"]` for an operator that has no backward.
         keywords: The names under which the last arguments of `inputs` are passed.
         argument_dtypes: The arguments whose dtype is not the case's, as in `{1: "float32"}`.
         output_dtypes: The outputs whose dtype is not the case's, by position.
         overwrites: The arguments that the operator may write to, and "gradient" if backward may write to the
-            incoming one. Those that the reference writes to as well are compared, like outputs.
+            incoming one. Those that the reference also writes to are compared, like outputs.
         ties: For an output of indices, by position, a function from `(indices, *arguments)` to the values that
-            they choose. Other indices than the reference's are right if they choose the same.
-        tolerance: `(rtol, atol)` for floating results, in place of the pass rule. Or such a pair for each dtype of
-            result that is to have one, as in `{"int8": (0, 1)}`.
-        compare: A function of `(got, expected)`, in place of the pass rule. It returns False, or raises an
-            AssertionError, for a wrong result. `torch.testing.assert_close` will do.
+            they select. Indices that differ from the reference's are correct if they select the same values.
+        tolerance: `(rtol, atol)` for floating-point results, instead of the pass rule. Or one pair for each
+            result dtype that needs it, as in `{"int8": (0, 1)}`.
+        compare: A function of `(got, expected)`, instead of the pass rule. For a wrong result it returns False or
+            raises an AssertionError, as `torch.testing.assert_close` does.
 
     Example:
         >>> double = nbpkg.Kernel(
@@ -72,23 +85,23 @@ class Kernel:
     compare: Callable[[torch.Tensor, torch.Tensor], Any] | None = None
 
     def __post_init__(self) -> None:
-        for part in ("inputs", "reference"):
-            if not callable(getattr(self, part)):
-                raise Error(f"Kernel {self.name!r}: `{part}` must be a function.")
+        for name in ("inputs", "reference"):
+            if not callable(getattr(self, name)):
+                raise Error(f"Kernel {self.name!r}: `{name}` must be a function.")
         if not isinstance(self.axes, Mapping):
             raise Error(
                 f"Kernel {self.name!r}: `axes` must map names to values, as in {{'rows': [4, 1, 33]}}."
             )
-        for part in ("directions", "keywords", "overwrites"):
-            if not isinstance(getattr(self, part), list | tuple):
-                raise Error(f"Kernel {self.name!r}: `{part}` must be a list, not {getattr(self, part)!r}.")
+        for name in ("directions", "keywords", "overwrites"):
+            if not isinstance(getattr(self, name), list | tuple):
+                raise Error(f"Kernel {self.name!r}: `{name}` must be a list, not {getattr(self, name)!r}.")
         if not self.directions or set(self.directions) - {"forward", "backward"}:
             raise Error(f"Kernel {self.name!r}: `directions` must hold 'forward', 'backward' or both.")
-        for part in ("argument_dtypes", "output_dtypes", "ties"):
-            if not isinstance(getattr(self, part), Mapping):
-                raise Error(f"Kernel {self.name!r}: `{part}` must be a dict whose keys are positions.")
+        for name in ("argument_dtypes", "output_dtypes", "ties"):
+            if not isinstance(getattr(self, name), Mapping):
+                raise Error(f"Kernel {self.name!r}: `{name}` must be a dict whose keys are positions.")
         for dtype in [*self.argument_dtypes.values(), *self.output_dtypes.values()]:
-            stated_dtype(dtype)
+            parse_dtype(dtype)
         if self.compare is not None and not callable(self.compare):
             raise Error(f"Kernel {self.name!r}: `compare` must be a function of `(got, expected)`.")
         pairs = self.tolerance.values() if isinstance(self.tolerance, Mapping) else [self.tolerance]
@@ -99,11 +112,27 @@ class Kernel:
         return f"Kernel({self.name!r}, axes={list(self.axes)})"
 
 
-def stated_dtype(stated: str | torch.dtype) -> torch.dtype:
-    dtype = getattr(torch, dtype_name(stated), None)
+def find_kernel(kernel: str | Kernel) -> Kernel:
+    """Returns the built-in kernel of this name, or a Kernel unchanged."""
+    if isinstance(kernel, Kernel):
+        return kernel
+    if not isinstance(kernel, str) or kernel not in BUILT_IN:
+        raise Error(f"{kernel!r} is neither a Kernel nor a built-in one. {suggest(kernel, BUILT_IN)}")
+    return pkgutil.resolve_name(f"nbpkg.kernels.ops.{BUILT_IN[kernel]}:KERNEL")
+
+
+def parse_dtype(name: str | torch.dtype) -> torch.dtype:
+    dtype = getattr(torch, dtype_name(name), None)
     if not isinstance(dtype, torch.dtype):
-        raise Error(f"{stated!r} is not a dtype.")
+        raise Error(f"{name!r} is not a dtype.")
     return dtype
+
+
+def tolerance_for(kernel: Kernel, dtype: torch.dtype) -> tuple[float, float] | None:
+    """Returns the kernel's (rtol, atol) for a result of this dtype, if it has one."""
+    if isinstance(kernel.tolerance, Mapping):
+        return {dtype_name(name): pair for name, pair in kernel.tolerance.items()}.get(dtype_name(dtype))
+    return kernel.tolerance if is_inexact(dtype) else None
 
 
 def _is_tolerance(pair: Any) -> bool:

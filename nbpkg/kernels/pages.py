@@ -1,4 +1,4 @@
-"""Large host buffers that are quick to touch for the first time."""
+"""Allocates large CPU tensors on huge pages, which makes their first write faster."""
 
 import ctypes
 import mmap
@@ -12,7 +12,7 @@ _madvise = ctypes.CDLL(None).madvise if _ADVICE else None
 
 
 def empty_on_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Returns an empty tensor whose page faults map 2 MiB, not 4 KiB. Faults cost more than filling pages."""
+    """Returns an empty tensor whose page faults map 2 MiB, not 4 KiB. A fault costs more than filling a page."""
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if _madvise and tensor.nbytes >= 2 * _HUGE_PAGE:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE

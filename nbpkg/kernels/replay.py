@@ -1,4 +1,4 @@
-"""One case again: its inputs, its worst elements, and the smallest case that fails like it."""
+"""Reruns one case of a sweep, and shrinks it to the smallest case that fails in the same way."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -11,15 +11,14 @@ import pandas as pd
 import torch
 
 from nbpkg.errors import Error
-from nbpkg.kernels.cases import Case, axes_of, cases_of, identity, is_size
+from nbpkg.kernels.cases import Case, axes_of, case_at, format_case, identity, is_size
+from nbpkg.kernels.checking.checker import Checker, make_checker
+from nbpkg.kernels.checking.isolation import checking
 from nbpkg.kernels.checking.row import Row, WrongElement
 from nbpkg.kernels.columns import Status
-from nbpkg.kernels.kernel import Function, Kernel
+from nbpkg.kernels.kernel import BUILT_IN, Function, Kernel
 from nbpkg.kernels.meta import SweepMeta
-from nbpkg.kernels.request import BUILT_IN, SweepRequest
 from nbpkg.results import display
-from nbpkg.results.grid import cell
-from nbpkg.results.sharing import redact_label
 from nbpkg.results.verdict import Finding, Level, Verdict
 
 _MAX_TRIES, _MAX_SECONDS = 300, 20
@@ -41,7 +40,7 @@ class Replay:
         status: "pass", "fail", "error", "unsupported" or "inconclusive".
         message: What was wrong, if anything.
         inputs: The operator's arguments, on the device and laid out as in the sweep.
-        gradients: The gradients that flow in, also on the device and laid out as in the sweep.
+        gradients: The incoming gradients, also on the device and laid out as in the sweep.
         worst: The wrong elements with the largest errors.
         smallest: The smallest case found that fails in the same way. None for a pass, or without `shrink`.
         device: Where it ran.
@@ -57,15 +56,15 @@ class Replay:
     device: str
 
     def __repr__(self) -> str:
-        return f"Replay of {spelled(self.case)}: {self.status}"
+        return f"Replay of {format_case(self.case)}: {self.status}"
 
     def _repr_html_(self) -> str:
-        parts = [display.note(f"{escape(spelled(self.case))}, on {display.measured(self.device)}")]
+        parts = [display.note(f"{escape(format_case(self.case))}, on {display.measured(self.device)}")]
         if len(self.worst):
             worst = self.worst.head(5).astype({"position": str})
             parts += [display.paragraph("The worst elements:"), display.table(worst, varying=list(worst))]
         if self.smallest:
-            smallest = escape(spelled(self.smallest))
+            smallest = escape(format_case(self.smallest))
             parts.append(display.paragraph(f"The smallest failing case found: {smallest}."))
         headline, level, advice = _OUTCOMES[self.status]
         text = f"{self.message[:1].upper()}{self.message[1:].rstrip('.')}."
@@ -73,25 +72,30 @@ class Replay:
         return display.card(Verdict(headline, findings), parts)
 
 
-def spelled(case: Case) -> str:
-    return ", ".join(f"{axis}={cell(value)}" for axis, value in case.items())
-
-
-def request_from(
+def checker_for(
     meta: SweepMeta,
+    original: Checker | None,
     kernel: Kernel | None,
     implementation: str | Function | None,
-    device: str | torch.device,
-) -> SweepRequest:
-    """Returns what a sweep was asked. `meta` holds no code, so what is not built in must be given again."""
+    device: str | torch.device | None,
+) -> Checker:
+    """Returns a sweep's checker, with any of its kernel, implementation and device reon_device.
+
+    A loaded sweep has no `original`. Its `meta` holds no code, so whatever is not built in must be given again.
+    """
+    if original:
+        if not (kernel or implementation or device):
+            return original
+        kernel = kernel or original.kernel
+        implementation = implementation or original.backend or original.implementation
     if kernel is None and meta["kernel"] not in BUILT_IN:
         raise Error(f"Pass `kernel=`: {meta['kernel']!r} is not built in, and a saved sweep holds no code.")
     if not (implementation or meta["backend"]):
         raise Error(f"Pass `implementation=`: a saved sweep does not hold {meta['implementation']!r}.")
-    return SweepRequest.of(
+    return make_checker(
         kernel or meta["kernel"],
         implementation or meta["backend"],
-        device,
+        device or meta["device"],
         seed=cast(int, meta["seed"]),  # a sweep always has one
         accumulate=meta["accumulate"],
         rules=meta["rules"],
@@ -101,17 +105,21 @@ def request_from(
     )
 
 
-def replay(request: SweepRequest, point: Mapping[str, Any], shrink: bool) -> Replay:
-    checker = request.checker
+# FORWARD: use checker_for
+def request_from(meta: SweepMeta, *args: Any) -> Checker:
+    return checker_for(meta, None, *args)
+
+
+def replay(checker: Checker, point: Mapping[str, Any], shrink: bool) -> Replay:
     case = case_at(checker.kernel, point)
-    with request.checking() as check:
+    with checking(checker, checker.timeout) as check:
         row = check(case)
         try:
             sample = checker.sample(case)
-            placed = checker.on_device(case, sample)
-            inputs = list(sample.arguments.holding(placed.tensors).values.values())
-            gradients = placed.gradients
-        except Exception:  # the row says why
+            on_device = checker.on_device(case, sample)
+            inputs = list(sample.arguments.with_tensors(on_device.tensors).values.values())
+            gradients = on_device.gradients
+        except Exception:  # the same error is in the row's message
             inputs, gradients = [], []
         smallest = None
         if shrink and row.status in ("fail", "error"):
@@ -128,19 +136,8 @@ def replay(request: SweepRequest, point: Mapping[str, Any], shrink: bool) -> Rep
     )
 
 
-def case_at(kernel: Kernel, point: Mapping[str, Any]) -> Case:
-    """Returns the case with the values that the kernel was given, which a table holds as numbers or text."""
-    axes, grid = axes_of(kernel), {}
-    for axis, value in point.items():
-        originals = {cell(original): original for original in axes.get(axis, [])}
-        originals |= {redact_label(key): each for key, each in originals.items()}  # as a saved table has them
-        grid[axis] = [originals.get(cell(value), value)]
-    (case,) = cases_of(kernel, grid)
-    return case
-
-
 def _shrink(case: Case, axes: dict[str, list[Any]], check: Callable[[Case], Row], status: Status) -> Case:
-    """Lowers one axis at a time, for as long as the case goes on failing in the same way."""
+    """Lowers one axis at a time, as long as the case keeps failing in the same way."""
     tried, deadline = {identity(case): True}, time.monotonic() + _MAX_SECONDS
 
     def fails(axis: str, value: Any) -> bool:
@@ -161,9 +158,9 @@ def _shrink(case: Case, axes: dict[str, list[Any]], check: Callable[[Case], Row]
 
 
 def _least_failing(size: int, usual: list[int], fails: Callable[[int], bool]) -> int:
-    """Tries the usual sizes and the edges of tiles from below, and bisects under the first that fails."""
-    edges = {2**power + step for power in range(size.bit_length()) for step in (0, 1)}
-    smaller = sorted(value for value in {*edges, *usual} if 0 < value < size)
+    """Tries the usual sizes and tile boundaries in ascending order, and bisects below the first that fails."""
+    boundaries = {2**power + step for power in range(size.bit_length()) for step in (0, 1)}
+    smaller = sorted(value for value in {*boundaries, *usual} if 0 < value < size)
     high = next(filter(fails, smaller), size)
     low = max((value for value in smaller if value < high), default=0)
     while high - low > 1:

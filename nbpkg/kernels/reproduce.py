@@ -1,12 +1,12 @@
-"""Runs a kernel on one case that it got wrong. It needs torch and safetensors, and nothing else.
+"""Runs a kernel on one case that it got wrong. It needs only torch and safetensors.
 
     python reproduce.py my_module:my_function [--device npu]
 
-Plug in your kernel by naming it as above. Its module may lie in this folder, in the current one or on PYTHONPATH.
+Plug in your kernel by naming it as above. Its module may be in this folder, in the current one or on PYTHONPATH.
 Without a name, the "implementation" in case.json is used. That file also says what was wrong, and gives the arguments.
 For a backward case the function must be differentiable, as the `apply` of a torch.autograd.Function is.
 
-The exit code is 1 while the kernel is wrong, 0 once it is right on this case, and 2 if this script cannot tell.
+The exit code is 1 while the kernel is wrong, 0 once it is correct on this case, and 2 if this script cannot tell.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-RIGHT, WRONG, CANNOT_TELL = 0, 1, 2
+CORRECT, WRONG, CANNOT_TELL = 0, 1, 2
 Tensors = dict[str, torch.Tensor]
 
 
@@ -58,12 +58,12 @@ def same(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple[list[Any], list[str]]:
-    """Calls the kernel. Returns the tensors to compare, and what it wrote to that it should have left alone."""
+    """Calls the kernel. Returns the tensors to compare, and any writes to memory that it must not modify."""
     buffers, leaves, given = {}, {}, {}
     for name, spec in case["tensors"].items():  # each is a view of a buffer, which may have padding
         buffers[name] = saved[name].to(device, copy=True).flatten()
         whole = buffers[name].detach().requires_grad_(name in case["gradients_of"] and spec["writable"])
-        if whole.requires_grad:  # nothing may write to a leaf
+        if whole.requires_grad:  # autograd forbids writing to a leaf
             buffers[name] = whole.clone()
         given[name] = buffers[name].as_strided(*spec["view"])
         leaves[name] = (
@@ -71,7 +71,7 @@ def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple
         )
     arguments, keywords = decoded([case["arguments"], case["keywords"]], given, {case["device"]: device})
     outputs = flat(kernel(*arguments, **keywords))
-    if case["ignores_other_outputs"]:  # they are what the kernel keeps for its backward
+    if case["ignores_other_outputs"]:  # the kernel saves them for its backward
         outputs = [each if used else None for each, used in zip(outputs, case["outputs"], strict=False)]
     present = [each is not None for each in outputs]
     if present != case["outputs"] and any(present + case["outputs"]):
@@ -89,8 +89,8 @@ def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple
             each.as_strided(*case["tensors"][name]["view"]) if case["tensors"][name]["writable"] else each
             for name, each in zip(names, found, strict=True)
         ]
-    faults = [
-        f"a result lies on {each.device}" for each in results if each.device.type != device.split(":")[0]
+    failures = [
+        f"a result is on {each.device}" for each in results if each.device.type != device.split(":")[0]
     ]
     for name, spec in case["tensors"].items():
         before, after = saved[name].flatten().clone(), buffers[name].detach().cpu()
@@ -99,12 +99,12 @@ def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple
             untouched.as_strided(*spec["view"]).fill_(False)
             before, after = before[untouched], after[untouched]
         if not same(before, after):
-            faults.append(f"the kernel wrote where it may not, in or around {name}")
-    return [each.detach().to("cpu", copy=True) for each in results], faults
+            failures.append(f"the kernel wrote where it may not, in or around {name}")
+    return [each.detach().to("cpu", copy=True) for each in results], failures
 
 
-def fault_in(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> str:
-    """Returns how a result is beyond its limits, or nothing. One that has no limits must be exact."""
+def check_limits(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> str:
+    """Returns how a result exceeds its limits, or an empty string. With no limits, it must be exact."""
     name, limits = spec["name"], spec["limits"]
     exact = saved[f"expected: {name}"]
     if got.is_complex() and "rtol" not in limits:
@@ -113,7 +113,7 @@ def fault_in(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> str:
     if "rtol" in limits:
         wide = torch.promote_types(exact.dtype, torch.float64)
         good |= torch.isclose(got.to(wide), exact.to(wide), limits["rtol"], limits["atol"])
-    # An element may lie wherever rounding its exact value, give or take the bound, can put it.
+    # An element may be the rounded value of any number within the bound of the exact one.
     if "bound" in limits:
         bound = saved[limits["bound"]].reshape(exact.shape)
         within = ((exact - bound).to(got.dtype) <= got) & (got <= (exact + bound).to(got.dtype))
@@ -122,7 +122,7 @@ def fault_in(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> str:
         at = tuple((~good).nonzero()[0].tolist())
         first = f"at {at} it is {got[at].item()}, not {exact[at].item()}"
         return f"is wrong in {int((~good).sum())} of {got.numel()} elements: {first}"
-    if "spread" in limits:  # the error that a sound implementation typically has in each element
+    if "spread" in limits:  # the RMS error of each element in a correct implementation
         counts = (got - exact).isfinite() & bound.isfinite()
         spread = saved[limits["spread"]].reshape(exact.shape)[counts]
         errors = ((got - exact)[counts] / spread).clamp(-limits["clamp"], limits["clamp"])
@@ -131,22 +131,22 @@ def fault_in(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> str:
         if slope.abs() > limits["slope"]:
             return f"is biased by {slope:+.3%}, where rounding explains {limits['slope']:.3%}"
         if noise > limits["margin"] * (1 + counts.sum().rsqrt()):
-            return f"errs {noise:.1f} times as much as a sound result"
+            return f"has {noise:.1f} times the expected rounding error"
     return ""
 
 
-def judged(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> tuple[int, str]:
+def judge(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> tuple[int, str]:
     name, earlier = spec["name"], saved.get(f"got: {spec['name']}")
     if (list(got.shape), str(got.dtype)) != (spec["shape"], spec["dtype"]):
         return WRONG, f"{name} is {got.dtype} {list(got.shape)}, not {spec['dtype']} {spec['shape']}"
     if earlier is not None and earlier.dtype == got.dtype and same(got, earlier):
         if spec["problem"]:
-            return WRONG, f"{spec['problem']}, just as it was found"
-    elif fault := fault_in(got, spec, saved):
+            return WRONG, f"{spec['problem']}, exactly as when it was exported"
+    elif failure := check_limits(got, spec, saved):
         if spec["decisive"]:
-            return WRONG, f"{name} {fault}"
-        return CANNOT_TELL, f"{name} is new, and only its sender's own comparison can judge it"
-    return (CANNOT_TELL, spec["doubt"]) if spec["doubt"] else (RIGHT, "")
+            return WRONG, f"{name} {failure}"
+        return CANNOT_TELL, f"{name} has changed, and only the sender's own comparison can judge it"
+    return (CANNOT_TELL, spec["doubt"]) if spec["doubt"] else (CORRECT, "")
 
 
 def main() -> int:
@@ -169,23 +169,23 @@ def main() -> int:
         parser.error(f"cannot start {args.kernel} on {args.device}: {error!r}")
     for name in case["complex"]:
         saved[name] = torch.view_as_complex(saved[name])
-    try:  # twice, since a kernel may go wrong on what its first call left behind
-        (first, faults), (second, more) = (run(kernel, case, saved, args.device) for _ in range(2))
+    try:  # twice, since a kernel may be broken by state that its first call left
+        (first, failures), (second, more) = (run(kernel, case, saved, args.device) for _ in range(2))
     except (Exception, SystemExit):
         traceback.print_exc()
         return WRONG
     if case["deterministic"] and not all(map(same, first, second)):
-        faults.append("two runs differ")
-    findings = {(WRONG, fault) for fault in faults + more}
+        failures.append("two runs differ")
+    findings = {(WRONG, failure) for failure in failures + more}
     findings |= {
-        judged(got, spec, saved) for got, spec in zip(first + second, case["results"] * 2, strict=True)
+        judge(got, spec, saved) for got, spec in zip(first + second, case["results"] * 2, strict=True)
     }
     for code, word in [(WRONG, "Wrong"), (CANNOT_TELL, "Cannot tell")]:
         if texts := sorted(text for found, text in findings if found == code):
             print(f"{word}: {'; '.join(texts)}.")
             return code
     print("Right on this case.")
-    return RIGHT
+    return CORRECT
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`nbpkg.sweep_tests`."""
+"""`nbpkg.sweep_tests`, which turns each case of a sweep into a pytest test."""
 
 import re
 from collections.abc import Callable
@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from nbpkg.errors import require
-from nbpkg.kernels.cases import Case, Grid, cases_of
-from nbpkg.kernels.checking.isolation import Worker
+from nbpkg.kernels.cases import Case, Grid, case_cells, cases_of, format_case
+from nbpkg.kernels.checking.checker import Checker, make_checker
+from nbpkg.kernels.checking.isolation import Worker, checking
 from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.columns import UNJUDGED, Code
 from nbpkg.kernels.kernel import Function, Kernel
-from nbpkg.kernels.replay import spelled
-from nbpkg.kernels.request import SweepRequest
 from nbpkg.kernels.result import Sweep
 from nbpkg.kernels.sweep import meta_for
 from nbpkg.results.grid import cell
@@ -35,82 +34,73 @@ def sweep_tests(
 ) -> Callable[..., None]:
     """Makes a pytest test of each case of a sweep. They are green only if the sweep's verdict would be a pass.
 
-    An unsupported or inconclusive case is skipped with its reason, unless no chosen case of its direction passes.
+    An unsupported or inconclusive case is skipped with its reason, unless no selected case of its direction passes.
 
     Args:
         kernel: A built-in's name, or a Kernel.
-        implementation: A back end's name, or a function with the operator's signature.
+        implementation: A backend's name, or a function with the operator's signature.
         grid: Axes and their values, or a list of such grids. With no grid, the kernel's acceptance grid.
         device: By default `NBPKG_DEVICE`, else npu, cuda or cpu, whichever is present.
-        seed: With the case, it alone decides the inputs.
-        accumulate: "input" lets half types be summed in their own precision.
+        seed: The inputs depend only on this and on the case.
+        accumulate: "input" allows half-precision dtypes to accumulate in their own precision.
         deterministic: Fail a case whose two runs differ.
         isolate: Run in another process, so that a crash or a hang fails one test.
         timeout: With `isolate`, the seconds that one case may take.
 
     Returns:
-        A parametrised test, to keep in a module under a name that begins with `test`. A case runs when its test does.
+        A parametrised test, to assign to a module-level name that starts with `test`. A case runs when its test does.
 
     Example:
         >>> test_group_points = nbpkg.sweep_tests("group_points", implementation="torch", grid={"C": [3, 8]})
     """
     pytest = require("pytest", "pytest")
-    asked = SweepRequest.of(
-        kernel,
-        implementation,
-        device,
-        seed=seed,
-        accumulate=accumulate,
-        deterministic=deterministic,
-        isolate=isolate,
-        timeout=timeout,
+    checker = make_checker(
+        kernel, implementation, device, seed, accumulate, (), deterministic, isolate, timeout
     )
-    cases = cases_of(asked.checker.kernel, grid)
-    worker = Worker(asked.checker, timeout) if isolate else None  # it starts with the first case
+    cases = cases_of(checker.kernel, grid)
+    worker = Worker(checker, timeout) if isolate else None  # it starts with the first case
 
     rows: dict[int, Row] = {}
-    meta = meta_for(asked, cases)
+    meta = meta_for(checker, cases)
 
     def row_of(case: Case) -> Row:
         if id(case) not in rows:
-            with nullcontext(worker.check) if worker else asked.checking() as check:
+            with nullcontext(worker.check) if worker else checking(checker, None) as check:
                 rows[id(case)] = check(case)
         return rows[id(case)]
 
-    def verdict_on(case: Case, chosen: list[Case]) -> Verdict:
-        """Returns that of a sweep of this case, and of as many like it as it takes to find one that passes."""
-        alike = [each for each in chosen if each["direction"] == case["direction"] and each is not case]
+    def verdict_on(case: Case, selected: list[Case]) -> Verdict:
+        """Returns the verdict of a sweep of this case, plus a similar one that passes if there is any."""
+        alike = [each for each in selected if each["direction"] == case["direction"] and each is not case]
         if row_of(case).status != "unsupported":
             alike = [each for each in alike if each["dtype"] == case["dtype"]]
         for other in [case, *alike]:
             if row_of(other).status == "pass" and Code.EMPTY not in row_of(other).codes:
                 break
         shown = [case] if other is case or row_of(other).status != "pass" else [case, other]
-        cells = [
-            row_of(each).cells(meta["axes"]) | {axis: cell(each[axis]) for axis in each} for each in shown
-        ]
+        cells = [row_of(each).cells(meta["axes"]) | case_cells(each) for each in shown]
         return Sweep._from_rows(cells, meta, None).verdict
 
     def test(case: Case, request: Any) -> None:
         if worker:
             request.node.parent.addfinalizer(worker.close)  # one process serves all of a module's cases
         rows.pop(id(case), None)
-        request.node.user_properties.append(("device", str(asked.checker.device)))
+        request.node.user_properties.append(("device", str(checker.device)))
         row = row_of(case)
         if row.status in ("fail", "error"):
-            pytest.fail(_report(asked, case, row), pytrace=False)
+            pytest.fail(_report(checker, case, row), pytrace=False)
         items = request.session.items if row.status != "pass" or row.codes else []
-        chosen = [item.callspec.params["case"] for item in items if getattr(item, "function", None) is test]
-        if (verdict := verdict_on(case, chosen or cases)).status != "pass":
+        selected = [item.callspec.params["case"] for item in items if getattr(item, "function", None) is test]
+        if (verdict := verdict_on(case, selected or cases)).status != "pass":
             pytest.fail(str(verdict), pytrace=False)
         if row.status in UNJUDGED:
-            pytest.skip(f"{row.status}: {row.message} (on {asked.checker.device})")
+            pytest.skip(f"{row.status}: {row.message} (on {checker.device})")
 
     return pytest.mark.parametrize("case", cases, ids=_ids(cases))(test)
 
 
 def _ids(cases: list[Case]) -> list[str]:
-    """Names each case by the axes that vary, in characters that `-k` takes, and alike in every process."""
+    """Names each case by the axes that vary, in characters that `-k` takes, the same in every process."""
 
     def word(value: Any) -> str:
         without_address = re.sub(r" at 0x\w+", "", str(cell(value)))
@@ -121,11 +111,10 @@ def _ids(cases: list[Case]) -> list[str]:
     return ["-".join(f"{axis}:{word(case[axis])}" for axis in varied) for case in cases]
 
 
-def _report(asked: SweepRequest, case: Case, row: Row) -> str:
-    checker = asked.checker
+def _report(checker: Checker, case: Case, row: Row) -> str:
     lines = [
         f"{row.status}: {row.message}",
-        f"{checker.kernel.name} on {checker.device}, seed {checker.seed}, with {spelled(case)}",
+        f"{checker.kernel.name} on {checker.device}, seed {checker.seed}, with {format_case(case)}",
     ]
     for each in row.worst[:3]:
         lines.append(f"{each.tensor} at {each.position} is {each.got:.8g}, not {each.expected:.8g}")

@@ -1,43 +1,36 @@
-"""`nbpkg.time_kernel`."""
+"""`nbpkg.time_kernel`, which checks and times several implementations of an operator."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from nbpkg.errors import Error, check_count, describe
-from nbpkg.kernels.cases import Case, Grid, axes_of, cases_of
-from nbpkg.kernels.checking.check import Checker
-from nbpkg.kernels.columns import Code, Status
-from nbpkg.kernels.kernel import Function, Kernel
-from nbpkg.kernels.request import SweepRequest, find_kernel
-from nbpkg.kernels.sweep import name_of
+from nbpkg.errors import Error, check_count
+from nbpkg.kernels.cases import Case, Grid, axes_of, case_cells, cases_of
+from nbpkg.kernels.checking.checker import Checker, error_message, make_checker
+from nbpkg.kernels.checking.row import Row
+from nbpkg.kernels.columns import Code
+from nbpkg.kernels.kernel import Function, Kernel, find_kernel
+from nbpkg.kernels.sweep import function_name
 from nbpkg.kernels.timing_result import COLUMNS, SAMPLE_COLUMNS, Timing, TimingMeta
 from nbpkg.results.base import typed_table
-from nbpkg.results.grid import cell
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
-from nbpkg.results.sharing import redact
 from nbpkg.results.verdict import Finding
-from nbpkg.runtime import devices
 from nbpkg.runtime.meters import Stopwatch
-from nbpkg.runtime.randomness import save_random_state
+from nbpkg.runtime.rng import save_rng_state
 
 Implementations = Mapping[str, str | Function] | Sequence[str | Function]
 
 
-@dataclass
-class _Entry:
-    """One implementation on one case."""
+class _TimedCase(NamedTuple):
+    """The outcome and the times of each implementation on one case."""
 
-    name: str
-    status: Status
-    message: str
-    codes: list[str]
-    samples: list[float] = field(default_factory=list)
+    case: Case
+    rows: dict[str, Row]
+    times_ms: dict[str, list[float]]  # only for those that ran
 
 
 def time_kernel(
@@ -56,14 +49,14 @@ def time_kernel(
 
     Args:
         kernel: A built-in's name, or a Kernel.
-        implementations: Back ends' names and functions, as a list, or as a dict by the names to show.
-            By default, all the kernel's back ends.
-        grid: Axes and their values, or a list of such grids. By default, the one plain case.
+        implementations: Backend names and functions, as a list, or as a dict by the names to show.
+            By default, all the kernel's backends.
+        grid: Axes and their values, or a list of such grids. By default, only the default case.
         device: By default `NBPKG_DEVICE`, else npu, cuda or cpu, whichever is present.
-        repeats: The timed calls of each implementation on each case. The implementations take turns.
+        repeats: The timed calls of each implementation on each case. Implementations are interleaved.
         warmup: The calls before those, which are not timed.
-        seed: With the case, it alone decides the inputs.
-        accumulate: "input" lets half types be summed in their own precision.
+        seed: The inputs depend only on this and on the case.
+        accumulate: "input" allows half-precision dtypes to accumulate in their own precision.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -79,26 +72,26 @@ def time_kernel(
     """
     check_count("repeats", repeats, least=3)
     check_count("warmup", warmup, least=0)
-    record = find_kernel(kernel)
+    definition = find_kernel(kernel)
     checkers = {
-        name: SweepRequest.of(kernel, implementation, device, seed=seed, accumulate=accumulate).checker
-        for name, implementation in _named(record, implementations).items()
+        name: make_checker(kernel, implementation, device, seed, accumulate)
+        for name, implementation in _named(definition, implementations).items()
     }
-    axes, cases = list(axes_of(record)), cases_of(record, {} if grid is None else grid)
+    axes, cases = list(axes_of(definition)), cases_of(definition, {} if grid is None else grid)
     if taken := [axis for axis in axes if axis in COLUMNS | SAMPLE_COLUMNS]:
-        raise Error(f"Kernel {record.name!r}: the axis {taken[0]!r} has the name of a result column.")
+        raise Error(f"Kernel {definition.name!r}: the axis {taken[0]!r} has the name of a result column.")
     chosen = next(iter(checkers.values())).device
     finished = []
     with ExitStack() as stack:
-        stack.callback(save_random_state(chosen))
+        stack.callback(save_rng_state(chosen))
         stack.enter_context(suppress(KeyboardInterrupt))
-        bar = stack.enter_context(progress_bar(len(cases), f"timing {record.name}", "case", progress))
+        bar = stack.enter_context(progress_bar(len(cases), f"timing {definition.name}", "case", progress))
         for case in cases:
-            finished.append((case, _in_turns(checkers, case, chosen, warmup, repeats)))
+            finished.append(_time_case(checkers, case, warmup, repeats))
             bar.update()
     meta: TimingMeta = {
         **provenance(chosen, int(seed)),
-        "kernel": record.name,
+        "kernel": definition.name,
         "implementations": list(checkers),
         "axes": axes,
         "accumulate": accumulate,
@@ -117,7 +110,7 @@ def _named(kernel: Kernel, given: Implementations | None) -> dict[str, str | Fun
     elif given is None:
         pairs = [(name, name) for name in kernel.backends]
     elif isinstance(given, list | tuple):
-        pairs = [(each if isinstance(each, str) else name_of(each), each) for each in given]
+        pairs = [(each if isinstance(each, str) else function_name(each), each) for each in given]
     else:
         raise Error(f"`implementations` must be a list or a dict, not a {type(given).__name__}.")
     if not pairs:
@@ -127,64 +120,63 @@ def _named(kernel: Kernel, given: Implementations | None) -> dict[str, str | Fun
     return dict(pairs)
 
 
-def _in_turns(
-    checkers: dict[str, Checker], case: Case, device: torch.device, warmup: int, repeats: int
-) -> list[_Entry]:
-    """Checks each implementation, and then times those that ran. Each turn begins with another of them."""
+def _time_case(checkers: dict[str, Checker], case: Case, warmup: int, repeats: int) -> _TimedCase:
+    """Checks each implementation, and then times those that ran, in an order that rotates."""
     rows = {name: checker.check(case) for name, checker in checkers.items()}
-    entries = [_Entry(name, row.status, row.message, row.codes) for name, row in rows.items()]
-    ran = [entry for entry in entries if rows[entry.name].time_ms is not None]
-    timers = {entry.name: _timer(checkers[entry.name], case) for entry in ran}
-    with devices.selected(device), torch.inference_mode(False), torch.enable_grad():
+    times_ms: dict[str, list[float]] = {name: [] for name, row in rows.items() if row.time_ms is not None}
+    timers = {name: _timer(checkers[name], case) for name in times_ms}
+    shared = next(iter(checkers.values()))  # all have the same device
+    with shared.context():
         for turn in range(-warmup, repeats):
-            first = turn % max(len(ran), 1)
-            for entry in ran[first:] + ran[:first]:
+            names = list(times_ms)
+            first = turn % max(len(names), 1)
+            for name in names[first:] + names[:first]:
                 try:
-                    with Stopwatch(device).running():
-                        time_ms = next(timers[entry.name])
+                    with Stopwatch(shared.device).running():
+                        time_ms = next(timers[name])
                 except Exception as error:
-                    entry.status, entry.samples = "error", []
-                    entry.message = f"While it was timed: {redact(describe(error))[:500]}"
-                    ran.remove(entry)
+                    rows[name] = Row("error", f"While it was timed: {error_message(error)}")
+                    del times_ms[name]
                 else:
                     if turn >= 0:
-                        entry.samples.append(time_ms)
-    return entries
+                        times_ms[name].append(time_ms)
+    return _TimedCase(case, rows, times_ms)
 
 
 def _timer(checker: Checker, case: Case) -> Iterator[float]:
-    """Yields the milliseconds of one call after another, on inputs that no other implementation can spoil."""
+    """Yields the milliseconds of one call after another, on inputs that no other implementation can modify."""
     sample = checker.sample(case)
-    placed = checker.on_device(case, sample)
+    inputs = checker.on_device(case, sample)
     while True:
-        yield placed.run(checker.implementation).time_ms
+        yield inputs.run(checker.implementation).time_ms
         if checker.kernel.overwrites:
-            placed = checker.on_device(case, sample)
+            inputs = checker.on_device(case, sample)
 
 
-def _result(finished: list[tuple[Case, list[_Entry]]], meta: TimingMeta) -> Timing:
+def _result(finished: list[_TimedCase], meta: TimingMeta) -> Timing:
     rows, samples = [], []
-    wrong = {entry.name for _, entries in finished for entry in entries if entry.status in ("fail", "error")}
-    for case, entries in finished:
-        rivals = [entry for entry in entries if entry.status == "pass" and entry.name not in wrong]
-        right = {entry.name: np.median(entry.samples) for entry in rivals}
-        for entry in entries:
-            key = {axis: cell(value) for axis, value in case.items()} | {"implementation": entry.name}
-            row: dict[str, Any] = key | {"status": entry.status, "message": entry.message}
-            if entry.samples:
-                low, median, high = np.percentile(entry.samples, [25, 50, 75])
+    outcomes = [(name, row) for each in finished for name, row in each.rows.items()]
+    wrong = {name for name, row in outcomes if row.status in ("fail", "error")}
+    for case, checked, times_ms in finished:
+        ranked = [name for name, row in checked.items() if row.status == "pass" and name not in wrong]
+        medians = {name: np.median(times_ms[name]) for name in ranked}
+        for name, outcome in checked.items():
+            key = case_cells(case) | {"implementation": name}
+            row: dict[str, Any] = key | {"status": outcome.status, "message": outcome.message}
+            if name in times_ms:
+                low, median, high = np.percentile(times_ms[name], [25, 50, 75])
                 row |= {"time_ms": median, "spread_ms": high - low}
-            if entry.name in right:
-                row["relative"] = right[entry.name] / min(right.values())
+                samples += [key | {"turn": turn, "time_ms": ms} for turn, ms in enumerate(times_ms[name])]
+            if name in medians:
+                row["relative"] = medians[name] / min(medians.values())
             rows.append(row)
-            samples += [key | {"turn": turn, "time_ms": ms} for turn, ms in enumerate(entry.samples)]
     tables = {
         "table": typed_table(rows, meta["axes"], COLUMNS),
         "samples": typed_table(samples, meta["axes"], SAMPLE_COLUMNS),
     }
     timing = Timing(tables, meta)
-    passes = [entry for _, entries in finished for entry in entries if entry.status == "pass"]
-    if passes and all(Code.EMPTY in entry.codes for entry in passes):
+    passes = [row for _, row in outcomes if row.status == "pass"]
+    if passes and all(Code.EMPTY in row.codes for row in passes):
         text, advice = "Every result is empty, so no value was checked.", "Time cases that have elements."
         timing._add_findings([Finding("empty", "inconclusive", text, advice)])
     return timing

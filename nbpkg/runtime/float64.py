@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nbpkg.runtime import tf32
-from nbpkg.runtime._dispatch import is_view, written_tensors
 from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.dispatch import is_view, written_tensors
 from nbpkg.runtime.private import TorchDispatchMode
 
 HALVES = (torch.float16, torch.bfloat16)

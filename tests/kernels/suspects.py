@@ -2,8 +2,8 @@
 
 import torch
 
-from nbpkg.kernels.ops.group_points.portable import backward as add
-from nbpkg.kernels.ops.group_points.portable import forward as gather
+from nbpkg.kernels.ops.group_points.backends import gather
+from nbpkg.kernels.ops.group_points.backends import scatter_add as add
 
 
 def kernel(forward=gather, backward=add):

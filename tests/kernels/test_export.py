@@ -33,7 +33,7 @@ def broken(parts, scale, dims, note, bias):
     left = parts[0] if parts[0].is_contiguous() else parts[0].flip(0)
     return left * parts[1].flip(dims) * scale, None
 
-def mended(parts, scale, dims, note, bias):
+def fixed(parts, scale, dims, note, bias):
     assert dims == (1,) and bias is None and len(note) == 30
     return parts[0] * (scale * parts[1].flip(dims)), None
 """
@@ -64,7 +64,7 @@ def test_the_folder_reproduces_the_failure_without_nbpkg(tmp_path, monkeypatch):
 
     grid = {"layout": ["contiguous", "padded"], "direction": "backward", "dtype": "bfloat16"}
     folder = exported(BLEND, broken, tmp_path / "case", grid)
-    for words, code, told in [([], 1, "Wrong: gradient"), (["vendor_kernels:mended"], 0, "Right")]:
+    for words, code, prefix in [([], 1, "Wrong: gradient"), (["vendor_kernels:fixed"], 0, "Right")]:
         done = subprocess.run(
             [sys.executable, folder / "reproduce.py", *words],
             env=os.environ | {"PYTHONPATH": str(tmp_path)},
@@ -72,7 +72,7 @@ def test_the_folder_reproduces_the_failure_without_nbpkg(tmp_path, monkeypatch):
             text=True,
             timeout=200,
         )
-        assert (done.returncode, done.stdout[: len(told)]) == (code, told), done.stderr
+        assert (done.returncode, done.stdout[: len(prefix)]) == (code, prefix), done.stderr
     for file in folder.iterdir():
         assert (
             os.fsencode(tmp_path) not in file.read_bytes()
@@ -81,7 +81,7 @@ def test_the_folder_reproduces_the_failure_without_nbpkg(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["transposed", "strided", "padded", "offset"])
-def test_the_kernel_gets_the_very_views_that_the_sweep_gave_it(layout, tmp_path, script):
+def test_the_kernel_gets_the_same_views_that_the_sweep_gave_it(layout, tmp_path, script):
     seen = []
 
     def note(tensor):
@@ -124,7 +124,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_any_fault_gives_1_and_a_right_kernel_0(fault, tmp_path, script):
+def test_any_fault_gives_1_and_a_correct_kernel_0(fault, tmp_path, script):
     exported(DOUBLE, FAULTS[fault], tmp_path, {"layout": "padded"})
     assert {name: script(tmp_path, each) for name, each in FAULTS.items()} == dict.fromkeys(FAULTS, 1)
     assert script(tmp_path, lambda x: x + x) == 0
@@ -140,19 +140,19 @@ def test_an_argument_that_is_overwritten(direction, tmp_path, script):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_script_draws_the_line_where_the_sweep_does(dtype, tmp_path, script):
+def test_the_script_agrees_with_the_sweep_near_the_limit(dtype, tmp_path, script):
     kernel = dataclasses.replace(
         DOUBLE, inputs=lambda: (torch.randn(32, 64), torch.randn(64, 32)), reference=torch.matmul
     )
     noise = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)).sign() * 8
     step = torch.finfo(getattr(torch, dtype)).eps
 
-    def erring(bias, scatter):
+    def inaccurate(bias, scatter):
         return lambda a, b: (a.double() @ b.double() * (1 + bias * step) + noise * scatter * step).to(a.dtype)
 
     exported(kernel, lambda a, b: -a @ b, tmp_path, {"dtype": dtype})
     sizes = [2.0**power for power in range(-2, 8)]
-    candidates = [erring(size, 0) for size in sizes] + [erring(0, size) for size in sizes]
+    candidates = [inaccurate(size, 0) for size in sizes] + [inaccurate(0, size) for size in sizes]
     statuses = [
         nbpkg.sweep(kernel, implementation=f, grid={"dtype": dtype}).table.status[0] for f in candidates
     ]
@@ -173,12 +173,12 @@ def test_complex_views(tmp_path, script):
     assert [script(tmp_path, f) for f in (lambda x: x * 2, lambda x: (x * 2).conj())] == [1, 0]
 
 
-def test_a_stated_tolerance_travels(tmp_path, script):
+def test_a_custom_tolerance_is_exported(tmp_path, script):
     exported(dataclasses.replace(DOUBLE, tolerance=(1e-3, 0)), lambda x: 3 * x, tmp_path)
     assert [script(tmp_path, lambda x, by=by: by * x) for by in (2.003, 2.001)] == [1, 0]
 
 
-def test_what_only_a_stated_comparison_could_judge_is_not_called_right(tmp_path, script):
+def test_what_only_a_custom_comparison_could_judge_is_not_called_right(tmp_path, script):
     def next_up(x):
         return (2 * x).nextafter(x.abs() * 9)
 

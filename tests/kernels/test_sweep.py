@@ -9,7 +9,7 @@ import torch
 import nbpkg
 from nbpkg.cli import main
 from nbpkg.kernels.checking.other_rules import assert_rtol_equal, msprobe
-from nbpkg.kernels.ops.group_points.portable import forward as gather
+from nbpkg.kernels.ops.group_points.backends import gather
 from tests.kernels.suspects import BROKEN, kernel
 
 TILED = BROKEN["drops the channels after the last tile"]
@@ -28,7 +28,8 @@ def buggy():
 def test_failures_are_explained(buggy):
     assert not buggy.ok
     assert "C is not a multiple of 8" in repr(buggy) and "direction is backward" in repr(buggy)
-    with pytest.raises(AssertionError, match="fails in 6 of 24 cases"):
+    assert len(buggy.failures) == 6 and buggy.verdict.findings[0].code == "wrong_result"
+    with pytest.raises(AssertionError, match="6 of 24"):
         buggy.assert_ok()
     ax = buggy.plot(x="C", y="direction")
     assert (ax.collections[0].get_array() > 0).tolist() == [[False] * 6, [True, False] * 3]
@@ -78,7 +79,8 @@ def test_a_varying_order_of_addition_is_reported():
         result = nbpkg.sweep(
             total, implementation=lambda x: sum(x[next(orders)]), grid={}, deterministic=strict
         )
-        assert result.table.deterministic.tolist() == [False] and "Not deterministic" in repr(result)
+        assert result.table.deterministic.tolist() == [False]
+        assert "not_deterministic" in [each.code for each in result.verdict.findings]
         assert result.ok != strict
 
 
@@ -94,8 +96,8 @@ def test_accumulating_in_the_input_dtype_can_be_allowed():
 
 def test_other_rules_are_as_lenient_as_the_originals():
     exact = torch.ones(2**21, dtype=torch.float64)
-    spoiled = [exact.float().index_fill(0, torch.arange(count), 1e30) for count in (209, 210)]
-    assert [assert_rtol_equal(each, exact) for each in spoiled] == ["pass", "fail"]
+    corrupted = [exact.float().index_fill(0, torch.arange(count), 1e30) for count in (209, 210)]
+    assert [assert_rtol_equal(each, exact) for each in corrupted] == ["pass", "fail"]
     assert assert_rtol_equal(torch.zeros(9), torch.full([9], 5e-5)) == "pass"
     assert assert_rtol_equal(*[torch.tensor([torch.inf])] * 2) == "fail"
     assert [msprobe(exact.float() * 100 + by, exact * 100) for by in (0.001, 0.05, 1)] == [
@@ -123,7 +125,7 @@ def test_a_backward_with_no_gradient_to_check_does_not_pass():
 
 
 def test_a_crash_or_a_hang_is_a_row():
-    def fragile(features, indices):  # local, so it travels by value as a notebook's function does
+    def fragile(features, indices):  # local, so it is pickled by value as a notebook's function does
         if features.shape[1] == 2:
             os.kill(os.getpid(), signal.SIGSEGV)
         time.sleep(600 * (features.shape[1] == 4))
@@ -169,7 +171,7 @@ def test_a_sweep_in_which_nothing_ran_is_not_ok():
     ("options", "message"),
     [
         ({"grid": {"c": [1]}}, "Did you mean 'C'"),
-        ({"grid": {"C": [-1]}}, "whole numbers"),
+        ({"grid": {"C": [-1]}}, "integers"),
         ({"grid": {"dtype": "int8"}}, "no value 'int8'"),
         ({"implementation": "tritn"}, "Did you mean 'triton'"),
         ({"rules": ["allclose"]}, "no rule"),
@@ -180,7 +182,7 @@ def test_bad_input(options, message):
         sweep(**options)
 
 
-def test_the_command_saves_and_tells_by_its_exit_code(tmp_path):
+def test_the_command_saves_and_sets_its_exit_code(tmp_path):
     command = [
         "sweep",
         "group_points",

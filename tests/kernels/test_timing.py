@@ -33,7 +33,7 @@ def outcome(timing):
     return timing.verdict.status, *(each.code for each in timing.verdict.findings if each.level != "note")
 
 
-def test_medians_and_spreads_leave_out_the_check_and_the_warm_up(costing, tmp_path):
+def test_medians_and_iqrs_leave_out_the_check_and_the_warm_up(costing, tmp_path):
     both = {"a": costing([500] * 4 + [1, 2, 3, 4, 90]), "b": costing([12])}
     timing = nbpkg.time_kernel(DOUBLE, both, repeats=5, warmup=2)
     assert np.allclose(timing.table[["time_ms", "spread_ms", "relative"]], [[3, 2, 1], [12, 0, 4]])
@@ -44,14 +44,14 @@ def test_medians_and_spreads_leave_out_the_check_and_the_warm_up(costing, tmp_pa
     assert "verdict fail" not in loaded.explore().output.value
 
 
-def test_they_take_turns_and_none_is_always_first():
+def test_they_are_interleaved_and_none_is_always_first():
     calls = []
     both = {name: lambda x, name=name: calls.append(name) or x + x for name in "ab"}
     nbpkg.time_kernel(DOUBLE, both, repeats=4, warmup=0)
     assert "".join(calls[-8:]) == "abbaabba"
 
 
-def test_a_gap_within_the_spread_has_no_winner(costing):
+def test_a_gap_within_the_iqr_has_no_winner(costing):
     timing = nbpkg.time_kernel(DOUBLE, {"a": costing([8, 10, 12]), "b": costing([11])}, repeats=9)
     assert "too close" in timing.verdict.headline and "is fastest" not in repr(timing) and timing.ok
 
@@ -74,7 +74,7 @@ def test_what_is_wrong_anywhere_wins_nowhere(costing):
     assert "fail" in [text.get_text() for text in ax.texts]
 
 
-def test_one_that_breaks_or_spoils_its_inputs_harms_no_other():
+def test_one_that_breaks_or_modifies_its_inputs_harms_no_other():
     calls, seen = itertools.count(), []
 
     def tires(x):

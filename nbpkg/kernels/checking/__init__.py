@@ -1,1 +1,1 @@
-"""One case: its inputs, its reference, and the pass rule."""
+"""Checks one case of a sweep: its inputs, its float64 reference, and the pass rule."""

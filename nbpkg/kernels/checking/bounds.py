@@ -1,4 +1,4 @@
-"""The float64 run of a reference, with a strict bound on each result that is moved data or one sum."""
+"""Strict error bounds for results that are copied data or a single sum, tracked during the float64 run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,205 +6,148 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbpkg.errors import Error
-from nbpkg.kernels.checking.arguments import is_inexact
-from nbpkg.kernels.checking.operations import (
-    CHOICES,
-    FRESH,
-    MOVES,
-    SUMS,
-    is_view,
-    mapped,
-    name_of,
-    tensors_in,
-    written_by,
-)
-from nbpkg.runtime.private import TorchDispatchMode, has_storage
+from nbpkg.kernels.checking.operators import DATA_MOVEMENT, EXACT, FACTORIES, SUMS, canonical_name
+from nbpkg.runtime.dispatch import map_arguments, tensors_in, written_tensors
+from nbpkg.runtime.float64 import Float64Mode, is_inexact, smallest_subnormal, unit_roundoff
+from nbpkg.runtime.private import has_storage
 
 
-def roundoff(dtype: torch.dtype) -> float:
-    """Returns the largest relative error of one rounding. In float64 the reference adds as much again."""
-    info = torch.finfo(dtype)
-    return info.eps if info.bits == 64 else info.eps / 2
+def sum_bound(total: Tensor, magnitude: Tensor, count: Tensor, accumulator: torch.dtype) -> Tensor:
+    """Returns how far a sum of `count` terms can be from `total` in any order, or inf if it can overflow.
 
-
-def spacing_at_zero(dtype: torch.dtype) -> float:
-    info = torch.finfo(dtype)
-    return info.smallest_normal * info.eps
-
-
-def bound_of_sum(total: Tensor, magnitude: Tensor, count: Tensor, accumulator: torch.dtype) -> Tensor:
-    """Returns how far a sum of `count` numbers can be from `total` in any order, or inf if it can overflow.
-
-    The worst case is that of Jeannerod and Rump (2013). A long sum comes near it only as far as its addends
-    share a sign: the roundings of the rest grow with the root of its length (Higham and Mary, 2019).
+    The worst case is that of Jeannerod and Rump (2013). A long sum approaches it only to the extent that its
+    terms share a sign; the rest of the error grows with the square root of its length (Higham and Mary, 2019).
     """
     worst = magnitude * (count - 1).clamp(min=0)
     likely = (magnitude * (2 * count.sqrt())).addcmul_(total.abs(), count)
-    error = torch.fmin(worst, likely).mul_(roundoff(accumulator))
+    error = torch.fmin(worst, likely).mul_(unit_roundoff(accumulator))
     return error.masked_fill_(magnitude + error > torch.finfo(accumulator).max, torch.inf)
 
 
-class InFloat64(TorchDispatchMode):
-    """While it is active, every operation is done in float64, whatever dtype is asked for."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if is_view(func):
-            return func(*args, **kwargs)
-        written = written_by(func, args, kwargs)
-
-        def widened(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [widened(each) for each in value]
-            if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
-                return torch.complex128 if value.is_complex else torch.float64
-            if isinstance(value, Tensor) and is_inexact(value) and not any(value is x for x in written):
-                return value.to(widened(value.dtype))
-            return value
-
-        asked = kwargs.get("dtype")
-        if asked is not None and asked.is_floating_point and asked.itemsize == 1:
-            raise Error(
-                f"a cast to {asked} is the operation itself, and no mere rounding, so it cannot be judged."
-            )
-        self.note_asked(asked)
-        return self.run(func, widened(args), {key: widened(value) for key, value in kwargs.items()})
-
-    def note_asked(self, dtype: torch.dtype | None) -> None:
-        """Is told the dtype that the next operation was asked for."""
-
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return func(*args, **kwargs)
-
-
-class ExitWatch(TorchFunctionMode):
-    """Notices when floating values leave torch, for NumPy or for lists, where no operation can be seen."""
-
-    left = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("numpy", "__array__", "tolist") and is_inexact(args[0]):
-            self.left = True
-        return func(*args, **(kwargs or {}))
-
-
 @dataclass
-class _Shadow:
-    """What is known of a storage that is not exact."""
+class _StorageError:
+    """The error of a storage whose values are not exact."""
 
-    errors: Tensor | None  # a bound for each of its elements, or None if there is none
+    bounds: Tensor | None  # for each element, or None if the error is unbounded
     summed: bool = False
 
 
-class ErrorTracker(InFloat64):
-    """Bounds the error of moved data, and of one sum of such data or of its products.
+class BoundTracker(Float64Mode):
+    """Runs in float64, and bounds the error of copied data and of one sum of such data or of its products.
 
-    Those are the computations that every sound kernel does alike, but for the order of the sum.
+    Every correct kernel computes these in the same way, apart from the order of summation.
     """
 
     def __init__(self, dtype: torch.dtype, accumulator: torch.dtype) -> None:
         super().__init__()
         self._dtype, self._accumulator = dtype, accumulator
-        self._shadows = WeakIdKeyDictionary()  # one for each storage, so that views need no rule
-        self._holds = torch.promote_types(dtype, torch.float32)
-        self._narrows = False  # the operation at hand was asked for a dtype that cannot hold the case's
-        self._lost = False  # a floating value has become a Python number, which can turn up anywhere
-        self.work = 0  # the elements that all operations have made
-        self.names: set[str] = set()  # of those operations
+        self._errors = WeakIdKeyDictionary()  # by storage, so that views need no handling
+        self._lossless = (dtype, torch.promote_types(dtype, torch.float32), torch.float64)
+        self._downcasts = False  # whether the current operator asked for a dtype that is not one of those
+        self._saw_item = False  # whether a float became a Python number, which could be used anywhere
+        self.elements = 0  # produced by all operators so far
+        self.operators: set[str] = set()
 
     def is_bounded(self, tensor: Tensor) -> bool:
-        shadow = self._shadow(tensor)
-        return not self._lost and (shadow is None or (shadow.errors is not None and not tensor.is_complex()))
+        error = self._error(tensor)
+        if self._saw_item:
+            return False
+        return error is None or (error.bounds is not None and not tensor.is_complex())
 
-    def error_of(self, tensor: Tensor) -> Tensor | None:
+    def bound(self, tensor: Tensor) -> Tensor | None:
         """Returns the bound on each element of a bounded tensor, or None if it is exact."""
-        shadow = self._shadow(tensor)
-        if shadow is None or shadow.errors is None:
+        error = self._error(tensor)
+        if error is None or error.bounds is None:
             return None
-        return shadow.errors.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return error.bounds.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    def note_asked(self, dtype: torch.dtype | None) -> None:
-        self._narrows = False
-        if dtype is not None and (dtype.is_floating_point or dtype.is_complex):
-            self._narrows = dtype.to_real() not in (self._dtype, torch.float64, self._holds)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtype = (kwargs or {}).get("dtype") or torch.float64
+        if dtype.is_floating_point and dtype.itemsize == 1:
+            raise Error(f"a cast to {dtype} is quantisation rather than rounding, so it cannot be judged.")
+        self._downcasts = is_inexact(dtype) and dtype.to_real() not in self._lossless
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, operands = name_of(func, args, kwargs), tensors_in((args, kwargs))
-        self.names.add(name)
-        written = written_by(func, args, kwargs)
-        shadows = [shadow for each in operands if (shadow := self._shadow(each))]
+        name, operands = canonical_name(func, args, kwargs), tensors_in((args, kwargs))
+        self.operators.add(name)
+        written = written_tensors(func, args, kwargs)
+        inherited = [error for each in operands if (error := self._error(each))]
         if name == "_local_scalar_dense" and is_inexact(operands[0]):
-            self._lost = True
+            self._saw_item = True
 
-        def rerun(change: Callable[[Tensor], Tensor]) -> Tensor:
-            """Returns the operation's result on changed operands. That of `sub` is made a sum."""
-            first, *rest = mapped(Tensor, lambda x: change(x) if is_inexact(x) else x, args)
-            operation = torch.add if name == "sub" else func
-            return operation(first.clone() if written else first, *rest, **kwargs)
+        def rerun(transform: Callable[[Tensor], Tensor]) -> Tensor:
+            """Returns the operator's result on transformed operands, with `add` in place of `sub`."""
+            first, *rest = map_arguments(Tensor, lambda x: transform(x) if is_inexact(x) else x, args)
+            operator = torch.add if name == "sub" else func
+            return operator(first.clone() if written else first, *rest, **kwargs)
 
-        rounds = name not in MOVES and name not in CHOICES
-        is_exact = name in FRESH or not (shadows or rounds or self._narrows)
-        errors = None
-        if not is_exact and self._can_bound(name, args, kwargs, shadows):
-            errors = self._errors(name, rerun, bool(shadows))
+        is_exact = name in FACTORIES or (name in EXACT and not inherited and not self._downcasts)
+        bounds = None
+        if not is_exact and self._can_bound(name, args, kwargs, inherited):
+            bounds = self._propagate(name, rerun, bool(inherited))
         result = func(*args, **kwargs)
         for output in {id(each): each for each in tensors_in([written, result])}.values():
-            self.work += output.numel()
-            # Whole numbers are exact unless they were chosen by rounded values.
-            if not is_exact and (shadows or is_inexact(output)):
-                self._record(output, errors, name in SUMS or any(each.summed for each in shadows))
+            self.elements += output.numel()
+            # Integers are exact unless they were derived from rounded values.
+            if not is_exact and (inherited or is_inexact(output)):
+                self._record(output, bounds, name in SUMS or any(each.summed for each in inherited))
         return result
 
-    def _shadow(self, tensor: Tensor) -> _Shadow | None:
-        return self._shadows.get(tensor.untyped_storage()) if has_storage(tensor) else _Shadow(None)
+    def _error(self, tensor: Tensor) -> _StorageError | None:
+        return self._errors.get(tensor.untyped_storage()) if has_storage(tensor) else _StorageError(None)
 
-    def _record(self, tensor: Tensor, errors: Tensor | None, summed: bool) -> None:
+    def _record(self, tensor: Tensor, bounds: Tensor | None, summed: bool) -> None:
         if not has_storage(tensor):
             return
         storage = tensor.untyped_storage()
-        if errors is None or tensor.dtype != torch.float64:
-            self._shadows[storage] = _Shadow(None)
+        if bounds is None or tensor.dtype != torch.float64:
+            self._errors[storage] = _StorageError(None)
             return
-        if storage not in self._shadows:
-            self._shadows[storage] = _Shadow(tensor.new_zeros(storage.nbytes() // tensor.element_size()))
-        self._shadows[storage].summed |= summed
-        if (place := self.error_of(tensor)) is not None:
-            place.copy_(errors.nan_to_num(0, torch.inf))
+        if storage not in self._errors:
+            self._errors[storage] = _StorageError(tensor.new_zeros(storage.nbytes() // tensor.element_size()))
+        self._errors[storage].summed |= summed
+        if (view := self.bound(tensor)) is not None:
+            view.copy_(bounds.nan_to_num(0, torch.inf))
 
-    def _can_bound(self, name: str, args: Any, kwargs: dict[str, Any], shadows: list[_Shadow]) -> bool:
+    def _can_bound(self, name: str, args: Any, kwargs: Any, inherited: list[_StorageError]) -> bool:
         floats = list(filter(is_inexact, tensors_in(args)))
-        if not floats or any(each.is_complex() for each in floats) or "out" in kwargs or self._narrows:
+        if not floats or any(each.is_complex() for each in floats) or "out" in kwargs or self._downcasts:
             return False
-        if any(shadow.errors is None for shadow in shadows):
+        if any(error.bounds is None for error in inherited):
             return False
-        if name in MOVES:
+        if name in DATA_MOVEMENT:
             return kwargs.get("dtype", torch.float64) == torch.float64
-        if name in ("add", "sub", "mul") and len(floats) < 2:  # a kernel may round a Python number first
+        if name in ("add", "sub", "mul") and len(floats) < 2:  # a kernel may round a Python scalar first
             return False
         if name == "mul":
-            fits = not shadows
+            known = not inherited
         else:
-            fits = name in SUMS and kwargs.get("alpha", 1) == 1 and not any(each.summed for each in shadows)
-        return fits and all(self._shadow(each) or self._is_representable(each) for each in floats)
+            known = name in SUMS and kwargs.get("alpha", 1) == 1 and not any(e.summed for e in inherited)
+        return known and all(self._error(each) or self._is_representable(each) for each in floats)
 
     def _is_representable(self, tensor: Tensor) -> bool:
         return bool(((tensor.to(self._dtype) == tensor) | tensor.isnan()).all())
 
-    def _errors(self, name: str, rerun: Callable[..., Tensor], inherits: bool) -> Tensor:
-        def error(operand: Tensor) -> Tensor:
-            found = self.error_of(operand)
-            return torch.zeros_like(operand) if found is None else found
+    def _propagate(self, name: str, rerun: Callable[..., Tensor], inherits: bool) -> Tensor:
+        """Returns the bounds on an operator's result."""
+
+        def operand_bound(operand: Tensor) -> Tensor:
+            bound = self.bound(operand)
+            return torch.zeros_like(operand) if bound is None else bound
 
         if name == "mul":
             size = rerun(torch.abs)
-            own = size * roundoff(self._dtype) + spacing_at_zero(self._dtype)
+            own = size * unit_roundoff(self._dtype) + smallest_subnormal(self._dtype)
             return own.masked_fill_(size > torch.finfo(self._dtype).max, torch.inf)
-        if name in MOVES:  # what it fills in is no error
-            return (rerun(error) - rerun(torch.zeros_like)).abs()
+        if name in DATA_MOVEMENT:  # subtract any fill value, which is not an error
+            return (rerun(operand_bound) - rerun(torch.zeros_like)).abs()
         total, magnitude = rerun(lambda x: x), rerun(torch.abs)
-        own = bound_of_sum(total, magnitude, rerun(lambda x: (x != 0).to(x.dtype)), self._accumulator)
-        return own + rerun(error) if inherits else own
+        own = sum_bound(total, magnitude, rerun(lambda x: (x != 0).to(x.dtype)), self._accumulator)
+        return own + rerun(operand_bound) if inherits else own
+
+
+roundoff = unit_roundoff  # FORWARD: use runtime.float64.unit_roundoff

@@ -1,4 +1,4 @@
-"""What checking one case finds."""
+"""The outcome of one case, as a row of a sweep's table."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,16 +19,14 @@ class WrongElement(NamedTuple):
 
 @dataclass
 class Row:
-    """The outcome of one case. What was not measured is None."""
+    """The outcome of one case. Anything that was not measured is None."""
 
     status: Status
     message: str
     max_abs_err: float | None = None
     time_ms: float | None = None
     deterministic: bool | None = None
-    error: float | None = (
-        None  # of the result that comes nearest to what it is allowed, or goes furthest past it
-    )
+    error: float | None = None  # of the result with the highest `ratio`
     allowed: float | None = None
     ratio: float | None = None
     worst: list[WrongElement] = field(default_factory=list)
@@ -36,7 +34,7 @@ class Row:
     verdicts: dict[str, str] = field(default_factory=dict)  # of the other rules, by name
 
     def cells(self, axes: list[str]) -> dict[str, Any]:
-        """Returns what goes into a sweep's table, by column."""
+        """Returns the row's values by column."""
         measures = {column: getattr(self, name) for name, column in measure_columns(axes).items()}
         return (
             {column: getattr(self, column) for column in COLUMNS}

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nbpkg.runtime import private, tf32
-from nbpkg.runtime._dispatch import tensors_in, written_tensors
 from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.dispatch import tensors_in, written_tensors
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.float64 import HALVES, Float64Mode, float64_dtype, is_inexact, perturb, to_float64
 from nbpkg.runtime.private import TorchDispatchMode, tree_map_only
@@ -61,7 +61,7 @@ class LazyFloat64(Tensor):
         return self.clone().numpy(force=force)
 
     def materialize(self) -> Tensor:
-        with private.without_function_modes(), private.without_modes():
+        with private.unobserved():
             return self._source.convert(self._view(self._source.tensor))
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The proof of the checker: every broken kernel fails the acceptance grid, and every correct one passes."""
+"""Every broken kernel fails the acceptance grid, and every correct one passes."""
 
 import pytest
 import torch
@@ -6,28 +6,22 @@ from torch.nn import functional
 
 import nbpkg
 from nbpkg.kernels.cases import cases_of
-from nbpkg.kernels.request import BUILT_IN, SweepRequest
+from nbpkg.kernels.checking.checker import make_checker
+from nbpkg.kernels.kernel import BUILT_IN
 from tests.kernels.ops.suspects import OPERATORS
 from tests.kernels.suspects import BROKEN, CORRECT
 
 
 @pytest.mark.parametrize("fault", BROKEN)
 def test_a_broken_kernel_is_caught(fault):
-    checker = SweepRequest.of(
-        "group_points",
-        BROKEN[fault],
-        "cpu",
-        seed=0,
-        accumulate="float32",
-        rules=(),
-        deterministic=False,
-        isolate=False,
-        timeout=1,
-    ).checker
+    checker = make_checker("group_points", BROKEN[fault], "cpu")  # not a sweep, in order to stop early
     statuses = set()
     for case in cases_of(checker.kernel, None):
         statuses.add(checker.check(case).status)
-        if statuses >= {"pass", "fail"}:  # it is plausible, and wrong in its values and not by raising
+        if statuses >= {
+            "pass",
+            "fail",
+        }:  # it passes some cases, and fails by its values rather than by raising
             return
     pytest.fail(f"only {statuses}")
 
@@ -52,7 +46,7 @@ def rms_norm(x, weight, eps=1e-6):
     return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
 
 
-def widened(function):
+def in_float32(function):
     def call(*tensors):
         dtype = tensors[0].dtype
         return function(*(each.to(torch.promote_types(dtype, torch.float32)) for each in tensors)).to(dtype)
@@ -60,7 +54,7 @@ def widened(function):
     return call
 
 
-# A reference, a right implementation, and a slightly wrong one.
+# A reference, a correct implementation, and a slightly wrong one.
 OWN = {
     "rms_norm": (
         rms_norm,
@@ -93,6 +87,6 @@ def test_bounds_are_derived_for_a_users_operator(name):
         "dtype": ["fp32", "fp16", "bf16", "fp64"],
         "direction": ["forward", "backward"],
     }
-    nbpkg.sweep(kernel, implementation=widened(right), grid=grid).assert_ok()
-    failures = nbpkg.sweep(kernel, implementation=widened(wrong), grid=grid | {"dtype": "fp32"}).failures
+    nbpkg.sweep(kernel, implementation=in_float32(right), grid=grid).assert_ok()
+    failures = nbpkg.sweep(kernel, implementation=in_float32(wrong), grid=grid | {"dtype": "fp32"}).failures
     assert set(failures.status) == {"fail"} and set(failures.direction) == {"forward", "backward"}

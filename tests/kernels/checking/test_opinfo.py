@@ -6,14 +6,14 @@ import pytest
 
 from tests.benchmarks.opinfo import OPERATORS, outcomes_of
 
-# Each of these has shown a fault in the rule.
+# Each of these has shown a bug in the rule.
 HARD = ["_native_batch_norm_legit", "native_layer_norm", "sgn", "nn.functional.interpolate.bicubic"]
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_sample_of_opinfo():
-    drawn = sorted(OPERATORS, key=lambda name: random.Random(name).random())[:12]  # the same in every torch
-    outcomes = [each for name in [*HARD, *drawn] for each in outcomes_of(name)]
+    sampled = sorted(OPERATORS, key=lambda name: random.Random(name).random())[:12]  # the same in every torch
+    outcomes = [each for name in [*HARD, *sampled] for each in outcomes_of(name)]
     # Some of torch's half-precision kernels are wrong, and then the same operator in float32 must be right.
     assert not [each for each in outcomes if (each.widened or each.status) in ("fail", "error")]
     assert sum(each.status == "pass" for each in outcomes) >= 0.95 * len(outcomes)

@@ -1,4 +1,4 @@
-"""The pass rule on users' operators: broken kernels fail, and sound ones in other styles pass."""
+"""The pass rule on users' operators: broken kernels fail, and correct ones in other styles pass."""
 
 import numpy as np
 import pytest
@@ -32,7 +32,7 @@ def in_float32(function):
     return lambda *tensors: function(*(each.float() for each in tensors)).to(tensors[0].dtype)
 
 
-def product(a, b):
+def unit_matmul(a, b):
     """Returns what a half-precision matrix unit gives, at the speed of float32."""
     return (a.float() @ b.float()).to(a.dtype)
 
@@ -85,7 +85,7 @@ def test_attention_over_8192_keys():
 @pytest.mark.parametrize(("scale", "status"), [(1, "pass"), (1.02, "fail"), (0.98, "fail")])
 def test_a_scale_that_is_2_percent_off_fails_at_1032_tokens(scale, status):
     inputs = normal(*[(1032, 128)] * 3)
-    assert_all(status, attention, lambda *qkv: attention(*qkv, scale, product), inputs, "bfloat16")
+    assert_all(status, attention, lambda *qkv: attention(*qkv, scale, unit_matmul), inputs, "bfloat16")
 
 
 def test_a_reference_need_not_run_as_written():
@@ -93,6 +93,19 @@ def test_a_reference_need_not_run_as_written():
         return (q @ k.T / 4 + torch.full((33, 33), -torch.inf).triu(1)).softmax(-1) @ v
 
     assert_all("pass", reference, online_attention, normal(*[(33, 16)] * 3), direction=BOTH)
+
+
+def test_a_reference_that_fails_when_rounded_is_reported():
+    def reference(x):
+        if x.dtype != torch.float64:
+            raise TypeError("float64 only")
+        return x.exp()
+
+    kernel = nbpkg.Kernel("own", inputs=normal(64), reference=reference, axes={})
+    result = nbpkg.sweep(kernel, implementation=torch.exp, grid={})
+    assert result.ok and "perturbed_inputs" in [each.code for each in result.verdict.findings]
+    table = assert_all("fail", reference, torch.sin, normal(64))
+    assert table.message.str.contains("TypeError: float64 only").all()
 
 
 def rms_norm(x, weight):
@@ -109,33 +122,33 @@ def test_an_overflow_in_the_reference_as_written_excuses_nothing(reference):
     assert_all("fail", reference, lambda x, weight: x * 0 * weight, inputs, "float16", BOTH)
 
 
-@pytest.mark.parametrize(("share", "status"), [(1, "pass"), (0.9, "fail"), (0.98, "fail")])
-def test_a_weight_gradient_that_is_too_small_fails(share, status):
-    kernel = in_float32(lambda x, weight: rms_norm(x, weight * share + weight.detach() * (1 - share)))
+@pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (0.9, "fail"), (0.98, "fail")])
+def test_a_weight_gradient_that_is_too_small_fails(factor, status):
+    kernel = in_float32(lambda x, weight: rms_norm(x, weight * factor + weight.detach() * (1 - factor)))
     assert_all(status, rms_norm, kernel, normal((512, 64), 64), "bfloat16", "backward")
 
 
-def serial_product(a, b):
+def sequential_matmul(a, b):
     terms = (a.float()[:, :, None] * b.float()).numpy()
     return torch.from_numpy(terms.cumsum(1, dtype=np.float32)[:, -1]).to(a.dtype)
 
 
-def split_product(a, b):
-    parts = [product(x, y).float() for x, y in zip(a.chunk(8, 1), b.chunk(8), strict=True)]
+def split_k_matmul(a, b):
+    parts = [unit_matmul(x, y).float() for x, y in zip(a.chunk(8, 1), b.chunk(8), strict=True)]
     return sum(parts).to(a.dtype)
 
 
-@pytest.mark.parametrize("draw", [torch.randn, torch.rand, lambda *shape: torch.full(shape, 0.3)])
-def test_a_long_product_may_add_in_any_order_and_may_not_be_1_percent_off(draw):
+@pytest.mark.parametrize("values", [torch.randn, torch.rand, lambda *shape: torch.full(shape, 0.3)])
+def test_a_long_matmul_may_add_in_any_order_and_may_not_be_1_percent_off(values):
     def inputs():
-        return draw(8, 14_344), draw(14_344, 8)
+        return values(8, 14_344), values(14_344, 8)
 
-    for style in (product, serial_product, split_product):
+    for style in (unit_matmul, sequential_matmul, split_k_matmul):
         assert_all("pass", torch.matmul, style, inputs)
     assert_all("fail", torch.matmul, lambda a, b: a @ b * 1.01, inputs, "float32")
 
 
-def test_a_float32_product_of_float16_operands_fails():
+def test_a_float32_matmul_of_float16_operands_fails():
     inputs = normal((8, 14_344), (14_344, 8))
     assert_all("fail", torch.matmul, lambda a, b: a.half().float() @ b.half().float(), inputs, "float32")
 
@@ -154,13 +167,13 @@ def test_sums_in_a_half_type_never_fail_once_they_are_allowed():
 
 
 def rotary(x, precision):
-    rates = 10_000 ** -(torch.arange(32, dtype=precision) / 32)
-    angles = torch.outer(torch.arange(len(x), dtype=precision), rates).repeat(1, 2)
+    frequencies = 10_000 ** -(torch.arange(32, dtype=precision) / 32)
+    angles = torch.outer(torch.arange(len(x), dtype=precision), frequencies).repeat(1, 2)
     return x * angles.cos().to(x.dtype) + torch.cat([-x[:, 32:], x[:, :32]], 1) * angles.sin().to(x.dtype)
 
 
 @pytest.mark.parametrize(("precision", "status"), [(torch.float32, "pass"), (torch.bfloat16, "fail")])
-def test_precision_that_the_reference_states_is_required(precision, status):
+def test_the_precision_of_the_reference_is_required(precision, status):
     for stated in (lambda x: torch.float32, lambda x: torch.promote_types(x.dtype, torch.float32)):
 
         def reference(x, stated=stated):
@@ -170,12 +183,12 @@ def test_precision_that_the_reference_states_is_required(precision, status):
 
 
 def test_one_wrong_element_among_a_million_fails():
-    def spoiled(x):
+    def corrupted(x):
         y = functional.silu(x)
         y[700, 3] += 0.05
         return y
 
-    table = assert_all("fail", functional.silu, spoiled, normal((1024, 1024)), "float16")
+    table = assert_all("fail", functional.silu, corrupted, normal((1024, 1024)), "float16")
     assert "wrong in 1 of 1,048,576" in table.message[0]
 
 
@@ -197,10 +210,10 @@ def test_rows_that_rounding_ruins_do_not_excuse_the_others():
         mask = torch.zeros_like(x).index_fill(0, torch.arange(20), torch.finfo(x.dtype).min)
         return (x * 8 + mask).softmax(-1)
 
-    def spoiled(x):
+    def corrupted(x):
         return masked(x).index_fill(0, torch.tensor(50), 0)
 
-    assert_all("fail", masked, spoiled, normal((64, 64)), "float16")
+    assert_all("fail", masked, corrupted, normal((64, 64)), "float16")
 
 
 def test_small_elements_count_beside_large_ones():
@@ -222,7 +235,7 @@ ITSELF = {
     "a truncated quotient": (lambda a, b: a.div(b, rounding_mode="trunc") * 1.5, normal(500, 500)),
     "fft": (lambda x: torch.fft.rfft(x.float()), normal((3, 100))),
     "in place": (lambda x: x.clone().mul_(3).sin_(), normal(50)),
-    "a product and a comparison": (lambda a, b: (a @ b).relu(), normal((64, 32), (32, 64))),
+    "a matmul and a comparison": (lambda a, b: (a @ b).relu(), normal((64, 32), (32, 64))),
 }
 
 
@@ -233,7 +246,7 @@ def test_an_operator_passes_against_itself(name):
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (1.02, "fail")])
-def test_numpy_and_complex_references_serve(factor, status):
+def test_numpy_and_complex_references_work(factor, status):
     kernel = in_float32(lambda x: x.tanh().cumsum(-1) * factor)
     assert_all(status, lambda x: np.tanh(x.numpy()).cumsum(-1), kernel, normal((40, 30)))
 
@@ -258,7 +271,7 @@ def test_a_result_that_is_zero_by_cancellation_can_pass():
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_correctly_rounded_result_never_fails_and_the_ratio_tells_the_status(seed):
-    draw = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     steps = [
         torch.sin,
         torch.exp,
@@ -267,8 +280,8 @@ def test_a_correctly_rounded_result_never_fails_and_the_ratio_tells_the_status(s
         lambda x: x.softmax(0),
         lambda x: x / 3,
     ]
-    chosen = [steps[number] for number in draw.integers(len(steps), size=3)]
-    inputs = normal(draw.integers(1, 20, size=2).tolist(), times=10.0 ** draw.integers(-6, 1))
+    chosen = [steps[number] for number in rng.integers(len(steps), size=3)]
+    inputs = normal(rng.integers(1, 20, size=2).tolist(), times=10.0 ** rng.integers(-6, 1))
 
     def reference(x):
         for step in chosen:

@@ -1,4 +1,4 @@
-"""What a Kernel can state, and what a sweep's verdict may claim."""
+"""The fields of a Kernel, and what a sweep's verdict may claim."""
 
 import numpy as np
 import pytest
@@ -21,6 +21,10 @@ def statuses(*args, **options):
     return sweep(*args, **options).table.status.tolist()
 
 
+def codes(result):
+    return [each.code for each in result.verdict.findings]
+
+
 def function(forward, backward=None):
     members = {"forward": staticmethod(forward)}
     if backward:
@@ -28,11 +32,11 @@ def function(forward, backward=None):
     return type("Own", (torch.autograd.Function,), members).apply
 
 
-def test_a_function_with_no_backward_is_not_ok_unless_that_is_stated():
+def test_a_function_with_no_backward_is_not_ok_unless_that_is_declared():
     doubled = function(lambda ctx, x: 2 * x)
     result = sweep(kernel(lambda x: x + x), doubled)
     assert result.table.status.tolist() == ["pass", "unsupported"] and not result.ok
-    assert "No case could be judged for backward" in repr(result)
+    assert "nothing_judged" in codes(result)
     stated = sweep(kernel(lambda x: x + x, directions=["forward"]), doubled, None)
     assert stated.ok and set(stated.table.direction) == {"forward"}
 
@@ -47,7 +51,7 @@ def test_a_dtype_with_no_real_pass_is_not_ok():
     own = kernel(torch.exp, tolerance={"bfloat16": (0.1, 0)})
     result = sweep(own, grid={"dtype": ["float32", "bfloat16"]})
     assert result.table.status.tolist() == ["pass", "inconclusive"]
-    assert not result.ok and "could be judged for forward in bfloat16" in repr(result)
+    assert not result.ok and "nothing_judged" in codes(result) and "forward in bfloat16" in repr(result)
 
 
 def test_an_empty_case_alone_proves_nothing():
@@ -79,7 +83,7 @@ def test_a_backward_may_overwrite_its_own_buffer():
     assert result.ok and result.table.deterministic.all()
 
 
-def test_overwritten_arguments_must_be_stated():
+def test_overwritten_arguments_must_be_declared():
     def forward(ctx, x):
         result = x * x
         ctx.slope = x.detach().mul_(2)
@@ -119,13 +123,10 @@ def test_arguments_and_outputs_with_dtypes_of_their_own():
         statuses(own, lambda x, scale: (seen.add(scale.dtype), reference(x, scale))[1], grid) == ["pass"] * 2
     )
     assert seen == {torch.float32}
-    assert (
-        "state it in the Kernel's `output_dtypes`"
-        in sweep(kernel(reference, inputs), grid=grid).table.message[0]
-    )
+    assert "`output_dtypes`" in sweep(kernel(reference, inputs), grid=grid).table.message[0]
 
 
-def test_quantisation_may_be_one_off_once_that_is_stated():
+def test_quantisation_may_be_one_off_once_that_is_declared():
     def quantised(x, nudge=0.0):
         return (x * 40 + nudge).round().clamp(-127, 127).to(torch.int8)
 
@@ -151,13 +152,13 @@ def test_another_valid_tie():
     assert statuses(own, lambda x: (x.amax(1), x.argmax(1) + 99), {}) == ["fail"]
 
 
-def test_a_tie_is_no_leave_to_choose_one_element_twice():
+def test_a_tie_does_not_allow_selecting_one_element_twice():
     def twice(x):
         return x.topk(2).values, x.argmax(1, keepdim=True).repeat(1, 2)
 
     ties = {1: lambda indices, x: x.gather(1, indices)}
     own = kernel(lambda x: x.topk(2), lambda: torch.ones(4, 32), ties=ties)
-    assert sweep(own, twice, {}).table.message[0] == "output 1 chooses one element twice"
+    assert sweep(own, twice, {}).table.message[0].endswith("twice")
 
 
 def test_a_row_that_is_never_written_fails_whatever_the_memory_held():
@@ -169,7 +170,7 @@ def test_a_row_that_is_never_written_fails_whatever_the_memory_held():
     own, empty_like = kernel(torch.exp, lambda: torch.randn(256, 256)), torch.empty_like
     for seed in range(6):
         result = nbpkg.sweep(own, implementation=short, grid={"dtype": "float16"}, seed=seed)
-        assert "256 of them over NaN" in result.table.message[0]
+        assert "256 of them involving NaN" in result.table.message[0]
     assert torch.empty_like is empty_like
 
 
@@ -212,17 +213,17 @@ def test_lists_keywords_and_none():
     assert statuses(kernel(reference, named, differentiable=["weight"]), forgetful) == ["pass", "pass"]
 
 
-def test_a_stated_tolerance_or_comparison_must_be_able_to_fail():
+def test_a_custom_tolerance_or_comparison_must_be_able_to_fail():
     for fields in ({"tolerance": (1e-3, 0)}, {"compare": lambda a, b: torch.allclose(a, b, 1e-3, 0)}):
         assert statuses(kernel(torch.exp, **fields), lambda x: x.exp() * 1.0005) == ["pass"] * 2
         assert statuses(kernel(torch.exp, **fields), lambda x: x.exp() * 1.002) == ["fail"] * 2
     assert statuses(kernel(torch.exp, compare=torch.testing.assert_close), torch.sin) == ["fail"] * 2
     assert "zeros would also" in sweep(kernel(torch.exp, compare=lambda a, b: True)).table.message[0]
-    assert "% off would also" in sweep(kernel(torch.exp, tolerance=(0.1, 0))).table.message[0]
+    assert "2% too large would also" in sweep(kernel(torch.exp, tolerance=(0.1, 0))).table.message[0]
     assert statuses(kernel(torch.exp, tolerance=(1e-3, 0)), lambda x: x * torch.nan) == ["fail"] * 2
 
 
-def test_a_fault_of_the_reference_is_not_the_kernels():
+def test_an_error_in_the_reference_is_not_the_kernels():
     def unfinished(x):
         raise NotImplementedError
 
@@ -232,7 +233,7 @@ def test_a_fault_of_the_reference_is_not_the_kernels():
     ]:
         result = sweep(kernel(reference), torch.exp, grid)
         assert set(result.table.status) == {"inconclusive"} and result.failures.empty and not result.ok
-        assert "reference" in result.table.message[0]
+        assert "reference_failed" in codes(result)
 
 
 def test_under_inference_mode():

@@ -1,0 +1,160 @@
+"""Runs an implementation on a sample, and detects writes to memory that it must leave alone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from nbpkg.kernels.cases import Case
+from nbpkg.kernels.checking.sample import Sample, gradients_of, outputs_of
+from nbpkg.kernels.golden.keys import digest
+from nbpkg.kernels.inputs import with_layout
+from nbpkg.kernels.kernel import GRADIENT, Function, Kernel
+from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.dtypes import dtype_name
+from nbpkg.runtime.float64 import is_inexact
+from nbpkg.runtime.meters import Stopwatch
+
+_MAX_FILLED = 2**23  # elements; a larger tensor gets fresh pages from the system
+_ALLOCATORS = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (Tensor, "new_empty")]
+
+
+class OutputMismatch(Exception):
+    """The outputs differ from the reference's in structure, so their values cannot be compared."""
+
+
+@dataclass
+class Execution:
+    """What one call of an implementation produced, on the device."""
+
+    outputs: list[Tensor | None]
+    results: list[Tensor | None]  # one for each of `Sample.results`
+    time_ms: float  # of the case's direction only
+
+    def results_on_cpu(self, copy: bool) -> list[Tensor | None]:
+        return [each if each is None else each.detach().to(CPU, copy=copy) for each in self.results]
+
+
+class DeviceInputs:
+    """A sample on the device, in its case's layouts. Tensors that may be overwritten are copies.
+
+    Attributes:
+        tensors: The tensors among the arguments.
+        gradients: The incoming gradients.
+        writable: For each of `tensors` and then of `gradients`, whether the kernel may overwrite it.
+    """
+
+    def __init__(self, kernel: Kernel, case: Case, sample: Sample, device: torch.device) -> None:
+        self._sample, self._device = sample, device
+        self._leaves: list[Tensor] = []
+        self.tensors: list[Tensor] = []
+        self.writable: list[bool] = []
+        overwritten = sample.arguments.positions(kernel.overwrites)
+        for index, source in enumerate(sample.arguments.tensors):
+            requires_grad = index in (sample.differentiated or ())
+            if index in overwritten:  # autograd forbids writing to a leaf
+                leaf = source.to(device).detach().requires_grad_(requires_grad)
+                tensor = with_layout(leaf.clone(), case["layout"], device, like=source)
+            else:
+                tensor = with_layout(source, case["layout"], device)
+                leaf = tensor.detach().requires_grad_(requires_grad)
+            self._leaves.append(leaf)
+            self.tensors.append(tensor)
+            self.writable.append(index in overwritten)
+        gradients = [each.clone() if GRADIENT in kernel.overwrites else each for each in sample.gradients]
+        self.gradients = [with_layout(each, case["grad_layout"], device) for each in gradients]
+        self.writable += [GRADIENT in kernel.overwrites] * len(gradients)
+
+    def run(self, implementation: Function) -> Execution:
+        """Calls the implementation. A backward case runs its own forward first."""
+        sample, clock = self._sample, Stopwatch(self._device)
+        inputs = [x if self.writable[index] else self._leaves[index] for index, x in enumerate(self.tensors)]
+        arguments = sample.arguments.with_tensors(inputs)
+        clock.mark("forward")
+        returned = arguments.call(implementation)
+        clock.mark(None)
+        outputs = _checked_outputs(outputs_of(returned), sample)
+        tensors = [each for each in outputs if each is not None]
+        if sample.differentiated is None:
+            return Execution(outputs, [*tensors, *(inputs[i] for i in sample.written)], clock.ms["forward"])
+        leaves = [self._leaves[index] for index in sample.differentiated]
+        clock.mark("backward")
+        gradients = gradients_of(tensors, leaves, self.gradients)
+        clock.mark(None)
+        return Execution(outputs, gradients, clock.ms["backward"])
+
+    def checksums(self) -> dict[str, list[str]]:
+        """Returns checksums of all that a call must not modify, keyed by the failure to report if it does."""
+        names = [f"argument {name}" for name in self._sample.arguments.names]
+        names += ["the incoming gradient"] * len(self.gradients)
+        checksums = defaultdict(list)
+        for name, tensor, writable in zip(names, self.tensors + self.gradients, self.writable, strict=True):
+            if not writable:
+                checksums[f"{name} was changed"].append(digest(tensor.detach().cpu()))
+            if (padding := _padding_around(tensor)) is not None:
+                checksums[f"memory outside {name} was written to"].append(digest(padding))
+        return dict(checksums)
+
+
+@contextmanager
+def fill_uninitialized_memory() -> Iterator[None]:
+    """Makes `torch.empty` and its variants return NaN. Freed memory may well hold the reference's results.
+
+    The functions are patched, since a torch mode would change which code paths the implementation takes.
+    """
+
+    def filling(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def allocate_and_fill(*args: Any, **kwargs: Any) -> Tensor:
+            tensor = allocate(*args, **kwargs)
+            if (
+                torch.compiler.is_compiling()
+                or tensor.layout != torch.strided
+                or tensor.numel() > _MAX_FILLED
+            ):
+                return tensor
+            with suppress(RuntimeError):  # its elements overlap, or its dtype has no such value
+                tensor.data.fill_(torch.nan if is_inexact(tensor) else 101)
+            return tensor
+
+        return allocate_and_fill
+
+    with ExitStack() as stack:
+        for owner, name in _ALLOCATORS:
+            stack.enter_context(mock.patch.object(owner, name, filling(getattr(owner, name))))
+        yield
+
+
+def _padding_around(view: Tensor) -> Tensor | None:
+    """Returns a copy of the larger buffer that a tensor is a view of, with the view's elements zeroed."""
+    base = view._base
+    if base is None or base.numel() <= view.numel() or base.dtype != view.dtype or not base.is_contiguous():
+        return None
+    copy = base.detach().to(CPU, copy=True)
+    copy.as_strided(view.shape, view.stride(), view.storage_offset() - base.storage_offset()).zero_()
+    return copy
+
+
+def _checked_outputs(outputs: list[Tensor | None], sample: Sample) -> list[Tensor | None]:
+    """Returns the outputs if they are tensors where the reference's are, and fit any incoming gradients."""
+    if all(each is None for each in [*outputs, *sample.outputs]):  # the operator only writes to its arguments
+        return []
+    if len(outputs) != len(sample.outputs):
+        raise OutputMismatch(f"it returns {len(outputs)} tensors, not {len(sample.outputs)}")
+    for index, (got, expected) in enumerate(zip(outputs, sample.outputs, strict=True)):
+        if (got is None) != (expected is None):
+            kinds = "None, not a tensor" if got is None else "a tensor, not None"
+            raise OutputMismatch(f"output {index} is {kinds}")
+        if got is None or expected is None or sample.differentiated is None:
+            continue
+        if got.shape != expected.shape:
+            raise OutputMismatch(f"output {index} has shape {tuple(got.shape)}, not {tuple(expected.shape)}")
+        if is_inexact(got) != is_inexact(expected):
+            raise OutputMismatch(
+                f"output {index} is {dtype_name(got.dtype)}, not {dtype_name(expected.dtype)}"
+            )
+    return outputs
