@@ -20,7 +20,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from nbpkg.errors import Error
-from nbpkg.runtime.files import PathLike, replacing
+from nbpkg.runtime.files import PathLike, atomic_write
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -165,7 +165,7 @@ class TensorWriter:
 @contextmanager
 def writing(path: PathLike, limit: float = math.inf, *, sync: bool = True) -> Iterator[TensorWriter]:
     """Yields a writer. If the block succeeds, its tensors and `metadata` replace `path` atomically."""
-    with replacing(path) as draft, tempfile.TemporaryFile(dir=draft.parent) as scratch:
+    with atomic_write(path) as draft, tempfile.TemporaryFile(dir=draft.parent) as scratch:
         writer = TensorWriter(scratch, limit)
         yield writer
         with draft.open("wb") as file:

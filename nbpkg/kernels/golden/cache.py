@@ -16,8 +16,9 @@ from nbpkg.errors import Error, check_count, describe
 from nbpkg.kernels.golden.encoding import decode, encode
 from nbpkg.kernels.golden.keys import digest
 from nbpkg.kernels.golden.libraries import versions
-from nbpkg.kernels.golden.snapshot import Snapshot, get_rng_state, global_settings, set_rng_state
+from nbpkg.kernels.golden.snapshot import Snapshot, global_settings
 from nbpkg.runtime.files import PathLike, as_path, cache_folder
+from nbpkg.runtime.rng import get_state, set_state
 from nbpkg.runtime.tensor_store import DiskCache
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -108,7 +109,7 @@ def _call(
     rngs = (_read(cache, rngs_key) or set()) | before.named_rngs()
     if not refresh and (entry := _read(cache, key(rngs))):
         for each, state in entry["rng_states"].items():
-            set_rng_state(before.rngs[each], state)
+            set_state(before.rngs[each], state)
         with torch.no_grad():
             for index, values in entry["written"].items():
                 before.arrays[index][...] = values
@@ -126,7 +127,7 @@ def _call(
         if advanced - rngs:
             rngs |= advanced
             _write(cache, rngs_key, rngs)
-        states = {each: get_rng_state(before.rngs[each]) for each in advanced}
+        states = {each: get_state(before.rngs[each]) for each in advanced}
         _write(cache, key(rngs), {"rng_states": states, "written": written, "result": result})
     except Exception as error:  # nothing here may cost the result
         _warn(describe(error))

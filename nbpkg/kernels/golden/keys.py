@@ -2,7 +2,6 @@
 
 import copyreg
 import os
-import random
 import re
 import sys
 import unittest
@@ -24,11 +23,11 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 from nbpkg.errors import Error
 from nbpkg.kernels.golden.libraries import is_importable, is_library, is_pure, user_source
 from nbpkg.kernels.golden.names import names_in
+from nbpkg.runtime.rng import GENERATORS
 from nbpkg.runtime.tensor_store import raw_bytes
 
 _SCALARS = {NoneType, type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range}
 _BY_REPR = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, np.dtype)
-_RNGS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _REFLECTION = re.compile(
     r"builtins\.(\w+attr|vars|dir)|operator\.(attrgetter|methodcaller)|__(dict|getattribute)__"
 )
@@ -190,7 +189,7 @@ class Hasher:
             return self._describe_array(value)
         if isinstance(value, _BY_REPR) or (isinstance(value, os.PathLike) and not self._strict):
             return repr(value)
-        if isinstance(value, _RNGS):
+        if isinstance(value, GENERATORS):
             return self.describe_rng(value)
         if isinstance(value, ModuleType):
             if value.__name__ in ("torch.backends", "torch.ops"):

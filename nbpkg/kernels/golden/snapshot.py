@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 
 from nbpkg.kernels.golden.keys import Hasher, UncacheableError, digest, hash_elements
 from nbpkg.runtime import private
+from nbpkg.runtime.rng import get_state
 
 # Attributes that lead to other variables, to memory beyond an array's elements, or to a file.
 _ESCAPES = {"__globals__", "__subclasses__", "f_back", "f_globals", "spawn", "tofile"}
@@ -47,8 +48,8 @@ class Snapshot(Hasher):
         self.arrays: list[Any] = []
         self.rngs: dict[str, Any] = dict(_GLOBAL_RNGS)
         for device in ("npu", "cuda"):
-            if hasattr(torch, device) and getattr(torch, device).is_initialized():
-                self.rngs[device] = getattr(torch, device)
+            if (m := getattr(torch, device, None)) and m.is_initialized():
+                self.rngs[device] = SimpleNamespace(get_state=m.get_rng_state, set_state=m.set_rng_state)
         arguments = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs).arguments
         self.structure = self.run([function, self.hash_named(arguments)])
         has_base = any(isinstance(array, np.ndarray) and array.base is not None for array in self.arrays)
@@ -63,7 +64,7 @@ class Snapshot(Hasher):
         numbers: dict[int, int] = {}
         aliases = [numbers.setdefault(id(each), len(numbers)) for each in self.mutables]
         self.key = digest([self.structure, self.elements, self.settings, aliases, _overlaps(self.arrays)])
-        self.rng_states = {name: digest(get_rng_state(rng)) for name, rng in self.rngs.items()}
+        self.rng_states = {name: digest(get_state(rng)) for name, rng in self.rngs.items()}
 
     def describe_elements(self, array: Any) -> str:
         """Describes all but the elements, which a call may overwrite and still be cached."""
@@ -137,26 +138,6 @@ class Snapshot(Hasher):
                 yield reasons
             finally:
                 sys.setprofile(outer)
-
-
-def get_rng_state(m: Any) -> Any:
-    """Returns the state of an RNG of any library, or of a device module such as `torch.npu`."""
-    if isinstance(m, np.random.Generator):
-        return m.bit_generator.state
-    if isinstance(m, random.Random):
-        return m.getstate()
-    return m.get_rng_state() if inspect.ismodule(m) else m.get_state()
-
-
-def set_rng_state(m: Any, state: Any) -> None:
-    if isinstance(m, np.random.Generator):
-        m.bit_generator.state = state
-    elif isinstance(m, random.Random):
-        m.setstate(state)
-    elif inspect.ismodule(m):
-        m.set_rng_state(state)
-    else:
-        m.set_state(state)
 
 
 def global_settings() -> dict[str, Any]:

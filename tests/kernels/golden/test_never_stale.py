@@ -140,6 +140,7 @@ REFUSED = {
     "a lock": ("lock = threading.Lock()", "lock.locked()", "lock"),
     "a generator function": ("it = (n for n in range(9))", "next(it)", "generator"),
     "a memo": ("g = functools.cache(lambda: 1)", "g()", "remembers"),
+    "the system's RNG": ("r = random.SystemRandom()", "r.random()", "SystemRandom"),
     "NumPy with no seed": ("", "np.random.default_rng().random()", "no seed"),
     "Python with no seed": ("", "random.Random().random()", "no seed"),
     "torch with no seed": ("", "torch.Generator().seed()", "no seed"),

@@ -23,7 +23,8 @@ def scatter_add(gradient: Tensor, indices: Tensor, size: int) -> Tensor:
 
 
 def _for_each_channel(indices: Tensor, channels: int) -> Tensor:
-    return indices.flatten(1).long().unsqueeze(1).expand(-1, channels, -1)
+    batch, npoints, nsample = indices.shape
+    return indices.reshape(batch, 1, npoints * nsample).long().expand(-1, channels, -1)
 
 
 def portable(values: Tensor, indices: Tensor, size: int, is_forward: bool) -> Tensor:

@@ -12,7 +12,6 @@ from nbpkg.runtime import private
 
 EMPTY_GRADIENT = "Error! Input Tensor can not be a empty Tensor.\n"  # mx_driving's tests compare this text
 _FEATURES = ("B", "C", "N")
-_INDICES = ("B", "npoints", "nsample")
 _GRADIENT = ("B", "C", "npoints", "nsample")
 _TINY = 2**13  # elements: up to here torch is done before our CPU kernel has been set up
 
@@ -54,9 +53,10 @@ def _needs_dispatcher(tensor: Tensor) -> bool:
 
 def _check(name: str, values: Tensor, dimensions: tuple[str, ...], indices: Tensor) -> None:
     check_tensors(indices, {name: values})
-    for label, tensor, shape in ((name, values, dimensions), ("indices", indices, _INDICES)):
-        if tensor.ndim != len(shape):
-            raise Error(f"{label} must have the shape ({', '.join(shape)}), not {tuple(tensor.shape)}.")
+    if values.ndim != len(dimensions):
+        raise Error(f"{name} must have the shape ({', '.join(dimensions)}), not {tuple(values.shape)}.")
+    if indices.ndim != 3:
+        raise Error(f"indices must have the shape (B, npoints, nsample), not {tuple(indices.shape)}.")
     if values.shape[0] != indices.shape[0]:
         raise Error(
             f"{name} and indices must share a batch size, and have {values.shape[0]} and {indices.shape[0]}."
@@ -65,8 +65,8 @@ def _check(name: str, values: Tensor, dimensions: tuple[str, ...], indices: Tens
 
 def _launch(backend: str | None, values: Tensor, indices: Tensor, size: int, is_forward: bool) -> Tensor:
     if backend is None and values.is_cpu:
-        elements = max(values.shape[1] * indices.numel(), values.shape[:2].numel() * size)
-        backend = "torch" if elements <= _TINY else None
+        shape = values.shape
+        backend = "torch" if shape[1] * max(indices.numel(), shape[0] * size) <= _TINY else None
     return run_backend(BACKENDS, backend, values, indices, size, is_forward)
 
 
