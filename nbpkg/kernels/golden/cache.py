@@ -151,10 +151,3 @@ def _write(cache: DiskCache, key: str, value: Any, max_bytes: float = float("inf
     text = json.dumps(encode(value, blobs))
     if sum(map(len, blobs)) <= max_bytes:
         cache.write(f"{versions()} {key}", text, blobs)
-
-
-Cache: Any = lambda *_, **__: None  # FORWARD: use cached_reference  # noqa: E731
-
-
-def cached_call(_: Any, function: Any, args: Any, kwargs: Any) -> Any:  # FORWARD: use cached_reference
-    return cached_reference([args[0].key, args[1]], lambda: function(*args))

@@ -45,10 +45,6 @@ class UncacheableError(Error):
     """A call depends on something that a key cannot capture."""
 
 
-Known: Any = lambda key, value: type("Known", (), {"key": key, "value": value})  # FORWARD  # noqa: E731
-own_code = str  # FORWARD: use cache.cached_reference
-
-
 def digest(value: Any) -> str:
     """Returns a hash that is equal for equal values, in any process. It also seeds a sweep's inputs."""
     return Hasher().run(value)

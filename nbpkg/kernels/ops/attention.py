@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.inputs import random_tensor
 from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.common import TRAINING_DTYPES, upcast, vendor_module
 
@@ -31,8 +31,8 @@ def inputs(
     scores: str,
 ) -> tuple[Any, ...]:
     keys = cached + tokens
-    query = draw((batch, kv_heads * group, tokens, head_dim), torch.float32)
-    key, value = (draw((batch, kv_heads, keys, head_dim), torch.float32) for _ in range(2))
+    query = random_tensor((batch, kv_heads * group, tokens, head_dim), torch.float32)
+    key, value = (random_tensor((batch, kv_heads, keys, head_dim), torch.float32) for _ in range(2))
     scale = head_dim**-0.5
     if scores == "flat":
         scale /= 8

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.inputs import random_tensor
 from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.common import TRAINING_DTYPES, upcast, vendor_module
 
@@ -18,7 +18,7 @@ def inputs(
     tokens: int, vocabulary: int, logits: str, ignored: str, reduction: str, label_smoothing: float
 ) -> tuple[Any, ...]:
     """Returns targets that begin with the last class, so that at least one token counts."""
-    scores = draw((tokens, vocabulary), torch.float32) * _SIZES[logits]
+    scores = random_tensor((tokens, vocabulary), torch.float32) * _SIZES[logits]
     target = torch.randint(vocabulary, (tokens,))
     ignore_index = 0 if ignored == "class_0" else _IGNORED
     if ignored != "none":

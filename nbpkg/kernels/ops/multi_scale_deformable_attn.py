@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.inputs import random_tensor
 from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.common import HALF_OR_SINGLE, TRAINING_DTYPES, upcast, vendor_module
 
@@ -32,7 +32,7 @@ def inputs(
     sizes = [(math.ceil(height / 2**level), math.ceil(width / 2**level)) for level in range(levels)]
     shapes = torch.tensor(sizes)
     areas = shapes.prod(1)
-    value = draw((batch, sum(map(math.prod, sizes)), heads, head_dim), torch.float32)
+    value = random_tensor((batch, sum(map(math.prod, sizes)), heads, head_dim), torch.float32)
     weights = torch.randn(batch, queries, heads, levels * points).softmax(-1).unflatten(-1, (levels, points))
     xy = _random_locations((*weights.shape, 2), shapes.flip(1)[:, None], locations, dtype)
     return value, shapes, areas.cumsum(0) - areas, xy, weights

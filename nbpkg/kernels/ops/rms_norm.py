@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.inputs import random_tensor
 from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.common import TRAINING_DTYPES, upcast, vendor_module
 
@@ -12,7 +12,9 @@ _SIZES = {"normal": 1.0, "positive": 1.0, "large": 300.0, "small": 1e-3}
 
 
 def inputs(batch: int, tokens: int, hidden: int, eps: float, values: str) -> tuple[Tensor, Tensor, float]:
-    x = draw((batch, tokens, hidden), torch.float32, "positive" if values == "positive" else "normal")
+    x = random_tensor(
+        (batch, tokens, hidden), torch.float32, "positive" if values == "positive" else "normal"
+    )
     return x * _SIZES[values], 1 + torch.randn(hidden) / 2, eps
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nbpkg.errors import Error
-from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.inputs import random_tensor
 from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.common import TRAINING_DTYPES, upcast, vendor_module
 
@@ -22,7 +22,12 @@ def inputs(
     angles = (first + torch.arange(tokens))[:, None, :, None] * frequencies
     interleaved = pairs == "interleaved"
     angles = angles.repeat_interleave(2, -1) if interleaved else torch.cat([angles, angles], -1)
-    return draw((batch, heads, tokens, head_dim), torch.float32), angles.cos(), angles.sin(), interleaved
+    return (
+        random_tensor((batch, heads, tokens, head_dim), torch.float32),
+        angles.cos(),
+        angles.sin(),
+        interleaved,
+    )
 
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

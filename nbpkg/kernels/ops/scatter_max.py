@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nbpkg.errors import Error
-from nbpkg.kernels.checking.drawing import PATTERNS, draw_indices
+from nbpkg.kernels.inputs import PATTERNS, random_indices
 from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.common import check_backend, check_range, check_tensors, run_backend, vendor_module
 
@@ -16,7 +16,7 @@ def inputs(N: int, C: int, groups: int, pattern: str, sign: str) -> tuple[Tensor
     """Returns columns with no two values equal, since any of several equal maxima would be right."""
     ranks = torch.rand(N, C).argsort(0) + torch.rand(N, C) / 4 + 0.25
     shift = {"mixed": N // 2, "negative": N + 1}[sign]
-    return (ranks - shift) / 8, draw_indices((N,), groups, pattern)
+    return (ranks - shift) / 8, random_indices((N,), groups, pattern)
 
 
 def reference(updates: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:

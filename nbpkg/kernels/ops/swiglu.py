@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from nbpkg.kernels.checking.drawing import draw
+from nbpkg.kernels.inputs import random_tensor
 from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.common import TRAINING_DTYPES, upcast, vendor_module
 
@@ -12,7 +12,7 @@ _GATE_SIZES = {"normal": 1.0, "large": 40.0, "small": 0.01}  # a large gate's ex
 
 
 def inputs(batch: int, tokens: int, hidden: int, values: str) -> Tensor:
-    gate, up = (draw((batch, tokens, hidden), torch.float32) for _ in range(2))
+    gate, up = (random_tensor((batch, tokens, hidden), torch.float32) for _ in range(2))
     return torch.cat([gate * _GATE_SIZES[values], up], -1)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nbpkg.errors import Error
-from nbpkg.kernels.checking.drawing import PATTERNS, draw, draw_indices
+from nbpkg.kernels.inputs import PATTERNS, random_indices, random_tensor
 from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.common import (
     HALF_OR_SINGLE,
@@ -24,7 +24,7 @@ def inputs(
 ) -> tuple[Tensor, ...]:
     closeness = torch.rand(B, N, 3) + 1e-3
     weight = closeness / closeness.sum(-1, keepdim=True)
-    return draw((B, C, M), dtype, values), draw_indices((B, N, 3), M, pattern), weight
+    return random_tensor((B, C, M), dtype, values), random_indices((B, N, 3), M, pattern), weight
 
 
 def reference(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:

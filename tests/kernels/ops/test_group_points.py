@@ -17,7 +17,7 @@ from llvmlite import binding as llvm
 
 import nbpkg
 from nbpkg import AdsGroupPoints, group_points
-from nbpkg.kernels.checking.drawing import LAYOUTS
+from nbpkg.kernels.inputs import LAYOUTS
 from nbpkg.kernels.ops.group_points import loops, on_cpu
 
 FEATURES = torch.tensor([[[10.0, 20, 30]]])

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 
-from nbpkg.kernels.checking.arguments import make_arguments
-from nbpkg.kernels.request import find_kernel
+from nbpkg.kernels.checking.sample import make_arguments
+from nbpkg.kernels.kernel import find_kernel
 from tests.kernels.ops.suspects import OPERATORS
 from tests.kernels.ops.suspects.parts import DTYPES
 from tests.kernels.ops.trials import acceptance_cases, first_failure, sweep

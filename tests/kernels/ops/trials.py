@@ -2,7 +2,7 @@
 
 import nbpkg
 from nbpkg.kernels.cases import cases_of
-from nbpkg.kernels.request import find_kernel
+from nbpkg.kernels.kernel import find_kernel
 
 
 def acceptance_cases(operator, **part):

@@ -64,7 +64,6 @@ def _load(module: str) -> ModuleType:
     return import_module(f"{__package__}.{module}")
 
 
-cpu.requires = "numba"  # type: ignore[attr-defined]
 BACKENDS: dict[str, Callable[..., Tensor]] = {
     "torch": portable,
     "cpu": cpu,

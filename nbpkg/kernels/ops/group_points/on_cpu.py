@@ -77,7 +77,9 @@ def _job(
 
 def _launch(values: Tensor, indices: Tensor, out: Tensor, size: int, is_forward: bool) -> None:
     """Fills `out` from `values`, which are (B, C, ·) with any strides."""
-    values, points = values.resolve_neg(), indices.resolve_neg().contiguous()
+    if values.is_neg() or indices.is_neg():  # checking is faster than resolving
+        values, indices = values.resolve_neg(), indices.resolve_neg()
+    points = indices.contiguous()
     (batch, channels, _), width = values.shape, values.element_size()
     batch_step, step, gap = values.stride()
     sizes = (batch, channels, size, points.numel() // batch)

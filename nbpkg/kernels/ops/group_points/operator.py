@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nbpkg.errors import Error
+from nbpkg.kernels.kernel import installed
 from nbpkg.kernels.ops.common import check_backend, check_tensors, run_backend
 from nbpkg.kernels.ops.group_points.backends import BACKENDS
 from nbpkg.runtime import private
@@ -14,6 +15,7 @@ EMPTY_GRADIENT = "Error! Input Tensor can not be a empty Tensor.\n"  # mx_drivin
 _FEATURES = ("B", "C", "N")
 _GRADIENT = ("B", "C", "npoints", "nsample")
 _TINY = 2**13  # elements: up to here torch is done before our CPU kernel has been set up
+_HAS_NUMBA = installed("numba")  # searching for a missing package at each call would be slow
 
 
 def group_points(features: Tensor, indices: Tensor, *, backend: str | None = None) -> Tensor:
@@ -66,7 +68,8 @@ def _check(name: str, values: Tensor, dimensions: tuple[str, ...], indices: Tens
 def _launch(backend: str | None, values: Tensor, indices: Tensor, size: int, is_forward: bool) -> Tensor:
     if backend is None and values.is_cpu:
         shape = values.shape
-        backend = "torch" if shape[1] * max(indices.numel(), shape[0] * size) <= _TINY else None
+        if shape[1] * max(indices.numel(), shape[0] * size) <= _TINY or not _HAS_NUMBA:
+            backend = "torch"
     return run_backend(BACKENDS, backend, values, indices, size, is_forward)
 
 

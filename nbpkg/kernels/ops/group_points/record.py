@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nbpkg.kernels.checking.drawing import PATTERNS, draw, draw_indices
+from nbpkg.kernels.inputs import PATTERNS, random_indices, random_tensor
 from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.group_points.backends import BACKENDS
 from nbpkg.kernels.ops.group_points.operator import group_points
@@ -24,7 +24,9 @@ def inputs(
     values: str,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    return draw((B, C, N), dtype, values), draw_indices((B, npoints, nsample), N, pattern, index_dtype)
+    return random_tensor((B, C, N), dtype, values), random_indices(
+        (B, npoints, nsample), N, pattern, index_dtype
+    )
 
 
 def reference(features: Tensor, indices: Tensor) -> Tensor:
@@ -89,4 +91,5 @@ KERNEL = Kernel(
     ],
     backward_sums=backward_sums,
 )
+# Without numba, a sweep on the CPU defaults to the portable backend.
 KERNEL.backends["cpu"].requires = "numba"  # type: ignore[attr-defined]
