@@ -29,7 +29,7 @@ def try_suspects(operator):
     print(operator)
     module = OPERATORS[operator]
     accepted = [report("torch, with a cold cache", operator, "torch")]
-    accepted += [report(style, operator, function) for style, function in module.SOUND.items()]
+    accepted += [report(style, operator, function) for style, function in module.CORRECT.items()]
     pairs = [(fault, dtype) for fault, broken in module.BROKEN.items() for dtype in broken.dtypes]
     missed = []
     for fault, dtype in pairs:

@@ -35,7 +35,7 @@ def echo(*args, **kwargs):
 
 
 @cached
-def drawn(size):
+def sampled(size):
     print(".")
     return np.random.rand(size).tolist(), torch.rand(size).tolist(), random.random()
 
@@ -46,9 +46,9 @@ def test_the_seed_counts_and_a_hit_advances_the_generators(runs):
             seeder(seed)
         return function(3), function(3), np.random.rand(), torch.rand(()), random.random()
 
-    first = series(1, drawn)
-    assert series(1, drawn) == first and runs() == 2
-    assert first == series(1, drawn.__wrapped__) != series(2, drawn)
+    first = series(1, sampled)
+    assert series(1, sampled) == first and runs() == 2
+    assert first == series(1, sampled.__wrapped__) != series(2, sampled)
 
 
 def test_an_edit_counts_even_in_a_helper(runs):

@@ -112,12 +112,12 @@ def test_threads_share_the_rows_of_a_large_cloud(threads, dtype, request, monkey
     torch.set_num_threads(threads)
     monkeypatch.setattr(on_cpu, "_job", on_cpu._job.__wrapped__)
     monkeypatch.setattr(loops, "scatter_sparse", sparse := Mock(wraps=loops.scatter_sparse))
-    size, draw = 70_001, np.random.default_rng(0)
+    size, rng = 70_001, np.random.default_rng(0)
     for B, C in [(1, 1), (1, 3), (3, 3)]:
         # Each point is next to where one thread's part ends and the next one's begins.
         ends = np.arange(threads + 1) * B * C * size // threads
-        points = draw.choice((ends[:, None] + [-1, 0, 1]).ravel() % size, (B, 20, 9))
-        gradient = torch.tensor(draw.integers(-9, 9, (B, 20, 9, C))).to(dtype).permute(0, 3, 1, 2)
+        points = rng.choice((ends[:, None] + [-1, 0, 1]).ravel() % size, (B, 20, 9))
+        gradient = torch.tensor(rng.integers(-9, 9, (B, 20, 9, C))).to(dtype).permute(0, 3, 1, 2)
         sums = np.zeros((B, C, size))
         for b in range(B):
             np.add.at(sums[b], (slice(None), points[b]), gradient[b].numpy())

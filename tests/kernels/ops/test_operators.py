@@ -1,4 +1,4 @@
-"""The operators of training: their references are right, and their grids tell sound kernels from broken ones.
+"""The operators of training: their references are right, and their grids tell correct kernels from broken ones.
 
 Each test runs a few cases of an acceptance grid. `python -m tests.benchmarks.operators` runs them all.
 """
@@ -48,10 +48,10 @@ def test_a_broken_kernel_is_caught_in_each_dtype(operator, fault):
 
 
 @pytest.mark.parametrize(
-    ("operator", "style"), [*suspects("SOUND"), *((name, "torch") for name in OPERATORS)]
+    ("operator", "style"), [*suspects("CORRECT"), *((name, "torch") for name in OPERATORS)]
 )
-def test_a_sound_kernel_passes(operator, style):
-    implementation = OPERATORS[operator].SOUND.get(style, style)
+def test_a_correct_kernel_passes(operator, style):
+    implementation = OPERATORS[operator].CORRECT.get(style, style)
     result = sweep(operator, implementation, [grid | BOTH for grid in SMALL_GRIDS[operator]])
     assert set(result.table.status) == {"pass"}, result
 
@@ -120,7 +120,7 @@ def test_a_reference_agrees_with_one_that_we_did_not_write(operator):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_a_drawn_location_is_never_on_a_pixels_centre(dtype):
-    """There, two sound kernels may give different gradients."""
+    """There, two correct kernels may give different gradients."""
     (case,) = acceptance_cases("multi_scale_deformable_attn", width=200, dtype=dtype, direction="backward")
     torch.manual_seed(0)
     _, shapes, _, locations, _ = make_arguments(find_kernel("multi_scale_deformable_attn"), case).tensors

@@ -108,7 +108,7 @@ def _concat(builder: Any, pieces: Sequence[Any]) -> Any:
 
 
 def _transpose_two_squares(builder: Any, vectors: list[Any]) -> list[Any]:
-    """Transposes two square matrices that lie side by side, with a perfect shuffle for each bit of their size."""
+    """Transposes two square matrices that are side by side, with a perfect shuffle for each bit of their size."""
     side = len(vectors)
     half = side // 2
     zips = [
@@ -184,7 +184,7 @@ def _next_points(builder: Any, table: Any, point_bytes: int) -> list[Any]:
 
 @_operation
 def any_outside(builder: Any, index_bits: int, indices: Any, count: Any, size: Any) -> Any:
-    """Returns 1 if an index lies outside [0, size), for then it or `size - 1 - index` has its sign bit set."""
+    """Returns 1 if an index is outside [0, size), for then it or `size - 1 - index` has its sign bit set."""
     kind = ir.IntType(index_bits)
     last, signs = builder.trunc(builder.sub(size, _I64(1)), kind), cgutils.alloca_once_value(builder, kind(0))
     # Given an address for each index, LLVM would not see that they are adjacent, and would use a slow gather.
@@ -197,7 +197,7 @@ def any_outside(builder: Any, index_bits: int, indices: Any, count: Any, size: A
 
 @_operation
 def tile_outside(builder: Any, index_bits: int, indices: Any, size: Any) -> Any:
-    """Returns 1 if one of the next LANES indices lies outside [0, size). A negative one counts as huge."""
+    """Returns 1 if one of the next LANES indices is outside [0, size). A negative one counts as huge."""
     kind = ir.VectorType(ir.IntType(index_bits), LANES)
     limit = builder.insert_element(kind(None), builder.trunc(size, kind.element), _I32(0))
     outside = builder.icmp_unsigned(
@@ -269,7 +269,7 @@ def rows_to_table(
 def table_to_rows(
     builder: Any, bits: int, height: int, table: Any, target: Any, step: Any, rows: Any
 ) -> None:
-    """Reads columns that lie one after another, and writes them as a tile."""
+    """Reads consecutive columns, and writes them as a tile."""
     targets = _row_addresses(builder, height, target, step, rows)
     _copy_transposed(builder, bits, _next_points(builder, table, height * bits // 8), targets)
 

@@ -1,4 +1,4 @@
-"""For each operator, `SOUND` kernels in other styles than the reference's, and plausible `BROKEN` ones."""
+"""For each operator, `CORRECT` kernels in other styles than the reference's, and plausible `BROKEN` ones."""
 
 from tests.kernels.ops.suspects import (
     attention,

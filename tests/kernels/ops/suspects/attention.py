@@ -108,7 +108,7 @@ def torchs_own(query, key, value, key_mask, causal, scale):
     return scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True)
 
 
-SOUND = {
+CORRECT = {
     "online softmax": flash,
     "split keys": partial(flash, splits=4),
     "serial sums": partial(flash, block=4),

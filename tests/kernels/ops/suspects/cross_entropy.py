@@ -87,7 +87,7 @@ def from_rounded_log_probabilities(logits, target, ignore_index, reduction, labe
     return by_hand(kernel, logits)
 
 
-SOUND = {
+CORRECT = {
     "online softmax": partial(fused, log_sum=online),
     "split vocabulary": partial(fused, log_sum=sharded, total=parts.split_sum),
     "serial sums": partial(fused, log_sum=partial(whole, total=parts.serial_sum), total=parts.serial_sum),

@@ -68,7 +68,7 @@ def corner_by_corner(value, shapes, starts, locations, weights, total=torch.sum,
     return by_hand(kernel, value, locations, weights)
 
 
-SOUND = {
+CORRECT = {
     "corner by corner": corner_by_corner,
     "serial sums": partial(corner_by_corner, total=parts.serial_sum),
     "split sums": partial(corner_by_corner, total=parts.split_sum),

@@ -51,7 +51,7 @@ def as_llama(x, weight, eps):
     return weight * (wide / (wide.pow(2).mean(-1, keepdim=True) + eps).sqrt()).to(x.dtype)
 
 
-SOUND = {
+CORRECT = {
     "fused": fused,
     "serial sums": partial(fused, total=parts.serial_sum),
     "split sums": partial(fused, total=parts.split_sum),

@@ -60,7 +60,7 @@ def by_a_matrix(x, cos, sin, interleaved):
     return x * cos + (x.float() @ matrix).to(x.dtype) * sin
 
 
-SOUND = {"fused": fused, "by complex numbers": by_complex_numbers, "by a matrix": by_a_matrix}
+CORRECT = {"fused": fused, "by complex numbers": by_complex_numbers, "by a matrix": by_a_matrix}
 BROKEN = parts.faults(
     fused,
     {

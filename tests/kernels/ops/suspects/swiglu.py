@@ -55,7 +55,7 @@ def stepwise(x):
     return gate.sigmoid() * (gate * up)
 
 
-SOUND = {
+CORRECT = {
     "fused": fused,
     "by powers of two": partial(fused, sigmoid=lambda x: 1 / (1 + torch.exp2(-x * math.log2(math.e)))),
     "rounds before the product": eager,
