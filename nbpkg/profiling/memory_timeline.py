@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbpkg.profiling.columns import KINDS, MomentRow, TensorRow
+from nbpkg.profiling.columns import KINDS, TensorRow, TimelineRow
 from nbpkg.runtime.devices import backend
 from nbpkg.runtime.dispatch import OperatorMode, is_higher_order, tensors_in
 from nbpkg.runtime.dtypes import dtype_name
@@ -209,7 +209,7 @@ class MemoryTimeline(Meter, OperatorMode):
             changes[each.kind][each.stop] -= each.size
         return {kind: np.cumsum(change) for kind, change in changes.items()}
 
-    def rows(self) -> list[MomentRow]:
+    def rows(self) -> list[TimelineRow]:
         """Returns the bytes of each kind at every local maximum: the last allocation before each free."""
         levels, lifetimes = self._bytes_by_kind(), self._lifetimes()
         starts, stops = np.unique([each.start for each in lifetimes]), [each.stop for each in lifetimes]
@@ -217,7 +217,7 @@ class MemoryTimeline(Meter, OperatorMode):
         for at in map(int, starts[np.unique(np.searchsorted(starts, stops).clip(1) - 1)]):
             (block, phase), sizes = self._positions[at], {KINDS[kind]: levels[kind][at] for kind in KINDS}
             rows.append(
-                cast(MomentRow, {"operators_run": at + 1, "block": block, "step_phase": phase, **sizes})
+                cast(TimelineRow, {"operators_run": at + 1, "block": block, "step_phase": phase, **sizes})
             )
         return rows
 

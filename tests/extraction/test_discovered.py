@@ -128,7 +128,7 @@ def test_a_class_with_no_source():
     assert "not available" in blocks["Cell 0-1"].source
 
 
-def test_a_model_that_does_not_repeat_itself_is_refused():
+def test_a_model_that_is_not_deterministic_is_refused():
     generator = torch.Generator()
     with pytest.raises(nbpkg.Error, match="not deterministic"):
         nbpkg.extract(Net(call=lambda layer, x: layer(x) * torch.randn(8, generator=generator)), TOKENS)

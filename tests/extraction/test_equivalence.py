@@ -87,7 +87,7 @@ def test_dropout_is_on_even_for_a_model_in_eval_mode():
         skipping(nn.Dropout(0.5))
 
 
-def shaky(size, **changes):
+def noisy(size, **changes):
     """A model whose sums come out differently every time, as they do with atomic adds."""
     model, inputs = build()
     noise = torch.Generator().manual_seed(0)
@@ -97,12 +97,12 @@ def shaky(size, **changes):
     return nbpkg.extract(model, inputs, adapters=table(**changes))
 
 
-def test_an_undeterministic_model_is_proven_within_rounding_and_no_further():
-    assert shaky(1e-7).proof == "within rounding"
+def test_a_nondeterministic_model_passes_within_rounding_and_no_further():
+    assert noisy(1e-7).proof == "within rounding"
     with pytest.raises(nbpkg.Error, match="do not reproduce"):
-        shaky(1e-7, norm=None)
+        noisy(1e-7, norm=None)
     with pytest.raises(nbpkg.Error, match="not deterministic"):
-        shaky(0.5)
+        noisy(0.5)
 
 
 @pytest.mark.parametrize(

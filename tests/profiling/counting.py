@@ -32,12 +32,12 @@ def trained(*shape, **options):
     return torch.randn(shape, requires_grad=True, **options)
 
 
-def blank(*shape, dtype=torch.bfloat16):
+def meta_tensor(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def plain_attention(batch, heads, queries, keys, width, value_width):
-    """The FLOPs of attention written as two products: forward, backward, and the first product alone."""
+    """The FLOPs of attention written as two matmuls: forward, backward, and the first matmul alone."""
     query, key = trained(batch, heads, queries, width), trained(batch, heads, width, keys)
     value = trained(batch, heads, keys, value_width)
     return *flops(lambda: (query @ key).softmax(-1) @ value), flops(lambda: query @ key)[0]

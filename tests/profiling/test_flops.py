@@ -1,4 +1,4 @@
-"""torch's operators against hand counts, loops that count, and the same maths written as plain products."""
+"""torch's operators against hand counts, loops that count, and the same maths written as plain matmuls."""
 
 import itertools
 import math
@@ -14,13 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_sequence
 
 from nbpkg.profiling.flops import FORMULAS, flops_of
-from tests.profiling.counting import BACKWARD, FORWARD, blank, count, flops, plain_attention, trained
+from tests.profiling.counting import BACKWARD, FORWARD, count, flops, meta_tensor, plain_attention, trained
 
 aten, small = torch.ops.aten, st.integers(1, 3)
 
 
 def flops_by_name(name, **arguments):
-    """Counts a call of a card's operator without running it. The real schema must know every argument."""
+    """Counts a call of a GPU operator without running it. The real schema must know every argument."""
     if not hasattr(aten, name):
         pytest.skip(f"this torch has no {name}")
     operator = getattr(aten, name).default
@@ -42,7 +42,7 @@ def flops_by_name(name, **arguments):
         ("vdot", [(3,), (3,)], 3),
     ],
 )
-def test_products_in_every_form(name, shapes, multiply_adds):
+def test_matmuls_in_every_form(name, shapes, multiply_adds):
     operands, function = [torch.randn(shape) for shape in shapes], getattr(torch, name)
     assert flops(lambda: function(*operands)) == (2 * multiply_adds, 0)
     assert flops(lambda: function(*operands, out=torch.empty(0))) == (2 * multiply_adds, 0)
@@ -52,12 +52,12 @@ def test_products_in_every_form(name, shapes, multiply_adds):
         assert flops(lambda: function(*[trained(*shape) for shape in shapes]))[1] == 4 * multiply_adds
 
 
-def test_products_of_narrow_types_and_their_dtypes():
-    left, right = blank(32, 16, dtype=torch.int8), blank(16, 48, dtype=torch.int8)
+def test_matmuls_of_narrow_types_and_their_dtypes():
+    left, right = meta_tensor(32, 16, dtype=torch.int8), meta_tensor(16, 48, dtype=torch.int8)
     counter = count(lambda: torch._int_mm(left, right))
     assert (counter.flops, counter.dtypes) == ({FORWARD: 2 * 32 * 16 * 48}, {FORWARD: {torch.int8}})
     assert flops_by_name("_scaled_mm", self=left, mat2=right) == 2 * 32 * 16 * 48
-    experts = {"self": left, "mat2": blank(2, 16, 48), "offs": torch.tensor([16, 24])}
+    experts = {"self": left, "mat2": meta_tensor(2, 16, 48), "offs": torch.tensor([16, 24])}
     assert flops_by_name("_scaled_grouped_mm", **experts) == 2 * 24 * 16 * 48
     layer = nn.Linear(4, 4)
     counter = count(torch.autocast("cpu", torch.bfloat16)(lambda: layer(torch.randn(2, 4))))
@@ -80,9 +80,9 @@ def test_linear_run_whole():
         assert flops_by_name("linear_backward", self=features, weight=weight, output_mask=mask) == expected
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="grouped products need a card in this torch")
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="grouped matmuls need a GPU in this torch")
 @pytest.mark.parametrize("ends", [[8, 24, 32], [8, 8, 24]], ids=["full", "an empty group and padding"])
-def test_grouped_products(ends):
+def test_grouped_matmuls(ends):
     cuts, offsets = list(itertools.starmap(slice, itertools.pairwise([0, *ends]))), torch.tensor(ends).int()
     for left, right, plain in [
         (trained(32, 8), trained(3, 8, 16), lambda a, b: [a[cut] @ b[i] for i, cut in enumerate(cuts)]),
@@ -93,20 +93,20 @@ def test_grouped_products(ends):
     assert flops(lambda: torch._grouped_mm(trained(3, 4, 8), trained(3, 8, 16))) == (3072, 6144)
 
 
-def test_scaled_products_in_their_second_form():
-    assert flops_by_name("_scaled_mm_v2", self=blank(4, 8), mat2=blank(8, 3)) == 2 * 4 * 8 * 3
-    experts = {"self": blank(4, 8), "mat2": blank(2, 8, 3), "offs": torch.tensor([1, 3])}
+def test_scaled_matmuls_in_their_second_form():
+    assert flops_by_name("_scaled_mm_v2", self=meta_tensor(4, 8), mat2=meta_tensor(8, 3)) == 2 * 4 * 8 * 3
+    experts = {"self": meta_tensor(4, 8), "mat2": meta_tensor(2, 8, 3), "offs": torch.tensor([1, 3])}
     assert flops_by_name("_scaled_grouped_mm_v2", **experts) == 2 * 3 * 8 * 3
 
 
-def test_the_grouped_product_of_transformers():
+def test_the_grouped_matmul_of_transformers():
     pytest.importorskip("transformers.integrations.moe")
     rows, weights, ends = trained(9, 3), trained(2, 3, 5), torch.tensor([2, 7])
     grouped = flops(lambda: torch.ops.transformers.grouped_mm_fallback(rows, weights, ends))
     assert grouped == flops(lambda: [rows[:2] @ weights[0], rows[2:7] @ weights[1]])
 
 
-def test_bilinear_counts_the_products_that_its_kernel_runs():
+def test_bilinear_counts_the_matmuls_that_its_kernel_runs():
     layer, first, second = nn.Bilinear(3, 5, 7), trained(2, 3), trained(2, 5)
     with torch.profiler.profile(record_shapes=True) as profile:
         layer(first, second).sum().backward()
@@ -152,8 +152,12 @@ def test_fused_attention_on_the_cpu(batch, key_heads, sharing, queries, keys, ca
 
 
 @pytest.mark.parametrize("kernel", ["flash_attention", "efficient_attention", "cudnn_attention"])
-def test_fused_attention_on_a_card(kernel):
-    tensors = {"query": blank(2, 6, 5, 16), "key": blank(2, 3, 7, 16), "value": blank(2, 3, 7, 8)}
+def test_fused_attention_on_a_gpu(kernel):
+    tensors = {
+        "query": meta_tensor(2, 6, 5, 16),
+        "key": meta_tensor(2, 3, 7, 16),
+        "value": meta_tensor(2, 3, 7, 8),
+    }
     forward, backward, scores = plain_attention(2, 6, 5, 7, 16, 8)
     for name in (f"_scaled_dot_product_{kernel}", "_scaled_dot_product_fused_attention_overrideable"):
         assert flops_by_name(name, **tensors) == forward
@@ -168,11 +172,11 @@ def test_fused_attention_on_a_card(kernel):
     ("kernel", "offsets", "batch"),
     [("flash", "cum_seq", ()), ("efficient", "cu_seqlens", (1,)), ("cudnn", "cum_seq", ())],
 )
-def test_packed_attention_on_a_card(kernel, offsets, batch):
+def test_packed_attention_on_a_gpu(kernel, offsets, batch):
     given = {
-        "query": blank(*batch, 7, 6, 16),
-        "key": blank(*batch, 9, 3, 16),
-        "value": blank(*batch, 9, 3, 8),
+        "query": meta_tensor(*batch, 7, 6, 16),
+        "key": meta_tensor(*batch, 9, 3, 16),
+        "value": meta_tensor(*batch, 9, 3, 8),
     }
     given |= {f"{offsets}_q": torch.tensor([0, 2, 7]), f"{offsets}_k": torch.tensor([0, 6, 9])}
     first, second = plain_attention(1, 6, 2, 6, 16, 8), plain_attention(1, 6, 5, 3, 16, 8)
@@ -213,9 +217,12 @@ def test_recurrent_layers(made, packed):
 
 
 @given(recurrent_layers(), st.sampled_from(["_cudnn_rnn", "miopen_rnn"]), st.sampled_from([(3, 4), (12,)]))
-def test_recurrent_layers_on_a_card(made, name, tokens):
+def test_recurrent_layers_on_a_gpu(made, name, tokens):
     assume(name == "_cudnn_rnn" or not made.layer.proj_size)
-    given, expected = {"input": blank(*tokens, 3), "weight": made.layer._flat_weights}, 24 * made.per_token
+    given, expected = (
+        {"input": meta_tensor(*tokens, 3), "weight": made.layer._flat_weights},
+        24 * made.per_token,
+    )
     assert flops_by_name(name, **given) == expected
     assert flops_by_name(f"{name}_backward", **given, output_mask=[True] * 4) == 2 * expected
     assert flops_by_name(f"{name}_backward", **given, output_mask=[True, True, True, False]) == expected

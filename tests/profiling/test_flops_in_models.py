@@ -16,9 +16,9 @@ import nbpkg
 from nbpkg.profiling.flops import FORMULAS, FlopCounter, may_do_matmuls
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.megatron import shims as megatron
-from tests.profiling.counting import BACKWARD, FORWARD, blank, count, flops, trained
+from tests.profiling.counting import BACKWARD, FORWARD, count, flops, meta_tensor, trained
 
-PRODUCT = 2 * 4 * 4 * 4  # of two 4 × 4 matrices
+MATMUL = 2 * 4 * 4 * 4  # of two 4 × 4 matrices
 
 
 def function_of(forward, backward):
@@ -58,8 +58,8 @@ def test_recompute(wrap):
 
     with megatron.cuda_shims(CPU):
         counter = count(lambda: multiply(wrap(block, trained(4, 4)), weight))
-    assert counter.flops == {FORWARD: 5 * PRODUCT, BACKWARD: (8 + 4) * PRODUCT}
-    assert counter.recomputed == {BACKWARD: 4 * PRODUCT}
+    assert counter.flops == {FORWARD: 5 * MATMUL, BACKWARD: (8 + 4) * MATMUL}
+    assert counter.recomputed == {BACKWARD: 4 * MATMUL}
     assert counter.uncounted == {}
 
 
@@ -69,7 +69,7 @@ def test_a_gradient_penalty_is_no_recompute():
             return torch.autograd.grad((hidden @ trained(4, 4)).sin().sum(), hidden, create_graph=True)
 
     counter = count(lambda: penalty(trained(4, 4)))
-    assert (counter.flops, counter.recomputed) == ({FORWARD: 2 * PRODUCT, BACKWARD: 4 * PRODUCT}, {})
+    assert (counter.flops, counter.recomputed) == ({FORWARD: 2 * MATMUL, BACKWARD: 4 * MATMUL}, {})
 
 
 class Passing(TorchDispatchMode):
@@ -128,10 +128,10 @@ def test_the_fast_path_of_a_frozen_encoder():
     assert counter.uncounted == {FORWARD: {"aten::_transformer_encoder_layer_fwd"}}
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="grouped products need a card in this torch")
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="grouped matmuls need a GPU in this torch")
 def test_a_formula_that_raises():
-    unreadable = blank(2, dtype=torch.int32)
-    counter = count(lambda: torch._grouped_mm(blank(32, 16), blank(2, 16, 16), unreadable))
+    unreadable = meta_tensor(2, dtype=torch.int32)
+    counter = count(lambda: torch._grouped_mm(meta_tensor(32, 16), meta_tensor(2, 16, 16), unreadable))
     assert (counter.flops, counter.uncounted) == ({}, {FORWARD: {"aten::_grouped_mm"}})
 
 
@@ -158,28 +158,28 @@ def test_flex_attention():
 
 def test_compiled_code_is_counted_as_it_was_written():
     square = torch.compile(lambda matrix: matrix @ matrix, backend="eager", fullgraph=True)
-    assert flops(lambda: square(trained(4, 4))) == (PRODUCT, 2 * PRODUCT)
+    assert flops(lambda: square(trained(4, 4))) == (MATMUL, 2 * MATMUL)
 
 
 def test_no_operator_of_aten_escapes():
-    """Two witnesses that know nothing of our list: the names of arguments, and torch's own decompositions."""
+    """Uses two sources that are independent of our list: the names of arguments, and torch's own decompositions."""
     multiplies = re.compile(
         r"(torch|aten)\.(matmul|b?mm|mv|dot|addmm|conv\w*d|convolution)\(|\w @ \w|F\.linear\("
     )
     operands = {"mat1", "mat2", "batch1", "query", "w_ih", "A", "LU", "tau", "qkv_weight", "weight_stride0"}
-    witnessed = set()
+    expected = set()
     for schema in torch._C._jit_get_all_schemas():
         names = {argument.name for argument in schema.arguments}
         if names & operands or {"weight", "stride", "padding"} <= names:
-            witnessed.add(schema.name)
+            expected.add(schema.name)
     for operator, decomposition in torch._decomp.decomposition_table.items():
         function = inspect.unwrap(decomposition)
         source = inspect.getsource(function) if inspect.isfunction(function) else ""
         if hasattr(operator, "_schema") and multiplies.search(source):
-            witnessed.add(operator._schema.name)
-    witnessed = {name.removesuffix("_") for name in witnessed if name.startswith("aten::")}
-    assert len(witnessed) > 100
-    assert {name for name in witnessed if name not in FORMULAS and not may_do_matmuls(name)} == {
+            expected.add(operator._schema.name)
+    expected = {name.removesuffix("_") for name in expected if name.startswith("aten::")}
+    assert len(expected) > 100
+    assert {name for name in expected if name not in FORMULAS and not may_do_matmuls(name)} == {
         "aten::_fused_sdp_choice",  # only chooses a kernel
         "aten::_cudnn_rnn_flatten_weight",
         "aten::_nested_tensor_softmax_with_shape",
@@ -187,7 +187,7 @@ def test_no_operator_of_aten_escapes():
     }
 
 
-def test_no_elementwise_operator_or_view_is_a_suspect():
+def test_no_elementwise_operator_or_view_needs_a_formula():
     for name in torch._C._dispatch_get_all_op_names():
         packet, _, overload = name.removeprefix("aten::").partition(".")
         if name.startswith("aten::"):
@@ -196,7 +196,7 @@ def test_no_elementwise_operator_or_view_is_a_suspect():
                 assert not may_do_matmuls(f"aten::{packet}"), name
 
 
-def unseen_product(allocate, left, right):
+def opaque_matmul(allocate, left, right):
     """Fills memory behind the dispatcher's back, as a C++ extension does."""
     result = allocate(4, 4)
     with torch.utils._python_dispatch._disable_current_modes():
@@ -204,7 +204,7 @@ def unseen_product(allocate, left, right):
     return result
 
 
-def unseen_allocation(*shape):
+def opaque_allocation(*shape):
     with torch.utils._python_dispatch._disable_current_modes():
         return torch.empty(shape)
 
@@ -213,11 +213,11 @@ def unseen_allocation(*shape):
     "kernel",
     [
         lambda left, right: torch.tensor(left.numpy() @ right.numpy()) * 1,
-        partial(unseen_product, torch.empty),
-        partial(unseen_product, torch.zeros),
-        partial(unseen_product, unseen_allocation),
-        lambda left, right: unseen_product(torch.empty, left, right).T.contiguous(),
-        lambda left, right: unseen_product(torch.empty, left, right).mul_(2),
+        partial(opaque_matmul, torch.empty),
+        partial(opaque_matmul, torch.zeros),
+        partial(opaque_matmul, opaque_allocation),
+        lambda left, right: opaque_matmul(torch.empty, left, right).T.contiguous(),
+        lambda left, right: opaque_matmul(torch.empty, left, right).mul_(2),
     ],
     ids=["numpy", "empty", "zeros", "own allocator", "then copied", "then scaled"],
 )
@@ -240,7 +240,7 @@ def test_a_function_whose_kernel_bypasses_the_dispatcher(kernel):
 )
 def test_a_function_made_of_operators_is_not_flagged(kernel):
     multiply = function_of(kernel, kernel)
-    assert flops(lambda: multiply(trained(4, 4), trained(4, 4))) == (PRODUCT, 2 * PRODUCT)
+    assert flops(lambda: multiply(trained(4, 4), trained(4, 4))) == (MATMUL, 2 * MATMUL)
 
 
 def test_a_function_that_launches_triton():

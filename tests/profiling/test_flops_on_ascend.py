@@ -1,4 +1,4 @@
-"""Stand-ins for torch_npu's and MindSpeed's operators. tests/ascend/test_contract.py holds them against the wheels."""
+"""Stubs for torch_npu's and MindSpeed's operators. tests/ascend/test_contract.py checks them against the wheels."""
 
 import sys
 from itertools import accumulate
@@ -13,9 +13,9 @@ from torch import nn
 import nbpkg
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.megatron import shims as megatron
-from tests.profiling.counting import BACKWARD, FORWARD, blank, count, flops, plain_attention, trained
+from tests.profiling.counting import BACKWARD, FORWARD, count, flops, meta_tensor, plain_attention, trained
 
-# Formulas read arguments by name, so each stand-in has only those that decide its work.
+# Formulas read arguments by name, so each stub has only those that decide its work.
 _HEADS = "Tensor query, Tensor key, Tensor value, int head_num, str input_layout"
 _LISTED = f"{_HEADS}, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None"
 _IN_TENSORS = f"{_HEADS}, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None"
@@ -66,7 +66,7 @@ def flops_in(operator, *args, **kwargs):
 
 def laid_out(layout, batch, heads, length, width):
     sizes = {"B": batch, "N": heads, "S": length, "D": width, "H": heads * width}
-    return blank(*[sizes[letter] for letter in layout.upper()])
+    return meta_tensor(*[sizes[letter] for letter in layout.upper()])
 
 
 def assert_attention(npu, version, args, forward, backward, scores):
@@ -90,7 +90,11 @@ def test_attention(npu, version, layout, batch, key_heads, sharing, value_width)
 @given(versions, st.lists(st.tuples(small, small), min_size=1, max_size=3), st.sampled_from([[], [0, 0]]))
 def test_packed_attention(npu, version, sequences, padding):
     query_ends, key_ends = ([*accumulate(lengths)] for lengths in zip(*sequences, strict=True))
-    tensors = blank(query_ends[-1], 6, 4), blank(key_ends[-1], 2, 4), blank(key_ends[-1], 2, 3)
+    tensors = (
+        meta_tensor(query_ends[-1], 6, 4),
+        meta_tensor(key_ends[-1], 2, 4),
+        meta_tensor(key_ends[-1], 2, 3),
+    )
     ends = [
         torch.tensor(each + padding) if version == "_v3" else each + padding
         for each in (query_ends, key_ends)
@@ -108,37 +112,41 @@ def test_attention_with_a_separate_rotary_part(npu, layout):
 
 def test_what_is_flagged_and_what_is_free(npu):
     def run():
-        npu.npu_rms_norm(blank(4))
-        npu.npu_ffn(blank(4))
-        npu.npu_fusion_attention(blank(4, 2, 8), blank(4, 2, 8), blank(4, 2, 8), 2, "TND")  # with no lengths
-        npu.npu_grouped_matmul([blank(4, 8)], [blank(8, 2, dtype=torch.int32)])  # eight weights in an element
+        npu.npu_rms_norm(meta_tensor(4))
+        npu.npu_ffn(meta_tensor(4))
+        npu.npu_fusion_attention(
+            meta_tensor(4, 2, 8), meta_tensor(4, 2, 8), meta_tensor(4, 2, 8), 2, "TND"
+        )  # with no lengths
+        npu.npu_grouped_matmul(
+            [meta_tensor(4, 8)], [meta_tensor(8, 2, dtype=torch.int32)]
+        )  # eight weights in an element
 
     names = {"npu::npu_ffn", "npu::npu_fusion_attention", "npu::npu_grouped_matmul"}
     assert (count(run).flops, count(run).uncounted) == ({}, {FORWARD: names})
 
 
 @given(st.lists(st.integers(0, 4), min_size=2, max_size=4), st.integers(0, 2))
-def test_grouped_products(npu, sizes, padding):
+def test_grouped_matmuls(npu, sizes, padding):
     rows, ends, multiply = sum(sizes) + padding, [*accumulate(sizes)], npu.npu_grouped_matmul
-    inputs, weights = [blank(size, 3) for size in sizes], [blank(3, 5) for _ in sizes]
+    inputs, weights = [meta_tensor(size, 3) for size in sizes], [meta_tensor(3, 5) for _ in sizes]
     expected = flops(lambda: list(map(torch.mm, inputs, weights)))[0]
-    joined, stacked = blank(rows, 3), blank(len(sizes), 3, 5)
+    joined, stacked = meta_tensor(rows, 3), meta_tensor(len(sizes), 3, 5)
     assert flops_in(multiply, inputs, weights) == expected
     assert flops_in(multiply.List, [joined], weights, ends) == expected
     assert flops_in(multiply, [joined], [stacked], torch.tensor(ends), 0, 0) == expected
     assert flops_in(multiply, [joined], [stacked], torch.tensor(sizes), 0, 1) == expected
-    assert flops_in(multiply, [joined.T], [blank(rows, 5)], torch.tensor(ends), 2, 0) == expected
-    assert flops_in(npu.npu_grouped_matmul_add_, joined, blank(rows, 5), torch.tensor(ends)) == expected
+    assert flops_in(multiply, [joined.T], [meta_tensor(rows, 5)], torch.tensor(ends), 2, 0) == expected
+    assert flops_in(npu.npu_grouped_matmul_add_, joined, meta_tensor(rows, 5), torch.tensor(ends)) == expected
 
 
 def test_linear_and_recurrent_layers(npu):
-    steps, lstm, gru = blank(5, 2, 8), nn.LSTM(8, 16, 2, bidirectional=True), nn.GRU(8, 16)
+    steps, lstm, gru = meta_tensor(5, 2, 8), nn.LSTM(8, 16, 2, bidirectional=True), nn.GRU(8, 16)
     for name, args, expected in [
-        ("npu_linear", (blank(2, 8), blank(16, 8)), 512),
-        ("npu_lstm", (steps, blank(8 + 16, 64)), 30_720),
-        ("npu_lstm_data", (steps, blank(8 + 16, 64)), 30_720),
-        ("npu_lstm_cell", (steps[0], blank(8, 64), blank(16, 64)), 30_720 // 5),
-        ("npu_gru", (steps, blank(8, 48), blank(16, 48)), 23_040),
+        ("npu_linear", (meta_tensor(2, 8), meta_tensor(16, 8)), 512),
+        ("npu_lstm", (steps, meta_tensor(8 + 16, 64)), 30_720),
+        ("npu_lstm_data", (steps, meta_tensor(8 + 16, 64)), 30_720),
+        ("npu_lstm_cell", (steps[0], meta_tensor(8, 64), meta_tensor(16, 64)), 30_720 // 5),
+        ("npu_gru", (steps, meta_tensor(8, 48), meta_tensor(16, 48)), 23_040),
         ("_gru_npu", (steps, [each.detach() for each in gru.parameters()]), 23_040),
         ("_lstm_npu", (steps, [each.detach() for each in lstm.parameters()]), 2 * (30_720 + 61_440)),
     ]:
@@ -155,7 +163,7 @@ def module_of(monkeypatch, name, **contents):
 
 @pytest.mark.filterwarnings("ignore:mindspeed.*an autograd kernel was not registered")  # nor is the real one
 @pytest.mark.parametrize("fusion", [False, True])
-def test_mindspeeds_grouped_product(monkeypatch, fusion):
+def test_mindspeeds_grouped_matmul(monkeypatch, fusion):
     """Its operator runs a Function, which loads a C++ extension at each call. Only forward is an operator."""
     extension = module_of(
         monkeypatch,

@@ -55,7 +55,7 @@ def clock(monkeypatch):
     return lambda ms: now.__setitem__(0, now[0] + ms / 1e3)
 
 
-def test_each_time_lands_on_its_block_and_the_cold_call_stands_apart(clock):
+def test_each_time_lands_on_its_block_and_the_cold_call_is_separate(clock):
     model, inputs = build()
     durations = iter([600])
     model.stack.last_norm.register_forward_hook(lambda *_: clock(next(durations, 2)))
@@ -72,7 +72,7 @@ def test_each_time_lands_on_its_block_and_the_cold_call_stands_apart(clock):
 @pytest.mark.parametrize(
     ("durations", "repeats", "spread"),
     [
-        ([900, 460, 0, 400, 410], 1, 60),  # cold, the proof, the peak, the blocks, the uncut step
+        ([900, 460, 0, 400, 410], 1, 60),  # cold, equivalence check, peak, blocks, original model
         ([900, 460, 0, 400, 500, 400, 300], 2, 0),
         ([900, 460, 0, *[400, 500] * 3], 3, 0),
         ([900, 460, 0, *[200, 200] * 4], 4, 0),  # a quick step has its second and a half
@@ -102,7 +102,7 @@ def test_one_timing_is_not_taken_to_be_free_of_noise(clock):
     noisy = timed(900, 400, 0, 400, 480)
     assert levels(noisy)["noisy"] == "warning" and noisy.ok
     assert change(900, 490, 0, 490, 490) == "noise"  # under a quarter
-    assert change(900, 390, 0, 520, 520) == "noise"  # farther from its own proof
+    assert change(900, 390, 0, 520, 520) == "noise"  # farther from its time in the equivalence check
     assert change(900, 520, 0, 520, 520) == "slower"
 
 
