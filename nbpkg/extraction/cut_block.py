@@ -39,9 +39,8 @@ class MethodTrace:
         self.inputs: Variables = {}
         self.outputs: Variables = {}
         # An input has its value on entry to the method, or else after the last dropped statement.
-        resumed = [
-            b for a, b in pairwise(leaves(cut.source.node.body)) if a not in cut.kept and b in cut.kept
-        ]
+        pairs = pairwise(leaves(cut.source.node.body))
+        resumed = [leaf for previous, leaf in pairs if previous not in cut.kept and leaf in cut.kept]
         line = max(leaf.lineno for leaf in [cut.kept[0], *resumed])
         self._cut, self._end = cut, line_range(cut.kept[-1]).stop
         self._input_lines = {
@@ -78,19 +77,15 @@ def tracing(blocks: list["CutBlock"], mark: Mark) -> Iterator[None]:
         if id(frame.f_code) not in codes:
             return None
         owner = frame.f_locals.get(frame.f_code.co_varnames[0])
-        called = [
-            b for b in blocks if b.method.function.__code__ is frame.f_code and b.method.module is owner
-        ]
-        called = [block for block in called if block.trace.at_entry is None]
+        called = [block for block in blocks if block.method.function.__code__ is frame.f_code]
+        called = [block for block in called if block.method.module is owner and block.trace.at_entry is None]
         names = {line: b.name for b in reversed(called) for leaf in b.cut.kept for line in line_range(leaf)}
 
         def on_event(frame: FrameType, event: str, value: Any) -> Callable[..., Any]:
             nonlocal current
-            line, result = (
-                (math.inf, clone_detached(value)) if event == "return" else (frame.f_lineno or 0, None)
-            )
+            result = clone_detached(value) if event == "return" else None
             for block in called:
-                block.trace.reach(line, frame)
+                block.trace.reach(math.inf if event == "return" else frame.f_lineno or 0, frame)
                 block.trace.result = result
             if event == "line" and frame.f_lineno in names and names[frame.f_lineno] != current:
                 current = names[frame.f_lineno]

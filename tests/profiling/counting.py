@@ -32,7 +32,7 @@ def trained(*shape, **options):
     return torch.randn(shape, requires_grad=True, **options)
 
 
-def meta_tensor(*shape, dtype=torch.bfloat16):
+def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 

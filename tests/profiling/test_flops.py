@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_sequence
 
 from nbpkg.profiling.flops import FORMULAS, flops_of
-from tests.profiling.counting import BACKWARD, FORWARD, count, flops, meta_tensor, plain_attention, trained
+from tests.profiling.counting import BACKWARD, FORWARD, count, flops, meta, plain_attention, trained
 
 aten, small = torch.ops.aten, st.integers(1, 3)
 
@@ -53,11 +53,11 @@ def test_matmuls_in_every_form(name, shapes, multiply_adds):
 
 
 def test_matmuls_of_narrow_types_and_their_dtypes():
-    left, right = meta_tensor(32, 16, dtype=torch.int8), meta_tensor(16, 48, dtype=torch.int8)
+    left, right = meta(32, 16, dtype=torch.int8), meta(16, 48, dtype=torch.int8)
     counter = count(lambda: torch._int_mm(left, right))
     assert (counter.flops, counter.dtypes) == ({FORWARD: 2 * 32 * 16 * 48}, {FORWARD: {torch.int8}})
     assert flops_by_name("_scaled_mm", self=left, mat2=right) == 2 * 32 * 16 * 48
-    experts = {"self": left, "mat2": meta_tensor(2, 16, 48), "offs": torch.tensor([16, 24])}
+    experts = {"self": left, "mat2": meta(2, 16, 48), "offs": torch.tensor([16, 24])}
     assert flops_by_name("_scaled_grouped_mm", **experts) == 2 * 24 * 16 * 48
     layer = nn.Linear(4, 4)
     counter = count(torch.autocast("cpu", torch.bfloat16)(lambda: layer(torch.randn(2, 4))))
@@ -94,8 +94,8 @@ def test_grouped_matmuls(ends):
 
 
 def test_scaled_matmuls_in_their_second_form():
-    assert flops_by_name("_scaled_mm_v2", self=meta_tensor(4, 8), mat2=meta_tensor(8, 3)) == 2 * 4 * 8 * 3
-    experts = {"self": meta_tensor(4, 8), "mat2": meta_tensor(2, 8, 3), "offs": torch.tensor([1, 3])}
+    assert flops_by_name("_scaled_mm_v2", self=meta(4, 8), mat2=meta(8, 3)) == 2 * 4 * 8 * 3
+    experts = {"self": meta(4, 8), "mat2": meta(2, 8, 3), "offs": torch.tensor([1, 3])}
     assert flops_by_name("_scaled_grouped_mm_v2", **experts) == 2 * 3 * 8 * 3
 
 
@@ -154,9 +154,9 @@ def test_fused_attention_on_the_cpu(batch, key_heads, sharing, queries, keys, ca
 @pytest.mark.parametrize("kernel", ["flash_attention", "efficient_attention", "cudnn_attention"])
 def test_fused_attention_on_a_gpu(kernel):
     tensors = {
-        "query": meta_tensor(2, 6, 5, 16),
-        "key": meta_tensor(2, 3, 7, 16),
-        "value": meta_tensor(2, 3, 7, 8),
+        "query": meta(2, 6, 5, 16),
+        "key": meta(2, 3, 7, 16),
+        "value": meta(2, 3, 7, 8),
     }
     forward, backward, scores = plain_attention(2, 6, 5, 7, 16, 8)
     for name in (f"_scaled_dot_product_{kernel}", "_scaled_dot_product_fused_attention_overrideable"):
@@ -174,9 +174,9 @@ def test_fused_attention_on_a_gpu(kernel):
 )
 def test_packed_attention_on_a_gpu(kernel, offsets, batch):
     given = {
-        "query": meta_tensor(*batch, 7, 6, 16),
-        "key": meta_tensor(*batch, 9, 3, 16),
-        "value": meta_tensor(*batch, 9, 3, 8),
+        "query": meta(*batch, 7, 6, 16),
+        "key": meta(*batch, 9, 3, 16),
+        "value": meta(*batch, 9, 3, 8),
     }
     given |= {f"{offsets}_q": torch.tensor([0, 2, 7]), f"{offsets}_k": torch.tensor([0, 6, 9])}
     first, second = plain_attention(1, 6, 2, 6, 16, 8), plain_attention(1, 6, 5, 3, 16, 8)
@@ -220,7 +220,7 @@ def test_recurrent_layers(made, packed):
 def test_recurrent_layers_on_a_gpu(made, name, tokens):
     assume(name == "_cudnn_rnn" or not made.layer.proj_size)
     given, expected = (
-        {"input": meta_tensor(*tokens, 3), "weight": made.layer._flat_weights},
+        {"input": meta(*tokens, 3), "weight": made.layer._flat_weights},
         24 * made.per_token,
     )
     assert flops_by_name(name, **given) == expected

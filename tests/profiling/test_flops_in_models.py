@@ -16,7 +16,7 @@ import nbpkg
 from nbpkg.profiling.flops import FORMULAS, FlopCounter, may_do_matmuls
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.megatron import shims as megatron
-from tests.profiling.counting import BACKWARD, FORWARD, count, flops, meta_tensor, trained
+from tests.profiling.counting import BACKWARD, FORWARD, count, flops, meta, trained
 
 MATMUL = 2 * 4 * 4 * 4  # of two 4 × 4 matrices
 
@@ -130,8 +130,8 @@ def test_the_fast_path_of_a_frozen_encoder():
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="grouped matmuls need a GPU in this torch")
 def test_a_formula_that_raises():
-    unreadable = meta_tensor(2, dtype=torch.int32)
-    counter = count(lambda: torch._grouped_mm(meta_tensor(32, 16), meta_tensor(2, 16, 16), unreadable))
+    unreadable = meta(2, dtype=torch.int32)
+    counter = count(lambda: torch._grouped_mm(meta(32, 16), meta(2, 16, 16), unreadable))
     assert (counter.flops, counter.uncounted) == ({}, {FORWARD: {"aten::_grouped_mm"}})
 
 

@@ -13,7 +13,7 @@ from torch import nn
 import nbpkg
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.megatron import shims as megatron
-from tests.profiling.counting import BACKWARD, FORWARD, count, flops, meta_tensor, plain_attention, trained
+from tests.profiling.counting import BACKWARD, FORWARD, count, flops, meta, plain_attention, trained
 
 # Formulas read arguments by name, so each stub has only those that decide its work.
 _HEADS = "Tensor query, Tensor key, Tensor value, int head_num, str input_layout"
@@ -66,7 +66,7 @@ def flops_in(operator, *args, **kwargs):
 
 def laid_out(layout, batch, heads, length, width):
     sizes = {"B": batch, "N": heads, "S": length, "D": width, "H": heads * width}
-    return meta_tensor(*[sizes[letter] for letter in layout.upper()])
+    return meta(*[sizes[letter] for letter in layout.upper()])
 
 
 def assert_attention(npu, version, args, forward, backward, scores):
@@ -91,9 +91,9 @@ def test_attention(npu, version, layout, batch, key_heads, sharing, value_width)
 def test_packed_attention(npu, version, sequences, padding):
     query_ends, key_ends = ([*accumulate(lengths)] for lengths in zip(*sequences, strict=True))
     tensors = (
-        meta_tensor(query_ends[-1], 6, 4),
-        meta_tensor(key_ends[-1], 2, 4),
-        meta_tensor(key_ends[-1], 2, 3),
+        meta(query_ends[-1], 6, 4),
+        meta(key_ends[-1], 2, 4),
+        meta(key_ends[-1], 2, 3),
     )
     ends = [
         torch.tensor(each + padding) if version == "_v3" else each + padding
@@ -112,14 +112,10 @@ def test_attention_with_a_separate_rotary_part(npu, layout):
 
 def test_what_is_flagged_and_what_is_free(npu):
     def run():
-        npu.npu_rms_norm(meta_tensor(4))
-        npu.npu_ffn(meta_tensor(4))
-        npu.npu_fusion_attention(
-            meta_tensor(4, 2, 8), meta_tensor(4, 2, 8), meta_tensor(4, 2, 8), 2, "TND"
-        )  # with no lengths
-        npu.npu_grouped_matmul(
-            [meta_tensor(4, 8)], [meta_tensor(8, 2, dtype=torch.int32)]
-        )  # eight weights in an element
+        npu.npu_rms_norm(meta(4))
+        npu.npu_ffn(meta(4))
+        npu.npu_fusion_attention(meta(4, 2, 8), meta(4, 2, 8), meta(4, 2, 8), 2, "TND")  # with no lengths
+        npu.npu_grouped_matmul([meta(4, 8)], [meta(8, 2, dtype=torch.int32)])  # eight weights in an element
 
     names = {"npu::npu_ffn", "npu::npu_fusion_attention", "npu::npu_grouped_matmul"}
     assert (count(run).flops, count(run).uncounted) == ({}, {FORWARD: names})
@@ -128,25 +124,25 @@ def test_what_is_flagged_and_what_is_free(npu):
 @given(st.lists(st.integers(0, 4), min_size=2, max_size=4), st.integers(0, 2))
 def test_grouped_matmuls(npu, sizes, padding):
     rows, ends, multiply = sum(sizes) + padding, [*accumulate(sizes)], npu.npu_grouped_matmul
-    inputs, weights = [meta_tensor(size, 3) for size in sizes], [meta_tensor(3, 5) for _ in sizes]
+    inputs, weights = [meta(size, 3) for size in sizes], [meta(3, 5) for _ in sizes]
     expected = flops(lambda: list(map(torch.mm, inputs, weights)))[0]
-    joined, stacked = meta_tensor(rows, 3), meta_tensor(len(sizes), 3, 5)
+    joined, stacked = meta(rows, 3), meta(len(sizes), 3, 5)
     assert flops_in(multiply, inputs, weights) == expected
     assert flops_in(multiply.List, [joined], weights, ends) == expected
     assert flops_in(multiply, [joined], [stacked], torch.tensor(ends), 0, 0) == expected
     assert flops_in(multiply, [joined], [stacked], torch.tensor(sizes), 0, 1) == expected
-    assert flops_in(multiply, [joined.T], [meta_tensor(rows, 5)], torch.tensor(ends), 2, 0) == expected
-    assert flops_in(npu.npu_grouped_matmul_add_, joined, meta_tensor(rows, 5), torch.tensor(ends)) == expected
+    assert flops_in(multiply, [joined.T], [meta(rows, 5)], torch.tensor(ends), 2, 0) == expected
+    assert flops_in(npu.npu_grouped_matmul_add_, joined, meta(rows, 5), torch.tensor(ends)) == expected
 
 
 def test_linear_and_recurrent_layers(npu):
-    steps, lstm, gru = meta_tensor(5, 2, 8), nn.LSTM(8, 16, 2, bidirectional=True), nn.GRU(8, 16)
+    steps, lstm, gru = meta(5, 2, 8), nn.LSTM(8, 16, 2, bidirectional=True), nn.GRU(8, 16)
     for name, args, expected in [
-        ("npu_linear", (meta_tensor(2, 8), meta_tensor(16, 8)), 512),
-        ("npu_lstm", (steps, meta_tensor(8 + 16, 64)), 30_720),
-        ("npu_lstm_data", (steps, meta_tensor(8 + 16, 64)), 30_720),
-        ("npu_lstm_cell", (steps[0], meta_tensor(8, 64), meta_tensor(16, 64)), 30_720 // 5),
-        ("npu_gru", (steps, meta_tensor(8, 48), meta_tensor(16, 48)), 23_040),
+        ("npu_linear", (meta(2, 8), meta(16, 8)), 512),
+        ("npu_lstm", (steps, meta(8 + 16, 64)), 30_720),
+        ("npu_lstm_data", (steps, meta(8 + 16, 64)), 30_720),
+        ("npu_lstm_cell", (steps[0], meta(8, 64), meta(16, 64)), 30_720 // 5),
+        ("npu_gru", (steps, meta(8, 48), meta(16, 48)), 23_040),
         ("_gru_npu", (steps, [each.detach() for each in gru.parameters()]), 23_040),
         ("_lstm_npu", (steps, [each.detach() for each in lstm.parameters()]), 2 * (30_720 + 61_440)),
     ]:
