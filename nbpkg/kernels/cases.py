@@ -66,10 +66,6 @@ def case_cells(case: Mapping[str, Any]) -> dict[str, Any]:
     return {axis: cell(value) for axis, value in case.items()}
 
 
-def format_case(case: Case) -> str:
-    return ", ".join(f"{axis}={cell(value)}" for axis, value in case.items())
-
-
 def identity(case: Mapping[str, Any]) -> str:
     """Returns a key that is the same for a case and for its row in a table, where 1 may have become 1.0."""
     return repr(sorted((axis, float(v) if isinstance(v, int) else v) for axis, v in case_cells(case).items()))

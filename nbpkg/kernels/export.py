@@ -15,14 +15,16 @@ from torch import Tensor
 
 from nbpkg.errors import Error, describe
 from nbpkg.kernels import reproduce
-from nbpkg.kernels.cases import Case, case_at, format_case
+from nbpkg.kernels.cases import Case, case_at
 from nbpkg.kernels.checking.checker import Checker
 from nbpkg.kernels.checking.error_model import ELEMENT_MARGIN, Expected
 from nbpkg.kernels.checking.execution import OutputMismatch
 from nbpkg.kernels.checking.isolation import checking
 from nbpkg.kernels.checking.rule import RMS_MARGIN
 from nbpkg.kernels.checking.sample import Sample
+from nbpkg.kernels.columns import FAILED
 from nbpkg.kernels.kernel import Function, tolerance_for
+from nbpkg.results.grid import point_name
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import redact
 from nbpkg.runtime.devices import CPU
@@ -35,7 +37,7 @@ _SCRIPT, _CASE, _TENSORS = "reproduce.py", "case.json", "case.safetensors"
 def export(checker: Checker, point: Mapping[str, Any], folder: PathLike, overwrite: bool = False) -> Path:
     target = as_path(folder)
     case = case_at(checker.kernel, point)
-    subject = f"{checker.kernel.name}, seed {checker.seed}, with {format_case(case)}"
+    subject = f"{checker.kernel.name}, seed {checker.seed}, with {point_name(case)}"
     script = Path(reproduce.__file__).read_bytes()
     check_output(target / _SCRIPT, lambda file: file.read_bytes() == script, overwrite=overwrite)
     for name in (_CASE, _TENSORS):
@@ -47,7 +49,7 @@ def export(checker: Checker, point: Mapping[str, Any], folder: PathLike, overwri
     saved: dict[str, Tensor] = {}
     with checking(checker, checker.timeout) as check, checker.context():
         row = check(case)
-        if row.status not in ("fail", "error"):
+        if row.status not in FAILED:
             raise Error(f"That case's status is now {row.status!r}, so there is no failure to export.")
         try:
             sample = checker.sample(case)

@@ -11,14 +11,14 @@ import pandas as pd
 import torch
 
 from nbpkg.errors import Error
-from nbpkg.kernels.cases import Case, axes_of, case_at, format_case, identity, is_size
+from nbpkg.kernels.cases import Case, axes_of, case_at, identity, is_size
 from nbpkg.kernels.checking.checker import Checker, make_checker
 from nbpkg.kernels.checking.isolation import checking
 from nbpkg.kernels.checking.row import Row, WrongElement
-from nbpkg.kernels.columns import Status
+from nbpkg.kernels.columns import FAILED, Status, SweepMeta
 from nbpkg.kernels.kernel import BUILT_IN, Function, Kernel
-from nbpkg.kernels.meta import SweepMeta
 from nbpkg.results import display
+from nbpkg.results.grid import point_name
 from nbpkg.results.verdict import Finding, Level, Verdict
 
 _MAX_TRIES, _MAX_SECONDS = 300, 20
@@ -56,15 +56,15 @@ class Replay:
     device: str
 
     def __repr__(self) -> str:
-        return f"Replay of {format_case(self.case)}: {self.status}"
+        return f"Replay of {point_name(self.case)}: {self.status}"
 
     def _repr_html_(self) -> str:
-        parts = [display.note(f"{escape(format_case(self.case))}, on {display.measured(self.device)}")]
+        parts = [display.note(f"{escape(point_name(self.case))}, on {display.measured(self.device)}")]
         if len(self.worst):
             worst = self.worst.head(5).astype({"position": str})
             parts += [display.paragraph("The worst elements:"), display.table(worst, varying=list(worst))]
         if self.smallest:
-            smallest = escape(format_case(self.smallest))
+            smallest = escape(point_name(self.smallest))
             parts.append(display.paragraph(f"The smallest failing case found: {smallest}."))
         headline, level, advice = _OUTCOMES[self.status]
         text = f"{self.message[:1].upper()}{self.message[1:].rstrip('.')}."
@@ -105,11 +105,6 @@ def checker_for(
     )
 
 
-# FORWARD: use checker_for
-def request_from(meta: SweepMeta, *args: Any) -> Checker:
-    return checker_for(meta, None, *args)
-
-
 def replay(checker: Checker, point: Mapping[str, Any], shrink: bool) -> Replay:
     case = case_at(checker.kernel, point)
     with checking(checker, checker.timeout) as check:
@@ -122,7 +117,7 @@ def replay(checker: Checker, point: Mapping[str, Any], shrink: bool) -> Replay:
         except Exception:  # the same error is in the row's message
             inputs, gradients = [], []
         smallest = None
-        if shrink and row.status in ("fail", "error"):
+        if shrink and row.status in FAILED:
             smallest = _shrink(case, axes_of(checker.kernel), check, row.status)
     return Replay(
         case=case,

@@ -11,10 +11,10 @@ from nbpkg.kernels import journal
 from nbpkg.kernels.cases import Case, Grid, axes_of, case_cells, cases_of, identity
 from nbpkg.kernels.checking.checker import Checker, make_checker
 from nbpkg.kernels.checking.isolation import checking
+from nbpkg.kernels.columns import SweepMeta
 from nbpkg.kernels.golden.keys import code_digest
 from nbpkg.kernels.journal import Cells
 from nbpkg.kernels.kernel import Function, Kernel
-from nbpkg.kernels.meta import SweepMeta
 from nbpkg.kernels.result import Sweep
 from nbpkg.results import store
 from nbpkg.results.grid import cell
@@ -182,4 +182,4 @@ def _finished_rows(earlier: Sweep, meta: SweepMeta, cases: list[Case]) -> dict[i
 
 def _settings(meta: SweepMeta) -> Mapping[str, object]:
     kind = meta["device"].partition(":")[0]  # any device of the same type will do
-    return {"reduced_precision": [], **redact(meta), "device": kind}
+    return {**redact(meta), "device": kind}

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from nbpkg.errors import require
-from nbpkg.kernels.cases import Case, Grid, case_cells, cases_of, format_case
+from nbpkg.kernels.cases import Case, Grid, case_cells, cases_of
 from nbpkg.kernels.checking.checker import Checker, make_checker
 from nbpkg.kernels.checking.isolation import Worker, checking
 from nbpkg.kernels.checking.row import Row
-from nbpkg.kernels.columns import UNJUDGED, Code
+from nbpkg.kernels.columns import FAILED, UNJUDGED, Code
 from nbpkg.kernels.kernel import Function, Kernel
 from nbpkg.kernels.result import Sweep
 from nbpkg.kernels.sweep import meta_for
-from nbpkg.results.grid import cell
+from nbpkg.results.grid import cell, point_name
 from nbpkg.results.verdict import Verdict
 
 
@@ -87,7 +87,7 @@ def sweep_tests(
         rows.pop(id(case), None)
         request.node.user_properties.append(("device", str(checker.device)))
         row = row_of(case)
-        if row.status in ("fail", "error"):
+        if row.status in FAILED:
             pytest.fail(_report(checker, case, row), pytrace=False)
         items = request.session.items if row.status != "pass" or row.codes else []
         selected = [item.callspec.params["case"] for item in items if getattr(item, "function", None) is test]
@@ -114,7 +114,7 @@ def _ids(cases: list[Case]) -> list[str]:
 def _report(checker: Checker, case: Case, row: Row) -> str:
     lines = [
         f"{row.status}: {row.message}",
-        f"{checker.kernel.name} on {checker.device}, seed {checker.seed}, with {format_case(case)}",
+        f"{checker.kernel.name} on {checker.device}, seed {checker.seed}, with {point_name(case)}",
     ]
     for each in row.worst[:3]:
         lines.append(f"{each.tensor} at {each.position} is {each.got:.8g}, not {each.expected:.8g}")

@@ -11,11 +11,10 @@ from nbpkg.errors import Error, check_count
 from nbpkg.kernels.cases import Case, Grid, axes_of, case_cells, cases_of
 from nbpkg.kernels.checking.checker import Checker, error_message, make_checker
 from nbpkg.kernels.checking.row import Row
-from nbpkg.kernels.columns import Code
+from nbpkg.kernels.columns import FAILED, Code
 from nbpkg.kernels.kernel import Function, Kernel, find_kernel
 from nbpkg.kernels.sweep import function_name
 from nbpkg.kernels.timing_result import COLUMNS, SAMPLE_COLUMNS, Timing, TimingMeta
-from nbpkg.results.base import typed_table
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.results.verdict import Finding
@@ -156,7 +155,7 @@ def _timer(checker: Checker, case: Case) -> Iterator[float]:
 def _result(finished: list[_TimedCase], meta: TimingMeta) -> Timing:
     rows, samples = [], []
     outcomes = [(name, row) for each in finished for name, row in each.rows.items()]
-    wrong = {name for name, row in outcomes if row.status in ("fail", "error")}
+    wrong = {name for name, row in outcomes if row.status in FAILED}
     for case, checked, times_ms in finished:
         ranked = [name for name, row in checked.items() if row.status == "pass" and name not in wrong]
         medians = {name: np.median(times_ms[name]) for name in ranked}
@@ -170,11 +169,7 @@ def _result(finished: list[_TimedCase], meta: TimingMeta) -> Timing:
             if name in medians:
                 row["relative"] = medians[name] / min(medians.values())
             rows.append(row)
-    tables = {
-        "table": typed_table(rows, meta["axes"], COLUMNS),
-        "samples": typed_table(samples, meta["axes"], SAMPLE_COLUMNS),
-    }
-    timing = Timing(tables, meta)
+    timing = Timing._from_rows(rows, samples, meta)
     passes = [row for _, row in outcomes if row.status == "pass"]
     if passes and all(Code.EMPTY in row.codes for row in passes):
         text, advice = "Every result is empty, so no value was checked.", "Time cases that have elements."

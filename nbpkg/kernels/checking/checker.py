@@ -54,11 +54,6 @@ class Checker:
     backend: str | None = None  # None if the implementation was given as a function
     timeout: float | None = None  # None unless cases run in another process
 
-    # FORWARD: a SweepRequest is now its Checker
-    @property
-    def checker(self) -> "Checker":
-        return self
-
     def check(self, case: Case) -> Row:
         """Returns the case's row. An exception becomes a row too."""
         try:
