@@ -1,1 +1,1 @@
-"""The machine underneath: devices, clocks, memory, files and provenance."""
+"""Devices, ranks, processes, RNG state, timers, dispatch helpers and files."""

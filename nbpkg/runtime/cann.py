@@ -1,4 +1,4 @@
-"""Getting along with a torch_npu that has no CANN to stand on. This runs before torch is imported."""
+"""Detect CANN, and hide a torch_npu that cannot load without it. This runs before torch is imported."""
 
 import ctypes
 import os
@@ -27,7 +27,7 @@ def cann_is_loadable() -> bool:
 def hide_unusable_torch_npu() -> None:
     """Hides a torch_npu that has no CANN.
 
-    Otherwise `import torch` fails for good, as it loads torch_npu, and so do transformers' imports.
+    Otherwise `import torch` fails, because it autoloads torch_npu, and so do transformers' imports.
     """
     if "torch_npu" not in sys.modules and find_spec("torch_npu") and not cann_is_loadable():
         os.environ[AUTOLOAD] = "0"

@@ -1,4 +1,4 @@
-"""Calls that an Ascend A2 or A3 is known to treat otherwise than torch does. Read in its sources, and not run."""
+"""Operator calls on which an Ascend A2 or A3 deviates from torch. Taken from its sources, not from runs."""
 
 import pkgutil
 import re
@@ -45,7 +45,7 @@ def _scales(call: Named, size: Sequence[int]) -> list[float]:
 
 
 _RESIZE = "Resize in two steps, or pass `antialias=False`."
-# The first that applies is the call's. Sources: .cpp files are op-plugin's, and aclnn… pages are CANN's.
+# A call gets the first that applies. Sources: .cpp files are op-plugin's, and aclnn… pages are CANN's.
 DEVIATIONS = (
     Deviation(  # GeluOutKernelNpuOpApi.cpp, GeluBackwardKernelNpuOpApi.cpp, aclnnGelu
         "gelu_tanh", DIFFERENT, "gelu|gelu_backward", _gelu_is_replaced,
@@ -75,40 +75,40 @@ DEVIATIONS = (
     Deviation(  # UpsampleBicubic2dAAKernelNpuOpApi.cpp, its bilinear form, and UpsampleConstants.h
         "antialias_scale", FALLBACK, "_upsample_bi(cubic|linear)2d_aa",
         lambda call: max(_scales(call, call["self"].shape)) > 50,
-        "An NPU leaves antialiased shrinking by more than 50 times to the CPU.", _RESIZE,
+        "An NPU falls back to the CPU for antialiased downscaling by more than 50 times.", _RESIZE,
     ),
     Deviation(  # UpsampleBilinear2dAABackwardKernelNpuOpApi.cpp
         "bilinear_backward_scale", FALLBACK, "_upsample_bilinear2d_aa_backward",
         lambda call: min(_scales(call, call["input_size"])) < 0.02,
-        "An NPU leaves this backward to the CPU when enlarging by more than 50 times.", _RESIZE,
+        "An NPU runs this backward on the CPU when upscaling by more than 50 times.", _RESIZE,
     ),
     Deviation(  # UpsampleBicubic2dAABackwardKernelNpuOpApi.cpp
         "bicubic_backward_scale", FALLBACK, "_upsample_bicubic2d_aa_backward",
         lambda call: min(_scales(call, call["input_size"])) < 0.03 or max(call["output_size"]) > 8192,
-        "An NPU leaves this backward to the CPU when enlarging by more than 33 times, or for a side over 8,192.",
+        "An NPU runs this backward on the CPU when upscaling by more than 33 times, or for a side over 8,192.",
         _RESIZE,
     ),
     Deviation(  # StdVarCorrectionUtils.h
         "fractional_correction", FALLBACK, "(std|var)(_mean)?",
         lambda call: (call.get("correction") or 0) % 1 != 0,
-        "An NPU leaves a fractional `correction` to the CPU.",
+        "An NPU falls back to the CPU for a fractional `correction`.",
         "Pass `correction=0`, and scale the result.",
     ),
     Deviation(  # ScatterReduceKernelNpuOpApi.cpp
         "scatter_reduce", FALLBACK, "scatter_reduce",
         lambda call: (call["self"].dtype, call["reduce"], call["include_self"]) != (torch.float32, "sum", True),
-        "An NPU leaves `scatter_reduce` to the CPU, unless it is a float32 sum that includes `self`.",
+        "An NPU runs `scatter_reduce` on the CPU, unless it is a float32 sum that includes `self`.",
         "Use `scatter_add` or `index_add` for sums and means, and mx_driving's `scatter_max` for maxima.",
     ),
     Deviation(  # EmbeddingBagPerSampleWeightsBackwardKernelNpuOpApi.cpp
         "per_sample_weights", FALLBACK, "_embedding_bag_per_sample_weights_backward", None,
-        "An NPU leaves the gradient of `per_sample_weights` to the CPU.",
+        "An NPU computes the gradient of `per_sample_weights` on the CPU.",
         "Use `embedding`, then multiply and sum.",
     ),
     Deviation(  # LogitKernelNpuOpApi.cpp, UnfoldBackwardLernelNpuOpApi.cpp, MaskedSoftMaxKernelNpuOpApi.cpp
         "conditional_kernel", UNKNOWN, "logit(_backward)?|unfold_backward|_masked_softmax|_fused_adam|scatter_reduce",
         None,
-        "An NPU may leave this to the CPU, depending on its chip, its CANN and the arguments.",
+        "An NPU may fall back to the CPU here, depending on its chip, its CANN and the arguments.",
         "Use a recent CANN, and look for torch_npu's fallback warning.",
     ),
     Deviation(  # torch_npu's ToKernelNpu.cpp
@@ -121,7 +121,7 @@ DEVIATIONS = (
 
 
 def deviation_of(operator: Any, args: Sequence[Any] = (), kwargs: Named | None = None) -> Deviation | None:
-    """Returns what is known of one call. Without its arguments, only what holds for every call of the operator.
+    """Returns a call's known deviation. Without arguments, only one that applies to every call of the operator.
 
     Args:
         operator: An overload, or its name, such as "aten.gelu.default". For any other name only dtypes count.

@@ -1,4 +1,4 @@
-"""Choosing a device and talking to it. One code path serves npu, cuda and cpu."""
+"""Choose a device, dtype and autocast, and query the device. One code path serves npu, cuda and cpu."""
 
 import logging
 import multiprocessing
@@ -23,15 +23,11 @@ from nbpkg.runtime.dtypes import dtype_name
 # An NPU comes first: importing mx_driving makes `torch.cuda.is_available()` true on one.
 KINDS = ("npu", "cuda", "cpu")
 FLOAT_TYPES = {
-    "float64": torch.float64,
-    "float32": torch.float32,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
+    dtype_name(each): each for each in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 }
 CPU = torch.device("cpu")
-CPU_IN_PLACE_OF_NPU = torch.device(
-    "cpu"
-)  # known by its identity, so that a result can say that nobody asked for it
+# Compared by identity, so that a result can say that the CPU was not asked for.
+CPU_IN_PLACE_OF_NPU = torch.device("cpu")
 
 
 def choose_device(wanted: str | torch.device | None = None) -> torch.device:
@@ -68,7 +64,7 @@ def choose_device(wanted: str | torch.device | None = None) -> torch.device:
 def _best_kind() -> str:
     kind = next(kind for kind in KINDS if not why_absent(kind))
     if kind != "npu" and _has_torch_npu():
-        _say_once(f"Running on {kind}: {why_absent('npu')}")
+        _warn_once(f"Running on {kind}: {why_absent('npu')}")
     return kind
 
 
@@ -77,7 +73,7 @@ def _has_torch_npu() -> bool:
 
 
 @cache
-def _say_once(text: str) -> None:
+def _warn_once(text: str) -> None:
     logging.getLogger("nbpkg").warning(text)
 
 
@@ -138,7 +134,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def device_name(device: torch.device) -> str:
     if device.type != "cpu":
-        return str(backend(device).get_device_name(device.index))  # torch_npu names this argument otherwise
+        return str(
+            backend(device).get_device_name(device.index)
+        )  # torch_npu has another name for the argument
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
@@ -156,7 +154,7 @@ def choose_dtype(dtype: str | torch.dtype, device: torch.device = CPU) -> torch.
 
 
 def choose_autocast(wanted: str | torch.dtype | None, device: torch.device) -> torch.dtype | None:
-    """Returns the dtype that was asked for, else that of an autocast which is on already."""
+    """Returns the requested autocast dtype, or else that of the autocast which is already enabled."""
     if wanted is None:
         return active_autocast(device)
     if dtype_name(wanted) not in ("bfloat16", "float16"):
@@ -165,13 +163,13 @@ def choose_autocast(wanted: str | torch.dtype | None, device: torch.device) -> t
 
 
 def active_autocast(device: torch.device) -> torch.dtype | None:
-    """Returns the dtype of the autocast that is on for this device at this moment, if one is."""
+    """Returns the dtype of the autocast that is enabled for this device, if any."""
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 @contextmanager
 def autocasting(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
-    """Switches autocast on in `dtype`, or with None off, whatever surrounds it."""
+    """Enables autocast in `dtype`, or disables it for None, regardless of any outer autocast."""
     unchanged = dtype == active_autocast(device)
     torch.clear_autocast_cache()  # inside an outer autocast, cast weights would outlive their step
     try:
@@ -214,14 +212,14 @@ def float64_by_default() -> Iterator[None]:
 
 
 def original_profiler_activities() -> AbstractContextManager[Any]:
-    """Undoes, for a while, `transfer_to_npu`'s replacing of these by values that torch's profiler refuses."""
+    """Temporarily undoes `transfer_to_npu`'s patch of `ProfilerActivity`, whose values torch's profiler rejects."""
     activities: Any = torch.autograd.ProfilerActivity
     return mock.patch.multiple(activities, **activities.__members__)
 
 
 @contextmanager
 def npu_profiler(folder: str) -> Iterator[None]:
-    """Writes a kernel_details.csv below `folder` as it ends. Shapes and core types need level 1."""
+    """Writes a kernel_details.csv under `folder` on exit. Shapes and core types need level 1."""
     profiler = import_module("torch_npu.profiler")
     start_method = multiprocessing.get_start_method(allow_none=True)  # its analysis forces "fork"
     try:

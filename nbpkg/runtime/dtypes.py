@@ -1,4 +1,4 @@
-"""The names of dtypes, which need no torch."""
+"""Normalize dtype names. This file imports no torch."""
 
 _SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 

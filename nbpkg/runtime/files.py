@@ -1,4 +1,4 @@
-"""Reading files up to a limit, and writing them so that a failure leaves the old one whole."""
+"""Read files with a size limit, check output paths, and write atomically."""
 
 import errno
 import os
@@ -15,9 +15,9 @@ from platformdirs import user_cache_dir
 from nbpkg.errors import Error
 
 PathLike = str | os.PathLike[str]
-# Not all of GBK, and not Windows-1252: either would take the other's bytes for its own, and give wrong text.
+# Not all of GBK, and not Windows-1252: either would accept the other's bytes, and give wrong text.
 _ENCODINGS = ["utf-8", "gb2312", "utf-16le", "utf-16be"]
-_PACKED = {
+_ARCHIVES = {
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
     b"\xfd7zXZ": "compressed with xz. Unpack it first",
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
@@ -29,7 +29,7 @@ def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"Expected a file's path, and got a {type(path).__name__}.")
     found = Path(path).expanduser()
-    # `missing/../a.py` does not exist as it stands, yet a write would go to `a.py`.
+    # `missing/../a.py` does not exist, yet a write would go to `a.py`.
     return found.resolve() if ".." in found.parts and not os.path.lexists(found) else found
 
 
@@ -52,20 +52,20 @@ def cannot_write(path: PathLike, error: OSError) -> Error:
 
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[Path]:
-    """Yields a draft to write to, which takes the place of `path` if all goes well."""
+    """Yields a temporary path to write to, which replaces `path` on success."""
     target = as_path(path).resolve()
-    draft = target.parent / f".{uuid.uuid4().hex}.part"
+    temporary = target.parent / f".{uuid.uuid4().hex}.part"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
+        yield temporary
         with suppress(OSError):  # a private file stays private
-            shutil.copymode(target, draft)
-        draft.replace(target)
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
     except OSError as error:
         raise cannot_write(path, error) from error
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def check_writable(path: PathLike) -> None:
@@ -76,8 +76,8 @@ def check_writable(path: PathLike) -> None:
             if not os.access(as_path(path), os.W_OK):
                 raise Error(f"Cannot write {path}: it is read-only.")
         folder = next(parent for parent in as_path(path).resolve().parents if parent.exists())
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
-            trial.write(b"\n")
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            probe.write(b"\n")
     except OSError as error:
         raise cannot_write(path, error) from error
 
@@ -89,7 +89,7 @@ def check_output(
     inputs: Iterable[PathLike | None] = (),
     overwrite: bool = False,
 ) -> None:
-    """The one rule for writing, to call before the work starts. It leaves no file.
+    """Raises if `path` must not be written. Call it before the work starts. It creates no file.
 
     Unless `overwrite` is set, it refuses to replace one of `inputs`, or a file of another kind that is not empty.
     A folder among `inputs` stands for the files in it, except those of the kind being written: an earlier output.
@@ -109,8 +109,8 @@ def check_output(
 
 
 def write_text(path: PathLike, text: str) -> Path:
-    with atomic_write(path) as draft:
-        draft.write_bytes(text.encode(errors="backslashreplace"))
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(text.encode(errors="backslashreplace"))
     return as_path(path)
 
 
@@ -124,7 +124,7 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
         raise Error(f"Cannot read {path}: {error.strerror or error}.") from error
     if too_large or len(content) > limit:
         raise Error(f"{path} is larger than the limit of {limit / 2**20:g} MiB.")
-    for magic, what in _PACKED.items():
+    for magic, what in _ARCHIVES.items():
         if content.startswith(magic):
             raise Error(f"{path} is {what}.")
     return content

@@ -1,4 +1,4 @@
-"""Keeping Python's collector out of the way."""
+"""Pause Python's garbage collector. This file imports no torch."""
 
 import gc
 from collections.abc import Iterator

@@ -1,10 +1,10 @@
-"""Meters split a stretch of work into labelled spans, and measure each."""
+"""Meters, which measure the time or memory of each labelled span of a step."""
 
 import os
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -17,15 +17,16 @@ from nbpkg.errors import Error
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import backend, original_profiler_activities, synchronize
 from nbpkg.runtime.garbage import collection_paused
+from nbpkg.runtime.ranks import is_distributed
 
 
 class Meter:
-    """Follows the label of the running span. Subclasses measure something on the way."""
+    """Tracks the label of the running span. Subclasses measure each span."""
 
     label: Hashable = None
 
     def mark(self, label: Hashable) -> None:
-        """Ends the running span and starts one with this label. Spans labelled None count for nothing."""
+        """Ends the running span and starts one with this label. Spans labelled None are not counted."""
         self.label = label
 
     @contextmanager
@@ -54,7 +55,7 @@ class Meters(Meter):
 
 
 class Stopwatch(Meter):
-    """Milliseconds by label. It waits for the device at each mark, so queued work lands in its own span."""
+    """Milliseconds by label. It synchronizes at each mark, so queued work counts in the span that queued it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -76,7 +77,7 @@ class Stopwatch(Meter):
 
 @dataclass
 class Span:
-    """Bytes held at the end of a span, and at its fullest, beyond those held at its start."""
+    """Bytes allocated at the end of a span and at its peak, relative to its start."""
 
     label: Hashable
     net: int = 0
@@ -84,7 +85,7 @@ class Span:
 
 
 def peak_of(spans: list[Span]) -> int:
-    """Returns the most that these spans would hold, run one after another."""
+    """Returns the peak memory of these spans, run one after another."""
     held = peak = 0
     for span in spans:
         peak = max(peak, held + span.peak)
@@ -102,7 +103,7 @@ class MemoryMeter(Meter):
 
     def mark(self, label: Hashable) -> None:
         card = backend(self.device)
-        synchronize(self.device)  # also initialises the card, which resetting its peak takes for granted
+        synchronize(self.device)  # also initializes the card, which resetting its peak requires
         held = card.memory_allocated(self.device)
         if self.label is not None:
             peak = card.max_memory_allocated(self.device)
@@ -112,7 +113,7 @@ class MemoryMeter(Meter):
 
 
 class _HostMemoryMeter(MemoryMeter):
-    """Listens through torch's profiler, which the CPU's allocator tells of every allocation."""
+    """Uses torch's profiler, to which the CPU allocator reports every allocation."""
 
     _MARK = "nbpkg.mark"
 
@@ -124,7 +125,7 @@ class _HostMemoryMeter(MemoryMeter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with quiet_profiler(), original_profiler_activities(), _outlasting_gloo():
+        with quiet_profiler(), original_profiler_activities(), delayed_gloo_waits():
             private.start_recording_memory()
             try:
                 yield
@@ -144,20 +145,18 @@ class _HostMemoryMeter(MemoryMeter):
         self.spans = [span for span in self.spans if span.label is not None]
 
 
-@contextmanager
-def _outlasting_gloo() -> Iterator[None]:
-    """Lets gloo's threads drop their tensors first. One that they freed last would escape the profiler."""
-    with ExitStack() as stack:
-        if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
-            wait = distributed.Work.wait
+def delayed_gloo_waits() -> AbstractContextManager[Any]:
+    """Lets gloo's threads drop their tensors first. The profiler would miss one that they freed last."""
+    if not is_distributed():
+        return nullcontext()
+    wait = distributed.Work.wait
 
-            def wait_longer(*args: Any, **kwargs: Any) -> Any:
-                done = wait(*args, **kwargs)
-                time.sleep(0.005)
-                return done
+    def wait_longer(*args: Any, **kwargs: Any) -> Any:
+        done = wait(*args, **kwargs)
+        time.sleep(0.005)
+        return done
 
-            stack.enter_context(mock.patch.object(distributed.Work, "wait", wait_longer))
-        yield
+    return mock.patch.object(distributed.Work, "wait", wait_longer)
 
 
 def memory_meter(device: torch.device) -> MemoryMeter:
@@ -175,3 +174,6 @@ def quiet_profiler() -> Iterator[None]:
             yield
         finally:
             os.dup2(real.fileno(), 2)
+
+
+_outlasting_gloo = delayed_gloo_waits  # FORWARD: use delayed_gloo_waits

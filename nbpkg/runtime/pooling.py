@@ -1,4 +1,4 @@
-"""Which elements a max pooling chose, whatever the device keeps for its backward in place of indices."""
+"""Recover max pooling's indices on a device that saves something else, such as a mask, for backward."""
 
 import math
 from itertools import product
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nbpkg.runtime import private
 
-POOLS = {  # with how many dimensions each pools over
+POOLS = {  # the number of pooled dimensions
     "max_pool2d_with_indices": 2,
     "max_pool3d_with_indices": 3,
     "adaptive_max_pool2d": 2,
@@ -21,46 +21,46 @@ def pooled(x: Tensor, indices: Tensor, dims: int) -> Tensor:
     return x.flatten(-dims).gather(-1, indices.flatten(-dims)).reshape(indices.shape)
 
 
-def are_same_indices(kept: Tensor, indices: Tensor) -> bool:
-    return kept.shape == indices.shape and torch.equal(kept.cpu().long(), indices.long())
+def are_same_indices(saved: Tensor, indices: Tensor) -> bool:
+    return saved.shape == indices.shape and torch.equal(saved.cpu().long(), indices.long())
 
 
-def chosen_indices(pool: Any, arguments: dict[str, Any], kept: Tensor) -> Tensor:
+def chosen_indices(pool: Any, arguments: dict[str, Any], saved: Tensor) -> Tensor:
     """Returns torch's indices, on the CPU. Among equal maxima, they are those that the device's backward follows.
 
     Args:
         pool: One of `POOLS`.
         arguments: Those of its call, by name.
-        kept: Its second output.
+        saved: Its second output.
     """
     x, *options = arguments.values()
     dims = POOLS[pool._opname]
 
-    def on_the_cpu(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    def pool_on_cpu(tensor: Tensor) -> tuple[Tensor, Tensor]:
         with private.without_modes():
             return pool(tensor.detach().cpu().double(), *options)
 
-    maxima, indices = on_the_cpu(x)
-    if are_same_indices(kept, indices):
+    maxima, indices = pool_on_cpu(x)
+    if are_same_indices(saved, indices):
         return indices
     backward = getattr(torch.ops.aten, f"{pool._opname}_backward").default
     names = [each.name for each in backward._schema.arguments[1:-1]]
     followed, periods = indices.clone(), _periods(arguments, indices.shape[-dims:])
     for starts in product(*map(range, periods)):  # windows that do not overlap are probed together
-        apart: Any = (
+        disjoint: Any = (
             ...,
             *(slice(start, None, period) for start, period in zip(starts, periods, strict=True)),
         )
         gradient = torch.zeros(indices.shape, dtype=x.dtype)
-        gradient[apart] = 1
-        sent = backward(gradient.to(x.device), *(arguments[name] for name in names), kept)
-        followed[apart] = on_the_cpu(sent.abs())[1][apart]
+        gradient[disjoint] = 1
+        input_gradient = backward(gradient.to(x.device), *(arguments[name] for name in names), saved)
+        followed[disjoint] = pool_on_cpu(input_gradient.abs())[1][disjoint]
     with private.without_modes():
         return followed.where(pooled(x.detach().cpu(), followed, dims) == maxima, indices)
 
 
 def _periods(arguments: dict[str, Any], size: torch.Size) -> list[int]:
-    """Returns how many windows apart, in each dimension, two must be to share no element."""
+    """Returns how many windows disjoint, in each dimension, two must be to share no element."""
 
     def for_each(value: Any) -> list[int]:
         return (list(value) * len(size))[: len(size)]

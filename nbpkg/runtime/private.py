@@ -1,7 +1,7 @@
-"""The private names of torch and Megatron that nbpkg rests on. No other file imports one.
+"""The private APIs of torch and Megatron that nbpkg depends on. No other file imports one.
 
-Most would fail loudly if they changed. Those that would give wrong figures in silence are tried out before a
-model is lent, and by `nbpkg doctor`.
+Most would fail loudly if they changed. Those that would silently give wrong figures are tested before the first
+session opens, and by `nbpkg doctor`.
 """
 
 import re
@@ -49,17 +49,13 @@ try:
     subclass_of = torch.Tensor._make_subclass
     without_function_modes = torch._C.DisableTorchFunction
     without_modes = torch.utils._python_dispatch._disable_current_modes
-    _TRACERS = (
-        torch._C._len_torch_dispatch_stack,
-        is_transformed,
-        torch._C._is_tracing,
-    )
+    _TRACERS = (torch._C._len_torch_dispatch_stack, is_transformed, torch._C._is_tracing)
 except (ImportError, AttributeError) as error:
     raise Error(
         f"torch {torch.__version__} lacks a private name that nbpkg needs ({error}). {_ADVICE}"
     ) from error
 
-MODULE_CALL = "_call_impl"  # what a module's `__call__` goes on to, with its hooks
+MODULE_CALL = "_call_impl"  # called by a module's `__call__`; it runs the hooks
 
 
 def node_number(node: Any) -> int:
@@ -85,12 +81,8 @@ def cpu_matmul_format() -> str | None:
         asked = torch.backends.mkldnn.matmul.fp32_precision
     else:
         asked = "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
-    if (
-        asked == "bf16"
-        and torch.backends.mkldnn.is_available()
-        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    ):
-        return "bfloat16"
+    if asked == "bf16" and torch.backends.mkldnn.is_available():
+        return "bfloat16" if torch.ops.mkldnn._is_mkldnn_bf16_supported() else None
     return "tf32" if asked == "tf32" and torch.cpu._is_amx_fp16_supported() else None
 
 
@@ -107,7 +99,7 @@ def is_traced() -> bool:
 
 
 def save_version_counter(tensor: torch.Tensor) -> Callable[[], Any]:
-    """Returns what sets a tensor's count of in-place changes back to now, for a backward that is waiting."""
+    """Returns a function that restores a tensor's version counter, so that a pending backward still runs."""
     return torch.autograd._unsafe_preserve_version_counter(tensor).__exit__
 
 
@@ -122,7 +114,7 @@ def default_store() -> Any:
 
 
 def fake_store() -> Any:
-    """Returns a store for the "fake" back end, whose collectives do nothing, also on the meta device."""
+    """Returns a store for the "fake" backend, whose collectives do nothing, also on the meta device."""
     import_module("torch.distributed._tools.fake_collectives")  # gives torch 2.7 their meta kernels
     return import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
 
@@ -134,17 +126,17 @@ def load_compiler() -> None:
 
 @contextmanager
 def record_compiled_calls() -> Iterator[list[Any]]:
-    """Yields a list that gains an item for each call of compiled code, wherever that is kept."""
+    """Yields a list that gains an item for each call of compiled code, wherever in the model it is."""
     eval_frame = import_module("torch._dynamo.eval_frame")
     calls: list[Any] = []
     choose = eval_frame._callback_from_stance
 
-    def noting(compiler: Any) -> Any:
+    def record(compiler: Any) -> Any:
         if compiler is not None:
             calls.append(compiler)
         return choose(compiler)
 
-    with mock.patch.object(eval_frame, "_callback_from_stance", noting):
+    with mock.patch.object(eval_frame, "_callback_from_stance", record):
         yield calls
 
 
@@ -193,7 +185,7 @@ def _checkpoints_can_be_told_apart() -> bool:
     return seen == [(True, True), (False, True), (True, False)]
 
 
-def _products_reach_a_dispatch_mode() -> bool:
+def _matmuls_reach_a_dispatch_mode() -> bool:
     names = []
 
     class Probe(TorchDispatchMode):
@@ -218,8 +210,8 @@ _TORCH_CHECKS: dict[str, Callable[[], bool]] = {
     "autograd's sequence numbers, which divide backward into blocks": _nodes_run_from_the_highest_number_down,
     f"Module.{MODULE_CALL}, which shows the calls of modules": _a_modules_call_can_be_replaced,
     "autograd's state inside a checkpoint, which shows recompute": _checkpoints_can_be_told_apart,
-    "dispatch modes, which count FLOPs": _products_reach_a_dispatch_mode,
-    "a tensor's hooks, which go to its stand-in": _gradient_hooks_can_be_read,
+    "dispatch modes, which count FLOPs": _matmuls_reach_a_dispatch_mode,
+    "a tensor's hooks, which are copied to its proxy": _gradient_hooks_can_be_read,
 }
 
 
@@ -229,7 +221,7 @@ def torch_problems() -> list[str]:
     for what, holds in _TORCH_CHECKS.items():
         try:
             with torch.device("cpu"), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-                cause = "" if holds() else "it behaves otherwise"
+                cause = "" if holds() else "it behaves differently"
         except Exception as error:
             cause = describe(error)
         if cause:
@@ -243,7 +235,7 @@ def check_torch() -> None:
         raise Error(problems[0])
 
 
-# The names that nbpkg replaces for a while, each with the modules that have held it.
+# The names that nbpkg patches, each with the modules that define it in some version.
 _RANDOM, _STATE = "megatron.core.tensor_parallel.random", "megatron.core.parallel_state"
 _MEGATRON_NAMES = {
     "get_cuda_rng_tracker": [_RANDOM],
@@ -261,17 +253,14 @@ def _holders(name: str) -> list[Any]:
     loaded = [sys.modules[module] for module in _MEGATRON_NAMES[name] if module in sys.modules]
     holders = [module for module in loaded if hasattr(module, name)]
     version = getattr(sys.modules.get("megatron.core"), "__version__", "0")
-    had_it = tuple(map(int, re.findall(r"\d+", version)[:2])) >= (
-        0,
-        12,
-    )  # earlier ones call torch.cuda instead
+    had_it = tuple(map(int, re.findall(r"\d+", version)[:2])) >= (0, 12)  # earlier ones call torch.cuda
     if had_it and not holders and len(loaded) == len(_MEGATRON_NAMES[name]):
         raise Error(f"megatron-core {version} no longer has `{name}`, which nbpkg has to replace. {_ADVICE}")
     return holders
 
 
 def in_megatron(name: str) -> Any:
-    """Returns what one of Megatron's names stands for, or None if its module is not loaded."""
+    """Returns the value of one of Megatron's names, or None if its module is not loaded."""
     return next((getattr(module, name) for module in _holders(name)), None)
 
 
@@ -282,7 +271,7 @@ def megatron_rng_tracker() -> Any:
 
 
 def patch_megatron(name: str, value: Any) -> AbstractContextManager[Any]:
-    """Replaces one of Megatron's names, until the scope that is returned ends."""
+    """Patches one of Megatron's names now, until the returned context exits."""
     stack = ExitStack()
     for module in _holders(name):
         stack.enter_context(mock.patch.object(module, name, value))

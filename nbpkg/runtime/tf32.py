@@ -1,4 +1,4 @@
-"""TF32, HF32 and their like: the settings that let a device round the float32 operands of matmuls and convolutions."""
+"""Read and set TF32, HF32 and similar settings, which round the float32 operands of matmuls and convolutions."""
 
 import re
 from typing import Any
@@ -33,12 +33,12 @@ def allowed_formats(device: torch.device) -> Formats:
         if npu.matmul.cube_math_type is not None:  # it overrides `allow_hf32`
             found["matmul"] = _CUBE_MATH_TYPES.get(npu.matmul.cube_math_type)
     elif device.type == "cuda":
-        backends, has_tf32 = torch.backends, backend(device).get_device_capability(device) >= (8, 0)
+        if backend(device).get_device_capability(device) < (8, 0):
+            return {}
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
         found = {
-            "matmul": has_tf32 and _allows_tf32(backends.cuda.matmul, backends.cuda.matmul) and "tf32",
-            "convolution": has_tf32
-            and _allows_tf32(getattr(backends.cudnn, "conv", None), backends.cudnn)
-            and "tf32",
+            "matmul": _allows_tf32(matmul, matmul) and "tf32",
+            "convolution": _allows_tf32(getattr(cudnn, "conv", None), cudnn) and "tf32",
         }
     else:
         found = {"matmul": private.cpu_matmul_format()}
@@ -67,14 +67,11 @@ def allow_formats(device: torch.device, formats: Formats) -> None:
 
 
 def switching_off(device: torch.device, kind: str) -> str:
-    """Returns the line that has the device compute one kind of operator in full float32."""
+    """Returns the line of code that makes the device compute one kind of operator in full float32."""
     if device.type != "npu":
-        is_matmul = kind == "matmul"
-        return (
-            'torch.set_float32_matmul_precision("highest")'
-            if is_matmul
-            else "torch.backends.cudnn.allow_tf32 = False"
-        )
+        if kind == "matmul":
+            return 'torch.set_float32_matmul_precision("highest")'
+        return "torch.backends.cudnn.allow_tf32 = False"
     if kind == "convolution":
         return "torch.npu.conv.allow_hf32 = False"
     if backend(device).matmul.cube_math_type is None:

@@ -1,1 +1,1 @@
-"""Borrowing a model, running one step of it, and intercepting its calls."""
+"""Prepare a model, run training steps on it, and restore it."""

@@ -1,5 +1,6 @@
-"""What a model is called with."""
+"""A batch: the model's arguments and the criterion's target, parsed from the user's `inputs`."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,8 +11,8 @@ from torch import nn
 
 from nbpkg.errors import Error
 from nbpkg.runtime.dispatch import tensors_in
+from nbpkg.runtime.private import tree_map
 from nbpkg.step.loss import Loss, takes_target
-from nbpkg.step.tensors import with_tensors
 
 Inputs = Mapping[str, Any] | tuple[Any, ...] | list[Any] | torch.Tensor
 
@@ -29,7 +30,16 @@ class Batch:
 
     def map(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         """Returns a deep copy in which each tensor is converted, and starts a graph of its own."""
-        return Batch(*with_tensors((self.args, self.kwargs, self.targets), convert))
+        values = (self.args, self.kwargs, self.targets)
+        memo = {id(t): convert(t.detach()).requires_grad_(t.requires_grad) for t in tensors_in(values)}
+
+        def copy_leaf(leaf: Any) -> Any:
+            try:
+                return leaf if callable(leaf) else copy.deepcopy(leaf, memo)
+            except Exception:  # a value that cannot be copied, such as a process group, is shared
+                return leaf
+
+        return Batch(*tree_map(copy_leaf, values))
 
     def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Batch":
         """Returns the batch on `device`, with its floating tensors in `dtype` if one is given."""
@@ -44,7 +54,7 @@ class Batch:
         return found
 
     def by_name(self, names: list[str]) -> dict[str, Any]:
-        """Returns every argument by name, given those of the positional ones."""
+        """Returns every argument by name, given the names of the positional ones."""
         return dict(zip(names, self.args, strict=False)) | self.kwargs
 
     def with_arguments(self, model: nn.Module, changes: dict[str, Any]) -> "Batch":
@@ -58,7 +68,7 @@ class Batch:
 
 
 def read_batch(inputs: Any, model: nn.Module, loss: Loss | None) -> Batch:
-    """Returns the batch that `inputs` stands for. With a criterion, the last of a tuple is its target."""
+    """Returns `inputs` as a batch. With a criterion, the last item of a tuple is its target."""
     if isinstance(inputs, Batch):
         return inputs
     if isinstance(inputs, torch.Tensor):

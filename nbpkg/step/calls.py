@@ -1,8 +1,8 @@
-"""Seeing every call of a module."""
+"""Intercept the calls of modules."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ Around = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], An
 
 @contextmanager
 def intercepted(modules: Mapping[str, nn.Module], around: Around) -> Iterator[None]:
-    """Has `around` make each call of these modules: with their hooks, and also when `.forward` is called."""
+    """Routes each call of these modules through `around`, including their hooks and direct `.forward` calls."""
     inside: set[str] = set()
 
     def wrapped(path: str, call: Callable[..., Any]) -> Any:
@@ -35,12 +35,13 @@ def intercepted(modules: Mapping[str, nn.Module], around: Around) -> Iterator[No
     with ExitStack() as stack:
         stack.callback(inside.update, modules)  # a checkpoint may keep a wrapper, and call it in backward
         for path, module in modules.items():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
             own = vars(module)
-            for name in (
-                () if isinstance(module, torch.jit.ScriptModule) else (private.MODULE_CALL, "forward")
-            ):
-                stack.callback(
-                    partial(own.__setitem__, name, own[name]) if name in own else partial(own.pop, name, None)
-                )
+            for name in (private.MODULE_CALL, "forward"):
+                if name in own:
+                    stack.callback(own.update, {name: own[name]})
+                else:
+                    stack.callback(own.pop, name, None)
                 own[name] = wrapped(path, getattr(module, name))
         yield

@@ -1,4 +1,4 @@
-"""FSDP2. It holds on to the model's own parameters, so its steps run as they are, with no stand-ins."""
+"""FSDP2 support. It holds references to the model's own parameters, so a sharded step uses no proxies."""
 
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ def _groups(state: Any) -> list[Any]:
 
 
 def check_sharded(model: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:
-    """Refuses a step that the shards cannot take where they are, and as they are."""
+    """Raises if the shards would have to be moved or cast, or if gradient reduction is off."""
     for module, state in fsdp_states(model).items():
         if device is not None and device.type != state._device.type:
             raise Error(
@@ -45,31 +45,32 @@ def check_sharded(model: nn.Module, device: torch.device | None, dtype: torch.dt
 
 
 def gathered_proxies(model: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> Proxies:
-    """Returns each sharded parameter whole, in the dtype that FSDP2 would gather it in."""
+    """Returns a full tensor for each sharded parameter, in the dtype that FSDP2 would all-gather it in."""
     proxies = {}
     for state in fsdp_states(model).values():
         for sharded in (each.sharded_param for group in _groups(state) for each in group.fsdp_params):
             cast = (dtype or state._mp_policy.param_dtype) if sharded.is_floating_point() else None
-            whole = sharded.detach().to(state._device).full_tensor().to(device, cast, copy=True)
-            proxies[id(sharded)] = proxy_for(sharded, whole)
+            full = sharded.detach().to(state._device).full_tensor().to(device, cast, copy=True)
+            proxies[id(sharded)] = proxy_for(sharded, full)
     return proxies
 
 
 def remove_hooks(model: nn.Module, dtype: torch.dtype | None) -> None:
-    """Takes FSDP2's hooks off, and keeps the casts that they make."""
+    """Replaces FSDP2's hooks by ones that only make the same casts."""
     for module, state in fsdp_states(model).items():
         state._pre_forward_hook_handle.remove()
         state._post_forward_hook_handle.remove()
         policy = state._mp_policy
         if policy.param_dtype and policy.cast_forward_inputs:
-            hook = partial(_cast_last, dtype or policy.param_dtype)
-            module.register_forward_pre_hook(
-                lambda _, args, kwargs, hook=hook: hook((args, kwargs)), prepend=True, with_kwargs=True
-            )
+            hook = partial(_cast_inputs, dtype or policy.param_dtype)
+            module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
         if policy.output_dtype:
-            module.register_forward_hook(partial(_cast_last, policy.output_dtype))
+            module.register_forward_hook(partial(_cast_output, policy.output_dtype))
 
 
-def _cast_last(dtype: torch.dtype, *given: Any) -> Any:
-    """Returns the last of a hook's arguments with its floating tensors cast."""
-    return map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, given[-1])
+def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return _cast_output(dtype, module, args, (args, kwargs))
+
+
+def _cast_output(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> Any:
+    return map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, output)

@@ -1,4 +1,4 @@
-"""From a model's output to the one number that backward starts from."""
+"""Compute a scalar loss from a model's output."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -35,7 +35,7 @@ def takes_target(loss: Loss | None) -> bool:
 
 
 class Objective:
-    """The user's loss, or the default one. After a call, `name` says what the number was made of."""
+    """The user's loss, or the default one. After a call, `name` describes the loss that was used."""
 
     def __init__(self, loss: Loss | None) -> None:
         check_loss(loss)  # FORWARD: `prepare` checks it
@@ -46,17 +46,15 @@ class Objective:
             total, self.name = _default_loss(output)
             return total
         total = self.loss(output, *targets)
-        self.name = getattr(self.loss, "__name__", type(self.loss).__name__).replace(
-            "<lambda>", "the one given"
-        )
+        name = getattr(self.loss, "__name__", type(self.loss).__name__)
+        self.name = name.replace("<lambda>", "the one given")
         if isinstance(total, Mapping) and (terms := _terms(total)):
             total, self.name = _summed(terms)
+        rule = "The loss must be a tensor with one element"
         if not isinstance(total, torch.Tensor):
-            raise Error(f"The loss must be a tensor with one element, and is a {type(total).__name__}.")
+            raise Error(f"{rule}, and is a {type(total).__name__}.")
         if total.numel() != 1:
-            raise Error(
-                f"The loss must be a tensor with one element, and has the shape {tuple(total.shape)}."
-            )
+            raise Error(f"{rule}, and has the shape {tuple(total.shape)}.")
         return total
 
 
@@ -73,7 +71,7 @@ def _terms(output: Any) -> dict[str, list[torch.Tensor]]:
     """Returns the losses in an output, by name.
 
     One that is called `loss` is the total already, as in transformers. Otherwise they are those with "loss" in
-    their names, as in OpenMMLab, or all of them if each is a lone number, as in torchvision.
+    their names, as in OpenMMLab, or all of them if each is a scalar, as in torchvision.
     """
     if isinstance(output, tuple) and hasattr(output, "_asdict"):
         output = output._asdict()

@@ -1,4 +1,4 @@
-"""The user's optimizer, taking steps on a lent model."""
+"""Validate the user's optimizer, and step it inside a session."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from nbpkg.errors import Error, describe
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import is_out_of_memory
 from nbpkg.runtime.megatron import shims as megatron
-from nbpkg.step.reachable import Reachable, reachable
+from nbpkg.step.reachable import reachable
 from nbpkg.step.tensors import device_of, is_freed
 
 
@@ -18,13 +18,12 @@ def _is_megatrons(optimizer: Any) -> bool:
 
 
 def as_optimizer(optimizer: Any) -> Any:
-    """Returns the optimizer to step, or says why it cannot be lent."""
+    """Returns the optimizer to step, or raises if its state could not be restored."""
     if type(optimizer).__module__.startswith("accelerate."):  # its wrapper steps only when the loop says so
         optimizer = optimizer.optimizer
     if not isinstance(optimizer, torch.optim.Optimizer) and not _is_megatrons(optimizer):
         raise Error(f"`optimizer` must be one of torch's or Megatron's, not a {type(optimizer).__name__}.")
-    found = reachable([optimizer])
-    for each in _torch_optimizers(found):
+    for each in _torch_optimizers(optimizer):
         if any(base.__name__ == "NpuFusedOptimizerBase" for base in type(each).__mro__):
             raise Error(
                 f"{type(each).__name__} moves parameters and gradients into buffers of its own, which cannot be "
@@ -37,15 +36,15 @@ def as_optimizer(optimizer: Any) -> Any:
 
 def not_updated(optimizer: Any, model: nn.Module) -> list[str]:
     """Returns the trainable parameters that the optimizer does not hold. It must hold some."""
-    groups = [each.param_groups for each in _torch_optimizers(reachable([optimizer]))]
+    groups = [each.param_groups for each in _torch_optimizers(optimizer)]
     held = {id(tensor) for tensor in reachable([optimizer] if _is_megatrons(optimizer) else groups).tensors}
     if held.isdisjoint(map(id, model.parameters())):
         raise Error("The optimizer holds none of this model's parameters. Was it made for another model?")
     return [name for name, each in model.named_parameters() if each.requires_grad and id(each) not in held]
 
 
-def _torch_optimizers(found: Reachable) -> list[torch.optim.Optimizer]:
-    return [each for each in found.objects if isinstance(each, torch.optim.Optimizer)]
+def _torch_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
+    return [each for each in reachable([optimizer]).objects if isinstance(each, torch.optim.Optimizer)]
 
 
 def check_movable(optimizer: Any) -> None:
@@ -57,9 +56,9 @@ def check_movable(optimizer: Any) -> None:
 
 
 def detach_optimizer(optimizer: Any, moved: bool) -> None:
-    """Takes off what reaches outside the optimizer, and has its state follow parameters that were moved."""
-    for each in _torch_optimizers(reachable([optimizer])):
-        for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):  # an average of the weights
+    """Removes the optimizer's step hooks, and moves its state to the parameters if they were moved."""
+    for each in _torch_optimizers(optimizer):
+        for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):  # such as an EMA's
             vars(each)[name] = {}
         if moved:
             each.load_state_dict(each.state_dict())

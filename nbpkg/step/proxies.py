@@ -1,6 +1,6 @@
-"""Tensors that take the place of a model's own during a session.
+"""Proxy tensors, which replace a model's own during a session.
 
-Wrappers and optimizers act through hooks on parameters. A stand-in shares its parameter's memory and has none of
+Wrappers and optimizers act through hooks on parameters. A proxy shares its parameter's memory and has none of
 those hooks, so a step on it reduces nothing, updates nothing, and leaves the user's gradients alone.
 """
 
@@ -16,11 +16,11 @@ from nbpkg.runtime import private
 from nbpkg.step.reachable import items_of
 from nbpkg.step.tensors import is_wrapper_subclass, tensors_of, weights_of
 
-Proxies = dict[int, Tensor]  # by the id of the tensor that each stands for
+Proxies = dict[int, Tensor]  # by the id of the tensor that each replaces
 
 
 def make_proxies(model: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> Proxies:
-    """Returns one for each tensor that takes a gradient or lies elsewhere. The model is not touched."""
+    """Returns a proxy for each tensor that requires a gradient, or must be moved or cast. It changes nothing."""
     registered = {id(tensor) for tensor in weights_of(model)}
     scripts = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
     scripted = {id(tensor) for module in scripts for tensor in tensors_of(module).values()}
@@ -28,7 +28,7 @@ def make_proxies(model: nn.Module, device: torch.device | None, dtype: torch.dty
     for name, tensor in tensors_of(model).items():
         if nn.parameter.is_lazy(tensor):
             continue
-        # As with `model.to(dtype)`, a table kept as a plain attribute keeps its precision.
+        # As with `model.to(dtype)`, a tensor that is a plain attribute keeps its dtype.
         cast = tensor.is_floating_point() and (id(tensor) in registered or tensor.requires_grad)
         data = tensor.detach() if is_wrapper_subclass(tensor) else tensor.data
         moved = data.to(device, dtype if cast else None)
@@ -51,7 +51,7 @@ def proxy_for(tensor: Tensor, data: Tensor) -> Tensor:
     else:
         proxy = nn.Parameter(data, tensor.requires_grad)
     if not is_wrapper_subclass(tensor):
-        vars(proxy).update({key: value for key, value in vars(tensor).items() if key not in vars(proxy)})
+        vars(proxy).update(vars(tensor) | vars(proxy))
     if getattr(proxy, "grad_added_to_main_grad", False):  # left over from the user's last step
         vars(proxy)["grad_added_to_main_grad"] = False
     if tensor.is_leaf and tensor.requires_grad:
@@ -61,7 +61,7 @@ def proxy_for(tensor: Tensor, data: Tensor) -> Tensor:
 
 
 def install(proxies: Proxies, holders: Iterable[Any]) -> None:
-    """Sets only attributes. A container that holds one of the tensors gives way to a changed copy."""
+    """Swaps the proxies in by setting attributes only. A container that holds a tensor is replaced by a copy."""
     done: dict[int, Any] = dict(proxies)
 
     def swapped(value: Any) -> Any:
@@ -93,11 +93,10 @@ def _rebuilt(container: Any, items: list[Any]) -> Any:
 
 
 def accumulate_main_grad(parameter: Any) -> None:
-    """Does what Megatron's DDP does with a finished gradient, short of reducing it: adds it up, and drops it."""
+    """Adds a gradient to `main_grad` and frees it, as Megatron's DDP does, but without the all-reduce."""
     if parameter.grad is None:
         return
-    if not getattr(parameter, "grad_added_to_main_grad", False) or getattr(
-        parameter, "zero_out_wgrad", False
-    ):
+    already_added = getattr(parameter, "grad_added_to_main_grad", False)
+    if not already_added or getattr(parameter, "zero_out_wgrad", False):
         parameter.main_grad.add_(parameter.grad)
     parameter.grad = None

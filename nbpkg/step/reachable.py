@@ -1,4 +1,4 @@
-"""Everything that a step could change, found by following attributes from a model or an optimizer."""
+"""Find all state that a step could change, by following references from a model, a loss or an optimizer."""
 
 import sys
 import threading
@@ -21,22 +21,23 @@ Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 
 _PLAIN = {str, int, float, bool, bytes, type(None)}
 _MAX_HOPS = 2  # through objects of unknown kind, which may lead to a whole trainer with its data
-_WRAPPERS = ("megatron.", "mindspeed", "torch.distributed.fsdp.")  # their state is followed to its end
+_WRAPPERS = ("megatron.", "mindspeed", "torch.distributed.fsdp.")  # followed to any depth
 _THREADING = (threading.Thread, threading.Condition, type(threading.Lock()), type(threading.RLock()))
 
 
 @dataclass
 class Reachable:
-    """What can be reached, each thing once."""
+    """Reachable values by kind, each listed once."""
 
     objects: list[Any] = field(default_factory=list)
-    containers: list[tuple[str, Container]] = field(default_factory=list)  # with names; `vars` among them
+    containers: list[tuple[str, Container]] = field(default_factory=list)  # named; includes each `vars()`
     tensors: list[torch.Tensor] = field(default_factory=list)
     arrays: list[np.ndarray] = field(default_factory=list)
     generators: list[Any] = field(default_factory=list)
 
 
 def reachable(roots: Iterable[Any]) -> Reachable:
+    """Searches breadth first, through modules, optimizers and wrappers, and a little way into other objects."""
     found, seen = Reachable(), set[int]()
     pending = deque((root, type(root).__name__, 0) for root in roots)
     while pending:
@@ -46,7 +47,7 @@ def reachable(roots: Iterable[Any]) -> Reachable:
         seen.add(id(value))
         if isinstance(value, torch.Tensor):
             found.tensors.append(value)
-            pending += [(inner, name, hops) for inner in _tensors_behind(value)]
+            pending += [(inner, name, hops) for inner in _inner_tensors(value)]
         elif isinstance(value, GENERATORS):
             found.generators.append(value)
         elif isinstance(value, np.ndarray):
@@ -58,18 +59,16 @@ def reachable(roots: Iterable[Any]) -> Reachable:
         elif isinstance(value, MethodType):
             pending += [(value.__self__, name, hops), (value.__func__, name, hops)]
         elif isinstance(value, partial):
-            pending += [
-                (item, name, hops) for item in _models_among([value.func, value.args, value.keywords])
-            ]
+            pending += [(item, name, hops) for item in _model_state([value.func, value.args, value.keywords])]
         elif isinstance(value, FunctionType):
-            pending += [(item, name, hops) for item in _models_among(_named_by(value))]
-        elif _is_followed_to_its_end(value) or (hops < _MAX_HOPS and _is_helper(value)):
-            hops = 0 if _is_followed_to_its_end(value) else hops + 1
+            pending += [(item, name, hops) for item in _model_state(_referenced_by(value))]
+        elif _is_always_followed(value) or (hops < _MAX_HOPS and _is_helper(value)):
+            hops = 0 if _is_always_followed(value) else hops + 1
             owner = type(value).__name__
             found.objects.append(value)
             found.containers.append((f"the attributes of {owner}", vars(value)))
             pending += [(item, f"{owner}.{key}", hops) for key, item in vars(value).items()]
-            if isinstance(value, torch.jit.ScriptModule):  # which keeps these in C++
+            if isinstance(value, torch.jit.ScriptModule):  # these are stored in C++
                 parts = [*value.children(), *value.parameters(False), *value.buffers(False)]
                 pending += [(item, owner, hops) for item in parts]
             elif isinstance(value, nn.Module):
@@ -82,8 +81,8 @@ def items_of(container: Container | tuple[Any, ...]) -> list[Any]:
     return [*container.keys(), *container.values()] if isinstance(container, dict) else list(container)
 
 
-def _named_by(function: FunctionType) -> list[Any]:
-    """Returns what a function closes over, its defaults, and the globals that it names."""
+def _referenced_by(function: FunctionType) -> list[Any]:
+    """Returns a function's closure variables, its defaults, and the globals that it names."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not assigned yet
@@ -98,8 +97,8 @@ def _named_by(function: FunctionType) -> list[Any]:
     return values
 
 
-def _models_among(values: list[Any]) -> list[Any]:
-    """Returns modules, tensors, generators and code. A list that a hook logs to is the user's to keep."""
+def _model_state(values: list[Any]) -> list[Any]:
+    """Returns modules, tensors, generators and code. Other values, such as a hook's log, are not restored."""
     code = (FunctionType, MethodType, partial)
     found = [value for value in values if isinstance(value, (nn.Module, torch.Tensor, *GENERATORS, *code))]
     for container in values:
@@ -108,20 +107,19 @@ def _models_among(values: list[Any]) -> list[Any]:
     return found
 
 
-def _tensors_behind(tensor: Any) -> list[torch.Tensor]:
-    """Returns the parts of a DTensor or a quantised tensor, and what Megatron hangs on a parameter."""
+def _inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Returns the inner tensors of a DTensor or a quantized tensor, and those that Megatron attaches."""
     names = tensor.__tensor_flatten__()[0] if is_wrapper_subclass(tensor) else []
     values = [getattr(tensor, name, None) for name in [*names, "main_grad", "main_param"]]
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _is_followed_to_its_end(value: Any) -> bool:
+def _is_always_followed(value: Any) -> bool:
     if isinstance(value, nn.Module | torch.optim.Optimizer):
         return True
     # MindSpeed gives each config a subclass that it makes at run time.
-    return any(str(cls.__module__).startswith(_WRAPPERS) for cls in type(value).__mro__) and _has_attributes(
-        value
-    )
+    is_wrapper = any(str(cls.__module__).startswith(_WRAPPERS) for cls in type(value).__mro__)
+    return is_wrapper and _has_attributes(value)
 
 
 def _is_helper(value: Any) -> bool:

@@ -1,8 +1,7 @@
-"""Finding the tensors in a model or in any value, and copying them."""
+"""Find a model's tensors, and the memory behind a tensor."""
 
-import copy
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,11 +11,10 @@ from torch import nn
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dispatch import map_tensors
 from nbpkg.runtime.dispatch import tensors_in as tensors_in  # FORWARD: use nbpkg.runtime.dispatch.tensors_in
-from nbpkg.runtime.private import tree_map
 
 
 def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Returns parameters, buffers and tensors kept as plain attributes, each under its first name."""
+    """Returns parameters, buffers and tensor attributes, each under its first name."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for path, module in model.named_modules():
         for holder in (module._parameters, module._buffers, vars(module)):
@@ -42,26 +40,13 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
-    """Returns whether a tensor has no memory of its own, and keeps its values in other tensors."""
+    """Returns whether a tensor has no storage of its own, and holds its values in other tensors."""
     return hasattr(tensor, "__tensor_flatten__")
 
 
 def clone_detached(value: Any) -> Any:
-    """Returns `value` with its tensors copied out of the graph."""
+    """Returns `value` with each tensor replaced by a detached clone."""
     return map_tensors(lambda tensor: tensor.detach().clone(), value)
-
-
-def with_tensors(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """Returns a deep copy in which each tensor is converted, and starts a graph of its own."""
-    memo = {id(t): convert(t.detach()).requires_grad_(t.requires_grad) for t in tensors_in(value)}
-
-    def copied(leaf: Any) -> Any:
-        try:
-            return leaf if callable(leaf) else copy.deepcopy(leaf, memo)
-        except Exception:  # a process group, say
-            return leaf
-
-    return tree_map(copied, value)
 
 
 def memory_of(tensor: torch.Tensor) -> tuple[int, int]:
@@ -81,7 +66,7 @@ class AddressRanges:
     """Counts each byte once. Distinct storages can share memory, as with MindSpeed's `--reuse-fp32-param`."""
 
     def __init__(self) -> None:
-        self._edges: dict[Any, list[int]] = {}  # sorted starts and ends, in turns
+        self._bounds: dict[Any, list[int]] = {}  # sorted, alternating starts and ends
 
     def add(self, tensor: torch.Tensor, whole_storage: bool = False) -> int:
         """Returns how many bytes are new. A tensor with gaps counts as if it had none."""
@@ -93,11 +78,11 @@ class AddressRanges:
         address = 0
         with suppress(RuntimeError):  # a subclass that wraps other tensors has none
             address = storage.data_ptr()
-        edges = self._edges.setdefault(tensor.device if address else storage._cdata, [])
+        bounds = self._bounds.setdefault(tensor.device if address else storage._cdata, [])
         start, end = address + start, address + end
-        low, high = bisect_left(edges, start), bisect_right(edges, end)
-        old = [start] * (low % 2) + edges[low:high] + [end] * (high % 2)
-        edges[low:high] = [start] * (1 - low % 2) + [end] * (1 - high % 2)
+        low, high = bisect_left(bounds, start), bisect_right(bounds, end)
+        old = [start] * (low % 2) + bounds[low:high] + [end] * (high % 2)
+        bounds[low:high] = [start] * (1 - low % 2) + [end] * (1 - high % 2)
         return end - start - (sum(old[1::2]) - sum(old[::2]))
 
 

@@ -1,4 +1,4 @@
-"""The wrappers that people train with: which can be lent, what of them is left out, and who shares them."""
+"""Training wrappers (DDP, Megatron, torch.compile): validate them, look inside them, and bypass them."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ from nbpkg.runtime.megatron import shims as megatron
 from nbpkg.step.tensors import tensors_of
 
 _MEGATRON_DDP = "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel"
-# These keep weights or gradients where a session cannot reach them.
+# These keep weights or gradients where a session cannot restore them.
 _REFUSED = {
     "FullyShardedDataParallel": "Pass the model before it is wrapped, or shard it with FSDP2's `fully_shard`.",
     "MegatronFSDP": "Pass the model before it is wrapped.",
@@ -25,14 +25,14 @@ _REFUSED = {
 
 
 def as_module(model: Any) -> nn.Module:
-    """Returns the model as one module that can take a step, or says why it cannot."""
+    """Returns the model as one module, or raises if a session could not run and restore it."""
     if isinstance(model, list | tuple):
         model = _from_chunks(model)
     if not isinstance(model, nn.Module):
         raise Error(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     for base in {base for module in model.modules() for base in type(module).__mro__}:
         if base.__name__ in _REFUSED and base.__module__.startswith(("torch.", "megatron", "deepspeed")):
-            raise Error(f"The state of {base.__name__} cannot be kept safe. {_REFUSED[base.__name__]}")
+            raise Error(f"The state of {base.__name__} cannot be restored. {_REFUSED[base.__name__]}")
     if any(getattr(wrapper, "mixed_precision", None) for wrapper in torch_ddp(model)):
         raise Error(
             "DDP's own `mixed_precision` swaps weights in hooks. Pass the model before it is wrapped."
@@ -75,7 +75,7 @@ class PipelineChunks(nn.ModuleList):
         for index, chunk in enumerate(self):
             stage = _stage(chunk)
             if not stage.pre_process:
-                stage.set_input_tensor(_received(stage, args, kwargs) if hidden is None else hidden)
+                stage.set_input_tensor(_random_stage_input(stage, args, kwargs) if hidden is None else hidden)
             # Before 0.13, Megatron asks this variable which chunk is running.
             with private.patch_megatron(
                 "_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK", index if len(self) > 1 else None
@@ -84,7 +84,7 @@ class PipelineChunks(nn.ModuleList):
         return hidden
 
 
-def _received(stage: Any, args: Any, kwargs: Any) -> torch.Tensor:
+def _random_stage_input(stage: Any, args: Any, kwargs: Any) -> torch.Tensor:
     tokens = [each for each in tensors_in([args, kwargs]) if each.ndim == 2 and not each.is_floating_point()]
     if not tokens:
         raise Error(
@@ -97,7 +97,7 @@ def _received(stage: Any, args: Any, kwargs: Any) -> torch.Tensor:
 
 
 def nesting(model: nn.Module) -> dict[str, nn.Module]:
-    """Returns the model, and whatever each wrapper holds as its only part, by path and from the outside in."""
+    """Returns the model and each module that it wraps, by path, outermost first."""
     found, path = {"": model}, ""
     while len(model._modules) == 1 and not model._parameters:
         ((name, inner),) = model._modules.items()
@@ -135,14 +135,13 @@ def wait_for_collectives(model: nn.Module) -> None:
     for wrapper in megatron_ddp(model):
         for group in _bucket_groups(wrapper):
             # MindSpeed keeps a list of handles where Megatron keeps one.
-            for handle in filter(
-                None, private.tree_leaves([group.grad_reduce_handle, group.param_gather_handle])
-            ):
+            handles = private.tree_leaves([group.grad_reduce_handle, group.param_gather_handle])
+            for handle in filter(None, handles):
                 handle.wait()
 
 
 def gather_parameters(model: nn.Module) -> None:
-    """Does now what `overlap_param_gather` leaves to the next forward pass, whose hooks are taken off.
+    """Runs the all-gather that `overlap_param_gather` defers to forward hooks, which a session removes.
 
     Until then the other ranks' shards are a step old, and with `--reuse-fp32-param` they are overwritten.
     """
@@ -161,25 +160,25 @@ def _bucket_groups(wrapper: Any) -> list[Any]:
 
 
 def bypass_data_parallelism(model: nn.Module) -> list[str]:
-    """Takes DDP out of the step, and returns sentences that say so.
+    """Bypasses DDP's reducer, and returns a note on each thing that was skipped.
 
     A reducer counts iterations, reorders its buckets after the first, and cannot recover from half a backward.
     """
-    left_out = []
+    skipped = []
     for wrapper in torch_ddp(model):
         vars(wrapper)["forward"] = wrapper.module.__call__
-        left_out.append("DDP's gradient reduction was not run.")
+        skipped.append("DDP's gradient reduction was not run.")
     for wrapper in megatron_ddp(model):
-        left_out.append("Megatron's gradient reduction was not run.")
+        skipped.append("Megatron's gradient reduction was not run.")
         for handle in wrapper.remove_forward_pre_hook_handles.values():
             handle.remove()
-            left_out.append("Its overlapped gathering of parameters was not measured.")
-    return list(dict.fromkeys(left_out))
+            skipped.append("Its overlapped gathering of parameters was not measured.")
+    return list(dict.fromkeys(skipped))
 
 
 def sharing_ranks(model: nn.Module, objects: Iterable[Any]) -> list[int]:
     """Returns the ranks that must take each step together, as far as the model and the optimizer tell."""
-    if not (distributed.is_available() and distributed.is_initialized()):
+    if not ranks.is_distributed():
         return []
     world, groups = set(range(distributed.get_world_size())), []
     for each in objects:
@@ -189,14 +188,14 @@ def sharing_ranks(model: nn.Module, objects: Iterable[Any]) -> list[int]:
             groups.append(world)
     meshes = {tensor.device_mesh for tensor in model.parameters() if hasattr(tensor, "device_mesh")}
     groups += [set(mesh.mesh.flatten().tolist()) for mesh in meshes]
-    if megatron_ddp(model) or (megatron.is_megatron(model) and _splits_layers()):
+    if megatron_ddp(model) or (megatron.is_megatron(model) and _has_model_parallelism()):
         groups.append(world)
     largest = max(groups, key=len, default=set())
-    # Groups that cross, as in a mesh, chain every rank to every other.
+    # Groups that overlap, as in a mesh, connect every rank to every other.
     return sorted(largest if all(group <= largest for group in groups) else world)
 
 
-def _splits_layers() -> bool:
+def _has_model_parallelism() -> bool:
     state = sys.modules.get("megatron.core.parallel_state")
     if state is None or not state.model_parallel_is_initialized():
         return False

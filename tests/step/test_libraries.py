@@ -98,8 +98,8 @@ def test_lora_around_a_model_in_eval_mode_is_profiled_in_training_mode():
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: bare(width=256, batch=16),  # fullest in the update
-        lambda: bare(width=64, batch=2048),  # fullest in backward
+        lambda: bare(width=256, batch=16),  # peaks in the update
+        lambda: bare(width=64, batch=2048),  # peaks in backward
         lambda: lora(seq_length=32),
         lambda: unet(32),
         lambda: accelerated(width=128, batch=256),

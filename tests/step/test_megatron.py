@@ -3,7 +3,6 @@
 `make test-slow` runs this file once more for each older version of megatron-core that it installs.
 """
 
-import warnings
 from functools import partial
 
 import pytest
@@ -19,14 +18,8 @@ from torch import distributed
 import nbpkg
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.megatron.gpt import parallel_state
-from nbpkg.runtime.megatron.shims import cuda_shims, optimizing_on
-from tests.step.training import (
-    Training,
-    assert_peak_on_all_ranks,
-    assert_unharmed,
-    on_two_ranks,
-    run_checks,
-)
+from nbpkg.runtime.megatron.shims import cuda_shims, optimizer_shims
+from tests.step.training import Training, assert_peak_on_all_ranks, assert_unharmed, two_rank_test
 
 SMALL = {"num_layers": 1, "hidden_size": 32, "seq_length": 8, "max_seq_length": 8, "vocab_size": 64}
 BLOCKS = ["embedding", "transformer_block", "final_norm", "post_process"]
@@ -47,7 +40,7 @@ def gpt(bf16=True, tp=1, sizes=SMALL, **buffers):
     inputs["labels"] = inputs["labels"].roll(parallel_state.get_data_parallel_rank(), 1)
     buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, bucket_size=4000, **buffers)
     shared = {"use_distributed_optimizer": buffers.use_distributed_optimizer}
-    with cuda_shims(CPU), optimizing_on(CPU):
+    with cuda_shims(CPU), optimizer_shims(CPU):
         model = DistributedDataParallel(
             model.config, buffers, Float16Module(model.config, model) if bf16 else model
         )
@@ -61,7 +54,7 @@ def gpt(bf16=True, tp=1, sizes=SMALL, **buffers):
         with cuda_shims(CPU):
             loss.backward()
         pause("after backward")
-        with cuda_shims(CPU), optimizing_on(CPU):
+        with cuda_shims(CPU), optimizer_shims(CPU):
             model.finish_grad_sync()
             assert optimizer.step()[0]
         return loss.item()
@@ -76,7 +69,7 @@ def unharmed(**options):
 
 
 def the_training_peak_is_the_allocators():
-    for tokens, bf16 in [(8, True), (128, True), (256, False)]:  # the first is fullest in the update
+    for tokens, bf16 in [(8, True), (128, True), (256, False)]:  # the first peaks in the update
         sizes = SMALL | {"hidden_size": 64, "vocab_size": 512, "seq_length": tokens}
         assert_peak_on_all_ranks(partial(gpt, bf16, sizes=sizes))
 
@@ -89,7 +82,7 @@ def virtual_pipeline_chunks_are_profiled_together():
         pipeline_dtype=torch.bfloat16, **layout,
     )  # fmt: skip
     chunks, rank = [], distributed.get_rank()
-    with cuda_shims(CPU), optimizing_on(CPU):
+    with cuda_shims(CPU), optimizer_shims(CPU):
         for index in range(2):
             parallel_state.set_virtual_pipeline_model_parallel_rank(index)
             ends = {"pre_process": (rank, index) == (0, 0), "post_process": (rank, index) == (1, 1)}
@@ -115,7 +108,7 @@ def a_first_and_a_last_stage_take_the_same_steps():
         pipeline_dtype=torch.float32, pipeline_model_parallel_size=2,
     )  # fmt: skip
     ends = {"pre_process": distributed.get_rank() == 0, "post_process": distributed.get_rank() == 1}
-    with cuda_shims(CPU), optimizing_on(CPU):
+    with cuda_shims(CPU), optimizer_shims(CPU):
         stage = GPTModel(config, get_gpt_layer_local_spec(), 64, 8, **ends)
         stage = DistributedDataParallel(config, DistributedDataParallelConfig(), stage)
     tokens = torch.randint(64, (2, 8))
@@ -137,23 +130,7 @@ CHECKS = {
     "chunks": virtual_pipeline_chunks_are_profiled_together,
 }
 
-
-def run_all():
-    warnings.simplefilter("ignore")
-    return run_checks(CHECKS)
-
-
-@pytest.fixture(scope="module")
-def outcomes():
-    return on_two_ranks(run_all)
-
-
-@pytest.mark.xdist_group("Megatron's wrappers")
-@pytest.mark.parametrize("name", CHECKS)
-@pytest.mark.slow
-def test_on_both_ranks(name, outcomes):
-    for outcome in outcomes:
-        assert outcome[name] == "held", outcome[name]
+test_on_both_ranks = two_rank_test("Megatron's wrappers", CHECKS)
 
 
 @pytest.mark.parametrize("adapters", [None, nbpkg.mcore_block_adapters])

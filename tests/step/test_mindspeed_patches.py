@@ -4,7 +4,6 @@
 """
 
 import sys
-import warnings
 from argparse import Namespace
 from dataclasses import make_dataclass
 from functools import partial
@@ -20,7 +19,7 @@ from torch import distributed
 import nbpkg
 from tests.mindspeed.operators import npu_matmul_add_fp32
 from tests.step.test_megatron import BLOCKS, OVERLAPPED, SHARDED, SMALL, gpt
-from tests.step.training import assert_peak_on_all_ranks, assert_unharmed, on_two_ranks, run_checks
+from tests.step.training import assert_peak_on_all_ranks, assert_unharmed, two_rank_test
 
 
 def unharmed(build):
@@ -112,23 +111,7 @@ CHECKS = {
     "a call before the update": a_call_just_before_the_update_does_not_cancel_the_next_gather,
 }
 
-
-def run_all():
-    warnings.simplefilter("ignore")
-    return run_checks(CHECKS)
-
-
-@pytest.fixture(scope="module")
-def outcomes():
-    return on_two_ranks(run_all)
-
-
-@pytest.mark.xdist_group("MindSpeed's patches")
-@pytest.mark.parametrize("name", CHECKS)
-@pytest.mark.slow
-def test_on_both_ranks(name, outcomes):
-    for outcome in outcomes:
-        assert outcome[name] == "held", outcome[name]
+test_on_both_ranks = two_rank_test("MindSpeed's patches", CHECKS)
 
 
 def module_of(monkeypatch, name, **names):

@@ -1,4 +1,4 @@
-"""A model is given back as it came, whatever its forward does to it."""
+"""A model is restored exactly, whatever its forward does to it."""
 
 import copy
 import logging
@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import nbpkg
 from nbpkg.step.prepare import prepare
 from nbpkg.step.session import open_session
+from nbpkg.step.step import Step
 from tests.step.training import assert_unharmed, classifier, classifying, plain_loop
 
 X = torch.randn(8, 6)
@@ -60,6 +61,38 @@ def test_one_failed_restore_does_not_stop_the_others():
         model.eval()
     assert model.seen == [1] and model.training and "a" in model.settings
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_interrupt_while_comparing_does_not_stop_the_restore():
+    class Interrupting(list):
+        armed = False
+
+        def __iter__(self):
+            if self.armed:
+                self.armed = False
+                raise KeyboardInterrupt
+            return super().__iter__()
+
+    model = doing(lambda _: None, seen=Interrupting([1]))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(KeyboardInterrupt), open_session(prepare(model)):
+        model.seen.append(2)
+        model.seen.armed = True
+        model[0].weight.data.zero_()
+    assert model.seen == [1]
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_isolated_runs_are_identical():
+    model, runs = classifier(block=Stateful)[0], []
+    with open_session(prepare(model), plain=True) as session:
+        step = Step(session, X)
+        for _ in range(2):
+            step.clear_gradients()
+            with step.isolated(seed=0):
+                step.backward(loss := step.forward(step.fresh_batch()))
+                runs.append([loss.item(), model[0].weight.grad.tolist()])
+    assert runs[0] == runs[1]
 
 
 keys = st.lists(st.integers(0, 6), unique=True)
@@ -107,7 +140,7 @@ class Stateful(nn.Module):
         return x @ self.listed[0] * self.codes + 1 / count
 
 
-def test_state_of_every_kind_is_put_back():
+def test_state_of_every_kind_is_restored():
     assert_unharmed(lambda: classifying(*classifier(block=Stateful)))
 
 
@@ -121,7 +154,7 @@ def test_state_of_every_kind_is_put_back():
         (np.random.RandomState, lambda g: g.rand()),
     ],
 )
-def test_a_generator_of_the_models_own_is_put_back(call, make, draw):
+def test_a_generator_of_the_models_own_is_restored(call, make, draw):
     expected = draw(make(3))
     model = doing(lambda module: draw(module.generator), generator=make(3))
     call(model, X)
@@ -170,11 +203,11 @@ def self_scheduling():
 
 
 @pytest.mark.parametrize("build", [adversarial, centred, self_scheduling])
-def test_what_the_loss_and_the_optimizer_lead_to_is_kept_safe(build):
+def test_what_the_loss_and_the_optimizer_lead_to_is_restored(build):
     assert_unharmed(build)
 
 
-def test_hooks_on_every_optimizer_are_not_set_off():
+def test_hooks_on_every_optimizer_are_not_triggered():
     model, fired = classifier()[0], []
     with register_optimizer_step_post_hook(lambda *_: fired.append(1)):
         nbpkg.profile(model, X, optimizer=(optimizer := torch.optim.SGD(model.parameters())), repeats=1)
@@ -182,7 +215,7 @@ def test_hooks_on_every_optimizer_are_not_set_off():
     assert fired == [1]
 
 
-def test_a_teacher_on_torchs_fused_path_is_not_called_unrepeatable():
+def test_a_teacher_on_torchs_fused_path_is_not_called_nondeterministic():
     class Student(nn.Module):
         def __init__(self):
             super().__init__()
@@ -204,7 +237,7 @@ def test_what_other_threads_use_is_left_alone():
 
 
 @calls
-def test_an_optimizer_that_steps_in_backward_is_not_set_off(call):
+def test_an_optimizer_that_steps_in_backward_is_not_triggered(call):
     model, fired = classifier()[0], []
     model[0].weight.register_post_accumulate_grad_hook(fired.append)
     result = call(model, X)
@@ -235,7 +268,7 @@ def test_torchscript():
     assert torch.equal(model(X), before) and all(each.grad is None for each in model.parameters())
 
 
-def test_a_wrapper_that_cannot_be_kept_safe_is_refused():
+def test_a_wrapper_that_cannot_be_restored_is_refused():
     wrapper = type("DeepSpeedEngine", (nn.Sequential,), {"__module__": "deepspeed.runtime.engine"})
     with pytest.raises(nbpkg.Error, match=r"DeepSpeedEngine.*before `deepspeed\.initialize`"):
         nbpkg.profile(wrapper(doing(lambda _: pytest.fail("it ran"))), X)

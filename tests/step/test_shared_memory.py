@@ -23,7 +23,7 @@ def test_each_byte_counts_once(pieces):
 
 
 @pytest.mark.parametrize("plain", [True, False])
-def test_overlapping_weights_are_put_back(plain):
+def test_overlapping_weights_are_restored(plain):
     memory = torch.arange(8.0)
     model = nn.ParameterList([torch.from_dlpack(memory[:6]), torch.from_dlpack(memory[2:])])
     with open_session(prepare(model), plain=plain), torch.no_grad():

@@ -1,4 +1,4 @@
-"""torch's wrappers in a user's own job. One pair of processes runs all of `CHECKS`, since starting it is slow."""
+"""torch's wrappers on two ranks, in a user's own job."""
 
 import time
 from functools import partial
@@ -19,8 +19,7 @@ from tests.step.training import (
     assert_unharmed,
     classifier,
     classifying,
-    on_two_ranks,
-    run_checks,
+    two_rank_test,
 )
 
 
@@ -61,10 +60,10 @@ def tensor_parallel():
 
 def tensor_parallel_backward_can_wait_for_a_profile():
     losses = []
-    for meddling in (False, True):
+    for profiling in (False, True):
         torch.manual_seed(0)
         training = tensor_parallel()
-        pause = partial(profile_of, training, optimizer=training.optimizer, repeats=1) if meddling else dict
+        pause = partial(profile_of, training, optimizer=training.optimizer, repeats=1) if profiling else dict
         losses.append([training.step(lambda _, pause=pause: pause()) for _ in range(2)])
     assert losses[0] == losses[1]
 
@@ -136,10 +135,10 @@ def one_rank_alone_is_told_what_to_pass():
 
 def what_fsdp_cannot_do_is_refused_and_harms_nothing():
     losses = []
-    for meddling in (False, True):
+    for profiling in (False, True):
         torch.manual_seed(0)
         training = fsdp()
-        if meddling:
+        if profiling:
             with pytest.raises(nbpkg.Error, match="shards cannot be cast"):
                 profile_of(training, dtype="bfloat16")
             training.model.set_requires_gradient_sync(False)
@@ -183,19 +182,4 @@ CHECKS = {f"{name} is unharmed": partial(assert_unharmed, build) for name, build
     ]
 }
 
-
-def run_all():
-    return run_checks(CHECKS)
-
-
-@pytest.fixture(scope="module")
-def outcomes():
-    return on_two_ranks(run_all)
-
-
-@pytest.mark.xdist_group("torch's wrappers")
-@pytest.mark.parametrize("name", CHECKS)
-@pytest.mark.slow
-def test_on_both_ranks(name, outcomes):
-    for outcome in outcomes:
-        assert outcome[name] == "held", outcome[name]
+test_on_both_ranks = two_rank_test("torch's wrappers", CHECKS)

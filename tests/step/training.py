@@ -6,9 +6,11 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+import warnings
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +172,7 @@ def training_peak_ratio(build):
 
 
 def assert_peak_on_all_ranks(build):
-    """Tries again if need be: now and then one of gloo's threads frees a tensor out of the profiler's sight."""
+    """Retries, because one of gloo's threads sometimes frees a tensor where the profiler cannot see it."""
     ratios = [None] * distributed.get_world_size()
     for _ in range(4):
         distributed.all_gather_object(ratios, training_peak_ratio(build))
@@ -191,19 +193,40 @@ def run_checks(checks):
     return outcomes
 
 
-def _rank(index, folder, work):
+def _rank(index, folder, checks):
     os.environ.update(LOOPBACK, NBPKG_DEVICE="cpu")
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
     store = f"file://{folder}/store"
     distributed.init_process_group("gloo", store, timedelta(seconds=90), world_size=2, rank=index)
-    Path(folder, str(index)).write_text(json.dumps(work()))
+    Path(folder, str(index)).write_text(json.dumps(run_checks(checks)))
     distributed.barrier()
     os._exit(0)  # gloo's threads can abort a Python that shuts down
 
 
-def on_two_ranks(work):
-    """Returns what `work()` gives on each rank of a job that is the user's, and not nbpkg's."""
+def on_two_ranks(checks):
+    """Returns the outcomes of `checks` on each rank of a job that is the user's, and not nbpkg's."""
     multiprocessing.set_forkserver_preload(["nbpkg", "tests.planning.training", __name__])
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(_rank, (folder, work), nprocs=2, start_method="forkserver")
+        torch.multiprocessing.start_processes(_rank, (folder, checks), nprocs=2, start_method="forkserver")
         return [json.loads(Path(folder, rank).read_text()) for rank in "01"]
+
+
+def two_rank_test(group, checks):
+    """Returns a test with a case for each check. One pair of processes runs them all, since starting it is slow."""
+
+    @cache
+    def outcomes():
+        try:
+            return on_two_ranks(checks)
+        except Exception:  # every case reports it, without starting the job again
+            return [dict.fromkeys(checks, traceback.format_exc())]
+
+    @pytest.mark.xdist_group(group)
+    @pytest.mark.parametrize("name", checks)
+    @pytest.mark.slow
+    def test(name):
+        for outcome in outcomes():
+            assert outcome[name] == "held", outcome[name]
+
+    return test

@@ -1,1 +1,1 @@
-"""Running megatron-core with no card."""
+"""Run megatron-core without CUDA."""

@@ -1,4 +1,4 @@
-"""megatron-core, loaded and started with no card, no Transformer Engine and no launcher."""
+"""Import and initialize megatron-core without CUDA, Transformer Engine or a launcher."""
 
 import atexit
 import logging
@@ -15,12 +15,12 @@ from nbpkg.errors import require
 from nbpkg.runtime.devices import why_absent
 from nbpkg.runtime.megatron.shims import cuda_shims
 from nbpkg.runtime.processes import LOOPBACK
-from nbpkg.runtime.ranks import BACKENDS
+from nbpkg.runtime.ranks import BACKENDS, is_distributed
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Silences Megatron, which warns, with this machine's paths, of each CUDA library that it does without."""
+    """Silences Megatron, which warns of each missing CUDA library and prints this machine's paths."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -34,11 +34,11 @@ def quietly() -> Iterator[None]:
 with quietly():
     require("megatron.core.models.gpt.gpt_layer_specs", "megatron-core")
     from megatron.core import parallel_state
-    from megatron.core.models.gpt import GPTModel as MegatronsGPT
+    from megatron.core.models.gpt import GPTModel as MegatronGPT
 
 
-class GPTModel(MegatronsGPT):
-    """Megatron's GPT, with the stand-in for CUDA around each call."""
+class GPTModel(MegatronGPT):
+    """Megatron's GPT, with the CUDA shims around each call."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with cuda_shims(next(self.parameters()).device):
@@ -46,13 +46,11 @@ class GPTModel(MegatronsGPT):
 
 
 def start_megatron(tp: int | None = None) -> None:
-    """Joins a process group of one, unless there is one already. Megatron's layers cannot do without.
+    """Joins a process group of one, unless there is one already. Megatron's layers need one.
 
-    With `tp`, its groups are made anew, for that tensor-parallel size.
+    With `tp`, its groups are recreated, for that tensor-parallel size.
     """
-    with mock.patch.dict(
-        os.environ, {} if distributed.is_initialized() and distributed.get_world_size() > 1 else LOOPBACK
-    ):
+    with mock.patch.dict(os.environ, {} if is_distributed() else LOOPBACK):
         if not distributed.is_initialized():
             backend = next(name for kind, name in BACKENDS.items() if not why_absent(kind))
             distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)

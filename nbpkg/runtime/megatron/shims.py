@@ -1,4 +1,4 @@
-"""Megatron takes CUDA for granted. Inside these scopes, and nowhere else, another device stands in."""
+"""Scoped shims that run Megatron, which assumes CUDA, on another device, and that protect its global state."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +17,7 @@ from nbpkg.runtime.private import in_megatron, megatron_rng_tracker, patch_megat
 _MOE = "megatron.core.transformer.moe.moe_utils"
 _LATENT = "megatron.core.transformer.multi_latent_attention"
 _MINDSPEED_GPT = "mindspeed_llm.core.models.gpt.gpt_model"
-_standing_in: ContextVar[bool] = ContextVar("standing_in", default=False)
+_shims_active: ContextVar[bool] = ContextVar("shims_active", default=False)
 
 
 def is_megatron(model: torch.nn.Module) -> bool:
@@ -29,27 +29,27 @@ def is_megatron(model: torch.nn.Module) -> bool:
 def cuda_shims(device: torch.device) -> Iterator[None]:
     """Lets Megatron's layers run on `device`. Entering it twice is free."""
     with ExitStack() as stack:
-        if not _standing_in.get():
-            stack.callback(_standing_in.reset, _standing_in.set(True))
-            _mend_gaps(stack)
-            if _needs_stand_in(device):
+        if not _shims_active.get():
+            stack.callback(_shims_active.reset, _shims_active.set(True))
+            _patch_standalone_use(stack)
+            if _needs_redirect(device):
                 _redirect_cuda(stack, device)
         yield
 
 
-def _needs_stand_in(device: torch.device) -> bool:
+def _needs_redirect(device: torch.device) -> bool:
     """Returns whether torch.cuda has to be redirected. On an NPU, MindSpeed does that itself."""
     return device.type in ("cpu", "meta") or (device.type == "npu" and "mindspeed" not in sys.modules)
 
 
-def _mend_gaps(stack: ExitStack) -> None:
-    """Provides what a model misses on any device, when it is built outside Megatron's training script."""
+def _patch_standalone_use(stack: ExitStack) -> None:
+    """Patches what fails on any device when a model is built outside Megatron's training script."""
     if _MOE in sys.modules:
         # 0.16.1 leaves this name undefined without Transformer Engine. It stays, for a later backward.
         vars(sys.modules[_MOE]).setdefault("te_general_gemm", None)
     latent = sys.modules.get(_LATENT)
     if not isinstance(getattr(latent, "TELinear", type), type) and hasattr(latent, "HAVE_TE"):
-        stack.enter_context(mock.patch.object(latent, "HAVE_TE", False))  # and here it takes it to be present
+        stack.enter_context(mock.patch.object(latent, "HAVE_TE", False))  # here it is wrongly True
     if tracker := megatron_rng_tracker():
         fork = type(tracker).fork
 
@@ -81,11 +81,11 @@ def _redirect_cuda(stack: ExitStack, device: torch.device) -> None:
 
 def optimizer_shims(device: torch.device) -> AbstractContextManager[Any]:
     """Returns a scope in which Megatron's optimizer can be built and stepped on `device`."""
-    return _CudaMeans(device) if _needs_stand_in(device) else nullcontext()
+    return _RedirectCuda(device) if _needs_redirect(device) else nullcontext()
 
 
-class _CudaMeans(TorchFunctionMode):
-    """Stands in for the "cuda" that Megatron's optimizer makes scalars on, and expects in tensors' type names."""
+class _RedirectCuda(TorchFunctionMode):
+    """Redirects the "cuda" on which Megatron's optimizer creates scalars, and which it expects in type names."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -128,7 +128,7 @@ def isolated_globals(model: torch.nn.Module) -> Iterator[None]:
             stack.enter_context(patch_megatron("_MOE_LAYER_WISE_LOGGING_TRACKER", {}))
         for name, module in list(sys.modules.items()):
             if name.startswith(("megatron.", "mindspeed")):
-                # Such as the lengths of packed sequences, which a waiting backward may read again.
+                # Such as the lengths of packed sequences, which a pending backward may read again.
                 settings = {key: value for key, value in vars(module).items() if key.isupper()}
                 stack.callback(vars(module).update, settings)
                 for key, log in vars(module).items():
