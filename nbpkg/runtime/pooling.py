@@ -47,10 +47,8 @@ def chosen_indices(pool: Any, arguments: dict[str, Any], saved: Tensor) -> Tenso
     names = [each.name for each in backward._schema.arguments[1:-1]]
     followed, periods = indices.clone(), _periods(arguments, indices.shape[-dims:])
     for starts in product(*map(range, periods)):  # windows that do not overlap are probed together
-        disjoint: Any = (
-            ...,
-            *(slice(start, None, period) for start, period in zip(starts, periods, strict=True)),
-        )
+        slices = [slice(start, None, period) for start, period in zip(starts, periods, strict=True)]
+        disjoint: Any = (..., *slices)
         gradient = torch.zeros(indices.shape, dtype=x.dtype)
         gradient[disjoint] = 1
         input_gradient = backward(gradient.to(x.device), *(arguments[name] for name in names), saved)
@@ -60,18 +58,16 @@ def chosen_indices(pool: Any, arguments: dict[str, Any], saved: Tensor) -> Tenso
 
 
 def _periods(arguments: dict[str, Any], size: torch.Size) -> list[int]:
-    """Returns how many windows disjoint, in each dimension, two must be to share no element."""
+    """Returns how many windows apart, in each dimension, two must be to share no element."""
 
-    def for_each(value: Any) -> list[int]:
+    def per_dimension(value: Any) -> list[int]:
         return (list(value) * len(size))[: len(size)]
 
     if "kernel_size" not in arguments:  # adaptive
-        return [
-            math.ceil(new / old) + 1
-            for new, old in zip(size, arguments["self"].shape[-len(size) :], strict=True)
-        ]
-    kernels, dilations = for_each(arguments["kernel_size"]), for_each(arguments["dilation"])
-    strides = for_each(arguments["stride"] or kernels)
+        input_size = arguments["self"].shape[-len(size) :]
+        return [math.ceil(new / old) + 1 for new, old in zip(size, input_size, strict=True)]
+    kernels, dilations = per_dimension(arguments["kernel_size"]), per_dimension(arguments["dilation"])
+    strides = per_dimension(arguments["stride"] or kernels)
     return [
         math.ceil(((kernel - 1) * dilation + 1) / stride)
         for kernel, dilation, stride in zip(kernels, dilations, strides, strict=True)

@@ -76,10 +76,8 @@ class PipelineChunks(nn.ModuleList):
             stage = _stage(chunk)
             if not stage.pre_process:
                 stage.set_input_tensor(_random_stage_input(stage, args, kwargs) if hidden is None else hidden)
-            # Before 0.13, Megatron asks this variable which chunk is running.
-            with private.patch_megatron(
-                "_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK", index if len(self) > 1 else None
-            ):
+            virtual_rank = index if len(self) > 1 else None  # before 0.13, Megatron reads it from a global
+            with private.patch_megatron("_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK", virtual_rank):
                 hidden = chunk(*args, **kwargs)
         return hidden
 
