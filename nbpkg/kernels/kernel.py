@@ -141,7 +141,7 @@ def _is_tolerance(pair: Any) -> bool:
 
 
 def default_backend(names: Mapping[str, Any], device: torch.device) -> str:
-    """Returns the back end made for this kind of device if it is installed, else the first."""
+    """Returns the backend for this type of device if it is installed, and otherwise the first."""
     made_for = {"cpu": ["cpu"], "cuda": ["triton"], "npu": ["mx_driving", "torch_npu"]}
     for name in made_for.get(device.type, []):
         package = getattr(names.get(name), "requires", None if name == "cpu" else name)
