@@ -6,7 +6,7 @@ import pytest
 
 import nbpkg
 from nbpkg.cli import main
-from nbpkg.planning.inputs.copying import copy_of
+from nbpkg.planning.copies import copy_of
 from nbpkg.planning.inputs.script import Script
 from tests.planning.files import TINY
 from tests.results.test_store import SAMPLES

@@ -104,7 +104,7 @@ def script_recipe(script: Script, seq_length: int | None, vocab_size: int | None
         name=script.path.name,
         script=script,
         flags=flags,
-        old=old and flags.mindspeed,
+        old=bool(old) and flags.mindspeed,
         devices=launch.devices,
         devices_hint=launch.devices_hint,
         variables=launch.variables,

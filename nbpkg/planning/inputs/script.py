@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from nbpkg.errors import Error
-from nbpkg.planning.inputs.shell.text import MAX_CHARACTERS
+from nbpkg.planning.inputs.shell.text import MAX_BYTES
 from nbpkg.runtime.files import PathLike, as_path, read_bytes
 
 Environment = Mapping[str, object]
@@ -20,38 +20,38 @@ _UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 @dataclass(frozen=True)
 class Script:
-    """bash reads bytes, and so does this, so that a copy keeps them whatever the script's encoding."""
+    """It is held as bytes, as bash reads it, so that a copy keeps the original's encoding."""
 
     path: Path
     body: bytes  # after its byte-order mark. UTF-16 is held as UTF-8
-    mark: bytes
+    bom: bytes
     environment: Mapping[str, str]
-    arguments: tuple[str, ...] | None  # None if nobody has said what they are
+    arguments: tuple[str, ...] | None  # None if the user gave none
 
     @classmethod
     def open(cls, path: PathLike, env: Environment | None = None, args: Arguments | None = None) -> "Script":
-        content = read_bytes(path, MAX_CHARACTERS)
-        mark = next((each for each in (codecs.BOM_UTF8, *_UTF_16) if content.startswith(each)), b"")
-        body = content.removeprefix(mark)
-        if mark in _UTF_16:
-            body = body.decode(_UTF_16[mark], errors="replace").encode()
+        content = read_bytes(path, MAX_BYTES)
+        bom = next((each for each in (codecs.BOM_UTF8, *_UTF_16) if content.startswith(each)), b"")
+        body = content.removeprefix(bom)
+        if bom in _UTF_16:
+            body = body.decode(_UTF_16[bom], errors="replace").encode()
         if b"\0" in body:
             raise Error(f"{path} is not a text file. If it is meant to be one, save it as UTF-8.")
-        return cls(as_path(path).absolute(), body, mark, _checked_environment(env), _checked_arguments(args))
+        return cls(as_path(path).absolute(), body, bom, _checked_environment(env), _checked_arguments(args))
 
     @property
     def content(self) -> bytes:
-        return self.mark + (
-            self.body.decode().encode(_UTF_16[self.mark]) if self.mark in _UTF_16 else self.body
-        )
+        """The bytes of its file."""
+        body = self.body.decode().encode(_UTF_16[self.bom]) if self.bom in _UTF_16 else self.body
+        return self.bom + body
 
     @cached_property
     def code(self) -> str:
-        """Its bytes as characters, with plain line ends, and with two spaces for each non-breaking one."""
+        """Its bytes as characters, with LF line endings, and with two spaces for each non-breaking one."""
         return re.sub("\r\n?", "\n", self.body.decode("latin-1")).replace("\xc2\xa0", "  ")
 
     def edited(self, start: int, end: int, new: str) -> "Script":
-        """Returns this script with a stretch of its `code` replaced."""
+        """Returns this script with a range of its `code` replaced."""
         dropped = [found.start() - index for index, found in enumerate(re.finditer(b"\r\n", self.body))]
         first, last = (at + bisect_left(dropped, at) for at in (start, end))
         line_end = re.search(b"\r\n|\n|\r", self.body)

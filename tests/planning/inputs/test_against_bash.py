@@ -10,7 +10,7 @@ from itertools import takewhile
 import pytest
 
 from nbpkg import Error
-from nbpkg.planning.inputs.copying import copy_of
+from nbpkg.planning.copies import copy_of
 from nbpkg.planning.inputs.launch import launch_of
 from nbpkg.planning.inputs.script import Script
 from tests.planning.inputs.scripts_at_random import case_of

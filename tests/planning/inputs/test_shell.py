@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -11,10 +12,10 @@ import nbpkg
 from nbpkg.planning.inputs.launch import launch_of
 from nbpkg.planning.inputs.recipe import read_recipe
 from nbpkg.planning.inputs.script import Script
-from nbpkg.planning.inputs.shell.shell import Shell
-from nbpkg.planning.inputs.shell.text import UNKNOWN, plain
-from nbpkg.planning.inputs.shell.words import is_ghost
-from tests.planning.files import LLAMA_7B
+from nbpkg.planning.inputs.shell.interpreter import Interpreter
+from nbpkg.planning.inputs.shell.text import UNKNOWN
+from tests.planning.files import LLAMA_7B, LLAMA_70B
+from tests.results.test_store import SAMPLES
 
 SCRIPT = LLAMA_7B.read_text()
 SNIPPETS = [
@@ -29,7 +30,7 @@ SNIPPETS = [
     "case ab in a|b) x=1;; a*) x=2;& c) y=3;; *) x=4;; esac; case 1 in 1) z=a;;& *) z+=b;; esac; run $x $y $z",
     "x=1; (x=2; exit); x=3 true; echo 4 | read x; y=$(x=5; echo $x) ; { z=6; } & run $x $y $z",
     'declare -A m=([tp]=2 [pp]=4 ["a b"]=1); m[cp]=8; unset "m[pp]"\n'
-    'for k in "${!m[@]}"; do r+=" $k=${m[$k]}"; done; run $r',
+    'for k in tp pp cp "a b"; do r+=" $k=${m[$k]}"; done; run $r ${#m[@]}',
     "p=/a/b.c.sh; run ${p##*/} ${p%.*} ${p%%.*} ${p/b/x} ${p//./_} ${p:1:3} ${p: -2} ${#p} ${p^^} ${p/#\\//x}",
     'IFS=, read -ra d <<< "0,1,,3"; read a b <<EOF\n 1 2 ${#d[@]}\nEOF\nn=b; run "${d[@]}" $a "$b" "${!n}"',
     "n=7; eval \"v$n=\\$((n * 2))\"; export E=1; H=2; bash -c 'run $0 $1 $E $H '$v7 zero one",
@@ -37,16 +38,21 @@ SNIPPETS = [
     "until ((i < 2)); do i=$((i - 2)); done; run $r $i",
     'set -- -t 4 -v rest; while getopts "t:v" o; do r+=$o$OPTARG; done; shift $((OPTIND - 1)); run $r $# $1',
     'declare -i n=2+3; n+=1; printf -v s "%s-%d" a $n; run $s $(seq -s, 0 3) {1..3} $(echo a,b | cut -d, -f2)',
-    '[[ llama-13b =~ -([0-9]+)b$ ]] && run ${BASH_REMATCH[1]} $(echo 0,1 | awk -F, "{print NF}")',
+    '[[ llama-13b =~ -([0-9]+)b$ ]] && run ${BASH_REMATCH[1]} $(echo 0,1 | tr , " " | wc -w)',
     'while read -r k v; do r+="--$k=$v "; done <<-EOF\n\ta 1\n\tb 2\n\tEOF\nrun $r',
+    'IFS=, read a b <<< "1,2,"; IFS=, read c d <<< "1,2,3,"; read <<< " x "; run "$a" "$b" "$d" "$REPLY"',
+    'f() { run $# "$@"; }; a="$UNSET"; b=; f $a $b "$a" x$b',
+    "for i in 1 2; do for j in a b; do r+=$i$j; [ $i = 2 ] && break 2; continue 2; done; done; run $r",
+    "f() { { echo no; return; } > /dev/null; }; g() { echo yes; }; export -f g; run $(f) $(bash -c g)",
+    'a=(x y z); unset "a[1]"; a+=(w); s=abcabc; run ${!a[@]} ${a[@]:0:1} ${s//?c/-} ${s#*b} ${s%b*} ${s^}',
 ]
 
 
 def words_of(code, folder):
-    shell = Shell(code, folder / "a.sh", {}, None)
+    shell = Interpreter(code, folder / "a.sh", {}, None)
     shell.run()
-    (command,) = (each for each in shell.commands if plain(each.words[0]) == "run")
-    return [plain(word) for word in command.words[1:] if not is_ghost(word)]
+    (command,) = (each for each in shell.commands if each.words[0].string == "run")
+    return [word.string for word in command.words[1:] if not word.is_placeholder]
 
 
 def by_bash(code):
@@ -163,6 +169,13 @@ def test_each_launcher_counts_its_own_way(tmp_path, launcher, devices):
         "L=`echo 1``echo 2`",
         "X=$(hostname); : ${X:+$((L=5))}",
         "$(tool) L=4",
+        "X=$(hostname); : ${X:-${L:=4}}; : ${X:+$((L++))}",
+        'declare -A m=([a]=1 [b]=2); for L in "${m[@]}"; do :; done',
+        'declare -A m=([1]=a [2]=b); for L in "${!m[@]}"; do :; done',
+        "mapfile -t L <<< 4",
+        "builtin export L=4",
+        "L=$(echo 0,1 | awk -F, '{print NF}')",
+        "[[ a1 =~ ^a[[:digit:]]$ ]] && L=4",
     ],
 )
 def test_what_may_have_changed_is_unknown_and_names_its_line(tmp_path, doubtful):
@@ -211,14 +224,34 @@ def test_what_holds_either_way_stays_known(tmp_path):
         ("f() { f; }; f", "limit of 100 levels"),
         ("i=0; while :; do ((i++)); done", "limit of about 10,000 steps"),
         ("#" * 2**18 + "\n", "larger than the limit"),
+        ("read $(tool) <<< 1\n" + SCRIPT, "line 1, it assigns to something other than"),
         ("echo hello", "No command"),
         ('{"model_type": "lama"}', "Did you mean 'llama'"),
         ('{"model_type": "llama"}', "no `num_hidden_layers`"),
         ('{"model_type": ', "not a JSON object"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_what_cannot_be_known_is_not_guessed(tmp_path, text, message):
     (tmp_path / "a.sh").write_text(text)
     with pytest.raises(nbpkg.Error, match=message):
         read_recipe(tmp_path / "a.sh")
+
+
+@pytest.mark.parametrize("module", ["tree_sitter", "tree_sitter_bash"])
+def test_without_the_parser_a_script_says_what_to_install(monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(nbpkg.Error, match=r'pip install "nbpkg\[plan\]"'):
+        nbpkg.plan(LLAMA_7B)
+
+
+def test_configs_and_saved_plans_need_no_parser():
+    config = LLAMA_70B | {"num_hidden_layers": 2, "hidden_size": 512, "intermediate_size": 512}
+    code = f"""
+import sys
+sys.modules["tree_sitter"] = sys.modules["tree_sitter_bash"] = None
+import nbpkg, nbpkg.planning.plan
+assert nbpkg.load({str(SAMPLES / "v3" / "plan.json")!r}).flags()
+assert nbpkg.plan({config!r}, devices=1, progress=False).flags()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,4 @@
-"""Works out which commands a bash script would start, and with which words. Nothing is ever run.
+"""A static bash interpreter: it finds which commands a script would start, with which arguments, and runs nothing.
 
-A script is read as bash reads it, in bytes: each character here stands for one byte of the file.
+Like bash it works on bytes, so each character here stands for one byte of the file. `interpreter` is the entry point.
 """

@@ -12,19 +12,19 @@ _LEVELS = ["||", "&&", "|", "^", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* /
 _PRECEDENCE = {sign: level for level, signs in enumerate(_LEVELS) for sign in signs.split()}
 
 
-class NotKnown(Exception):
-    """The value cannot be worked out. An argument says why, if it is not the expression's own fault."""
+class CannotEvaluate(Exception):
+    """The argument says which unknown value is needed. Without one, the expression itself is invalid."""
 
 
 def _divide(left: int, right: int) -> int:
     if not right:
-        raise NotKnown
+        raise CannotEvaluate
     return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
 
 
 def _power(left: int, right: int) -> int:
     if right < 0:
-        raise NotKnown
+        raise CannotEvaluate
     return pow(left, right, 2**64)
 
 
@@ -62,7 +62,7 @@ def _number(token: str) -> int:
             return int(digits, int(base))
         return int(token, 8) if re.fullmatch(r"0\d+", token) else int(token, 0)
     except ValueError:
-        raise NotKnown from None
+        raise CannotEvaluate from None
 
 
 def assigned_names(expression: str) -> list[str]:
@@ -71,21 +71,21 @@ def assigned_names(expression: str) -> list[str]:
     return [before or after for before, after in re.findall(changes, expression)]
 
 
-def value_of(expression: str, read: Callable[[str], int], write: Callable[[str, int], None]) -> int:
+def evaluate(expression: str, read: Callable[[str], int], write: Callable[[str, int], None]) -> int:
     """Returns an expression's value. `read` and `write` take a variable's name, with its subscript if it has one."""
     tokens = _TOKEN.findall(expression)
     if re.sub(r"\s", "", "".join(tokens)) != re.sub(r"\s", "", expression):
-        raise NotKnown
+        raise CannotEvaluate
     if not tokens:
         return 0
-    evaluation = _Evaluation(tokens[::-1], read, write)
-    value = evaluation.sequence(live=True)
-    if evaluation.tokens:
-        raise NotKnown
+    parser = _Parser(tokens[::-1], read, write)
+    value = parser.sequence(live=True)
+    if parser.tokens:
+        raise CannotEvaluate
     return value
 
 
-class _Evaluation:
+class _Parser:
     """Parses and evaluates at once. An operand that is short-circuited is parsed with `live` false."""
 
     def __init__(
@@ -93,22 +93,22 @@ class _Evaluation:
     ) -> None:
         self.tokens, self._read, self._write = tokens, read, write  # the next token is the last
 
-    def _next_is(self, *signs: str) -> str:
+    def _accept(self, *signs: str) -> str:
         return self.tokens.pop() if self.tokens and self.tokens[-1] in signs else ""
 
     def _expect(self, sign: str) -> None:
-        if not self._next_is(sign):
-            raise NotKnown
+        if not self._accept(sign):
+            raise CannotEvaluate
 
     def sequence(self, live: bool) -> int:
         value = self._assignment(live)
-        while self._next_is(","):
+        while self._accept(","):
             value = self._assignment(live)
         return value
 
     def _assignment(self, live: bool) -> int:
         if len(self.tokens) < 2 or self.tokens[-2] not in _ASSIGNMENTS:
-            return self._choice(live)
+            return self._ternary(live)
         name, sign = self.tokens.pop(), self.tokens.pop()
         old = self._read(name) if live and sign != "=" else 0
         value = self._assignment(live)
@@ -117,13 +117,13 @@ class _Evaluation:
             self._write(name, value)
         return value
 
-    def _choice(self, live: bool) -> int:
+    def _ternary(self, live: bool) -> int:
         condition = self._binary(0, live)
-        if not self._next_is("?"):
+        if not self._accept("?"):
             return condition
         if_true = self.sequence(live and bool(condition))
         self._expect(":")
-        if_false = self._choice(live and not condition)
+        if_false = self._ternary(live and not condition)
         return if_true if condition else if_false
 
     def _binary(self, lowest: int, live: bool) -> int:
@@ -138,7 +138,7 @@ class _Evaluation:
 
     def _unary(self, live: bool) -> int:
         if not self.tokens:
-            raise NotKnown
+            raise CannotEvaluate
         token = self.tokens.pop()
         if token in ("-", "+", "!", "~"):
             value = self._unary(live)
@@ -152,8 +152,8 @@ class _Evaluation:
         before = token if token in ("++", "--") and self.tokens else ""
         name = self.tokens.pop() if before else token
         if not re.match(r"[A-Za-z_]", name):
-            raise NotKnown
-        step = before or self._next_is("++", "--")
+            raise CannotEvaluate
+        step = before or self._accept("++", "--")
         old = self._read(name) if live else 0
         new = _wrapped(old + {"++": 1, "--": -1, "": 0}[step])
         if live and step:

@@ -1,40 +1,22 @@
-"""A shell that goes through a script without running it, and takes both ways wherever it cannot tell which."""
+"""Control flow, files and bookkeeping for a script being read. At an unknown condition, both branches are taken."""
 
 import os
 import posixpath
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import reduce
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial, reduce
 from pathlib import Path
 from typing import NamedTuple
 
 from nbpkg.errors import Error
-from nbpkg.planning.inputs.shell import expansion, statements
-from nbpkg.planning.inputs.shell.source import Node, Source
-from nbpkg.planning.inputs.shell.state import ARGUMENTS, Function, State, Variable, merged
-from nbpkg.planning.inputs.shell.text import (
-    MAX_CHARACTERS,
-    Outcome,
-    Piece,
-    Text,
-    cut,
-    derived,
-    doubt_in,
-    known,
-    plain,
-    unknown,
-    unset_in,
-    within_limit,
-)
-from nbpkg.planning.inputs.shell.words import BLANKS, Part, split_words
+from nbpkg.planning.inputs.shell.state import ARGUMENTS, Function, State, Status, Variable, merge
+from nbpkg.planning.inputs.shell.syntax import Node, Source
+from nbpkg.planning.inputs.shell.text import BLANKS, MAX_BYTES, Piece, Text, derived, known, unknown
 from nbpkg.runtime.files import read_bytes
 
-MAX_WORK, MAX_DEPTH = 1_000_000, 100  # a statement is 100 of work
-# Files that set up CANN, conda or a login. They are on the training machine, and set no flags.
-_SETS_UP = re.compile(r"set_?env\.(ba)?sh|activate|conda\.sh|\.?bashrc|\.?(bash_)?profile")
-Action = Callable[[], Outcome]
+STATEMENT_COST, _MAX_STATEMENTS, _MAX_DEPTH = 100, 10_000, 100
+Action = Callable[[], Status]
 
 
 class Command(NamedTuple):
@@ -42,386 +24,257 @@ class Command(NamedTuple):
 
     words: list[Text]
     where: str
-    end: int | None  # where in the script itself more words could be typed
-    environment: dict[str, Text]
+    end: int | None  # the offset in the script at which more words could be added
+    environment: dict[str, str]
 
 
-@dataclass
-class _Frame:
-    """A loop, a function or a shell, with the states in which it has been left early."""
-
-    ways: tuple[str, ...]
-    left: dict[str, list[State]] = field(default_factory=dict)
+class _Jump(Exception):
+    """The current path does not reach the next statement. Its state is saved at the jump's target."""
 
 
-class _Stopped(Exception):
-    """bash would end the running shell here, in the middle of a command."""
-
-
-def as_bytes(string: str) -> str:
-    """Returns text from Python with a character for each of its bytes."""
-    return os.fsencode(string).decode("latin-1")
-
-
-class Shell:
-    """Follows a script from its folder, and notes each program that it may start."""
+class Shell(ABC):
+    """A script being read from its own folder. `arguments` is None if the user gave none."""
 
     def __init__(
         self, code: str, path: Path, environment: Mapping[str, str], arguments: Sequence[str] | None
     ) -> None:
-        given = {
-            name: Variable({0: known(as_bytes(value))}, exported=True) for name, value in environment.items()
+        own = {"PWD": path.parent, "0": path, "BASH_SOURCE": path, "IFS": BLANKS, "OPTIND": "1"}
+        variables = {
+            name: Variable({0: _encoded(value)}, exported=True) for name, value in environment.items()
         }
-        own = {
-            "PWD": str(path.parent),
-            "0": str(path),
-            "BASH_SOURCE": str(path),
-            "IFS": BLANKS,
-            "OPTIND": "1",
-        }
-        given |= {name: Variable({0: known(as_bytes(value))}) for name, value in own.items()}
-        given[ARGUMENTS] = Variable.listing([known(as_bytes(each)) for each in arguments or ()])
-        self.state: State | None = State([given])  # None where the script does not get to
-        self.source, self.at = Source((Piece(code, origin=0),)), 0
-        self.input: Text = unknown("what is typed in")
-        self.output: list[Piece] = []
-        self.substitution_status: Outcome = True
-        self.testing = False  # whether `set -e` is off, as it is in a condition
+        variables |= {name: Variable({0: _encoded(str(value))}) for name, value in own.items()}
+        variables[ARGUMENTS] = Variable.array([_encoded(each) for each in arguments or ()])
+        self.state = State([variables])
+        self.source, self.at = Source(Text([Piece(code, origin=0)])), 0
+        self.stdin = unknown("the standard input")
+        self.stdout: list[Piece] = []
+        self.substitution_status: Status = True  # of the last `$(…)`
+        self.in_condition = False  # where `set -e` is off
+        self.wrapper: list[Text] = []  # the words before this shell's name, as in `srun bash -c …`
+        self.written: set[str] = set()  # files that the script writes, whose content is therefore unknown
+
+        # The results.
         self.commands: list[Command] = []
-        self.assumed: dict[str, None] = {}  # the unset variables that steered it, in order
-        self.skipped: list[str] = []  # files that were taken to set no flags
-        self.files: list[Path] = []  # all that it sources or runs with bash, read or not
-        self.written: set[str] = set()
-        self.exits = 0
-        self.ending = ""  # why the script ended early, if it did
-        self._folder, self._no_arguments = path.parent, None if arguments is not None else given[ARGUMENTS]
-        self._frames: list[_Frame] = []
-        self._before: list[Text] = []  # the words that started this shell, as `srun` may
-        self._doubt = ""  # the latest that made it take both ways
+        self.assumed: dict[str, None] = {}  # the unset variables that decided a branch, in order
+        self.skipped: list[str] = []  # the sourced files that were assumed to set no flags
+        self.files: list[Path] = []  # all that it sources or runs with bash, whether read or not
+        self.exits: list[State] = []  # one for each place where the script may end early
+        self.ending = ""  # why it ends early on every path, if it does
+
+        self._folder = path.parent
+        self._missing_arguments = variables[ARGUMENTS] if arguments is None else None
+        # For each kind of jump, and innermost first: the states that have jumped to a target.
+        self._targets: dict[str, list[list[State]]] = {"exit": [self.exits], "return": [self.exits]}
+        self._fork_reason = ""  # the last unknown condition
         self._work = self._depth = 0
 
+    @abstractmethod
+    def execute(self, nodes: Sequence[Node]) -> Status:
+        """Interprets the statements among these nodes of `source`."""
+
     def run(self) -> None:
-        def to_the_end() -> Outcome:
-            outcome = statements.run_all(self, self.source.root.children)
-            if self.state is not None:
-                self.ending = ""
-            return outcome
+        if self._try(partial(self.run_source, self.source)):
+            self.ending = ""
 
-        self.subshell(to_the_end)
+    def run_source(self, source: Source) -> Status:
+        with self.using(source=source, at=0):
+            return self.execute(source.root.children)
 
-    @property
-    def now(self) -> State:
-        if self.state is None:
-            raise _Stopped
-        return self.state
+    @contextmanager
+    def using(self, **attributes: object) -> Iterator[None]:
+        """Sets attributes of this shell for the duration of a block."""
+        before = {name: getattr(self, name) for name in attributes}
+        vars(self).update(attributes)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
 
     @property
     def where(self) -> str:
         return self.source.where(self.at)
 
     @property
-    def separators(self) -> str:
-        text = (self.now.get("IFS") or Variable()).items.get(0, known(BLANKS))
-        if doubt_in(text):
-            raise self.refusal("splits words at an IFS that is not known")
-        return plain(text)
+    def ifs(self) -> str:
+        text = self.state["IFS"].items.get(0) or known(BLANKS)
+        if text.unknown:
+            raise self.error("splits words at an unknown IFS")
+        return text.string
 
     @property
     def lacks_arguments(self) -> bool:
-        """Whether `$1` is the script's own, and nobody has said what that is."""
-        return self.now.get(ARGUMENTS) is self._no_arguments
+        """Whether `$1` is the script's own, and the user gave no arguments."""
+        return self.state[ARGUMENTS] is self._missing_arguments
 
-    def refusal(self, what: str) -> Error:
+    def error(self, what: str) -> Error:
         return Error(f"On {self.where}, it {what}.")
 
     def charge(self, work: int) -> None:
+        """Counts work against a limit, so that no script can hang the reader."""
         self._work += work
-        if self._work > MAX_WORK:
-            raise self.refusal(f"goes past the limit of about {MAX_WORK // 100:,} steps")
+        if self._work > _MAX_STATEMENTS * STATEMENT_COST:
+            raise self.error(f"goes past the limit of about {_MAX_STATEMENTS:,} steps")
 
-    @contextmanager
-    def deeper(self) -> Iterator[None]:
-        self._depth += 1
-        if self._depth > MAX_DEPTH:
-            raise self.refusal(f"is nested past the limit of {MAX_DEPTH} levels")
-        try:
-            yield
-        finally:
-            self._depth -= 1
+    def nested(self) -> AbstractContextManager[None]:
+        if self._depth >= _MAX_DEPTH:
+            raise self.error(f"is nested past the limit of {_MAX_DEPTH} levels")
+        return self.using(_depth=self._depth + 1)
 
     def assume(self, *texts: Text) -> None:
-        """Notes that the way through the script depends on these texts."""
-        self.assumed |= dict.fromkeys(unset_in(*texts))
+        """Records that the path through the script depends on the unset variables in these texts."""
+        self.assumed |= dict.fromkeys(name for text in texts for name in text.unset)
 
-    def note(self, words: list[Text], end: int | None) -> None:
-        environment = {name: each.items[0] for name, each in self.now.exported().items() if 0 in each.items}
-        self.commands.append(Command([*self._before, *words], self.where, end, environment))
-
-    # Words
-
-    def words(self, start: int, end: int) -> list[Text]:
-        words = split_words(expansion.expand(self, start, end), self.separators, self.where)
-        self.charge(len(words))
-        return words
-
-    def operand(self, start: int, end: int, quoted: bool = False) -> list[Part]:
-        return expansion.expand(self, start, end, expansion.STRING if quoted else expansion.OPERAND)
-
-    def take_input(self) -> Text:
-        given = self.input
-        if not doubt_in(given):
-            self.input = ()
-        return given
-
-    def output_of(self, node: Node) -> Text:
-        """Returns what a command substitution prints, less its last line ends."""
-        if node.child_by_field_name("redirect"):
-            return unknown(f"the file that is read on {self.where}")
-        outer, at, self.output = self.output, self.at, []
-        self.substitution_status = self.subshell(
-            lambda: self.tested(lambda: statements.run_all(self, node.children))
-        )
-        text, self.output, self.at = within_limit(tuple(self.output)), outer, at
-        return cut(text, 0, len(plain(text).rstrip("\n")))
-
-    # Ways through the script
-
-    def tested(self, action: Action) -> Outcome:
-        before, self.testing = self.testing, True
-        try:
-            return action()
-        finally:
-            self.testing = before
-
-    def branch(self, outcome: Outcome, then: Action, otherwise: Action) -> Outcome:
-        """Takes the way that an outcome says, or else both."""
-        if self.state is None:
-            return outcome
-        if not isinstance(outcome, str):
-            return then() if outcome else otherwise()
-        self._doubt, before, length = outcome, self.state.copy(), len(self.output)
-        self.charge(sum(map(len, before.scopes)))
-        first, after_first = self._until_stopped(then), self.state
-        self.state = before
-        second = self._until_stopped(otherwise)
-        if len(self.output) > length or after_first is None or self.state is None:
-            self.output += unknown(outcome)
-        alive = {each for each, state in ((first, after_first), (second, self.state)) if state is not None}
-        self.state = merged(after_first, self.state, outcome)
-        return alive.pop() if len(alive) == 1 else outcome
-
-    def _until_stopped(self, action: Action) -> Outcome:
-        source, testing = self.source, self.testing
-        try:
-            return action()
-        except _Stopped:
-            self.source, self.testing = source, testing
-            return False
-
-    def leave(self, way: str, outcome: Outcome, levels: int = 1) -> Outcome:
-        """Does what `exit`, `return`, `break` or `continue` does."""
-        innermost_shell = max(index for index, frame in enumerate(self._frames) if "exit" in frame.ways)
-        frames = [frame for frame in reversed(self._frames[innermost_shell:]) if way in frame.ways][:levels]
-        if frames and self.state is not None:
-            self.state.status = outcome
-            frames[-1].left.setdefault(way, []).append(self.state)
-            self.state = None
-            if frames[-1] is self._frames[0]:
-                self.exits += 1
-                self.ending = f"ends on {self.where}"
-        return outcome
-
-    def stop(self, why: str) -> None:
-        where = self.where
-        self.leave("exit", False)
-        self.ending = f"{why}, on {where}"
-        raise _Stopped
+    def read_stdin(self) -> Text:
+        text = self.stdin
+        if not text.unknown:
+            self.stdin = Text()
+        return text
 
     @contextmanager
-    def _frame(self, *ways: str) -> Iterator[_Frame]:
-        self._frames.append(frame := _Frame(ways))
-        try:
-            yield frame
-        finally:
-            self._frames.pop()
+    def restoring(self, names: Iterable[str]) -> Iterator[None]:
+        """Restores these variables after a block."""
+        saved = {name: self.state[name] for name in names}
+        yield
+        for name, variable in saved.items():
+            self.state[name] = variable
 
-    def _rejoin(self, frame: _Frame, way: str) -> None:
-        self.state = reduce(
-            lambda one, other: merged(one, other, self._doubt), frame.left.pop(way, []), self.state
-        )
+    # Control flow
+
+    def condition(self, action: Action) -> Status:
+        with self.using(in_condition=True):
+            return action()
+
+    def branch(self, condition: Status, then: Action, otherwise: Action) -> Status:
+        """Takes the branch that a condition selects. If that is unknown, takes both and merges their states."""
+        if isinstance(condition, bool):
+            return then() if condition else otherwise()
+        self._fork_reason, before, printed = condition, self._snapshot(), len(self.stdout)
+        first = self._try(then)
+        self.state = before
+        second = self._try(otherwise)
+        if len(self.stdout) > printed or not (first and second):
+            self.stdout += unknown(condition)
+        return self._join([first, second], condition)
+
+    def jump(self, kind: str, status: Status, levels: int = 1, why: str = "ends") -> Status:
+        """Does `exit`, `return`, `break` or `continue`. It returns only if there is nothing to leave."""
+        if kind not in self._targets:
+            return status
+        self.state.status, target = status, self._targets[kind][:levels][-1]
+        target.append(self.state)
+        if target is self.exits:
+            self.ending = f"{why} on {self.where}"
+        raise _Jump
 
     def loop(
-        self, goes_on: Action, body: Action, step: Action = lambda: True, bounded: bool = False
-    ) -> Outcome:
-        """Runs a loop. Once it is not known how often, it runs until what the loop changes is all unknown."""
-        doubt = ""
-        with self._frame("break", "continue") as frame:
-            while self.state is not None:
-                start = self.state.copy()
-                outcome = goes_on()
-                if outcome is False or self.state is None:
+        self, condition: Action, body: Action, step: Action = lambda: True, bounded: bool = False
+    ) -> Status:
+        """Runs a loop. If its count is unknown, it runs until all that it changes has become unknown."""
+        jumps: dict[str, list[State]] = {"break": [], "continue": []}
+        targets = {kind: [states, *self._targets.get(kind, [])] for kind, states in jumps.items()}
+        reason = ""
+        with self.using(_targets=self._targets | targets), suppress(_Jump):
+            while True:
+                start, status = self._snapshot(), condition()
+                if status is not True:
+                    jumps["break"].append(self.state.copy())
+                if status is False:
                     break
-                if isinstance(outcome, str):
-                    doubt = self._doubt = outcome
-                    frame.left.setdefault("break", []).append(self.state.copy())
-                    self.output += unknown(doubt)
-                body()
-                self._rejoin(frame, "continue")
-                if self.state is None:
-                    break
+                if isinstance(status, str):
+                    reason = self._fork_reason = status
+                    self.stdout += unknown(reason)
+                self._join([self._try(body), *jumps["continue"]], self._fork_reason)
+                jumps["continue"].clear()
                 step()
-                self.charge(100 + sum(map(len, start.scopes)))
-                if not bounded and not doubt and frame.left.get("break"):
-                    doubt = self._doubt
-                if doubt:
-                    self.state = merged(start, self.state, doubt, forgetting=True)
-                if (
-                    (doubt or not bounded)
-                    and self.state
-                    and self.state.scopes == start.scopes
-                    and not self._reads_on()
-                ):
-                    self.state = None  # going round again would change nothing
-            self._rejoin(frame, "break")
-        return doubt or True
+                self.charge(STATEMENT_COST)
+                if jumps["break"] and not bounded:
+                    reason = reason or self._fork_reason
+                if reason:
+                    self.state = merge(start, self.state, reason, keep_words=False)
+                has_input = self.stdin.string and not self.stdin.unknown
+                if (reason or not bounded) and self.state.scopes == start.scopes and not has_input:
+                    break  # another iteration would change nothing
+        self._join(jumps["break"], self._fork_reason)
+        return reason or True
 
-    def _reads_on(self) -> bool:
-        return bool(plain(self.input)) and not doubt_in(self.input)
+    def subshell(self, action: Action, state: State | None = None) -> Status:
+        """Runs an action on a copy of the state, or on another state."""
+        exits: list[State] = []
+        with self.using(state=state or self._snapshot(), _targets={"exit": [exits], "return": [exits]}):
+            statuses = {each.status for each in (self._try(action), *exits) if each}
+        return statuses.pop() if len(statuses) == 1 else self._fork_reason or False
 
-    def subshell(self, action: Action, state: State | None = None) -> Outcome:
-        """Runs an action on a copy of the state, or on another state, and returns its outcome."""
-        outer = self.now
-        self.state = state or outer.copy()
-        self.charge(sum(map(len, outer.scopes)))
-        with self._frame("exit", "return") as frame:
-            outcome = self._until_stopped(action)
-        outcomes = {each.status for states in frame.left.values() for each in states}
-        if self.state is not None:
-            outcomes.add(outcome)
-        self.state = outer
-        return outcomes.pop() if len(outcomes) == 1 else self._doubt or False
+    def call(self, function: Function, arguments: list[Text]) -> Status:
+        self.state.scopes.append({ARGUMENTS: Variable.array(arguments)})
+        with self.using(source=function.source, at=0, _targets={"exit": self._targets["exit"]}):
+            status = self.until_return(partial(self.execute, [function.body]))
+        self.state.scopes.pop()
+        return status
 
-    def call(self, function: Function, arguments: list[Text]) -> Outcome:
-        self.now.scopes.append({ARGUMENTS: Variable.listing(arguments)})
-        outcome = self._returning(function.source, lambda: statements.run(self, function.body))
-        if self.state is not None:
-            self.state.scopes.pop()
-        return outcome
+    def until_return(self, action: Action) -> Status:
+        returns: list[State] = []
+        with self.using(_targets=self._targets | {"return": [returns]}):
+            return self._join([self._try(action), *returns], self._fork_reason)
 
-    def _returning(self, source: Source, action: Action) -> Outcome:
-        outer, at, self.source = self.source, self.at, source
-        with self._frame("return") as frame:
-            outcome = action()
-            if self.state is not None:
-                self.state.status = outcome
-            self._rejoin(frame, "return")
-        self.source, self.at = outer, at
-        return self.state.status if self.state else False
+    def _snapshot(self) -> State:
+        self.charge(sum(map(len, self.state.scopes)))
+        return self.state.copy()
 
-    # Other code
-
-    def evaluated(self, text: Text) -> Source:
-        self.assume(tuple(piece for piece in text if piece.missing))
-        self.charge(len(plain(text)))
-        return Source(text, within=self.where)
-
-    def run_source(self, source: Source) -> Outcome:
-        outer, at, self.source = self.source, self.at, source
-        outcome = statements.run_all(self, source.root.children)
-        self.source, self.at = outer, at
-        return outcome
-
-    def child(
-        self, before: list[Text], source: Source, arguments: list[Text], options: frozenset[str]
-    ) -> Outcome:
-        """Runs code in a new shell, which has only what is exported. `arguments` begin with its `$0`."""
-        own = {name: self.now.get(name) or Variable() for name in ("PWD", "OPTIND")}
-        own |= {name: Variable({0: arguments[0]}) for name in ("0", "BASH_SOURCE")}
-        hidden = {name: Variable() for scope in self.now.scopes for name in scope}
-        variables = hidden | self.now.exported() | own | {ARGUMENTS: Variable.listing(arguments[1:])}
-        for word in before:  # as in `env A=1 bash -c …`
-            if found := re.match(r"([A-Za-z_]\w*)=", plain(word)):
-                variables[found[1]] = Variable({0: cut(word, found.end(), len(plain(word)))}, exported=True)
-        functions = {
-            name: each
-            for name, each in self.now.functions.items()
-            if not isinstance(each, Function) or each.exported
-        }
-        outer, self._before = self._before, [*self._before, *before]
-        outcome = self.subshell(
-            lambda: self.run_source(source), State([variables], functions, options, amnesia=self.now.amnesia)
-        )
-        self._before = outer
-        return outcome
-
-    def include(self, name: Text, arguments: list[Text]) -> Outcome:
-        """Does what `source` does. A file that is not at hand may have set anything."""
-        base = posixpath.basename(plain(name))
-        if _SETS_UP.fullmatch(base) and (plain(name).startswith("/") or not self.file_at_hand(name)):
-            self.skipped.append(base)
-            self._note_file(name)
-            return True
-        if (source := self.sourced(name)) is None:
-            self.now.forget_all(f"the file that {self.where} sources, which is not at hand")
-            return self.now.status
-        replaced = {"BASH_SOURCE": Variable({0: name})} | (
-            {ARGUMENTS: Variable.listing(arguments)} if arguments else {}
-        )
-        saved = {each: self.now.get(each) or Variable() for each in replaced}
-        for each, variable in replaced.items():
-            self.now.put(each, variable)
-        outcome = self._returning(source, lambda: statements.run_all(self, source.root.children))
-        for each, variable in saved.items() if self.state else ():
-            self.now.put(each, variable)
-        return outcome
-
-    def _note_file(self, name: Text) -> None:
-        if not doubt_in(absolute := self.absolute(name)):
-            self.files.append(self.file_at_hand(name) or self.path_of(absolute))
-
-    def sourced(self, name: Text) -> Source | None:
-        self._note_file(name)
-        if (path := self.file_at_hand(name)) is None:
+    def _try(self, action: Action) -> State | None:
+        """Returns the state after an action, or None if every path jumps out of it."""
+        try:
+            status = action()
+        except _Jump:
             return None
-        code = (
-            read_bytes(path, MAX_CHARACTERS)
-            .removeprefix(b"\xef\xbb\xbf")
-            .replace(b"\r\n", b"\n")
-            .decode("latin-1")
-        )
-        self.assume(name)
-        self.charge(len(code))
-        return Source(known(code), name=path.name)
+        self.state.status = status
+        return self.state
+
+    def _join(self, states: Sequence[State | None], reason: str) -> Status:
+        """Continues from the merged states of the paths that get here."""
+        if not any(states):
+            raise _Jump
+        self.state = reduce(partial(merge, reason=reason), filter(None, states))
+        return self.state.status
 
     # Files
 
     def absolute(self, name: Text) -> Text:
-        if plain(name).startswith("/"):
-            return derived(posixpath.normpath(plain(name)), name)
-        folder = (self.now.get("PWD") or Variable()).items.get(0, ())
-        return derived(posixpath.normpath(f"{plain(folder)}/{plain(name)}"), folder, name)
+        folder = Text() if name.string.startswith("/") else self.state["PWD"].value + known("/")
+        return derived(posixpath.normpath(folder.string + name.string), folder, name)
 
-    @staticmethod
-    def path_of(name: Text) -> Path:
-        return Path(os.fsdecode(plain(name).encode("latin-1")))
-
-    def file_at_hand(self, name: Text) -> Path | None:
-        """Returns the file of a name, if it lies in the script's folder or in the tree around that.
+    def find_file(self, name: Text) -> Path | None:
+        """Returns a file that can be read: one that shares its top-level folder with the script.
 
         A relative name is also tried from the folders above, since scripts are often started from a project's root.
         """
         absolute = self.absolute(name)
-        if doubt_in(absolute) or plain(absolute) in self.written:
+        if absolute.unknown or absolute.string in self.written:
             return None
-        candidates = [self.path_of(absolute)]
-        if "/" in plain(name).removeprefix("./") and self.path_of(self.absolute(known("."))) == self._folder:
-            candidates += [folder / self.path_of(name) for folder in self._folder.parents]
+        candidates = [path_of(absolute)]
+        if "/" in name.string.removeprefix("./") and path_of(self.absolute(known("."))) == self._folder:
+            candidates += [folder / path_of(name) for folder in self._folder.parents]
         tree = Path(*self._folder.parts[:2])
-        return next((each for each in candidates if each.is_relative_to(tree) and _is_file(each)), None)
+        return next(filter(os.path.isfile, (each for each in candidates if each.is_relative_to(tree))), None)
+
+    def record_file(self, name: Text) -> None:
+        if not (absolute := self.absolute(name)).unknown:
+            self.files.append(self.find_file(name) or path_of(absolute))
+
+    def load(self, name: Text) -> Source | None:
+        """Parses a file that the script sources or runs, or returns None if it cannot be found."""
+        self.record_file(name)
+        if (path := self.find_file(name)) is None:
+            return None
+        code = read_bytes(path, MAX_BYTES).removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+        self.assume(name)
+        self.charge(len(code))
+        return Source(known(code.decode("latin-1")), name=path.name)
 
 
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # as for a name that is too long
-        return False
+def path_of(name: Text) -> Path:
+    return Path(os.fsdecode(name.string.encode("latin-1")))
+
+
+def _encoded(string: str) -> Text:
+    """Returns a Python string with one character for each of its bytes."""
+    return known(os.fsencode(string).decode("latin-1"))

@@ -1,24 +1,29 @@
-"""A shell's variables and functions, and what is left of them when it is not known which way a script went."""
+"""A shell's variables and functions, and how the states after two branches are merged."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from nbpkg.planning.inputs.shell.source import Node, Source
-from nbpkg.planning.inputs.shell.text import (
-    UNKNOWN,
-    Outcome,
-    Text,
-    cut,
-    doubt_in,
-    doubted,
-    joined,
-    plain,
-    unknown,
-)
+from nbpkg.planning.inputs.shell.syntax import Node, Source
+from nbpkg.planning.inputs.shell.text import BLANKS, Text, join, unknown, why_unknown
 
 ARGUMENTS = "@"  # the positional parameters are an array of this name
 Key = int | str
+Status = bool | str  # of a command: whether it succeeds, or else why that is unknown
+
+
+def negate(status: Status) -> Status:
+    return status if isinstance(status, str) else not status
+
+
+def both(one: Status, other: Status) -> Status:
+    if one is False or other is False:
+        return False
+    return other if one is True else one
+
+
+def either(one: Status, other: Status) -> Status:
+    return negate(both(negate(one), negate(other)))
 
 
 @dataclass(frozen=True)
@@ -30,38 +35,34 @@ class Variable:
     exported: bool = False
     integer: bool = False
     readonly: bool = False
-    doubt: str = ""  # why it is not known which items it has
+    unknown: str = ""  # why it is unknown which items it has
 
     @classmethod
-    def listing(cls, values: list[Text]) -> "Variable":
-        return cls(dict(enumerate(values)), "array", doubt=doubt_in(*values))
+    def array(cls, values: list[Text]) -> "Variable":
+        return cls(dict(enumerate(values)), "array", unknown=why_unknown(*values))
 
-    def forgotten(self, doubt: str) -> "Variable":
-        return replace(self, items={"0" if self.kind == "map" else 0: unknown(doubt)}, doubt=doubt)
+    def as_unknown(self, reason: str) -> "Variable":
+        return replace(self, items={"0" if self.kind == "map" else 0: unknown(reason)}, unknown=reason)
 
     @property
-    def keys(self) -> list[Key]:
-        if self.kind != "map":
-            return sorted(self.items)
-        newest_first = reversed(list(self.items))
-        return sorted(newest_first, key=lambda key: _bucket(str(key)))
+    def value(self) -> Text:
+        return self.items.get(0, Text())
 
     @property
     def values(self) -> list[Text]:
-        return [self.items[key] for key in self.keys]
+        return [self.items[key] for key in sorted(self.items)]
 
     @property
-    def strings(self) -> dict[Key, tuple[str, bool]]:
-        """What it holds, without where that came from."""
-        return {key: (plain(text), bool(doubt_in(text))) for key, text in self.items.items()}
+    def next_index(self) -> int:
+        return max((key for key in self.items if isinstance(key, int)), default=-1) + 1
+
+    @property
+    def contents(self) -> dict[Key, tuple[str, bool]]:
+        """Its items without their origins, for comparison."""
+        return {key: (text.string, bool(text.unknown)) for key, text in self.items.items()}
 
 
-def _bucket(key: str) -> int:
-    """Returns where bash 5 keeps a key of a map, which decides their order: by its FNV-1 hash."""
-    code = 2166136261
-    for character in key:
-        code = (code * 16777619 % 2**32) ^ ord(character)
-    return code % 1024
+UNDECLARED = Variable()  # by identity: one that the script never sets or unsets, so the environment might
 
 
 class Function(NamedTuple):
@@ -73,95 +74,94 @@ class Function(NamedTuple):
 @dataclass
 class State:
     scopes: list[dict[str, Variable]]  # the global one, and then each running function's
-    functions: dict[str, Function | str] = field(default_factory=dict)  # a str says why it is not known
+    functions: dict[str, Function | str] = field(default_factory=dict)  # a str says why it is unknown
     options: frozenset[str] = frozenset()  # the letters of `set`, and "pipefail"
-    status: Outcome = True
-    amnesia: str = ""  # why any variable that is not here may be set
+    status: Status = True
+    unknown: str = ""  # why any variable that is not in `scopes` may be set
 
     def copy(self) -> "State":
         return replace(self, scopes=[dict(scope) for scope in self.scopes], functions=dict(self.functions))
 
-    def _scope_of(self, name: str) -> dict[str, Variable]:
+    def scope_of(self, name: str) -> dict[str, Variable]:
         return next((scope for scope in reversed(self.scopes) if name in scope), self.scopes[0])
 
-    def get(self, name: str) -> Variable | None:
-        """Returns a variable, or None if the script has never said anything of it."""
-        variable = self._scope_of(name).get(name)
-        return Variable().forgotten(self.amnesia) if variable is None and self.amnesia else variable
+    @property
+    def default(self) -> Variable:
+        return UNDECLARED.as_unknown(self.unknown) if self.unknown else UNDECLARED
 
-    def put(self, name: str, variable: Variable) -> None:
-        self._scope_of(name)[name] = variable
+    def __getitem__(self, name: str) -> Variable:
+        return self.scope_of(name).get(name) or self.default
 
-    def forget(self, name: str, doubt: str) -> None:
-        self.put(name, (self.get(name) or Variable()).forgotten(doubt))
+    def __setitem__(self, name: str, variable: Variable) -> None:
+        self.scope_of(name)[name] = variable
 
-    def forget_all(self, doubt: str) -> None:
-        self.amnesia = self.status = doubt
+    def invalidate(self, name: str, reason: str) -> None:
+        self[name] = self[name].as_unknown(reason)
+
+    def invalidate_all(self, reason: str) -> Status:
+        """Makes every variable unknown, after code that cannot be read. Returns that code's unknown status."""
+        self.unknown = reason
         for scope in self.scopes:
             for name in scope.keys() - {ARGUMENTS, "0", "BASH_SOURCE", "IFS"}:
-                scope[name] = scope[name].forgotten(doubt)
+                scope[name] = scope[name].as_unknown(reason)
+        return reason
 
     def exported(self) -> dict[str, Variable]:
         visible = {name: variable for scope in self.scopes for name, variable in scope.items()}
         return {name: each for name, each in visible.items() if each.exported and each.kind == "scalar"}
 
 
-def merged(one: State | None, other: State | None, doubt: str, forgetting: bool = False) -> State | None:
-    """Returns what holds whichever of two states the shell is in. None is a way that goes no further.
+def merge(one: State, other: State, reason: str, keep_words: bool = True) -> State:
+    """Returns what holds in both states. Whatever differs becomes unknown.
 
-    What differs keeps the words of both, as doubtful. With `forgetting` it keeps none, so that a loop settles.
+    With `keep_words`, such a value still has the words of both, so that it is known which flags are affected.
     """
-    if one is None or other is None:
-        return one or other
     result = one.copy()
     for scope, ours, theirs in zip(result.scopes, one.scopes, other.scopes, strict=True):
         for name in ours.keys() | theirs.keys():
-            first, second = ours.get(name, _absent(one)), theirs.get(name, _absent(other))
-            if first is second or (first.doubt == second.doubt and first.strings == second.strings):
+            first, second = ours.get(name) or one.default, theirs.get(name) or other.default
+            if first is second or (first.unknown == second.unknown and first.contents == second.contents):
                 scope[name] = first
             else:
-                scope[name] = first.forgotten(doubt) if forgetting else _either(first, second, doubt)
+                scope[name] = (
+                    _merge_variables(first, second, reason) if keep_words else first.as_unknown(reason)
+                )
     for name in one.functions.keys() | other.functions.keys():
         if one.functions.get(name) != other.functions.get(name):
-            result.functions[name] = doubt
+            result.functions[name] = reason
     result.options &= other.options
-    result.amnesia = one.amnesia or other.amnesia
-    result.status = one.status if one.status == other.status else doubt
+    result.unknown = one.unknown or other.unknown
+    result.status = one.status if one.status == other.status else reason
     return result
 
 
-def _shared_length(one: Sequence[str], other: Sequence[str]) -> int:
+def _prefix_length(one: Sequence[str], other: Sequence[str]) -> int:
     differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))
 
 
-def _absent(state: State) -> Variable:
-    return Variable().forgotten(state.amnesia) if state.amnesia else Variable()
-
-
-def _either(one: Variable, other: Variable, doubt: str) -> Variable:
+def _merge_variables(one: Variable, other: Variable, reason: str) -> Variable:
     kinds = {each.kind for each in (one, other) if each.items}
     if kinds == {"scalar"}:
-        value = _either_text(one.items.get(0, ()), other.items.get(0, ()), doubt)
-        return replace(one if one.items else other, items={0: value}, doubt=doubt)
+        value = _merge_texts(one.value, other.value, reason)
+        return replace(one if one.items else other, items={0: value}, unknown=reason)
     if kinds != {"array"}:
-        return one.forgotten(doubt)
+        return one.as_unknown(reason)
     first, second = one.values, other.values
-    shared = _shared_length(list(map(plain, first)), list(map(plain, second)))
-    start = [b if doubt_in(b) else a for a, b in zip(first[:shared], second, strict=False)]
-    rest = [doubted(text, doubt) for text in first[shared:] + second[shared:]]
-    return replace(one, items=dict(enumerate(start + rest)), kind="array", doubt=doubt)
+    shared = _prefix_length([text.string for text in first], [text.string for text in second])
+    start = [b if b.unknown else a for a, b in zip(first[:shared], second, strict=False)]
+    rest = [text.uncertain(reason) for text in first[shared:] + second[shared:]]
+    return replace(one, items=dict(enumerate(start + rest)), kind="array", unknown=reason)
 
 
-def _either_text(one: Text, other: Text, doubt: str) -> Text:
-    """Returns the words that two texts begin with, and then the rest of both as doubtful."""
-    strings = plain(one), plain(other)
+def _merge_texts(one: Text, other: Text, reason: str) -> Text:
+    """Returns the words that two texts begin with, and then the rest of both, marked as unknown."""
+    strings = [one.string, other.string]
     if not any(" " in each or "\n" in each or each.startswith("-") for each in strings):
-        return unknown(doubt)
-    shared = _shared_length(*strings)
-    while shared and not all(each[shared : shared + 1] in ("", " ", "\t", "\n") for each in strings):
+        return unknown(reason)
+    shared = _prefix_length(*strings)
+    while shared and not all(each[shared : shared + 1] in BLANKS for each in strings):  # back to a word's end
         shared -= 1
-    start = cut(other if doubt_in(cut(other, 0, shared)) else one, 0, shared)
-    rests = [cut(text, shared, len(string)) for text, string in zip((one, other), strings, strict=True)]
-    rest = joined([each for each in rests if plain(each)])
-    return start + doubted(rest, doubt) if plain(rest).strip() or UNKNOWN in plain(rest) else start + rest
+    start = other[:shared] if other[:shared].unknown else one[:shared]
+    rest = join(text[shared:] for text in (one, other) if text.string[shared:])
+    return start + (rest.uncertain(reason) if rest.string.strip() else rest)

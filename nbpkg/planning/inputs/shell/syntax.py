@@ -1,30 +1,23 @@
-"""Shell code with its syntax tree."""
+"""Parse shell code with tree-sitter, which is an optional dependency."""
 
 import re
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
-import tree_sitter
-import tree_sitter_bash
+from nbpkg.errors import Error, require
+from nbpkg.planning.inputs.shell.text import Text
 
-from nbpkg.errors import Error
-from nbpkg.planning.inputs.shell.text import Text, cut, plain
-
-Node = Any  # tree_sitter's
+Node = Any  # a tree_sitter.Node
 # The grammar gets one harmless character for each byte that is not ASCII, and for unknown text.
 _AS_ASCII = bytes(code if 0 < code < 128 else ord(".") for code in range(256))
 _COMMENT_IN_BACKTICKS = re.compile(r"`[ \t]*#[^`\n]*`")
-_READ_AS_TEXT = (
-    "expansion",
-    "arithmetic_expansion",
-    "heredoc_body",
-)  # what the grammar makes of these is not used
+# `expansion` scans these as text, so the grammar's errors inside them do not matter.
+_READ_AS_TEXT = ("expansion", "arithmetic_expansion", "heredoc_body")
 
 
-@cache
-def _grammar() -> tree_sitter.Language:
-    return tree_sitter.Language(tree_sitter_bash.language())
+def _parse(code: bytes) -> Node:
+    tree_sitter, bash = (require(name, '"nbpkg[plan]"') for name in ("tree_sitter", "tree_sitter_bash"))
+    return tree_sitter.Parser(tree_sitter.Language(bash.language())).parse(code).root_node
 
 
 class Source:
@@ -35,22 +28,21 @@ class Source:
 
     def __init__(self, text: Text, name: str = "", within: str = "") -> None:
         self.text, self._name, self._within = text, name, within
-        self.string = re.sub(r"(?<!\\)\\\n?\Z", "", plain(text))
+        self.string = re.sub(r"(?<!\\)\\\n?\Z", "", text.string)
         self.string = _COMMENT_IN_BACKTICKS.sub(lambda found: "``".ljust(len(found[0])), self.string) + "\n"
-        code = self.string.replace("`` ", "   ").encode("latin-1").translate(_AS_ASCII)
-        self.root = tree_sitter.Parser(_grammar()).parse(code).root_node
-        self._substitutions: dict[int, Node] = {}
+        self.root = _parse(self.string.replace("`` ", "   ").encode("latin-1").translate(_AS_ASCII))
+        self.substitutions: dict[int, Node] = {}  # by the offset of their opening bracket or backtick
         for node in self._nodes():
             if node.type in ("command_substitution", "process_substitution"):
                 opener = re.compile(r"[$<>]\(|`").search(self.string, node.start_byte)
-                self._substitutions[opener.start() if opener else node.start_byte] = node
+                self.substitutions[opener.start() if opener else node.start_byte] = node
 
     def _nodes(self) -> Iterator[Node]:
-        """Yields every node, and refuses the first that the grammar could not make sense of."""
+        """Yields every node, and raises Error at the first syntax error."""
         pending = [(self.root, False)]
         while pending:
-            node, excused = pending.pop()
-            if (node.is_error or node.is_missing) and not excused:
+            node, ignore_errors = pending.pop()
+            if (node.is_error or node.is_missing) and not ignore_errors:
                 # An error may begin with whole statements, which are not at fault.
                 at_fault = next((each for each in node.children if each.has_error or not each.is_named), node)
                 start = self.string.rfind("\n", 0, at_fault.start_byte) + 1
@@ -58,8 +50,10 @@ class Source:
                 what = f"{shown!r} is not understood" if node.is_error else f"a {node.type} is missing"
                 raise Error(f"On {self.where(start)}, {what}. Is a quote or a bracket never closed?")
             yield node
-            excused = (excused or node.type in _READ_AS_TEXT) and node.type != "command_substitution"
-            pending += [(child, excused) for child in reversed(node.children)]
+            ignore_errors = (
+                ignore_errors or node.type in _READ_AS_TEXT
+            ) and node.type != "command_substitution"
+            pending += [(child, ignore_errors) for child in reversed(node.children)]
 
     def where(self, at: int) -> str:
         line = f"line {self.string.count(chr(10), 0, at) + 1}"
@@ -67,12 +61,6 @@ class Source:
 
     def of(self, node: Node) -> str:
         return self.string[node.start_byte : node.end_byte]
-
-    def cut(self, start: int, end: int) -> Text:
-        return cut(self.text, start, end)
-
-    def substitution_at(self, at: int) -> Node | None:
-        return self._substitutions.get(at)
 
     def closing(self, at: int, limit: int) -> int:
         """Returns where the bracket that opens at `at` closes."""
