@@ -1,32 +1,36 @@
-"""`nbpkg.precision`. docs/precision.md explains the method."""
+"""`nbpkg.precision` and `nbpkg.record`. docs/precision.md and docs/recordings.md explain the method."""
 
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from difflib import get_close_matches
+from numbers import Real
+from pathlib import Path
 
 import torch
 from torch import nn
 
-from nbpkg.errors import Error
-from nbpkg.model_check.precision.comparing import compare, recorded_part, refuse_another_start
-from nbpkg.model_check.precision.dtypes import coarsest, dtypes_of
-from nbpkg.model_check.precision.following import rounds_whole_numbers
-from nbpkg.model_check.precision.judging import Outcome, judge
-from nbpkg.model_check.precision.meta import PrecisionMeta
-from nbpkg.model_check.precision.parts import blaming, lies_in, read_part, refuse_split_layers
-from nbpkg.model_check.precision.recording import Recording, Trial, record
-from nbpkg.model_check.precision.reference import refer, shake
-from nbpkg.model_check.precision.repeating import Repeats, blames_anywhere
+from nbpkg.errors import Error, describe
+from nbpkg.model_check.precision.against_recording import judge_against_recording
+from nbpkg.model_check.precision.determinism import DeterminismCheck
+from nbpkg.model_check.precision.difference import coarsest, float_dtypes, rounds_integers
+from nbpkg.model_check.precision.fingerprints import check_fingerprints, fingerprints
+from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE
+from nbpkg.model_check.precision.meta import PrecisionMeta, Recorded
+from nbpkg.model_check.precision.recording import Recording, record_step
+from nbpkg.model_check.precision.recording_file import RecordingFile, is_recording, on_disk, open_recording
+from nbpkg.model_check.precision.reference import Float64Reference
 from nbpkg.model_check.precision.result import Precision
-from nbpkg.model_check.precision.saved import opened
-from nbpkg.model_check.precision.taps import LOSS
+from nbpkg.model_check.precision.rule import Outcome, judge
+from nbpkg.model_check.precision.runner import Runner
 from nbpkg.results.provenance import provenance
 from nbpkg.results.verdict import Finding
 from nbpkg.runtime import devices
 from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.runtime.files import PathLike
+from nbpkg.runtime.files import DISK_FULL, PathLike, as_path, cannot_write, check_output
+from nbpkg.runtime.tensor_store import SizeLimitError, writing
 from nbpkg.step.autocast import choose_autocast
-from nbpkg.step.batch import Inputs, read_batch
+from nbpkg.step.batch import Batch, Inputs, read_batch
 from nbpkg.step.loss import Loss, Objective
 from nbpkg.step.session import open_session
 from nbpkg.step.wrappers import as_module, name_of
@@ -53,8 +57,8 @@ def precision(
         device: The device under test. By default `NBPKG_DEVICE`, else npu, cuda or cpu.
         dtype: What to cast the model to, as `model.to` would. By default it is not cast.
         loss: A function of the model's output, or a criterion whose target is the last of `inputs`.
-        autocast: "bfloat16" or "float16". By default, that of an autocast which is on already.
-        modules: The path of a module to check with all that it holds, or a list of paths. By default, all.
+        autocast: "bfloat16" or "float16". By default, that of an autocast which is already active.
+        modules: The path of a module to check with its submodules, or a list of paths. By default, all.
 
     Returns:
         A row for each module and direction. `.ok` is true only if every row passes.
@@ -67,109 +71,225 @@ def precision(
         >>> nbpkg.precision(model, torch.randn(4, 8)).first_failure.module
         '1'
     """
-    tested, is_recorded = as_module(model), isinstance(reference, str | os.PathLike)
-    trusted = tested if reference is None or is_recorded else as_module(reference)
-    chosen = devices.choose_device(device)
-    cast = None if dtype is None else devices.choose_dtype(dtype, chosen)
-    objective, batch = Objective(loss), read_batch(inputs, tested, loss)
-    mixed, part = choose_autocast(autocast, chosen), read_part(modules, tested)
-    own_paths = [path for path, _ in tested.named_modules()]
-
+    tested = as_module(model)
+    part, paths = _read_part(modules, tested), [path for path, _ in tested.named_modules()]
     with ExitStack() as stack:
-        saved = stack.enter_context(opened(reference)) if isinstance(reference, str | os.PathLike) else None
-        if saved:
-            part = recorded_part(saved, None if modules is None else part, own_paths)
-        known = set(saved.recording.paths if saved else dict(trusted.named_modules()))
-        unmatched = [path for path in own_paths if lies_in(path, part) and path not in known]
-        if missing := [path for path in part if path in unmatched]:
-            raise Error(f"The reference has no module {missing[0]!r}.")
-        # A module that the reference lacks counts as its caller's code. A recording is followed at all its edges.
-        recording = Recording(
-            [path for path in own_paths if path in known and (saved or lies_in(path, part))]
-        )
-
-        session = stack.enter_context(
-            open_session(tested, chosen, cast, beside=[loss], whole=True, keep_weights=False)
-        )
-        refuse_split_layers(tested)
-        kept_in = devices.choose_dtype(cast or coarsest(dtypes_of(tested.parameters())), chosen)
-        trial, lead = Trial(session, batch.placed(chosen, cast), objective, mixed), None
-        if saved:
-            refuse_another_start(trial, saved)
-            lead = saved.recording
-        with blaming("The model"):
-            recording = record(trial, recording, lead)
-            repeats = Repeats(trial, recording, lead)
-        if saved:
-            outcomes = compare(trial, recording, saved)
+        if isinstance(reference, str | os.PathLike):
+            file, trusted = stack.enter_context(open_recording(reference)), tested
+            part = _recorded_part(file, None if modules is None else part, paths)
+            shared = set(file.recording.paths)
         else:
-            with blaming("On the CPU in float64, the reference"):
-                outcomes = _compare(trial, trusted, recording)
-        with blaming("The model"):
-            unsteady = repeats.review(outcomes)
+            file, trusted = None, tested if reference is None else as_module(reference)
+            shared = {path for path, _ in trusted.named_modules() if _is_in(path, part)}
+        if missing := [path for path in part if path not in shared]:
+            raise Error(f"The reference has no module {missing[0]!r}.")
+        # A module that the reference lacks counts as its caller's code.
+        recording, source = Recording([path for path in paths if path in shared]), file and file.recording
 
-    if saved:
-        outcomes = [outcome for outcome in outcomes if lies_in(outcome.place.module, part)]
-        recording.never_called = [path for path in recording.never_called if lies_in(path, part)]
-    for name, tensor in batch.tensors().items():
-        if cast and rounds_whole_numbers(tensor, cast):
-            text = f"The cast rounds the integers in {name}, and that was not judged."
-            recording.findings.append(
-                Finding(
-                    "rounded_integers", "inconclusive", text, "Pass them as integers, or use `autocast=`."
-                )
-            )
-    if recording.sketched and not any(recording.values[place].any() for place in recording.sketched):
-        text = "Every parameter's gradient is zero, so a wrong backward would not have shown."
-        recording.findings.append(
-            Finding("zero_gradients", "inconclusive", text, "Check the loss and the labels.")
-        )
-    if not saved and trusted is tested:
-        text = (
-            "The reference is the same code in float64, so a formula that is wrong in every dtype would pass."
-        )
-        recording.findings.append(
-            Finding("own_reference", "note", text, "To rule that out, pass `reference=`.")
-        )
-    if not outcomes:
+        runner, findings = stack.enter_context(_open_runner(tested, inputs, device, dtype, loss, autocast))
+        if file:
+            check_fingerprints(fingerprints(tested, runner.batch), file.fingerprints)
+        with _reporting_errors_of("The model"):
+            record_step(runner, recording, source)
+            determinism = DeterminismCheck(runner, recording, source)
+        if file:
+            outcomes = judge_against_recording(runner, recording, file)
+        else:
+            with _reporting_errors_of("On the CPU in float64, the reference"):
+                outcomes = _judge_against_model(runner, recording, trusted)
+        with _reporting_errors_of("The model"):
+            nondeterminism = determinism.review(outcomes)
+        meta: PrecisionMeta = {
+            **_describe_step(runner, recording, part),
+            "reference": file.origin["model"] if file else name_of(trusted),
+            "never_called": [path for path in recording.never_called if _is_in(path, part)],
+            "unmatched": [path for path in paths if _is_in(path, part) and path not in shared],
+            "unsteady": nondeterminism,
+        }
+
+    rows = [outcome.row() for outcome in outcomes if _is_in(outcome.site.module, part)]
+    if not rows:
         raise Error(f"Nothing was checked: this step never calls {', '.join(part)}.")
-    meta: PrecisionMeta = {
-        **provenance(chosen, 0),
-        "model": name_of(tested),
-        "reference": saved.origin["model"] if saved else name_of(trusted),
-        "dtype": dtype_name(kept_in),
-        "autocast": recording.autocast_names(),
-        "loss": objective.name,
-        "modules": None if "" in part else part,
-        "never_called": recording.never_called,
-        "unmatched": unmatched,
-        "unsteady": unsteady,
-    }
-    if saved:
-        meta["recording"] = saved.origin
-    result = Precision._from_rows([outcome.row() for outcome in outcomes], meta)
-    result._add_findings(recording.findings)
+    if recording.gradient_sizes and not any(recording.values[site].any() for site in recording.gradient_sizes):
+        text = "Every parameter's gradient is zero, so a wrong backward would not have shown."
+        findings.append(Finding("zero_gradients", "inconclusive", text, "Check the loss and the labels."))
+    if file:
+        meta["recording"] = file.origin
+    elif trusted is tested:
+        text = "The reference is the same code in float64, so a formula that is wrong in every dtype would pass."
+        findings.append(Finding("own_reference", "note", text, "To rule that out, pass `reference=`."))
+    result = Precision._from_rows(rows, meta)
+    result._add_findings([*recording.findings, *findings])
     return result
 
 
-def _compare(trial: Trial, trusted: nn.Module, recording: Recording) -> list[Outcome]:
-    """Returns the outcomes on a recording, with `trusted` as its reference."""
-    with ExitStack() as stack:
-        if trusted is not trial.session.model:
-            session = stack.enter_context(
-                open_session(trusted, beside=[trial.objective.loss], whole=True, keep_weights=False)
-            )
-            trial = Trial(session, trial.batch, trial.objective)
-        reference = refer(trial, recording)
-        if recording.values and not any(
-            at.direction == "forward" and at.module != LOSS for at in reference.exact
+def record(
+    model: nn.Module | Sequence[nn.Module],
+    inputs: Inputs,
+    path: PathLike,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    loss: Loss | None = None,
+    autocast: str | torch.dtype | None = None,
+    modules: str | Sequence[str] | None = None,
+    max_gib: float = 2.0,
+    overwrite: bool = False,
+) -> Path:
+    """Writes one step's values and gradients at every module boundary, for `precision` on another machine.
+
+    Args:
+        model: It runs in training mode with dropout off, and is left as it was found.
+        inputs: A dict of its keyword arguments, or a tuple, a list or one tensor for its positional ones.
+        path: The safetensors file to write. It holds the batch, and only fingerprints of the weights.
+        device: The device to record on. By default `NBPKG_DEVICE`, else npu, cuda or cpu.
+        dtype: What to cast the model to, as `model.to` would. By default it is not cast.
+        loss: A function of the model's output, or a criterion whose target is the last of `inputs`.
+        autocast: "bfloat16" or "float16". By default, that of an autocast which is already active.
+        modules: The path of a module to record with its submodules, or a list of paths. By default, all.
+        max_gib: The file's size limit. A step that needs more is an error, and nothing is written.
+        overwrite: Let `path` replace a file that is not a recording.
+
+    Returns:
+        The file's path, to pass as `precision(model, inputs, reference=path)`.
+
+    Example:
+        >>> import tempfile
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()), torch.randn(4, 8)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = nbpkg.record(model, x, f"{folder}/step.safetensors")
+        ...     nbpkg.precision(model, x, reference=path, dtype="bfloat16").ok
+        True
+    """
+    if isinstance(max_gib, bool) or not isinstance(max_gib, Real) or not max_gib > 0:
+        raise Error(f"`max_gib` must be a number above 0. Got {max_gib!r}.")
+    tested = as_module(model)
+    part = _read_part(modules, tested)
+    check_output(path, is_recording, overwrite=overwrite)
+    try:
+        with (
+            writing(path, max_gib * 2**30) as writer,
+            _open_runner(tested, inputs, device, dtype, loss, autocast) as (runner, _),
         ):
+            recording = on_disk([name for name, _ in tested.named_modules() if _is_in(name, part)], writer)
+            start = fingerprints(tested, runner.batch)
+            with _reporting_errors_of("The model"):
+                record_step(runner, recording)
+                (second_run,) = DeterminismCheck(runner, recording).runs
+            if all(site.module == OUTSIDE for site in recording.values):
+                raise Error(f"Nothing was recorded: this step never calls {', '.join(part)}.")
+            errors = {site: found.error for site, found in second_run.items()}
+            file = RecordingFile(recording, _describe_step(runner, recording, part), start, errors)
+            writer.metadata = file.metadata()
+    except SizeLimitError:
+        last = next((site for site in reversed(list(recording.values)) if site.module != OUTSIDE), None)
+        where = f" after the {last.direction} of {last.module or 'the model'}" if last else ""
+        raise Error(
+            f"The recording would exceed max_gib={max_gib:g}{where}, so nothing was written. "
+            "Record a part with `modules=`, shorten the batch, or raise `max_gib`."
+        ) from None
+    return as_path(path)
+
+
+@contextmanager
+def _open_runner(model, inputs, device, dtype, loss, autocast):
+    chosen = devices.choose_device(device)
+    cast = None if dtype is None else devices.choose_dtype(dtype, chosen)
+    objective, batch = Objective(loss), read_batch(inputs, model, loss)
+    mixed = choose_autocast(autocast, chosen)
+    with open_session(model, chosen, cast, beside=[loss], whole=True, keep_weights=False) as session:
+        _refuse_split_layers(model)
+        kept = devices.choose_dtype(cast or coarsest(float_dtypes(model.parameters())), chosen)
+        yield Runner(session, batch.placed(chosen, cast), objective, mixed, kept), list(_rounded_inputs(batch, cast))
+
+
+def _judge_against_model(runner: Runner, recording: Recording, trusted: nn.Module) -> list[Outcome]:
+    """Returns the outcomes of a recorded step, with `trusted` in float64 as its reference."""
+    with ExitStack() as stack:
+        if trusted is not runner.model:
+            opening = open_session(trusted, beside=[runner.objective.loss], whole=True, keep_weights=False)
+            runner = Runner(stack.enter_context(opening), runner.batch, runner.objective)
+        reference = Float64Reference(runner, recording)
+        reference.measure()
+        outputs = [site for site in reference.differences if site.direction == "forward" and site.module != LOSS]
+        if recording.values and not outputs:
             raise Error(
                 "No output could be compared. The modules to check must return tensors, and a reference must "
                 "have modules of the same names and output shapes."
             )
-        outcomes = judge(recording, reference)
-        if blames_anywhere(outcomes):  # a kink, such as a maximum's, may lie on the other side
-            shake(trial, recording, reference, sign=-1)
-            outcomes = judge(recording, reference)
-    return outcomes
+        return reference.confirmed(lambda: judge(recording, reference))
+
+
+def _describe_step(runner: Runner, recording: Recording, part: list[str]) -> Recorded:
+    return {
+        **provenance(runner.session.device, 0),
+        "model": name_of(runner.model),
+        "dtype": dtype_name(runner.dtype),
+        "autocast": " and ".join(sorted(map(dtype_name, recording.autocasts))) or None,
+        "loss": runner.objective.name,
+        "modules": None if "" in part else part,
+    }
+
+
+def _rounded_inputs(batch: Batch, cast: torch.dtype | None) -> Iterator[Finding]:
+    for name, tensor in batch.tensors().items():
+        if cast and rounds_integers(tensor, cast):
+            text = f"The cast rounds the integers in {name}, and that was not judged."
+            yield Finding("rounded_integers", "inconclusive", text, "Pass them as integers, or use `autocast=`.")
+
+
+def _read_part(modules: str | Sequence[str] | None, model: nn.Module) -> list[str]:
+    """Returns the paths that `modules` names. A module with several paths gets its first, and the root is ""."""
+    if modules is None:
+        return [""]
+    part = [modules] if isinstance(modules, str) else modules
+    if not isinstance(part, list | tuple) or not part or not all(isinstance(path, str) for path in part):
+        raise Error("`modules` must be a module's path, such as 'model.layers.0', or a list of paths.")
+    known = dict(model.named_modules(remove_duplicate=False))
+    for path in part:
+        if path not in known:
+            raise Error(f"The model has no module {path!r}. The nearest are: {_nearest(path, list(known))}.")
+    first_paths = {module: path for path, module in model.named_modules()}
+    return [first_paths[known[path]] for path in part]
+
+
+def _recorded_part(file: RecordingFile, part: list[str] | None, known: list[str]) -> list[str]:
+    """Returns the modules to compare, which are by default all that were recorded."""
+    held = file.origin["modules"] or [""]
+    for path in part or []:
+        if not _is_in(path, held):
+            raise Error(f"The recording holds only {', '.join(held)}, and not all of {path or 'the model'}.")
+    for path in held:
+        if path not in known:
+            near = _nearest(path, known)
+            raise Error(f"The recording is of {path}, which this model lacks. The nearest are: {near}.")
+    return part or held
+
+
+def _is_in(path: str, part: list[str]) -> bool:
+    return any(outer in ("", path) or path.startswith(f"{outer}.") for outer in part)
+
+
+def _nearest(path: str, known: list[str]) -> str:
+    return ", ".join(filter(None, get_close_matches(path, known, n=5, cutoff=0)))
+
+
+def _refuse_split_layers(model: nn.Module) -> None:
+    sizes = ("tensor_model_parallel_size", "context_parallel_size", "expert_model_parallel_size")
+    configs = [vars(module).get("config") for module in model.modules()]
+    split = any((getattr(config, size, 1) or 1) > 1 for config in configs for size in sizes)
+    if split or any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
+        raise Error("A model whose layers are split over ranks cannot be checked. Build it on one rank.")
+
+
+@contextmanager
+def _reporting_errors_of(who: str) -> Iterator[None]:
+    """Turns an exception from the user's code into an Error that says who raised it."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in DISK_FULL:  # the hooks write while the model runs
+            raise cannot_write("this step's tensors", error) from error
+        raise Error(f"{who} fails on these inputs, with {describe(error)}") from error

@@ -1,76 +1,96 @@
-"""Telling whether two machines hold the same weights and the same batch, even in different dtypes."""
+"""Fingerprints that tell whether two machines have the same weights and batch, even in different dtypes.
+
+Saved recordings hold them, so their keys and values must never change.
+"""
 
 import math
-from collections.abc import Mapping
-from functools import cache
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from numbers import Number
 from typing import Any, TypedDict
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor, nn
 
-from nbpkg.model_check.precision.dtypes import HALVES, MASKED, coarsest, is_inexact, unit
-from nbpkg.model_check.precision.plain import checksum_of, plain_values
-from nbpkg.model_check.precision.sketch import real, sketch
-from nbpkg.model_check.precision.taps import unobserved
+from nbpkg.errors import Error
+from nbpkg.model_check.precision.difference import (
+    MASKED,
+    SKETCH_LENGTH,
+    coarsest,
+    dense_real,
+    random_signs,
+    rounding_error,
+    sketch,
+)
+from nbpkg.results.sharing import redact
+from nbpkg.results.verdict import listed
 from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.dtypes import dtype_name
+from nbpkg.runtime.float64 import HALVES, is_inexact
+from nbpkg.runtime.private import unobserved
+from nbpkg.runtime.tensor_store import checksum, raw_bytes
 from nbpkg.step.batch import Batch
 
+OPAQUE = "an object"  # stands for an argument whose content is not compared
 _SUMS = 16
+_MAX_TEXT, _MAX_DEPTH = 60, 6
 
 
-class Print(TypedDict):
-    """Stands for one tensor."""
+class Fingerprint(TypedDict):
+    """Summarizes one tensor."""
 
     shape: list[int]
     dtype: str
     trained: bool
-    checksum: str | None  # of whole numbers
+    checksum: str | None  # of an integer tensor
     norm: float
-    sums: dict[str, list[float]]  # of floating ones, as they would be after a cast to each dtype
+    sums: dict[str, list[float]]  # random projections of a floating tensor, after a cast to each dtype
 
 
 class Fingerprints(TypedDict):
-    """Stands for all that a step starts from."""
+    """Summarizes everything that a step starts from."""
 
-    parameters: dict[str, Print]
-    buffers: dict[str, Print]
-    batch: dict[str, Print]
+    parameters: dict[str, Fingerprint]
+    buffers: dict[str, Fingerprint]
+    batch: dict[str, Fingerprint]
     arguments: dict[str, str]  # what the batch holds besides tensors
 
 
 @unobserved()
 def fingerprints(model: nn.Module, batch: Batch) -> Fingerprints:
     return {
-        "parameters": {name: _print(tensor) for name, tensor in model.named_parameters()},
-        "buffers": {name: _print(tensor) for name, tensor in nn.Module.named_buffers(model)},
-        "batch": {name: _print(tensor) for name, tensor in batch.tensors().items()},
-        "arguments": plain_values(batch.args + batch.targets, batch.kwargs),
+        "parameters": {name: _fingerprint(tensor) for name, tensor in model.named_parameters()},
+        "buffers": {name: _fingerprint(tensor) for name, tensor in nn.Module.named_buffers(model)},
+        "batch": {name: _fingerprint(tensor) for name, tensor in batch.tensors().items()},
+        "arguments": non_tensor_arguments(batch.args + batch.targets, batch.kwargs),
     }
 
 
-def other_weights(here: Fingerprints, there: Fingerprints) -> list[str]:
-    """Returns a phrase for each weight that differs. A buffer may be missing, as versions of a model drop some."""
-    shared = [name for name in here["buffers"] if name in there["buffers"]]
+def check_fingerprints(here: Fingerprints, there: Fingerprints) -> None:
+    """Raises an error that names the differences, unless the weights and the batch are the recorded ones."""
+    shared = [name for name in here["buffers"] if name in there["buffers"]]  # versions of a model drop some
     buffers = ({name: side["buffers"][name] for name in shared} for side in (here, there))
-    return _differences(here["parameters"], there["parameters"]) + _differences(*buffers)
-
-
-def other_batch(here: Fingerprints, there: Fingerprints) -> list[str]:
-    """Returns a phrase for each part of the batch that differs."""
-    found = _differences(here["batch"], there["batch"])
+    weights = [*_mismatches(here["parameters"], there["parameters"]), *_mismatches(*buffers)]
+    batch = [*_mismatches(here["batch"], there["batch"])]
     for name in here["arguments"] | there["arguments"]:
-        own, theirs = (side["arguments"].get(name, "not given") for side in (here, there))
-        if checksum_of(own) != checksum_of(theirs):
-            found.append(f"{name} is {own}, and was {theirs}")
-    return found
+        ours, theirs = (side["arguments"].get(name, "not given") for side in (here, there))
+        if _text_checksum(ours) != _text_checksum(theirs):
+            batch.append(f"{name} is {ours}, and was {theirs}")
+    if problems := [
+        f"The recording was made with {what}: {listed(found, between='; ')}."
+        for what, found in [("other weights", weights), ("another batch", batch)]
+        if found
+    ]:
+        advice = "Nothing was compared. Copy them between the machines: a seed may not give the same values."
+        raise Error(" ".join([*problems, advice]))
 
 
-def _print(tensor: Tensor) -> Print:
-    values = real(tensor).cpu()
-    found: Print = {
+def _fingerprint(tensor: Tensor) -> Fingerprint:
+    values = dense_real(tensor).cpu()
+    found: Fingerprint = {
         "shape": list(tensor.shape),
         "dtype": dtype_name(values.dtype),
         "trained": tensor.requires_grad,
@@ -79,32 +99,32 @@ def _print(tensor: Tensor) -> Print:
         "sums": {},
     }
     if not is_inexact(values):
-        found["checksum"] = xxhash.xxh3_64_hexdigest(values.long().contiguous().numpy().tobytes())
+        found["checksum"] = checksum("", raw_bytes(values.long()))
         return found
+    projection = random_signs(1, SKETCH_LENGTH, _SUMS) / _SUMS**0.5  # scaled so that it keeps distances
     for dtype in (*HALVES, torch.float32):
         cast = values.to(dtype).to(torch.float32, copy=True)
-        cast.masked_fill_(cast <= MASKED, -1).nan_to_num_(2, 1)  # a mask's number changes with the dtype
+        cast.masked_fill_(cast <= MASKED, -1).nan_to_num_(2, 1)  # a mask's number depends on the dtype
         sums = sketch(cast)
-        found["sums"][dtype_name(dtype)] = (sums @ _signs()[: len(sums)]).tolist()
+        found["sums"][dtype_name(dtype)] = (sums @ projection[: len(sums)]).tolist()
         found["norm"] = float(sums.norm())
     return found
 
 
-def _differences(here: Mapping[str, Print], there: Mapping[str, Print]) -> list[str]:
-    found = [f"{name} is missing" for name in there if name not in here]
-    for name, own in here.items():
+def _mismatches(here: Mapping[str, Fingerprint], there: Mapping[str, Fingerprint]) -> Iterator[str]:
+    yield from (f"{name} is missing" for name in there if name not in here)
+    for name, ours in here.items():
         if name not in there:
-            found.append(f"{name} is not in the recording")
-        elif own["shape"] != there[name]["shape"]:
-            found.append(f"{name} has the shape {tuple(own['shape'])}, and had {tuple(there[name]['shape'])}")
-        elif not _same_values(own, there[name]):
-            found.append(f"{name} has other values")
-        elif own["trained"] != there[name]["trained"]:
-            found.append(f"{name} takes a gradient only {'here' if own['trained'] else 'in the recording'}")
-    return found
+            yield f"{name} is not in the recording"
+        elif ours["shape"] != there[name]["shape"]:
+            yield f"{name} has the shape {tuple(ours['shape'])}, and had {tuple(there[name]['shape'])}"
+        elif not _same_values(ours, there[name]):
+            yield f"{name} has other values"
+        elif ours["trained"] != there[name]["trained"]:
+            yield f"{name} requires a gradient only {'here' if ours['trained'] else 'in the recording'}"
 
 
-def _same_values(one: Print, other: Print) -> bool:
+def _same_values(one: Fingerprint, other: Fingerprint) -> bool:
     """Compares two tensors in the coarser of their dtypes, where a cast of the finer gives the other exactly.
 
     The last bits of float32 may differ, as they do when two machines compute a table.
@@ -113,15 +133,45 @@ def _same_values(one: Print, other: Print) -> bool:
         return one["checksum"] == other["checksum"]
     dtypes = {FLOAT_TYPES.get(each["dtype"], torch.float32) for each in (one, other)}
     dtype = coarsest([*dtypes, torch.float32])
+    allowed = one["norm"] * rounding_error(dtype)
     if dtypes == set(HALVES):  # each was rounded in its own way, and float16 loses the smallest values
-        underflow = 2**-24 * math.sqrt(math.prod(one["shape"]))
-        allowed = 3 * unit(dtype) * one["norm"] + underflow
-    else:
-        allowed = one["norm"] * (unit(dtype) / 8 if dtype in HALVES else unit(dtype))
+        allowed = 3 * allowed + 2**-24 * math.sqrt(math.prod(one["shape"]))
+    elif dtype in HALVES:
+        allowed /= 8
     return math.dist(one["sums"][dtype_name(dtype)], other["sums"][dtype_name(dtype)]) <= allowed
 
 
-@cache
-def _signs() -> Any:
-    """Returns what folds a sketch into a few sums, and keeps distances."""
-    return torch.from_numpy(np.random.RandomState(1).randint(2, size=(1021, _SUMS)) * 2.0 - 1) / _SUMS**0.5
+def non_tensor_arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, str]:
+    """Returns each as text, under a name such as `inputs['use_cache']`. Dtypes and devices are left out."""
+    found: dict[str, str] = {}
+
+    def visit(name: str, value: Any, depth: int) -> None:
+        if value is None or isinstance(value, Tensor | torch.dtype | torch.device):
+            return
+        if isinstance(value, np.ndarray | np.generic):
+            found[name] = _shortened(repr(value.tolist()))
+        elif isinstance(value, Number | str | bytes | Enum):
+            found[name] = _shortened(repr(value))
+        elif depth < _MAX_DEPTH and isinstance(value, Mapping | list | tuple):
+            for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+                visit(f"{name}[{key!r}]", each, depth + 1)
+        elif depth < _MAX_DEPTH and is_dataclass(value) and not isinstance(value, type):
+            for field in fields(value):
+                visit(f"{name}.{field.name}", getattr(value, field.name, None), depth + 1)
+        else:
+            found[name] = OPAQUE
+
+    visit("inputs", {**dict(enumerate(args)), **kwargs}, 0)  # type: ignore[dict-item]
+    return found
+
+
+def _shortened(text: str) -> str:
+    """Redacts and truncates a value's text. If that changes it, a checksum of the whole is appended."""
+    shown = redact(text)[:_MAX_TEXT]
+    return text if shown == text else f"{shown}… (checksum {_text_checksum(text)})"
+
+
+def _text_checksum(text: str) -> str:
+    """Returns the same for a value's text and for its shortened form."""
+    found = re.search(r"… \(checksum (\w{16})\)$", text)
+    return found[1] if found else checksum(text)

@@ -1,215 +1,219 @@
-"""The step under test, kept as plain data on the host. Nothing here judges it."""
+"""Records a step at its module boundaries, and measures later runs against that recording."""
 
 import math
 import zlib
-from collections.abc import Hashable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nbpkg.model_check.precision.choices import Draws, Exports, Picks, Tape, Tie
-from nbpkg.model_check.precision.dropout import WithoutDropout
-from nbpkg.model_check.precision.dtypes import MARGIN, MASKED, DType, Dtypes, Row, coarsest, unit
-from nbpkg.model_check.precision.taps import LOSS, OUTSIDE, Place, Taps
-from nbpkg.model_check.precision.widening import FillingGaps
+from nbpkg.model_check.precision.difference import (
+    MARGIN,
+    Difference,
+    DType,
+    cast_keeping_masks,
+    coarsest,
+    difference,
+    rounding_error,
+)
+from nbpkg.model_check.precision.dtypes import DtypeTracker
+from nbpkg.model_check.precision.fingerprints import non_tensor_arguments
+from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, BoundaryHooks, Key, Site
+from nbpkg.model_check.precision.replay import Replay, Tape
+from nbpkg.model_check.precision.runner import Runner
+from nbpkg.model_check.precision.upcasting import Float32Fallback
 from nbpkg.results.origin import reduced_precision_findings
 from nbpkg.results.provenance import provenance
 from nbpkg.results.verdict import COMPILED, Finding, listed
 from nbpkg.runtime import private
 from nbpkg.runtime.deviations import DIFFERENT
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.runtime.megatron import shims as megatron
-from nbpkg.runtime.randomness import seed_everything
-from nbpkg.step.batch import Batch
-from nbpkg.step.loss import Objective
-from nbpkg.step.session import Session
 from nbpkg.step.tensors import tensors_of
+
+Differences = dict[Site, Difference]
+# Takes a site, its recorded value and the run's own, and returns the one that the run continues with.
+Substitute = Callable[[Site, Tensor, Tensor], Tensor]
 
 
 @dataclass
 class Recording:
-    """All that a reference needs in order to follow a step, and a judge in order to weigh it."""
+    """One step, as plain data on the host or on disk."""
 
-    paths: list[str]  # the modules whose edges were tapped
-    values: MutableMapping[Place, Tensor] = field(default_factory=dict)  # in the order of the step
-    sketched: dict[Place, int] = field(default_factory=dict)  # parameters' gradients, with their lengths
-    attached: set[Hashable] = field(default_factory=set)  # the edges at which a gradient is expected
-    draws: Tape = field(default_factory=dict)
-    drawn: set[Hashable] = field(default_factory=set)  # the serials of the draws themselves
-    picks: Tape = field(default_factory=dict)
-    dtypes: dict[Row, DType] = field(default_factory=dict)  # what each row is computed in
-    hidden: dict[str, torch.dtype] = field(default_factory=dict)  # by module, a cast that nothing asked for
-    givers: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # by module, whose work reaches it past the edges
-    stored: dict[str, torch.dtype] = field(default_factory=dict)  # what each weight and buffer is kept in
-    trained: set[str] = field(default_factory=set)
-    row_sums: set[tuple[str, str]] = field(default_factory=set)  # parameters whose gradient adds up rows
+    paths: list[str]  # the modules that were hooked
+    values: MutableMapping[Site, Tensor] = field(default_factory=dict)  # in the order of the step
+    rng_outputs: Tape = field(default_factory=dict)
+    tie_breaks: Tape = field(default_factory=dict)
+    rng_calls: set[Key] = field(default_factory=set)
+    gradient_sizes: dict[Site, int] = field(default_factory=dict)  # of parameters, whose values are sketches
+    differentiable: set[Key] = field(default_factory=set)  # the tensors for which a gradient is expected
+    dtypes: dict[tuple[str, str], DType] = field(default_factory=dict)  # by module and direction
+    weight_dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of buffers too
+    call_checksums: dict[str, int] = field(default_factory=dict)  # of a module's mode and non-tensor arguments
+    findings: list[Finding] = field(default_factory=list)  # on how the step differed from real training
+    # A file does not hold the rest.
+    trained: set[str] = field(default_factory=set)  # the tensors that require a gradient
+    row_sums: set[tuple[str, str]] = field(default_factory=set)  # parameters whose gradient is a sum of rows
+    hidden_casts: dict[str, torch.dtype] = field(default_factory=dict)  # by module
+    producers: dict[str, list[str]] = field(default_factory=dict)  # as in `DtypeTracker`
     autocasts: set[torch.dtype] = field(default_factory=set)
-    settings: dict[str, int] = field(default_factory=dict)  # by module, a checksum of how it was called
-    narrowed: dict[Place, torch.dtype] = field(default_factory=dict)  # what was rounded as it was fed in
+    downcast: dict[Site, torch.dtype] = field(default_factory=dict)  # a file's values that this side rounded
     never_called: list[str] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)  # on what was not run as in training
 
     def dtype(self, module: str, direction: str = "forward") -> DType:
         return self.dtypes.get((module, direction)) or coarsest(self.dtypes.values())
 
-    def autocast_names(self) -> str | None:
-        return " and ".join(sorted(map(dtype_name, self.autocasts))) or None
+    def replay(self, dtype_here: Callable[[str], DType] | None = None) -> Replay:
+        """Returns what has another run make this one's choices. `dtype_here` gives that run's dtype by module."""
 
-    def tie(self, module: str) -> float:
-        """Returns the relative difference between two of a module's scores that rounding alone can make."""
-        return 2 * MARGIN * unit(self.dtype(module))
+        def tolerance(module: str) -> float:
+            dtype = self.dtype(module)
+            return 2 * MARGIN * rounding_error(coarsest([dtype, dtype_here(module)]) if dtype_here else dtype)
 
-
-@dataclass
-class Trial:
-    """A lent model with its batch, which can take the same step any number of times."""
-
-    session: Session
-    batch: Batch
-    objective: Objective
-    autocast: torch.dtype | None = None
-
-    @contextmanager
-    def rewound(self) -> Iterator[None]:
-        """Provides a fresh start with dropout off, and leaves nothing behind for the next run to find."""
-        with ExitStack() as stack:
-            stack.callback(self.session.rewind)
-            stack.enter_context(torch.compiler.set_stance("force_eager"))  # a graph has no edges to tap
-            stack.callback(megatron.save_tracker_state())
-            if megatron.is_megatron(self.session.model):
-                stack.enter_context(megatron.own_scratch_space(self.session.model))
-            for module in self.session.model.modules():
-                if isinstance(module, nn.RMSNorm) and module.eps is None:  # it would change with the dtype
-                    module.eps = torch.finfo(torch.float32).eps
-            seed_everything(0, self.session.device)
-            yield
-
-    def step(self, taps: Taps, batch: Batch, picks: Tape, tie: Tie | None = None) -> None:
-        with Picks(taps, picks, tie), Exports(taps, picks, tie), WithoutDropout():
-            taps.step(batch, self.objective, self.session.device, self.autocast)
+        return Replay(self.rng_outputs, self.tie_breaks, tolerance, replays_rng=True)
 
 
-def record(trial: Trial, recording: Recording, lead: Recording | None = None) -> Recording:
-    """Runs the step under test, and fills an empty recording with whatever crosses the edges of its modules.
+def record_step(runner: Runner, recording: Recording, source: Recording | None = None) -> None:
+    """Runs the step under test, and fills an empty recording.
 
-    With a `lead`, the step goes on from each edge with that one's value, and takes its draws and close choices.
+    With a `source` from another machine, the step continues from each boundary with the source's value, and
+    replays its RNG outputs and tie breaks.
     """
-    model, recorder = trial.session.model, _Recorder(trial, recording, lead)
-    paths, taps, dtypes = recording.paths, recorder.taps, recorder.dtypes
-    recording.stored = {name: tensor.dtype for name, tensor in tensors_of(model).items()}
-    recording.trained = {name for name, tensor in tensors_of(model).items() if tensor.requires_grad}
+    tensors = tensors_of(runner.model)
+    recording.weight_dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+    recording.trained = {name for name, tensor in tensors.items() if tensor.requires_grad}
+    recorder, fallback = _Recorder(runner, recording, source), Float32Fallback()
+    tracker = recorder.tracker
+    replay = source.replay(tracker.score_dtype) if source else Replay(recording.rng_outputs, recording.tie_breaks)
+    with private.noting_compiled_code() as compiled:
+        runner.run(recorder, replay, fallback, tracker.watching())
 
-    batch, filling, draws = trial.batch.converted(torch.clone), FillingGaps(), Draws(taps)
-    draws.tape, draws.earlier = recording.draws, lead.draws if lead else None
-    with trial.rewound(), private.noting_compiled_code() as compiled, filling, draws, dtypes.watching():
-        if lead:
-            trial.step(taps, batch, lead.picks, lambda module: max(lead.tie(module), recorder.tie(module)))
-        else:
-            trial.step(taps, batch, recording.picks)
-
-    recording.drawn, recording.autocasts = draws.serials, dtypes.autocasts
-    for path, calls in taps.past.items():
-        recording.settings[path] = zlib.crc32("".join(call.settings for call in calls).encode())
-    for path in [*paths, LOSS]:
+    recording.rng_calls, recording.autocasts = replay.rng_calls, tracker.autocasts
+    for path in [*recording.paths, LOSS]:
         for direction in ("forward", "backward"):
-            recording.dtypes[path, direction] = dtypes.of(path, direction)
-        recording.givers[path] = sorted(dtypes.givers[path] - {OUTSIDE})
-        if hidden := dtypes.hidden(path):
-            recording.hidden[path] = hidden
-    for path, module in taps.modules.items():
+            recording.dtypes[path, direction] = tracker.dtype(path, direction)
+        recording.producers[path] = sorted(tracker.producers[path] - {OUTSIDE})
+        if dtype := tracker.hidden_cast(path):
+            recording.hidden_casts[path] = dtype
+    for path, module in recorder.modules.items():
         for name, parameter in module.named_parameters(recurse=False):
-            if parameter.ndim == 1 or path in dtypes.indexing:
+            if parameter.ndim == 1 or path in tracker.indexing:
                 recording.row_sums.add((path, name))
-    recording.never_called = _never_called(taps, dtypes)
-    recording.findings = [*trial.session.findings, *_findings(dtypes, filling), *[COMPILED] * bool(compiled)]
-    return recording
+    recording.never_called = list(recorder.never_called())
+    recording.findings = [*runner.session.findings, *_findings(tracker, fallback), *[COMPILED] * bool(compiled)]
 
 
-def _findings(dtypes: Dtypes, filling: FillingGaps) -> Iterator[Finding]:
-    for known, modules in dtypes.deviations.items():
-        if known.kind == DIFFERENT:
-            yield Finding(known.code, "warning", f"{listed(modules)}: {known.text}", known.remedy)
-    if dtypes.reduced:
-        yield from reduced_precision_findings(provenance(dtypes.device, 0))
-    for name, dtype in sorted(filling.gaps):
+def _findings(tracker: DtypeTracker, fallback: Float32Fallback) -> Iterator[Finding]:
+    for deviation, modules in tracker.deviations.items():
+        if deviation.kind == DIFFERENT:
+            yield Finding(deviation.code, "warning", f"{listed(modules)}: {deviation.text}", deviation.remedy)
+    if tracker.tf32_formats:
+        yield from reduced_precision_findings(provenance(tracker.device, 0))
+    for name, dtype in sorted(fallback.fallbacks):
         text = f"{name} fails in {dtype} on this device, and was run in float32."
-        yield Finding(
-            "run_in_float32", "warning", text, "Training would raise there. Cast its inputs to float32."
-        )
+        advice = "Training would raise an error there. Cast its inputs to float32."
+        yield Finding("run_in_float32", "warning", text, advice)
 
 
-def fed(recorded: Tensor | None, own: Tensor) -> Tensor:
-    """Returns another step's value in the dtype, the layout and the place of this one's. NaN is not passed on."""
+def converted_like(recorded: Tensor | None, own: Tensor) -> Tensor:
+    """Returns another run's value with this one's dtype, strides and device. Its NaN and inf are not passed on."""
     if recorded is None or own.layout != torch.strided:
         return own
     if recorded.is_floating_point() and own.is_floating_point():
         if not (usable := recorded.float() < math.inf).all():
             recorded = torch.where(usable, recorded.double(), own.detach().cpu().double())
-        recorded = narrow(recorded, own.dtype)
+        recorded = cast_keeping_masks(recorded, own.dtype)
     return torch.empty_like(own).copy_(recorded.to(own.dtype))
 
 
-def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns a tensor in `dtype`, where a mask's huge negative number stays finite."""
-    cast = tensor.to(dtype)
-    if torch.finfo(dtype).min <= torch.finfo(tensor.dtype).min:
-        return cast
-    return cast.masked_fill((tensor <= MASKED) & tensor.isfinite() & cast.isinf(), torch.finfo(dtype).min)
-
-
-class _Recorder:
-    def __init__(self, trial: Trial, recording: Recording, lead: Recording | None) -> None:
-        self.recording, self.lead = recording, lead
-        self.taps = Taps(trial.session.model, recording.paths, self)
-        self.dtypes = Dtypes(self.taps, trial.session.device)
+class _Recorder(BoundaryHooks):
+    def __init__(self, runner: Runner, recording: Recording, source: Recording | None) -> None:
+        super().__init__(runner.model, recording.paths)
+        self.recording, self.source = recording, source
+        self.tracker = DtypeTracker(self, runner.session.device)
         self._last = torch.empty(0)
 
-    def cross(self, place: Place, value: Tensor) -> Tensor:
-        self.dtypes.note_edge(place, value)
+    def on_tensor(self, site: Site, value: Tensor) -> Tensor:
+        self.tracker.note_boundary(site, value)
         if value.requires_grad:
-            self.recording.attached.add(place.edge)
-        if place not in self.recording.values:
+            self.recording.differentiable.add(site.key)
+        if site not in self.recording.values:
             copy = value.detach().to(CPU, copy=True)
-            if not _is_same(copy, self._last):  # what one module returns, the next is often given
+            if not _identical(copy, self._last):  # one module's output is often the next one's input
                 self._last = copy
-            self.recording.values[place] = self._last
-        return fed(self.lead.values.get(place), value) if self.lead else value
+            self.recording.values[site] = self._last
+        return converted_like(self.source.values.get(site), value) if self.source else value
 
-    def tie(self, module: str) -> float:
-        """Returns what `Recording.tie` will, as far as the step has shown the module's dtype."""
-        return 2 * MARGIN * unit(self.dtypes.tie_dtype(module))
+    def on_parameter_gradient(self, site: Site, gradient: Tensor) -> None:
+        self.recording.values[site] = self.recording.values.get(site, 0) + gradient
+        self.recording.gradient_sizes[site] = math.prod(site.key[1])
 
-    def accumulate(self, place: Place, gradient: Tensor) -> None:
-        self.recording.values[place] = self.recording.values.get(place, 0) + gradient
-        self.recording.sketched[place] = math.prod(place.edge[1])  # type: ignore[index]
+    def on_call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments, checksums = sorted(non_tensor_arguments(args, kwargs).items()), self.recording.call_checksums
+        text = repr((self.modules[path].training, arguments)) if path in self.modules else ""
+        checksums[path] = zlib.crc32(text.encode(), checksums.get(path, 0))
+
+    def never_called(self) -> Iterator[str]:
+        """Yields the outermost modules of which nothing ran and no weight was used."""
+        reached: set[str] = set()
+        for path in [*self.calls, *(path for path, users in self.tracker.consumers.items() if users)]:
+            names = path.split(".")
+            reached |= {".".join(names[:length]) for length in range(len(names) + 1)}
+        for path, module in self.modules.items():
+            parent = path.rpartition(".")[0]
+            is_outermost = parent in reached or parent not in self.modules
+            if path not in reached and is_outermost and any(map(_computes, module.modules())):
+                yield path
 
 
-def _is_same(one: Tensor, other: Tensor) -> bool:
+def _identical(one: Tensor, other: Tensor) -> bool:
     dense = one.layout == other.layout == torch.strided
     return dense and one.dtype == other.dtype and one.stride() == other.stride() and torch.equal(one, other)
-
-
-def _never_called(taps: Taps, dtypes: Dtypes) -> list[str]:
-    """Returns the outermost modules of which nothing ran, and no weight was used."""
-    reached: set[str] = set()
-    for path in [*taps.past, *(path for path, takers in dtypes.takers.items() if takers)]:
-        names = path.split(".")
-        reached |= {".".join(names[:length]) for length in range(len(names) + 1)}
-    found = []
-    for path, module in taps.modules.items():
-        parent = path.rpartition(".")[0]
-        outermost = parent in reached or parent not in taps.modules
-        if path not in reached and outermost and any(map(_computes, module.modules())):
-            found.append(path)
-    return found
 
 
 def _computes(module: nn.Module) -> bool:
     if isinstance(module, nn.Identity | nn.Sequential | private.Dropout):
         return False
     return type(module).forward is not nn.Module.forward or bool(module._parameters)
+
+
+class Follower(BoundaryHooks):
+    """Compares a run with a recording at each boundary, and continues from the recorded value.
+
+    So errors do not propagate, and the difference at a boundary comes from one module's own code.
+    """
+
+    def __init__(self, model: nn.Module, recording: Recording, substitute: Substitute) -> None:
+        super().__init__(model, recording.paths)
+        self.recording, self.substitute = recording, substitute
+        self._differences: Differences = {}
+        self._gradients: dict[Site, Tensor] = {}
+
+    def on_tensor(self, site: Site, value: Tensor) -> Tensor:
+        recorded = self.recording.values.get(site)
+        if recorded is None:
+            if site.direction == "forward" or site.key not in self.recording.differentiable:
+                return value
+            recorded = torch.zeros(value.shape, dtype=value.dtype)  # the recorded step gave no gradient here
+        if site not in self._differences and site.module != OUTSIDE:
+            self._differences[site] = difference(value.detach().clone().cpu(), recorded)
+        return self.substitute(site, recorded, value)
+
+    def on_parameter_gradient(self, site: Site, gradient: Tensor) -> None:
+        self._gradients[site] = self._gradients.get(site, 0) + gradient
+
+    def differences(self) -> Differences:
+        """Returns them all, once the run is over and each parameter's gradient is complete."""
+        for site, gradient in self._gradients.items():
+            if site.key[0] in self.recording.trained:
+                recorded = self.recording.values.get(site, torch.zeros_like(gradient))
+                self._differences[site] = difference(gradient, recorded, skip_masks=False)
+        return self._differences
+
+
+def rerun(runner: Runner, recording: Recording, substitute: Substitute, replay: Replay) -> Differences:
+    """Runs the step again on the device under test, and returns how it differs from the recording."""
+    follower = Follower(runner.model, recording, substitute)
+    runner.run(follower, replay, Float32Fallback())
+    return follower.differences()

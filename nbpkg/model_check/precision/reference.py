@@ -1,199 +1,178 @@
-"""The trusted model on the CPU in float64, following a recording."""
+"""The float64 reference: the trusted model on the CPU, following a recording."""
 
 import math
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from nbpkg.model_check.precision.choices import Draws
-from nbpkg.model_check.precision.dtypes import HALVES, MASKED, DType, Row, is_inexact, unit
-from nbpkg.model_check.precision.following import Follower, Give, Measures
-from nbpkg.model_check.precision.recording import Recording, Trial, narrow
-from nbpkg.model_check.precision.sketch import real
-from nbpkg.model_check.precision.taps import OUTSIDE, Place, Taps, unobserved
-from nbpkg.model_check.precision.widening import (
-    ExactConstants,
-    InFloat64,
-    Underlying,
-    Widened,
-    on_the_host,
-    shaken,
-    wide,
-)
+from nbpkg.model_check.precision.difference import MASKED, cast_keeping_masks, dense_real, rounding_error
+from nbpkg.model_check.precision.hooks import OUTSIDE, Site
+from nbpkg.model_check.precision.recording import Differences, Follower, Recording, Substitute
+from nbpkg.model_check.precision.rule import Outcome, Reference, RoundedBuffer, fails_on_any_rank
+from nbpkg.model_check.precision.runner import Runner
+from nbpkg.model_check.precision.upcasting import Float64Constants, LazyFloat64, ReferenceMode
 from nbpkg.results.verdict import Finding, listed
-from nbpkg.runtime.devices import float64_by_default
+from nbpkg.runtime.float64 import HALVES, float64_by_default, is_inexact, perturb, to_cpu, to_float64
+from nbpkg.runtime.private import unobserved
 from nbpkg.step.proxies import install, proxy_for
 from nbpkg.step.reach import reach
 from nbpkg.step.tensors import tensors_of
 
 
-@dataclass
-class Rounded:
-    """A buffer that the step under test holds in half precision."""
+class Float64Reference(Reference):
+    """A reference that is empty until `measure` fills it."""
 
-    name: str
-    dtype: torch.dtype
-    known: bool  # whether the reference has its value from before the cast
-    harm: float = 0.0  # the largest share by which its rounding moves a value
+    def __init__(self, runner: Runner, recording: Recording) -> None:
+        super().__init__()
+        self.runner, self.recording = runner, recording
 
+    def measure(self) -> None:
+        """Runs the model as it is, then perturbed, and once more if the step under test rounded a buffer."""
+        self.differences = self._run(lambda site, recorded, own: _float64_copy(recorded))
+        for name, tensor in self._buffers().items():
+            module, _, short_name = name.rpartition(".")
+            dtype = self.recording.weight_dtypes.get(name, tensor.dtype)
+            if dtype in HALVES and not _holds_small_integers(tensor):
+                buffer = RoundedBuffer(short_name, dtype, has_original=tensor.dtype not in HALVES)
+                self.rounded_buffers.setdefault(module, buffer)
+        self._measure_sensitivity(sign=1)
+        if self.rounded_buffers:
+            self._measure_buffers()
 
-@dataclass
-class Reference:
-    """What a recording is judged by."""
+    def confirmed(self, judge: Callable[[], list[Outcome]]) -> list[Outcome]:
+        """Returns `judge()`. Before a failure stands, the inputs are perturbed in the other direction too.
 
-    exact: Measures
-    moved: dict[Place, float]  # how far one rounding of a module's inputs and weights moves each value
-    rounded: dict[str, Rounded]  # by module
-    dtypes: dict[Row, DType] = field(default_factory=dict)  # its own, if it is no run in float64
+        A point where the derivative jumps, such as a maximum's, may lie on that side.
+        """
+        outcomes = judge()
+        if fails_on_any_rank(outcomes) and self.differences:
+            self._measure_sensitivity(sign=-1)
+            return judge()
+        return outcomes
 
+    def _measure_sensitivity(self, sign: int) -> None:
+        """Perturbs each module's inputs by up to one rounding, and keeps the furthest that each result moves."""
 
-def refer(trial: Trial, recording: Recording) -> Reference:
-    """Runs the trusted model as it is, then shaken, and then once more if any buffer was rounded."""
-    exact = _follow(trial, recording, lambda place, recorded, own: wide(recorded).clone())
-    reference = Reference(exact, {}, _rounded_buffers(trial, recording))
-    shake(trial, recording, reference, sign=1)
-    if reference.rounded:
-        _weigh_buffers(trial, recording, reference)
-    return reference
+        def substitute(site: Site, recorded: Tensor, own: Tensor) -> Tensor:
+            if self.recording.downcast.get(site) == torch.float16:  # an underflow costs more than a rounding
+                recorded = cast_keeping_masks(recorded, torch.float16)
+            if site.consumer == OUTSIDE or _holds_small_integers(recorded):
+                return _float64_copy(recorded)
+            by = sign * rounding_error(self.recording.dtype(site.consumer, site.direction))
+            return perturb(to_float64(recorded), by, site.seed)
 
+        for site, perturbed in self._run(substitute, sign).items():
+            if exact := self.differences.get(site):
+                self.sensitivity[site] = max(self.sensitivity.get(site, 0), exact.distance(perturbed))
 
-def shake(trial: Trial, recording: Recording, reference: Reference, sign: int) -> None:
-    """Moves all that each module is given by up to a rounding, and notes the furthest that its results go."""
+    def _measure_buffers(self) -> None:
+        """Measures the effect of each rounded buffer, also where it shows only in a later module.
 
-    def give(place: Place, recorded: Tensor, own: Tensor) -> Tensor:
-        if recording.narrowed.get(place) == torch.float16:  # an underflow costs more than one rounding
-            recorded = narrow(recorded, torch.float16)
-        if place.taker == OUTSIDE or _is_whole(recorded):
-            return wide(recorded).clone()
-        by = sign * unit(recording.dtype(place.taker, place.direction))
-        return shaken(wide(recorded), by, zlib.crc32(repr(place).encode()))
+        Rotary angles that are off by a thousandth look correct until another module takes their cosine. So in
+        this run, whatever is computed from a buffer without any weight keeps the reference's value.
+        """
+        modules, recording = dict(self.runner.model.named_modules()), self.recording
+        origins = {module: module for module in self.rounded_buffers}  # whose buffer has reached each module
 
-    for place, measure in _follow(trial, recording, give, sign).items():
-        if exact := reference.exact.get(place):
-            reference.moved[place] = max(reference.moved.get(place, 0), exact.distance(measure))
+        def substitute(site: Site, recorded: Tensor, own: Tensor) -> Tensor:
+            weightless = site.module in modules and not modules[site.module]._parameters
+            propagates = site.module in self.rounded_buffers or (site.module in origins and weightless)
+            if not propagates or site.key in recording.differentiable or not is_inexact(own):
+                return _float64_copy(recorded)
+            origins.setdefault(site.consumer, origins[site.module])
+            return to_float64(own.detach().clone())
 
+        for site, found in self._run(substitute, for_buffers=True).items():
+            exact = self.differences.get(site)
+            if exact and 0 < exact.norm < math.inf and exact.finite and is_inexact(recording.values[site]):
+                # A module may also read another's buffer, with no boundary between them.
+                buffer = self.rounded_buffers[origins.get(site.module, next(iter(self.rounded_buffers)))]
+                buffer.effect = max(buffer.effect, exact.distance(found) / exact.norm)
 
-def _rounded_buffers(trial: Trial, recording: Recording) -> dict[str, Rounded]:
-    found: dict[str, Rounded] = {}
-    for name, tensor in _buffers(trial).items():
-        module, _, buffer = name.rpartition(".")
-        dtype = recording.stored.get(name, tensor.dtype)
-        if dtype in HALVES and not _is_whole(tensor):
-            found.setdefault(module, Rounded(buffer, dtype, known=tensor.dtype not in HALVES))
-    return found
+    def _run(self, substitute: Substitute, sign: int = 0, for_buffers: bool = False) -> Differences:
+        """Runs the model in float64. A `sign` perturbs its weights, buffers and kernels in that direction.
 
+        A run `for_buffers` has no backward, and perturbs only the buffers whose original values are unknown.
+        """
+        follower = Follower(self.runner.model, self.recording, substitute)
+        mode = ReferenceMode(lambda: self.recording.dtype(follower.current_module), rounding_error, sign)
+        contexts = self._float64_weights(sign, for_buffers), float64_by_default(), Float64Constants(), mode
+        replay = self.recording.replay()
+        self.runner.run(follower, replay, *contexts, convert=_float64_copy, backward=not for_buffers)
+        if mode.in_float32:
+            text = f"The reference ran {listed(sorted(mode.in_float32))} in float32, for lack of a float64 kernel."
+            self.recording.findings.append(Finding("reference_in_float32", "note", text))
+        return follower.differences()
 
-def _weigh_buffers(trial: Trial, recording: Recording, reference: Reference) -> None:
-    """Notes the harm that each rounded buffer does, also where it shows only in a later module.
+    def _buffers(self) -> dict[str, Tensor]:
+        """Returns the user's floating tensors that are not weights, as they were before any cast of ours."""
+        return {
+            name: self.runner.session.original(tensor)
+            for name, tensor in tensors_of(self.runner.model).items()
+            if is_inexact(tensor) and not isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        }
 
-    Rotary angles that are off by a thousandth look sound until another module takes their cosine. So here
-    whatever is made from a buffer with no weight goes on as the reference made it. A buffer whose true value is
-    not known is shaken.
-    """
-    modules = dict(trial.session.model.named_modules())
-    origins = {module: module for module in reference.rounded}  # whose buffer has reached each module
-
-    def carry(place: Place, recorded: Tensor, own: Tensor) -> Tensor:
-        weightless = place.module in modules and not modules[place.module]._parameters
-        carries = place.module in reference.rounded or (place.module in origins and weightless)
-        if not carries or place.edge in recording.attached or not is_inexact(own):
-            return wide(recorded).clone()
-        origins.setdefault(place.taker, origins[place.module])
-        return wide(own.detach().clone())
-
-    for place, measure in _follow(trial, recording, carry, for_buffers=True).items():
-        exact = reference.exact.get(place)
-        if exact and 0 < exact.size < math.inf and exact.finite and is_inexact(recording.values[place]):
-            # A module may also read another's buffer, with no edge between them.
-            buffer = reference.rounded[origins.get(place.module, next(iter(reference.rounded)))]
-            buffer.harm = max(buffer.harm, exact.distance(measure) / exact.size)
-
-
-def _follow(
-    trial: Trial, recording: Recording, give: Give, sign: int = 0, for_buffers: bool = False
-) -> Measures:
-    """Runs the trusted model in float64. A `sign` shakes its weights, buffers and kernels, one way or the other.
-
-    A run `for_buffers` has no backward, and shakes just the buffers that came in half precision.
-    """
-
-    follower = Follower(recording, give)
-    taps = Taps(trial.session.model, recording.paths, follower, backward=not for_buffers)
-    batch = trial.batch.converted(lambda tensor: wide(tensor).clone())
-    with trial.rewound():
+    @contextmanager
+    def _float64_weights(self, sign: int, for_buffers: bool) -> Iterator[None]:
+        """Gives the model and the loss float64 tensors on the CPU. The runner restores them."""
+        session = self.runner.session
         with unobserved():
-            _widen_model(trial, recording, sign, for_buffers)
-        widening = InFloat64(lambda: recording.dtype(taps.running), sign)
-        with float64_by_default(), ExactConstants(), widening, Draws(taps, recording.draws):
-            trial.step(taps, batch, recording.picks, recording.tie)
-    if widening.in_float32:
-        text = (
-            f"The reference ran {listed(sorted(widening.in_float32))} in float32, for lack of a float64 form."
-        )
-        recording.findings.append(Finding("reference_in_float32", "note", text))
-    return follower.finish()
+            proxies, holders = dict(self._proxies(sign, for_buffers)), reach(session.roots).objects
+            called = nn.ModuleList(each for each in holders if isinstance(each, nn.Module))
+            for tensor in tensors_of(called).values():
+                if id(tensor) not in proxies:  # it belongs to a criterion, or to a network that the loss calls
+                    proxies[id(tensor)] = _proxy(tensor, _float64_copy(tensor.detach()))
+            for leaf in session.leaves:
+                if id(leaf) not in proxies:  # a loss closes over it, so it keeps its dtype
+                    leaf.requires_grad_(False)
+            install(proxies, holders)
+        yield
+
+    def _proxies(self, sign: int, for_buffers: bool) -> Iterator[tuple[int, Tensor]]:
+        """Yields the id of each of the model's tensors, with its float64 proxy.
+
+        Weights are rounded as those under test were, since they are trained that way. Buffers are not.
+        """
+        buffers, recording = self._buffers(), self.recording
+        for name, tensor in tensors_of(self.runner.model).items():
+            source = buffers.get(name, tensor).detach()
+            if name in buffers:
+                dtype, direction = source.dtype, 1 if for_buffers and source.dtype in HALVES else sign
+                by = 0.0 if _holds_small_integers(source) else direction * rounding_error(dtype)
+            else:
+                dtype = recording.weight_dtypes.get(name, source.dtype)
+                by = sign * rounding_error(recording.dtype(name.rpartition(".")[0]))
+            upcast = partial(_rounded_and_perturbed, dtype, by, zlib.crc32(name.encode()))
+            is_matrix = source.ndim > 1 and source.is_floating_point() and source.layout == torch.strided
+            proxy = _proxy(tensor, LazyFloat64(source, upcast) if is_matrix else upcast(source).clone())
+            if name in recording.weight_dtypes and is_inexact(proxy):
+                proxy.requires_grad_(name in recording.trained)
+            yield id(tensor), proxy
 
 
-def _buffers(trial: Trial) -> dict[str, Tensor]:
-    """Returns the user's own floating tensors that are not weights, as they were before any cast of ours."""
-    return {
-        name: trial.session.original(tensor)
-        for name, tensor in tensors_of(trial.session.model).items()
-        if is_inexact(tensor) and not isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-    }
-
-
-def _widen_model(trial: Trial, recording: Recording, sign: int, for_buffers: bool) -> None:
-    """Gives the model float64 tensors on the CPU, until the session is rewound.
-
-    Weights are rounded as those under test were, since they are trained that way. Buffers are not.
-    """
-    buffers, stand_ins = _buffers(trial), {}
-    for name, tensor in tensors_of(trial.session.model).items():
-        source = buffers.get(name, tensor)
-        if name in buffers:
-            way = 1 if for_buffers and source.dtype in HALVES else sign
-            kept, by = source.dtype, 0.0 if _is_whole(source) else way * unit(source.dtype)
-        else:
-            kept = recording.stored.get(name, source.dtype)
-            by = sign * unit(recording.dtype(name.rpartition(".")[0]))
-        widen = partial(_widened, kept, by, zlib.crc32(name.encode()))
-        if source.ndim > 1 and source.is_floating_point() and source.layout == torch.strided:
-            data: Tensor = Widened(Underlying(source.detach(), widen))
-        else:
-            data = widen(source.detach()).clone()
-        stand_in = stand_ins[id(tensor)] = _stand_in(tensor, data)
-        if name in recording.stored and is_inexact(stand_in):
-            stand_in.requires_grad_(name in recording.trained)
-    holders = reach(trial.session.roots).objects
-    called = nn.ModuleList(each for each in holders if isinstance(each, nn.Module))
-    for tensor in tensors_of(called).values():
-        if id(tensor) not in stand_ins:  # it belongs to a criterion, or to a network that the loss calls
-            stand_ins[id(tensor)] = _stand_in(tensor, wide(tensor.detach()).clone())
-    for leaf in trial.session.leaves:
-        if id(leaf) not in stand_ins:  # a loss closes over it, so it keeps its dtype
-            leaf.requires_grad_(False)
-    install(stand_ins, holders)
-
-
-def _stand_in(tensor: Tensor, data: Tensor) -> Tensor:
+def _proxy(tensor: Tensor, data: Tensor) -> Tensor:
     if isinstance(tensor, nn.Parameter) and not issubclass(type(tensor), nn.Parameter):
         return nn.Parameter(data, tensor.requires_grad)  # its own type belongs to its device
     return proxy_for(tensor, data)
 
 
-def _widened(kept: torch.dtype, by: float, seed: int, tensor: Tensor) -> Tensor:
-    return shaken(wide(on_the_host(tensor).to(kept)), by, seed)
+def _float64_copy(tensor: Tensor) -> Tensor:
+    return to_float64(tensor).clone()
 
 
-def _is_whole(tensor: Tensor) -> bool:
-    """Returns whether a tensor holds only small whole numbers, as masks and counts do, which no cast harms."""
+def _rounded_and_perturbed(dtype: torch.dtype, by: float, seed: int, tensor: Tensor) -> Tensor:
+    return perturb(to_float64(to_cpu(tensor).to(dtype)), by, seed)
+
+
+def _holds_small_integers(tensor: Tensor) -> bool:
+    """Returns whether a tensor is like a mask or a count, which no cast changes."""
     if not is_inexact(tensor):
         return True
-    values, largest = real(tensor).flatten(), 2 / torch.finfo(tensor.dtype).eps
+    values, largest = dense_real(tensor).flatten(), 2 / torch.finfo(tensor.dtype).eps
     for piece in (values[:16], values):  # the first few settle nearly every case
         piece = piece.cpu().float()
         if not (((piece.abs() <= largest) & (piece == piece.round())) | (piece <= MASKED)).all():

@@ -1,0 +1,90 @@
+"""Checks whether a model's step is deterministic. If it is not, a difference proves no fault."""
+
+import pickle
+import random
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbpkg.model_check.precision.hooks import Site
+from nbpkg.model_check.precision.recording import Differences, Recording, converted_like, rerun
+from nbpkg.model_check.precision.replay import Tape
+from nbpkg.model_check.precision.rule import Outcome, fails_on_any_rank
+from nbpkg.model_check.precision.runner import Runner
+from nbpkg.step.reach import reach
+
+_EXTRA_RUNS = 2  # before a module is blamed, since two runs may agree by luck
+
+
+class DeterminismCheck:
+    """Repeats the recorded step: once when it is created, and more often if a module fails.
+
+    `source` is the one that `record_step` was given.
+    """
+
+    def __init__(self, runner: Runner, recording: Recording, source: Recording | None = None) -> None:
+        self.runner, self.recording, self.source = runner, recording, source
+        self.runs: list[Differences] = []
+        self._has_unseeded_rng = False
+        before = self._generator_states()
+        self._repeat()
+        self._has_unseeded_rng |= self._generator_states() != before
+
+    def review(self, outcomes: list[Outcome]) -> str | None:
+        """Returns why the model is not deterministic, if it is not, and then makes its failures inconclusive."""
+        for _ in range(_EXTRA_RUNS if fails_on_any_rank(outcomes) else 0):
+            self._repeat()
+        cause = self._cause(outcomes)
+        for outcome in outcomes:
+            if cause and outcome.status in ("fail", "inconclusive"):
+                outcome.mark("inconclusive", "the model is not deterministic", "not_deterministic")
+        return cause
+
+    def _repeat(self) -> None:
+        recording, source = self.recording, self.source
+
+        def substitute(site: Site, recorded: Tensor, own: Tensor) -> Tensor:
+            return converted_like(source.values.get(site), own) if source else recorded.to(own, copy=True)
+
+        if source:
+            self.runs.append(rerun(self.runner, recording, substitute, source.replay(recording.dtype)))
+        else:  # its RNG outputs are recorded anew, to be compared
+            replay = replace(recording.replay(), rng_outputs={}, replays_rng=False)
+            self.runs.append(rerun(self.runner, recording, substitute, replay))
+            self._has_unseeded_rng |= not _equal(recording.rng_outputs, replay.rng_outputs)
+
+    def _cause(self, outcomes: list[Outcome]) -> str | None:
+        if self._has_unseeded_rng:
+            return "it uses an RNG of its own, which the seed does not reach"
+        for run in self.runs:
+            if site := _first_difference(outcomes, self.recording, run):
+                where = f"the {site.direction} of {site.module or 'the model'}"
+                return f"two runs from the same seed differ in {where}"
+        return None
+
+    def _generator_states(self) -> list[Any]:
+        """Returns the states of the generators that the model and the loss hold."""
+        return [
+            each.get_state().tolist() if isinstance(each, torch.Generator) else pickle.dumps(each)
+            for each in reach([self.runner.model, self.runner.objective.loss]).generators
+            if not isinstance(each, random.SystemRandom)
+        ]
+
+
+def _first_difference(outcomes: list[Outcome], recording: Recording, run: Differences) -> Site | None:
+    """Returns where a repeated run first differs from the recording by more than the tolerance."""
+    for outcome in outcomes:
+        if outcome.site in recording.values and outcome.site not in run:
+            return outcome.site
+        if outcome.site in run and run[outcome.site].error > outcome.allowed * outcome.scale:
+            return outcome.site
+    return next((site for site in run if site not in recording.values), None)
+
+
+def _equal(one: Tape, other: Tape) -> bool:
+    if one.keys() != other.keys():
+        return False
+    pairs = (pair for key in one for pair in zip(one[key], other[key], strict=True))
+    return all(bool(((a == b) | a.isnan()).all()) for a, b in pairs)
