@@ -1,1 +1,1 @@
-"""Sweeping the operator calls that a model makes."""
+"""`sweep_model`: checks each operator call that a model makes."""

@@ -1,4 +1,4 @@
-"""One operator call of a model, kept so that it can be made again."""
+"""One operator call of a model, with its arguments, so that it can be run again."""
 
 import pkgutil
 from collections.abc import Callable
@@ -8,43 +8,61 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nbpkg.kernels.checking.arguments import Arguments, is_inexact
-from nbpkg.kernels.checking.bounds import roundoff
-from nbpkg.kernels.checking.operations import mapped, tensors_in
+from nbpkg.kernels.checking.sample import Arguments
 from nbpkg.kernels.columns import Code
+from nbpkg.model_check.dropout import DROPOUT_OFF
 from nbpkg.runtime.devices import FLOAT_TYPES
+from nbpkg.runtime.dispatch import arguments_by_name, map_arguments, tensors_in
 from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.runtime.private import by_name
+from nbpkg.runtime.float64 import is_inexact, unit_roundoff
 
-# What tells one call from another: its operator, its shapes, the rest of its arguments, and its direction.
-Identity = tuple[str, str, str, str]
-_DROPOUT_OFF = {"dropout_p": 0.0, "keep_prob": 1.0}  # in the arguments of fused attention
+ATTENTION = "aten.scaled_dot_product_attention.default"  # stands for every device's fused kernel
+# These are judged given the mask that they generate. Each takes its input, and then the dropout probability.
+DROPOUTS = ("aten.native_dropout.default", "npu._npu_dropout.default", "npu._dropout_with_byte_mask.default")
+
+
+class Signature(NamedTuple):
+    """What makes a call distinct: everything but the values of its tensors. Each field is a column."""
+
+    operator: str
+    shapes: str
+    arguments: str
+    direction: str
 
 
 class Skip(NamedTuple):
     """Why a call is not judged."""
 
-    why: str
+    reason: str
     code: str = Code.NOT_JUDGED
 
 
 @dataclass
-class Call:
-    """The first of the calls that are alike but for their values. Its tensors lie on the CPU."""
+class OperatorCall:
+    """The first of the calls that have one signature. Its tensors are on the CPU.
 
-    operator: str  # as in "aten.mm.default", or the name of an autograd Function
+    Attributes:
+        operator: Such as "aten.mm.default", or the name of an autograd Function.
+        direction: The pass of the step that made the call.
+        outputs: Meta tensors, or None if the call raised an error.
+        used: The indices of the outputs to judge. The others are only saved for backward.
+        function: An autograd Function's `apply`, or the torch function that a device implements with one.
+        differentiated: If not empty, the call stands for its own backward, to these of its tensors.
+        inner: The calls that this backward makes, which have no row of their own.
+    """
+
+    operator: str
     module: str
-    direction: str  # the pass of the step that it belongs to
+    direction: str
     arguments: Arguments
-    outputs: list[Tensor | None] | None = None  # with no data. None if the call raised
-    # The outputs to judge. The rest are kept for backward.
+    outputs: list[Tensor | None] | None = None
     used: set[int] = field(default_factory=lambda: {0})
-    function: Callable[..., Any] | None = None  # an autograd Function's `apply`
-    differentiated: tuple[int, ...] = ()  # if any, it stands for its own backward, to these of its tensors
-    inner: dict[Identity, "Call"] = field(default_factory=dict)  # that backward's calls which have no row
-    not_judged: Skip | None = None
-    is_random: bool = False
-    is_torch_function: bool = False  # whether `function` is one of torch's, and so its own reference
+    function: Callable[..., Any] | None = None
+    is_torch_function: bool = False  # then it is its own reference
+    differentiated: tuple[int, ...] = ()
+    inner: dict[Signature, "OperatorCall"] = field(default_factory=dict)
+    skip: Skip | None = None
+    has_dropout: bool = False
     count: int = 1
 
     @property
@@ -56,84 +74,72 @@ class Call:
         return f"torch:ops.{self.operator}"
 
     @property
+    def aten_name(self) -> str:
+        """Such as "mm" for "aten.mm.default", and empty for an operator that is not torch's own."""
+        return self.operator.split(".")[1] if self.operator.startswith("aten.") else ""
+
+    @property
     def judged_outputs(self) -> dict[int, Tensor]:
-        """The tensors that the model uses, by their numbers among the outputs."""
+        """The tensors that the model uses, by their indices among the outputs."""
         return {n: each for n, each in enumerate(self.outputs or ()) if each is not None and n in self.used}
 
     @property
-    def keeps_outputs(self) -> bool:
+    def saves_outputs(self) -> bool:
         """Whether it has outputs that only its backward reads."""
         return any(each is not None and n not in self.used for n, each in enumerate(self.outputs or ()))
 
     @property
-    def has_zeros(self) -> bool:
-        """Whether an operand is all zeros, as a fresh adapter's weight is. Many wrong kernels are right on those."""
-        return any(map(is_all_zeros, self.arguments.tensors))
-
-    @property
-    def is_torchs(self) -> bool:
-        return self.operator.startswith("aten.")
-
-    @property
-    def aten_name(self) -> str:
-        """Such as "mm" for "aten.mm.default", and empty for what is not one of torch's operators."""
-        return self.operator.split(".")[1] if self.is_torchs else ""
-
-    @property
     def dtype(self) -> torch.dtype:
-        """float64 if it has any, and else its coarsest floating type, or the type of its first tensor."""
+        """float64 if it has any, else its coarsest floating dtype, else the dtype of its first tensor."""
         tensors = [*self.arguments.tensors, *self.judged_outputs.values()]
         floats = [each.dtype.to_real() for each in tensors if is_inexact(each)]
         if torch.float64 in floats:
             return torch.float64
-        return max(floats, key=roundoff) if floats else next((each.dtype for each in tensors), torch.float32)
+        return max(floats, key=unit_roundoff, default=tensors[0].dtype if tensors else torch.float32)
 
     @property
     def case(self) -> dict[str, Any]:
-        """Its values on the axes of a Kernel of its own."""
+        """The call as the only case of a Kernel."""
         return {
             "operator": self.operator,
-            "shapes": shapes_of(self.arguments.values),
+            "shapes": _shapes(self.arguments.values),
             "dtype": dtype_name(self.dtype) if dtype_name(self.dtype) in FLOAT_TYPES else "float32",
             "direction": "backward" if self.differentiated else "forward",
             "layout": "recorded",
             "grad_layout": "contiguous",
         }
 
-    def named(self) -> dict[str, Any]:
-        """Returns an operator's arguments by name, with the defaults of those that were left out."""
-        return self.arguments.give_to(lambda *args, **kwargs: by_name(self.implementation, args, kwargs))
+    def by_name(self) -> dict[str, Any]:
+        """Returns an operator's arguments by name, with defaults filled in."""
+        return self.arguments.call(lambda *args, **kwargs: arguments_by_name(self.implementation, args, kwargs))
 
     def switch_dropout_off(self) -> None:
         """Has a fused attention judged without its dropout, whose mask cannot be seen."""
-        values, names = self.arguments.values, list(self.named())
+        values, names = self.arguments.values, list(self.by_name())
         for key in values:
             name = names[key] if isinstance(key, int) else key
-            if name in _DROPOUT_OFF and values[key] != _DROPOUT_OFF[name]:
-                values[key], self.is_random = _DROPOUT_OFF[name], True
+            if name in DROPOUT_OFF and values[key] != DROPOUT_OFF[name]:
+                values[key], self.has_dropout = DROPOUT_OFF[name], True
 
 
-def is_all_zeros(tensor: Tensor) -> bool:
-    return is_inexact(tensor) and tensor.numel() > 0 and not tensor.any()
+def signature_of(operator: str, values: dict[Any, Any], direction: str) -> Signature:
+    """Returns the signature of a call, given its arguments by position and keyword."""
+
+    def show(value: Tensor | torch.device) -> _Unquoted:
+        if isinstance(value, torch.device):
+            return _Unquoted("the device")
+        strides = "" if value.is_contiguous() else f" with strides {value.stride()}"
+        return _Unquoted(dtype_name(value.dtype) + strides + (" at an offset" if value.storage_offset() else ""))
+
+    shown = map_arguments(torch.device, show, map_arguments(Tensor, show, values))
+    texts = (repr(value) if isinstance(key, int) else f"{key}={value!r}" for key, value in shown.items())
+    return Signature(operator, _shapes(values), ", ".join(texts), direction)
 
 
-def shapes_of(values: Any) -> str:
+def _shapes(values: Any) -> str:
     return ", ".join("×".join(map(str, each.shape)) or "scalar" for each in tensors_in(values))
 
 
-def described(arguments: Arguments) -> str:
-    """Returns all of a call's arguments but their shapes and their values."""
-
-    def tensor(each: Tensor) -> _Shown:
-        strides = "" if each.is_contiguous() else f" with strides {each.stride()}"
-        return _Shown(dtype_name(each.dtype) + strides + (" at an offset" if each.storage_offset() else ""))
-
-    values = mapped(torch.device, lambda _: _Shown("the device"), mapped(Tensor, tensor, arguments.values))
-    return ", ".join(
-        repr(value) if isinstance(key, int) else f"{key}={value!r}" for key, value in values.items()
-    )
-
-
-class _Shown(str):
+class _Unquoted(str):
     def __repr__(self) -> str:
         return str(self)

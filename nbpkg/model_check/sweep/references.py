@@ -1,5 +1,6 @@
-"""References for operators that have no float64 form on the CPU. The vendor's come from the built-in Kernels."""
+"""References for operators that have no float64 kernel on the CPU. torch_npu's come from the built-in Kernels."""
 
+from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -14,7 +15,7 @@ from nbpkg.kernels.ops.group_points import record as group_points
 
 _UNLIMITED = 2**31 - 1
 _DEFAULT_MASK, _WHOLE_MASK, _RIGHT_DOWN_CAUSAL, _BAND = 0, 1, 3, 4  # values of `sparse_mode`; 2 is causal too
-# How each layout's dimensions are put in the order batch, heads, tokens, once the heads are apart.
+# How each layout's dimensions are put in the order batch, heads, tokens, once the heads are split.
 _LAYOUTS = {"BNSD": (0, 1, 2), "BSND": (0, 2, 1), "BSH": (0, 2, 1), "SBH": (1, 2, 0)}
 
 
@@ -28,7 +29,7 @@ def _swiglu(x: Tensor, dim: int = -1) -> Tensor:
 
 def _rotary(x: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Any = None) -> Tensor:
     if rotary_mode not in ("half", "interleave") or rotate is not None:
-        raise Error("it knows only the modes half and interleave.")
+        raise Error("it supports only the modes half and interleave.")
     return rotary.reference(x, r1, r2, interleaved=rotary_mode == "interleave")
 
 
@@ -59,7 +60,7 @@ def _attention(
         or input_layout not in _LAYOUTS
         or any(isinstance(each, Tensor | list) for each in extras)
     ):
-        raise Error("it knows no dropout, no position bias, no sink and no packed sequences.")
+        raise Error("it does not support dropout, a position bias, a sink or packed sequences.")
     heads = [query, key, value]
     if query.ndim == 3:
         size = query.shape[-1] // head_num
@@ -70,7 +71,7 @@ def _attention(
     order = (*_LAYOUTS[input_layout], 3)
     q, k, v = (each.permute(order) for each in heads)
     queries, keys = q.shape[2], k.shape[2]
-    ahead = torch.arange(keys) - torch.arange(queries)[:, None]  # how far each key lies after each query
+    ahead = torch.arange(keys) - torch.arange(queries)[:, None]  # how far each key is after each query
     if sparse_mode in (_RIGHT_DOWN_CAUSAL, _BAND):  # the last query lines up with the last key
         ahead = ahead - (keys - queries)
     outside_band = (ahead > next_tockens) | (ahead < -pre_tockens)
@@ -83,24 +84,24 @@ def _attention(
     elif sparse_mode <= _BAND:
         hidden = outside_band if sparse_mode == _BAND else ahead > 0
     else:
-        raise Error(f"it knows no sparse_mode {sparse_mode}.")
+        raise Error(f"it does not support sparse_mode {sparse_mode}.")
     output = attention.with_mask(q, k, v, hidden, scale).permute([order.index(dim) for dim in range(4)])
     return output.flatten(2) if query.ndim == 3 else output
 
 
-def _grouped_product(
+def _grouped_mm(
     left: Tensor, right: Tensor, offs: Tensor | None = None, bias: Any = None, *_: Any, **__: Any
 ) -> Tensor:
-    """torch's product for experts, whose kernel for the CPU takes no float64. `offs` has each group's end."""
+    """The grouped matmul of experts, whose CPU kernel takes no float64. `offs` has each group's end."""
     if bias is not None:
-        raise Error("it knows no bias.")
+        raise Error("it does not support a bias.")
     if offs is None:
         return left @ right
     groups = [slice(start, end) for start, end in pairwise([0, *offs.tolist()])]
     if left.ndim == right.ndim:
         return torch.stack([left[:, group] @ right[group] for group in groups])
     if groups[-1].stop != (len(left) if left.ndim == 2 else right.shape[1]):
-        raise Error("what lies after the last group is not defined.")
+        raise Error("the rows after the last group are undefined.")
     if left.ndim == 2:
         return torch.cat([left[group] @ matrix for group, matrix in zip(groups, right, strict=True)])
     return torch.cat([matrix @ right[:, group] for group, matrix in zip(groups, left, strict=True)], 1)
@@ -125,15 +126,13 @@ def _softmax(softmax: Function, x: Tensor, dim: int, half_to_float: bool) -> Ten
 
 # Each gives the operator's first output. The others are statistics for its backward.
 BUILT_IN: dict[str, Function] = {
-    "aten._grouped_mm.default": _grouped_product,
+    "aten._grouped_mm.default": _grouped_mm,
     "aten.native_batch_norm.default": _batch_norm,
     "aten._native_batch_norm_legit.default": _batch_norm,
     "aten.cudnn_batch_norm.default": _batch_norm,
     "aten._softmax.default": partial(_softmax, torch.softmax),
     "aten._log_softmax.default": partial(_softmax, torch.log_softmax),
-    "aten.histc.default": lambda x, *options: (
-        x.double().histc(*options).to(x.dtype)
-    ),  # a card's takes integers
+    "aten.histc.default": lambda x, *options: x.double().histc(*options).to(x.dtype),  # x may hold integers
     "npu._npu_dtype_cast.default": Tensor.to,
     "npu.npu_gelu.default": torch.nn.functional.gelu,
     "npu.npu_rms_norm.default": _rms_norm,
@@ -147,7 +146,12 @@ BUILT_IN: dict[str, Function] = {
 }
 
 
-def plain_attention(*args: Any, **kwargs: Any) -> Tensor:
-    """torch's attention in steps, since its fused kernel for the CPU is one of those to be judged."""
+def reference_for(operator: str, references: Mapping[str, Function]) -> Function | None:
+    """Returns the user's reference for an operator, named with or without its overload, or the built-in one."""
+    return references.get(operator) or references.get(operator.rpartition(".")[0]) or BUILT_IN.get(operator)
+
+
+def unfused_attention(*args: Any, **kwargs: Any) -> Tensor:
+    """torch's math backend, since its fused CPU kernel is one of those to be judged."""
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Where an NPU would run an operator, read from torch_npu's list of operators without importing it."""
+"""Reads torch_npu's list of operators, without importing it, and says where an NPU would run each."""
 
 import re
 import zipfile
@@ -19,7 +19,7 @@ from nbpkg.runtime.deviations import DIFFERENT, FALLBACK, UNKNOWN, UNSUPPORTED, 
 from nbpkg.runtime.files import PathLike, as_path
 
 NATIVE, DECOMPOSED = "native", "decomposed"
-Call = tuple[Sequence[Any], Mapping[str, Any]]
+ArgsAndKwargs = tuple[Sequence[Any], Mapping[str, Any]]
 
 _LIST, _VERSION = "csrc/aten/npu_native_functions_by_codegen.yaml", "version.py"
 _MAX_BYTES = 8 * 2**20
@@ -36,10 +36,10 @@ _COMPOSITES = [  # in the order in which the dispatcher prefers them
     "CompositeImplicitAutograd",
 ]
 
-# torch picks these by device, so an NPU is never asked for them.
-_ANOTHER_DEVICES_CHOICE = re.compile(r"aten::.*(mkldnn|cudnn|miopen|_for_cpu|_mps).*")
-# What common composites call, for when there is no call to watch.
-_CALLS = {
+# torch selects these by device, so an NPU never gets them.
+_FOR_OTHER_DEVICES = re.compile(r"aten::.*(mkldnn|cudnn|miopen|_for_cpu|_mps).*")
+# What common composites call, for when there are no arguments to run them on.
+_PARTS = {
     "_unsafe_view": ["view"],
     "full_like": ["empty_like", "fill_.Scalar"],
     "masked_fill.Scalar": ["clone", "masked_fill_.Scalar"],
@@ -64,7 +64,11 @@ class Support:
     caveat: str
     listed: Mapping[str, str]
 
-    def of(self, operator: str, call: Call | None = None) -> str:
+    @property
+    def description(self) -> str:
+        return f"{self.source} ({self.caveat})" if self.caveat else self.source
+
+    def of(self, operator: str, call: ArgsAndKwargs | None = None) -> str:
         """Returns "native", "decomposed", "cpu fallback", "unsupported" or "unknown".
 
         Args:
@@ -79,19 +83,19 @@ class Support:
         with private.without_modes(), torch.random.fork_rng(devices=[]), torch.inference_mode():
             try:
                 with torch.autocast("cpu", enabled=False):
-                    args, kwargs = private.tree_map(_on_the_cpu, (tuple(call[0]), dict(call[1])))
+                    args, kwargs = private.tree_map(_copy_to_cpu, (tuple(call[0]), dict(call[1])))
                     return self._watch(overload_named(name), args, kwargs)[0]
-            except Exception:
+            except Exception:  # a custom kernel may raise anything, and the verdict names what is unknown
                 return UNKNOWN
 
-    def _by_name(self, name: str, call: Call | None = None) -> str | None:
+    def _by_name(self, name: str, call: ArgsAndKwargs | None = None) -> str | None:
         """Returns None for a composite that has to be run to see what it calls."""
         if name in self.listed:
             known = deviation_of(overload_named(name), *(call or ()))
             return known.kind if known and known.kind != DIFFERENT else self.listed[name]
         namespace, _, short = name.partition("::")
         operator = overload_named(name)
-        if operator is None or _ANOTHER_DEVICES_CHOICE.fullmatch(name) or "c10d" in namespace:
+        if operator is None or _FOR_OTHER_DEVICES.fullmatch(name) or "c10d" in namespace:
             return UNKNOWN
         if namespace != "aten":
             if private.has_kernel(name, "PrivateUse1"):
@@ -101,9 +105,9 @@ class Support:
             return FALLBACK if private.has_kernel(name, "CPU") else UNKNOWN
         if _only_views(operator):
             return DECOMPOSED
-        parts = [_delegates()[short]] if short in _delegates() else _CALLS.get(short, [])
+        parts = [_delegates()[short]] if short in _delegates() else _PARTS.get(short, [])
         answers = [self._by_name(f"aten::{part}", call if short in _delegates() else None) for part in parts]
-        return worst_place(answers) if answers and None not in answers else None
+        return worst(answers) if answers and None not in answers else None
 
     def _watch(self, operator: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
         """Runs a composite. Returns where the operators that it calls would run, and its result."""
@@ -113,11 +117,11 @@ class Support:
         answers = [answer for _, answer in watcher.seen]
         if not name.startswith("aten::") and not _computes_with_operators([part for part, _ in watcher.seen]):
             answers.append(UNKNOWN)
-        return worst_place(answers), result
+        return worst(answers), result
 
 
 class _Watcher(private.TorchDispatchMode):
-    """Notes each operator with where it would run. In inference mode, composites reach it whole."""
+    """Lists each operator with where it would run. In inference mode, composites reach it undecomposed."""
 
     def __init__(self, support: Support) -> None:
         super().__init__()
@@ -128,7 +132,7 @@ class _Watcher(private.TorchDispatchMode):
         kwargs = kwargs or {}
         name = _schema_name(str(func))
         if "c10d" in name:
-            raise Error("A collective that one rank runs again would wait for ever.")
+            raise Error("A collective that one rank runs again would hang.")
         answer = self.support._by_name(name, (args, kwargs))
         if answer is None:
             answer, result = self.support._watch(func, args, kwargs)
@@ -138,7 +142,8 @@ class _Watcher(private.TorchDispatchMode):
         return result
 
 
-def worst_place(answers: Collection[str | None]) -> str:
+def worst(answers: Collection[str | None]) -> str:
+    """Returns where a composite would run, given where its parts would."""
     return next((answer for answer in (UNSUPPORTED, FALLBACK, UNKNOWN) if answer in answers), DECOMPOSED)
 
 
@@ -168,7 +173,7 @@ def _only_views(operator: Any) -> bool:
 
 
 def _computes_with_operators(parts: list[Any]) -> bool:
-    """Returns False where a custom operator may do its work out of sight, as in NumPy or Triton."""
+    """Returns False where a custom operator may run an opaque kernel, as in NumPy or Triton."""
     takes_outside_values = any(re.match(r"aten\.((new_)?empty|lift_fresh)", str(part)) for part in parts)
     only_prepares = all(
         part.is_view or re.match(r"aten\.((new_)?(zeros|ones|full)|clone)", str(part)) for part in parts
@@ -176,7 +181,7 @@ def _computes_with_operators(parts: list[Any]) -> bool:
     return not (takes_outside_values or only_prepares)
 
 
-def _on_the_cpu(value: Any) -> Any:
+def _copy_to_cpu(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().clone() if value.is_meta else value.detach().to("cpu", copy=True)
     if isinstance(value, type(torch.default_generator)):
@@ -201,7 +206,7 @@ def read_support(torch_npu: PathLike | None) -> Support | None:
     if torch_npu is None:
         try:
             spec = find_spec("torch_npu")
-        except ValueError:  # a stand-in among the loaded modules
+        except ValueError:  # a stub in sys.modules
             return None
         if spec is None or spec.origin is None or not spec.submodule_search_locations:
             return None
@@ -209,8 +214,8 @@ def read_support(torch_npu: PathLike | None) -> Support | None:
     path = as_path(torch_npu)
     if not path.exists():
         raise Error(f"{path} does not exist. `torch_npu` is a wheel of torch_npu, or its unpacked folder.")
-    listed = _listed(_member(path, _LIST), path)
-    found = re.search(r"__version__\s*=\s*['\"]((\d+\.\d+)[\w.+]{0,40})['\"]", _member(path, _VERSION))
+    listed = _parse_list(_read_member(path, _LIST), path)
+    found = re.search(r"__version__\s*=\s*['\"]((\d+\.\d+)[\w.+]{0,40})['\"]", _read_member(path, _VERSION))
     if found is None:
         raise Error(f"{path} is damaged: its {_VERSION} names no version.")
     here = ".".join(torch.__version__.split(".")[:2])
@@ -218,7 +223,7 @@ def read_support(torch_npu: PathLike | None) -> Support | None:
     return Support(f"torch_npu {found[1]}", caveat, listed)
 
 
-def _member(path: Path, name: str) -> str:
+def _read_member(path: Path, name: str) -> str:
     """Returns the text of one of the package's files."""
     try:
         if path.is_dir():
@@ -239,7 +244,7 @@ def _member(path: Path, name: str) -> str:
     return content.decode(errors="replace")
 
 
-def _listed(text: str, path: Path) -> dict[str, str]:
+def _parse_list(text: str, path: Path) -> dict[str, str]:
     listed = {}
     try:
         sections = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
