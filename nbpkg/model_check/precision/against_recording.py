@@ -17,7 +17,7 @@ from nbpkg.model_check.precision.recording import Differences, Recording, conver
 from nbpkg.model_check.precision.recording_file import RecordingFile
 from nbpkg.model_check.precision.reference import Float64Reference
 from nbpkg.model_check.precision.rule import Outcome, Reference, fails_on_any_rank, judge
-from nbpkg.model_check.precision.runner import Runner
+from nbpkg.step.step import Step
 from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime.float64 import is_inexact, perturb, to_float64
 from nbpkg.runtime.private import unobserved
@@ -25,7 +25,7 @@ from nbpkg.runtime.private import unobserved
 _FLOAT64_NOISE = 1e-6  # float64's rounding noise is at most this fraction of float32's
 
 
-def judge_against_recording(runner: Runner, here: Recording, file: RecordingFile) -> list[Outcome]:
+def judge_against_recording(step: Step, here: Recording, file: RecordingFile) -> list[Outcome]:
     """Returns the outcomes of a step, and adds to its findings."""
     there = file.recording
     _account_for_casts(here, there)
@@ -36,9 +36,9 @@ def judge_against_recording(runner: Runner, here: Recording, file: RecordingFile
         if rounding_error(dtype) > rounding_error(both.dtype(module))
     }
     differences = _differences(here, there)
-    here.findings += list(_limits(runner, here, file))
+    here.findings += list(_limits(step, here, file))
 
-    float64 = _float64_if_possible(runner, both)  # only to learn how far rounding moves each result
+    float64 = _float64_if_possible(step, both)  # only to learn how far rounding moves each result
     for site, exact in float64.differences.items():
         found = differences.get(site)
         if found and site.direction == "backward" and exact.norm < _FLOAT64_NOISE * found.norm:
@@ -55,7 +55,7 @@ def judge_against_recording(runner: Runner, here: Recording, file: RecordingFile
 
     outcomes = float64.confirmed(lambda: judge_with({}))
     if fails_on_any_rank([outcome for outcome in outcomes if outcome.site not in float64.sensitivity]):
-        _excuse_sensitive(outcomes, judge_with(_sensitivity_on_device(runner, here, both)))
+        _excuse_sensitive(outcomes, judge_with(_sensitivity_on_device(step, here, both)))
     for outcome in outcomes:
         if outcome.status == "fail":
             _explain_failure(outcome, here, file, float64)
@@ -128,20 +128,20 @@ def _only_recorded(here: Recording, there: Recording) -> list[Outcome]:
     ]
 
 
-def _float64_if_possible(runner: Runner, both: Recording) -> Float64Reference:
+def _float64_if_possible(step: Step, both: Recording) -> Float64Reference:
     """Returns an empty reference, and adds a finding, if the model does not run on the CPU in float64."""
-    reference = Float64Reference(runner, both)
+    reference = Float64Reference(step, both)
     try:
         reference.measure()
     except Exception as error:  # the model's own code may raise anything
         cause = describe(error).splitlines()[0]
         text = f"The model does not run on the CPU in float64 ({cause}), so each tolerance is a few roundings."
         both.findings.append(Finding("no_float64", "note", text))
-        return Float64Reference(runner, both)
+        return Float64Reference(step, both)
     return reference
 
 
-def _sensitivity_on_device(runner: Runner, here: Recording, both: Recording) -> dict[Site, float]:
+def _sensitivity_on_device(step: Step, here: Recording, both: Recording) -> dict[Site, float]:
     """Returns how far results move on this device when their modules' inputs are perturbed."""
 
     def substitute(site: Site, _: Tensor, own: Tensor) -> Tensor:
@@ -151,7 +151,7 @@ def _sensitivity_on_device(runner: Runner, here: Recording, both: Recording) -> 
             recorded = perturb(to_float64(recorded), by, site.seed)
         return converted_like(recorded, own)
 
-    return {site: found.error for site, found in rerun(runner, here, substitute, both.replay()).items()}
+    return {site: found.error for site, found in rerun(step, here, substitute, both.replay()).items()}
 
 
 def _excuse_sensitive(outcomes: list[Outcome], lenient: list[Outcome]) -> None:
@@ -186,7 +186,7 @@ def _called_differently(here: Recording, there: Recording) -> list[str]:
     return [path for path, ours in here.call_checksums.items() if there.call_checksums.get(path, ours) != ours]
 
 
-def _limits(runner: Runner, here: Recording, file: RecordingFile) -> Iterator[Finding]:
+def _limits(step: Step, here: Recording, file: RecordingFile) -> Iterator[Finding]:
     """Yields what the comparison does not cover."""
 
     def names(paths: list[str]) -> str:
@@ -201,7 +201,7 @@ def _limits(runner: Runner, here: Recording, file: RecordingFile) -> Iterator[Fi
         yield Finding("other_arguments", "warning", text, "Check that this is intended.")
     if objects := [name for name, text in file.fingerprints["arguments"].items() if text == OPAQUE]:
         yield Finding("batch_objects", "note", f"Objects in the batch were not compared: {listed(objects)}.")
-    if runner.objective.name != file.origin["loss"]:
+    if step.objective.name != file.origin["loss"]:
         text = f"The recorded loss was {file.origin['loss']}."
         yield Finding("other_loss", "warning", text, "Give both sides the same `loss=`.")
     for each in there.findings:

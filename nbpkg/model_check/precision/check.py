@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from difflib import get_close_matches
 from numbers import Real
 from pathlib import Path
@@ -16,22 +17,22 @@ from nbpkg.model_check.precision.determinism import DeterminismCheck
 from nbpkg.model_check.precision.difference import coarsest, float_dtypes, rounds_integers
 from nbpkg.model_check.precision.fingerprints import check_fingerprints, fingerprints
 from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE
-from nbpkg.model_check.precision.meta import PrecisionMeta, Recorded
+from nbpkg.model_check.precision.result import PrecisionMeta, Recorded
 from nbpkg.model_check.precision.recording import Recording, record_step
 from nbpkg.model_check.precision.recording_file import RecordingFile, is_recording, on_disk, open_recording
 from nbpkg.model_check.precision.reference import Float64Reference
 from nbpkg.model_check.precision.result import Precision
 from nbpkg.model_check.precision.rule import Outcome, judge
-from nbpkg.model_check.precision.runner import Runner
+from nbpkg.step.step import Step
 from nbpkg.results.provenance import provenance
 from nbpkg.results.verdict import Finding
 from nbpkg.runtime import devices
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import DISK_FULL, PathLike, as_path, cannot_write, check_output
 from nbpkg.runtime.tensor_store import SizeLimitError, writing
-from nbpkg.step.autocast import choose_autocast
-from nbpkg.step.batch import Batch, Inputs, read_batch
-from nbpkg.step.loss import Loss, Objective
+from nbpkg.step.batch import Batch, Inputs
+from nbpkg.step.loss import Loss
+from nbpkg.step.prepare import Setup, prepare
 from nbpkg.step.session import open_session
 from nbpkg.step.wrappers import as_module, name_of
 
@@ -71,7 +72,8 @@ def precision(
         >>> nbpkg.precision(model, torch.randn(4, 8)).first_failure.module
         '1'
     """
-    tested = as_module(model)
+    setup = prepare(model, device=device, dtype=dtype, autocast=autocast, loss=loss)
+    tested, batch = setup.model, setup.read_batch(inputs)
     part, paths = _read_part(modules, tested), [path for path, _ in tested.named_modules()]
     with ExitStack() as stack:
         if isinstance(reference, str | os.PathLike):
@@ -86,21 +88,21 @@ def precision(
         # A module that the reference lacks counts as its caller's code.
         recording, source = Recording([path for path in paths if path in shared]), file and file.recording
 
-        runner, findings = stack.enter_context(_open_runner(tested, inputs, device, dtype, loss, autocast))
+        step = stack.enter_context(_open_step(setup, batch))
         if file:
-            check_fingerprints(fingerprints(tested, runner.batch), file.fingerprints)
+            check_fingerprints(fingerprints(tested, step.batch), file.fingerprints)
         with _reporting_errors_of("The model"):
-            record_step(runner, recording, source)
-            determinism = DeterminismCheck(runner, recording, source)
+            record_step(step, recording, source)
+            determinism = DeterminismCheck(step, recording, source)
         if file:
-            outcomes = judge_against_recording(runner, recording, file)
+            outcomes = judge_against_recording(step, recording, file)
         else:
             with _reporting_errors_of("On the CPU in float64, the reference"):
-                outcomes = _judge_against_model(runner, recording, trusted)
+                outcomes = _judge_against_model(step, recording, trusted)
         with _reporting_errors_of("The model"):
             nondeterminism = determinism.review(outcomes)
         meta: PrecisionMeta = {
-            **_describe_step(runner, recording, part),
+            **_describe_step(step, recording, part),
             "reference": file.origin["model"] if file else name_of(trusted),
             "never_called": [path for path in recording.never_called if _is_in(path, part)],
             "unmatched": [path for path in paths if _is_in(path, part) and path not in shared],
@@ -110,6 +112,7 @@ def precision(
     rows = [outcome.row() for outcome in outcomes if _is_in(outcome.site.module, part)]
     if not rows:
         raise Error(f"Nothing was checked: this step never calls {', '.join(part)}.")
+    findings = [*recording.findings, *_rounded_inputs(batch, setup.dtype)]
     if recording.gradient_sizes and not any(recording.values[site].any() for site in recording.gradient_sizes):
         text = "Every parameter's gradient is zero, so a wrong backward would not have shown."
         findings.append(Finding("zero_gradients", "inconclusive", text, "Check the loss and the labels."))
@@ -119,7 +122,7 @@ def precision(
         text = "The reference is the same code in float64, so a formula that is wrong in every dtype would pass."
         findings.append(Finding("own_reference", "note", text, "To rule that out, pass `reference=`."))
     result = Precision._from_rows(rows, meta)
-    result._add_findings([*recording.findings, *findings])
+    result._add_findings(findings)
     return result
 
 
@@ -163,23 +166,20 @@ def record(
     """
     if isinstance(max_gib, bool) or not isinstance(max_gib, Real) or not max_gib > 0:
         raise Error(f"`max_gib` must be a number above 0. Got {max_gib!r}.")
-    tested = as_module(model)
-    part = _read_part(modules, tested)
+    setup = prepare(model, device=device, dtype=dtype, autocast=autocast, loss=loss)
+    batch, part = setup.read_batch(inputs), _read_part(modules, setup.model)
+    paths = [name for name, _ in setup.model.named_modules() if _is_in(name, part)]
     check_output(path, is_recording, overwrite=overwrite)
     try:
-        with (
-            writing(path, max_gib * 2**30) as writer,
-            _open_runner(tested, inputs, device, dtype, loss, autocast) as (runner, _),
-        ):
-            recording = on_disk([name for name, _ in tested.named_modules() if _is_in(name, part)], writer)
-            start = fingerprints(tested, runner.batch)
+        with writing(path, max_gib * 2**30) as writer, _open_step(setup, batch) as step:
+            recording, start = on_disk(paths, writer), fingerprints(step.model, step.batch)
             with _reporting_errors_of("The model"):
-                record_step(runner, recording)
-                (second_run,) = DeterminismCheck(runner, recording).runs
+                record_step(step, recording)
+                (second_run,) = DeterminismCheck(step, recording).runs
             if all(site.module == OUTSIDE for site in recording.values):
                 raise Error(f"Nothing was recorded: this step never calls {', '.join(part)}.")
             errors = {site: found.error for site, found in second_run.items()}
-            file = RecordingFile(recording, _describe_step(runner, recording, part), start, errors)
+            file = RecordingFile(recording, _describe_step(step, recording, part), start, errors)
             writer.metadata = file.metadata()
     except SizeLimitError:
         last = next((site for site in reversed(list(recording.values)) if site.module != OUTSIDE), None)
@@ -192,24 +192,24 @@ def record(
 
 
 @contextmanager
-def _open_runner(model, inputs, device, dtype, loss, autocast):
-    chosen = devices.choose_device(device)
-    cast = None if dtype is None else devices.choose_dtype(dtype, chosen)
-    objective, batch = Objective(loss), read_batch(inputs, model, loss)
-    mixed = choose_autocast(autocast, chosen)
-    with open_session(model, chosen, cast, beside=[loss], whole=True, keep_weights=False) as session:
-        _refuse_split_layers(model)
-        kept = devices.choose_dtype(cast or coarsest(float_dtypes(model.parameters())), chosen)
-        yield Runner(session, batch.placed(chosen, cast), objective, mixed, kept), list(_rounded_inputs(batch, cast))
+def _open_step(setup: Setup, batch: Batch) -> Iterator[Step]:
+    with open_session(setup, plain=True) as session:
+        _refuse_split_layers(session.model)
+        devices.choose_dtype(_weight_dtype(session), session.device)  # raises if the device lacks it
+        yield Step(session, batch)
 
 
-def _judge_against_model(runner: Runner, recording: Recording, trusted: nn.Module) -> list[Outcome]:
+def _weight_dtype(session: Setup) -> torch.dtype:
+    return session.dtype or coarsest(float_dtypes(session.model.parameters()))
+
+
+def _judge_against_model(step: Step, recording: Recording, trusted: nn.Module) -> list[Outcome]:
     """Returns the outcomes of a recorded step, with `trusted` in float64 as its reference."""
     with ExitStack() as stack:
-        if trusted is not runner.model:
-            opening = open_session(trusted, beside=[runner.objective.loss], whole=True, keep_weights=False)
-            runner = Runner(stack.enter_context(opening), runner.batch, runner.objective)
-        reference = Float64Reference(runner, recording)
+        if trusted is not step.model:
+            setup = replace(prepare(trusted, loss=step.session.loss, move=False), autocast=None)
+            step = Step(stack.enter_context(open_session(setup, plain=True)), step.batch)
+        reference = Float64Reference(step, recording)
         reference.measure()
         outputs = [site for site in reference.differences if site.direction == "forward" and site.module != LOSS]
         if recording.values and not outputs:
@@ -220,13 +220,13 @@ def _judge_against_model(runner: Runner, recording: Recording, trusted: nn.Modul
         return reference.confirmed(lambda: judge(recording, reference))
 
 
-def _describe_step(runner: Runner, recording: Recording, part: list[str]) -> Recorded:
+def _describe_step(step: Step, recording: Recording, part: list[str]) -> Recorded:
     return {
-        **provenance(runner.session.device, 0),
-        "model": name_of(runner.model),
-        "dtype": dtype_name(runner.dtype),
+        **provenance(step.device, 0),
+        "model": step.session.name,
+        "dtype": dtype_name(_weight_dtype(step.session)),
         "autocast": " and ".join(sorted(map(dtype_name, recording.autocasts))) or None,
-        "loss": runner.objective.name,
+        "loss": step.objective.name,
         "modules": None if "" in part else part,
     }
 

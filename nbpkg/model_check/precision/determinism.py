@@ -1,19 +1,17 @@
 """Checks whether a model's step is deterministic. If it is not, a difference proves no fault."""
 
 import pickle
-import random
 from dataclasses import replace
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from nbpkg.model_check.precision.hooks import Site
 from nbpkg.model_check.precision.recording import Differences, Recording, converted_like, rerun
 from nbpkg.model_check.precision.replay import Tape
 from nbpkg.model_check.precision.rule import Outcome, fails_on_any_rank
-from nbpkg.model_check.precision.runner import Runner
-from nbpkg.step.reach import reach
+from nbpkg.step.step import Step
+from nbpkg.step.reachable import reachable
+from nbpkg.runtime import rng
 
 _EXTRA_RUNS = 2  # before a module is blamed, since two runs may agree by luck
 
@@ -24,8 +22,8 @@ class DeterminismCheck:
     `source` is the one that `record_step` was given.
     """
 
-    def __init__(self, runner: Runner, recording: Recording, source: Recording | None = None) -> None:
-        self.runner, self.recording, self.source = runner, recording, source
+    def __init__(self, step: Step, recording: Recording, source: Recording | None = None) -> None:
+        self.step, self.recording, self.source = step, recording, source
         self.runs: list[Differences] = []
         self._has_unseeded_rng = False
         before = self._generator_states()
@@ -49,10 +47,10 @@ class DeterminismCheck:
             return converted_like(source.values.get(site), own) if source else recorded.to(own, copy=True)
 
         if source:
-            self.runs.append(rerun(self.runner, recording, substitute, source.replay(recording.dtype)))
+            self.runs.append(rerun(self.step, recording, substitute, source.replay(recording.dtype)))
         else:  # its RNG outputs are recorded anew, to be compared
             replay = replace(recording.replay(), rng_outputs={}, replays_rng=False)
-            self.runs.append(rerun(self.runner, recording, substitute, replay))
+            self.runs.append(rerun(self.step, recording, substitute, replay))
             self._has_unseeded_rng |= not _equal(recording.rng_outputs, replay.rng_outputs)
 
     def _cause(self, outcomes: list[Outcome]) -> str | None:
@@ -64,13 +62,10 @@ class DeterminismCheck:
                 return f"two runs from the same seed differ in {where}"
         return None
 
-    def _generator_states(self) -> list[Any]:
-        """Returns the states of the generators that the model and the loss hold."""
-        return [
-            each.get_state().tolist() if isinstance(each, torch.Generator) else pickle.dumps(each)
-            for each in reach([self.runner.model, self.runner.objective.loss]).generators
-            if not isinstance(each, random.SystemRandom)
-        ]
+    def _generator_states(self) -> list[bytes]:
+        """Returns the states of the generators that the model and the loss hold, in a form that can be compared."""
+        states = map(rng.get_state, reachable([self.step.model, self.step.objective.loss]).generators)
+        return [pickle.dumps(state.tolist() if isinstance(state, Tensor) else state) for state in states]
 
 
 def _first_difference(outcomes: list[Outcome], recording: Recording, run: Differences) -> Site | None:

@@ -16,8 +16,8 @@ from nbpkg.runtime import tf32
 from nbpkg.runtime.deviations import Deviation, deviation_of
 from nbpkg.runtime.float64 import HALVES, is_inexact
 from nbpkg.runtime.private import TorchDispatchMode
-from nbpkg.step.autocast import active_autocast
-from nbpkg.step.tensors import tensors_in
+from nbpkg.runtime.devices import active_autocast
+from nbpkg.runtime.dispatch import tensors_in
 
 
 class DtypeTracker(TorchFunctionMode):

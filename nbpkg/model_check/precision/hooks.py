@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from nbpkg.model_check.precision.difference import dense_real, sketch
 from nbpkg.runtime.private import is_transformed, tree_map, unobserved
 from nbpkg.step.calls import intercepted
-from nbpkg.step.tensors import tensors_in
+from nbpkg.runtime.dispatch import tensors_in
 
 LOSS = "(loss)"
 OUTSIDE = "(outside)"  # all code that is not being checked

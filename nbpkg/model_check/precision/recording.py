@@ -3,6 +3,8 @@
 import math
 import zlib
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, ExitStack
+from nbpkg.model_check.dropout import WithoutDropout
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,12 +22,11 @@ from nbpkg.model_check.precision.difference import (
 )
 from nbpkg.model_check.precision.dtypes import DtypeTracker
 from nbpkg.model_check.precision.fingerprints import non_tensor_arguments
-from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, BoundaryHooks, Key, Site
+from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, BoundaryHooks, Convert, Key, Site
 from nbpkg.model_check.precision.replay import Replay, Tape
-from nbpkg.model_check.precision.runner import Runner
+from nbpkg.step.step import Step
 from nbpkg.model_check.precision.upcasting import Float32Fallback
-from nbpkg.results.origin import reduced_precision_findings
-from nbpkg.results.provenance import provenance
+from nbpkg.results.provenance import provenance, reduced_precision_findings
 from nbpkg.results.verdict import COMPILED, Finding, listed
 from nbpkg.runtime import private
 from nbpkg.runtime.deviations import DIFFERENT
@@ -74,20 +75,49 @@ class Recording:
         return Replay(self.rng_outputs, self.tie_breaks, tolerance, replays_rng=True)
 
 
-def record_step(runner: Runner, recording: Recording, source: Recording | None = None) -> None:
+def run_hooked(
+    step: Step,
+    hooks: BoundaryHooks,
+    replay: Replay,
+    *contexts: AbstractContextManager[Any],
+    convert: Convert = torch.clone,
+    backward: bool = True,
+) -> None:
+    """Runs a step inside `contexts`, from a fixed seed and with dropout off, and then restores the model.
+
+    `convert` copies each tensor of the batch.
+    """
+
+    def hooked_loss(*args: Any) -> Tensor:
+        return hooks.call(LOSS, step.objective, args, {})
+
+    batch = step.batch.map(convert)
+    with step.isolated(seed=0), ExitStack() as stack:
+        for module in step.model.modules():
+            if isinstance(module, nn.RMSNorm) and module.eps is None:  # it would depend on the dtype
+                module.eps = torch.finfo(torch.float32).eps
+        for each in [*contexts, replay.active(hooks), WithoutDropout(), hooks.installed()]:
+            stack.enter_context(each)
+        loss = step.forward(batch, hooked_loss if "" in hooks.modules else None)  # a part excludes the loss
+        hooks.in_backward = True
+        if backward:
+            step.backward(loss)
+
+
+def record_step(step: Step, recording: Recording, source: Recording | None = None) -> None:
     """Runs the step under test, and fills an empty recording.
 
     With a `source` from another machine, the step continues from each boundary with the source's value, and
     replays its RNG outputs and tie breaks.
     """
-    tensors = tensors_of(runner.model)
+    tensors = tensors_of(step.model)
     recording.weight_dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
     recording.trained = {name for name, tensor in tensors.items() if tensor.requires_grad}
-    recorder, fallback = _Recorder(runner, recording, source), Float32Fallback()
+    recorder, fallback = _Recorder(step, recording, source), Float32Fallback()
     tracker = recorder.tracker
     replay = source.replay(tracker.score_dtype) if source else Replay(recording.rng_outputs, recording.tie_breaks)
-    with private.noting_compiled_code() as compiled:
-        runner.run(recorder, replay, fallback, tracker.watching())
+    with private.record_compiled_calls() as compiled:
+        run_hooked(step, recorder, replay, fallback, tracker.watching())
 
     recording.rng_calls, recording.autocasts = replay.rng_calls, tracker.autocasts
     for path in [*recording.paths, LOSS]:
@@ -101,7 +131,7 @@ def record_step(runner: Runner, recording: Recording, source: Recording | None =
             if parameter.ndim == 1 or path in tracker.indexing:
                 recording.row_sums.add((path, name))
     recording.never_called = list(recorder.never_called())
-    recording.findings = [*runner.session.findings, *_findings(tracker, fallback), *[COMPILED] * bool(compiled)]
+    recording.findings = [*step.session.findings, *_findings(tracker, fallback), *[COMPILED] * bool(compiled)]
 
 
 def _findings(tracker: DtypeTracker, fallback: Float32Fallback) -> Iterator[Finding]:
@@ -128,10 +158,10 @@ def converted_like(recorded: Tensor | None, own: Tensor) -> Tensor:
 
 
 class _Recorder(BoundaryHooks):
-    def __init__(self, runner: Runner, recording: Recording, source: Recording | None) -> None:
-        super().__init__(runner.model, recording.paths)
+    def __init__(self, step: Step, recording: Recording, source: Recording | None) -> None:
+        super().__init__(step.model, recording.paths)
         self.recording, self.source = recording, source
-        self.tracker = DtypeTracker(self, runner.session.device)
+        self.tracker = DtypeTracker(self, step.device)
         self._last = torch.empty(0)
 
     def on_tensor(self, site: Site, value: Tensor) -> Tensor:
@@ -212,8 +242,8 @@ class Follower(BoundaryHooks):
         return self._differences
 
 
-def rerun(runner: Runner, recording: Recording, substitute: Substitute, replay: Replay) -> Differences:
+def rerun(step: Step, recording: Recording, substitute: Substitute, replay: Replay) -> Differences:
     """Runs the step again on the device under test, and returns how it differs from the recording."""
-    follower = Follower(runner.model, recording, substitute)
-    runner.run(follower, replay, Float32Fallback())
+    follower = Follower(step.model, recording, substitute)
+    run_hooked(step, follower, replay, Float32Fallback())
     return follower.differences()

@@ -12,12 +12,13 @@ import torch
 from nbpkg.errors import Error, describe
 from nbpkg.model_check.precision.fingerprints import Fingerprints
 from nbpkg.model_check.precision.hooks import Site
-from nbpkg.model_check.precision.meta import Recorded
+from nbpkg.model_check.precision.result import Recorded
 from nbpkg.model_check.precision.recording import Recording
 from nbpkg.results.sharing import redact
-from nbpkg.results.verdict import Finding, finding_in
+from nbpkg.results.verdict import Finding
+from nbpkg.results.migrations import finding_in
 from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.runtime.files import PathLike, as_path, opening
+from nbpkg.runtime.files import PathLike, as_path, read_prefix
 from nbpkg.runtime.tensor_store import DamagedFileError, StoredDict, TensorKey, TensorReader, TensorWriter, checksum
 
 VERSION = 2
@@ -64,7 +65,7 @@ def on_disk(paths: list[str], store: TensorWriter | TensorReader) -> Recording:
 
 
 def is_recording(path: Path) -> bool:
-    return f'"{_VERSION_KEY}"'.encode() in opening(path, 64)
+    return f'"{_VERSION_KEY}"'.encode() in read_prefix(path, 64)
 
 
 @contextmanager
@@ -76,7 +77,7 @@ def open_recording(path: PathLike) -> Iterator[RecordingFile]:
             if file.exists() and not file.is_file():
                 raise Error(f"{path} is a folder or a device, not a recording.")
             file.open("rb").close()  # safetensors reports every OSError as a missing file
-            if opening(file, 9)[8:] != b"{":
+            if read_prefix(file, 9)[8:] != b"{":
                 raise Error(f"{path} is not a recording. `nbpkg.record` makes one.")
             reader = stack.enter_context(closing(TensorReader(file)))
             found = _read(reader, _verified_version(reader, path))

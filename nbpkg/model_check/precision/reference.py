@@ -11,24 +11,24 @@ from torch import Tensor, nn
 
 from nbpkg.model_check.precision.difference import MASKED, cast_keeping_masks, dense_real, rounding_error
 from nbpkg.model_check.precision.hooks import OUTSIDE, Site
-from nbpkg.model_check.precision.recording import Differences, Follower, Recording, Substitute
+from nbpkg.model_check.precision.recording import Differences, Follower, Recording, Substitute, run_hooked
 from nbpkg.model_check.precision.rule import Outcome, Reference, RoundedBuffer, fails_on_any_rank
-from nbpkg.model_check.precision.runner import Runner
+from nbpkg.step.step import Step
 from nbpkg.model_check.precision.upcasting import Float64Constants, LazyFloat64, ReferenceMode
 from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime.float64 import HALVES, float64_by_default, is_inexact, perturb, to_cpu, to_float64
 from nbpkg.runtime.private import unobserved
 from nbpkg.step.proxies import install, proxy_for
-from nbpkg.step.reach import reach
+from nbpkg.step.reachable import reachable
 from nbpkg.step.tensors import tensors_of
 
 
 class Float64Reference(Reference):
     """A reference that is empty until `measure` fills it."""
 
-    def __init__(self, runner: Runner, recording: Recording) -> None:
+    def __init__(self, step: Step, recording: Recording) -> None:
         super().__init__()
-        self.runner, self.recording = runner, recording
+        self.step, self.recording = step, recording
 
     def measure(self) -> None:
         """Runs the model as it is, then perturbed, and once more if the step under test rounded a buffer."""
@@ -75,7 +75,7 @@ class Float64Reference(Reference):
         Rotary angles that are off by a thousandth look correct until another module takes their cosine. So in
         this run, whatever is computed from a buffer without any weight keeps the reference's value.
         """
-        modules, recording = dict(self.runner.model.named_modules()), self.recording
+        modules, recording = dict(self.step.model.named_modules()), self.recording
         origins = {module: module for module in self.rounded_buffers}  # whose buffer has reached each module
 
         def substitute(site: Site, recorded: Tensor, own: Tensor) -> Tensor:
@@ -98,11 +98,11 @@ class Float64Reference(Reference):
 
         A run `for_buffers` has no backward, and perturbs only the buffers whose original values are unknown.
         """
-        follower = Follower(self.runner.model, self.recording, substitute)
+        follower = Follower(self.step.model, self.recording, substitute)
         mode = ReferenceMode(lambda: self.recording.dtype(follower.current_module), rounding_error, sign)
         contexts = self._float64_weights(sign, for_buffers), float64_by_default(), Float64Constants(), mode
         replay = self.recording.replay()
-        self.runner.run(follower, replay, *contexts, convert=_float64_copy, backward=not for_buffers)
+        run_hooked(self.step, follower, replay, *contexts, convert=_float64_copy, backward=not for_buffers)
         if mode.in_float32:
             text = f"The reference ran {listed(sorted(mode.in_float32))} in float32, for lack of a float64 kernel."
             self.recording.findings.append(Finding("reference_in_float32", "note", text))
@@ -111,17 +111,17 @@ class Float64Reference(Reference):
     def _buffers(self) -> dict[str, Tensor]:
         """Returns the user's floating tensors that are not weights, as they were before any cast of ours."""
         return {
-            name: self.runner.session.original(tensor)
-            for name, tensor in tensors_of(self.runner.model).items()
+            name: self.step.session.original(tensor)
+            for name, tensor in tensors_of(self.step.model).items()
             if is_inexact(tensor) and not isinstance(tensor, nn.Parameter) and not tensor.requires_grad
         }
 
     @contextmanager
     def _float64_weights(self, sign: int, for_buffers: bool) -> Iterator[None]:
-        """Gives the model and the loss float64 tensors on the CPU. The runner restores them."""
-        session = self.runner.session
+        """Gives the model and the loss float64 tensors on the CPU. `run_hooked` restores them."""
+        session = self.step.session
         with unobserved():
-            proxies, holders = dict(self._proxies(sign, for_buffers)), reach(session.roots).objects
+            proxies, holders = dict(self._proxies(sign, for_buffers)), reachable(session.roots).objects
             called = nn.ModuleList(each for each in holders if isinstance(each, nn.Module))
             for tensor in tensors_of(called).values():
                 if id(tensor) not in proxies:  # it belongs to a criterion, or to a network that the loss calls
@@ -138,7 +138,7 @@ class Float64Reference(Reference):
         Weights are rounded as those under test were, since they are trained that way. Buffers are not.
         """
         buffers, recording = self._buffers(), self.recording
-        for name, tensor in tensors_of(self.runner.model).items():
+        for name, tensor in tensors_of(self.step.model).items():
             source = buffers.get(name, tensor).detach()
             if name in buffers:
                 dtype, direction = source.dtype, 1 if for_buffers and source.dtype in HALVES else sign

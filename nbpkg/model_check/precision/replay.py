@@ -16,9 +16,8 @@ from nbpkg.model_check.precision.hooks import BoundaryHooks, Key
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.float64 import INDEX_OUTPUT, selected_values
 from nbpkg.runtime.pooling import POOLS, are_same_indices, chosen_indices, pooled
-from nbpkg.runtime.private import TorchDispatchMode, by_name, unobserved
-from nbpkg.step.operators import RANDOM_LAYERS, public_outputs
-from nbpkg.step.tensors import tensors_in
+from nbpkg.runtime.private import TorchDispatchMode, unobserved
+from nbpkg.runtime.dispatch import RANDOM_LAYERS, arguments_by_name, public_outputs, tensors_in
 
 Tape = MutableMapping[Key, list[Tensor]]
 
@@ -120,7 +119,7 @@ class _IndexMode(TorchDispatchMode):
         scores, (*values, saved) = args[0], tensors_in(result)
         gives_indices = name in POOLS or not saved.is_floating_point()
         if gives_indices and scores.is_floating_point() and scores.ndim and scores.numel():
-            options = by_name(func, args, kwargs)
+            options = arguments_by_name(func, args, kwargs)
             indices = chosen_indices(func, options, saved) if name in POOLS else saved
             self._record_or_replay(name, scores, options, indices, values, saved)
         return result

@@ -76,7 +76,7 @@ class Outcome:
 
 def fails_on_any_rank(outcomes: list[Outcome]) -> bool:
     """Returns the same on every rank, so that all of them make the same further runs."""
-    return any(ranks.gather(any(outcome.status == "fail" for outcome in outcomes)))
+    return any(ranks.all_gather(any(outcome.status == "fail" for outcome in outcomes)))
 
 
 @unobserved()
