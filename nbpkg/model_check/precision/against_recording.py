@@ -17,10 +17,10 @@ from nbpkg.model_check.precision.recording import Differences, Recording, conver
 from nbpkg.model_check.precision.recording_file import RecordingFile
 from nbpkg.model_check.precision.reference import Float64Reference
 from nbpkg.model_check.precision.rule import Outcome, Reference, fails_on_any_rank, judge
-from nbpkg.step.step import Step
 from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime.float64 import is_inexact, perturb, to_float64
 from nbpkg.runtime.private import unobserved
+from nbpkg.step.step import Step
 
 _FLOAT64_NOISE = 1e-6  # float64's rounding noise is at most this fraction of float32's
 
@@ -135,7 +135,9 @@ def _float64_if_possible(step: Step, both: Recording) -> Float64Reference:
         reference.measure()
     except Exception as error:  # the model's own code may raise anything
         cause = describe(error).splitlines()[0]
-        text = f"The model does not run on the CPU in float64 ({cause}), so each tolerance is a few roundings."
+        text = (
+            f"The model does not run on the CPU in float64 ({cause}), so each tolerance is a few roundings."
+        )
         both.findings.append(Finding("no_float64", "note", text))
         return Float64Reference(step, both)
     return reference
@@ -159,7 +161,9 @@ def _excuse_sensitive(outcomes: list[Outcome], lenient: list[Outcome]) -> None:
     failing = {outcome.site for outcome in lenient if outcome.status == "fail"}
     for outcome in outcomes:
         if outcome.status == "fail" and outcome.site not in failing:
-            reason = "it differs from the recording, and only a run in float64 could tell rounding from a fault"
+            reason = (
+                "it differs from the recording, and only a run in float64 could tell rounding from a fault"
+            )
             outcome.mark("inconclusive", reason)
 
 
@@ -174,7 +178,9 @@ def _explain_failure(outcome: Outcome, here: Recording, file: RecordingFile, flo
         reason = f"{outcome.reason}, but its mode or its non-tensor arguments are not the recorded ones"
         outcome.mark("fail", reason, "other_arguments")
     elif site in float64.differences and float64.differences[site].error > outcome.allowed * outcome.scale:
-        reason = "it differs in float64 too, so the two sides run different code or the recorded side is wrong"
+        reason = (
+            "it differs in float64 too, so the two sides run different code or the recorded side is wrong"
+        )
         outcome.mark("fail", reason, "differs_in_float64")
 
 
@@ -183,7 +189,9 @@ def _modules_of(keys: set[Key]) -> set[str]:
 
 
 def _called_differently(here: Recording, there: Recording) -> list[str]:
-    return [path for path, ours in here.call_checksums.items() if there.call_checksums.get(path, ours) != ours]
+    return [
+        path for path, ours in here.call_checksums.items() if there.call_checksums.get(path, ours) != ours
+    ]
 
 
 def _limits(step: Step, here: Recording, file: RecordingFile) -> Iterator[Finding]:

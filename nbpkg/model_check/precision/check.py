@@ -17,13 +17,11 @@ from nbpkg.model_check.precision.determinism import DeterminismCheck
 from nbpkg.model_check.precision.difference import coarsest, float_dtypes, rounds_integers
 from nbpkg.model_check.precision.fingerprints import check_fingerprints, fingerprints
 from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE
-from nbpkg.model_check.precision.result import PrecisionMeta, Recorded
 from nbpkg.model_check.precision.recording import Recording, record_step
 from nbpkg.model_check.precision.recording_file import RecordingFile, is_recording, on_disk, open_recording
 from nbpkg.model_check.precision.reference import Float64Reference
-from nbpkg.model_check.precision.result import Precision
+from nbpkg.model_check.precision.result import Precision, PrecisionMeta, Recorded
 from nbpkg.model_check.precision.rule import Outcome, judge
-from nbpkg.step.step import Step
 from nbpkg.results.provenance import provenance
 from nbpkg.results.verdict import Finding
 from nbpkg.runtime import devices
@@ -34,6 +32,7 @@ from nbpkg.step.batch import Batch, Inputs
 from nbpkg.step.loss import Loss
 from nbpkg.step.prepare import Setup, prepare
 from nbpkg.step.session import open_session
+from nbpkg.step.step import Step
 from nbpkg.step.wrappers import as_module, name_of
 
 
@@ -86,7 +85,8 @@ def precision(
         if missing := [path for path in part if path not in shared]:
             raise Error(f"The reference has no module {missing[0]!r}.")
         # A module that the reference lacks counts as its caller's code.
-        recording, source = Recording([path for path in paths if path in shared]), file and file.recording
+        recording = Recording([path for path in paths if path in shared])
+        source = file.recording if file else None
 
         step = stack.enter_context(_open_step(setup, batch))
         if file:
@@ -113,13 +113,17 @@ def precision(
     if not rows:
         raise Error(f"Nothing was checked: this step never calls {', '.join(part)}.")
     findings = [*recording.findings, *_rounded_inputs(batch, setup.dtype)]
-    if recording.gradient_sizes and not any(recording.values[site].any() for site in recording.gradient_sizes):
+    if recording.gradient_sizes and not any(
+        recording.values[site].any() for site in recording.gradient_sizes
+    ):
         text = "Every parameter's gradient is zero, so a wrong backward would not have shown."
         findings.append(Finding("zero_gradients", "inconclusive", text, "Check the loss and the labels."))
     if file:
         meta["recording"] = file.origin
     elif trusted is tested:
-        text = "The reference is the same code in float64, so a formula that is wrong in every dtype would pass."
+        text = (
+            "The reference is the same code in float64, so a formula that is wrong in every dtype would pass."
+        )
         findings.append(Finding("own_reference", "note", text, "To rule that out, pass `reference=`."))
     result = Precision._from_rows(rows, meta)
     result._add_findings(findings)
@@ -211,7 +215,9 @@ def _judge_against_model(step: Step, recording: Recording, trusted: nn.Module) -
             step = Step(stack.enter_context(open_session(setup, plain=True)), step.batch)
         reference = Float64Reference(step, recording)
         reference.measure()
-        outputs = [site for site in reference.differences if site.direction == "forward" and site.module != LOSS]
+        outputs = [
+            site for site in reference.differences if site.direction == "forward" and site.module != LOSS
+        ]
         if recording.values and not outputs:
             raise Error(
                 "No output could be compared. The modules to check must return tensors, and a reference must "
@@ -235,7 +241,9 @@ def _rounded_inputs(batch: Batch, cast: torch.dtype | None) -> Iterator[Finding]
     for name, tensor in batch.tensors().items():
         if cast and rounds_integers(tensor, cast):
             text = f"The cast rounds the integers in {name}, and that was not judged."
-            yield Finding("rounded_integers", "inconclusive", text, "Pass them as integers, or use `autocast=`.")
+            yield Finding(
+                "rounded_integers", "inconclusive", text, "Pass them as integers, or use `autocast=`."
+            )
 
 
 def _read_part(modules: str | Sequence[str] | None, model: nn.Module) -> list[str]:

@@ -9,9 +9,9 @@ from nbpkg.model_check.precision.hooks import Site
 from nbpkg.model_check.precision.recording import Differences, Recording, converted_like, rerun
 from nbpkg.model_check.precision.replay import Tape
 from nbpkg.model_check.precision.rule import Outcome, fails_on_any_rank
-from nbpkg.step.step import Step
-from nbpkg.step.reachable import reachable
 from nbpkg.runtime import rng
+from nbpkg.step.reachable import reachable
+from nbpkg.step.step import Step
 
 _EXTRA_RUNS = 2  # before a module is blamed, since two runs may agree by luck
 

@@ -14,10 +14,10 @@ from nbpkg.model_check.precision.difference import DType, coarsest, float_dtypes
 from nbpkg.model_check.precision.hooks import BoundaryHooks, Site
 from nbpkg.runtime import tf32
 from nbpkg.runtime.deviations import Deviation, deviation_of
-from nbpkg.runtime.float64 import HALVES, is_inexact
-from nbpkg.runtime.private import TorchDispatchMode
 from nbpkg.runtime.devices import active_autocast
 from nbpkg.runtime.dispatch import tensors_in
+from nbpkg.runtime.float64 import HALVES, is_inexact
+from nbpkg.runtime.private import TorchDispatchMode
 
 
 class DtypeTracker(TorchFunctionMode):
@@ -104,7 +104,9 @@ class DtypeTracker(TorchFunctionMode):
 
     def score_dtype(self, module: str) -> DType:
         """Returns the coarsest dtype that a module's scores may have passed through so far."""
-        return coarsest({self.dtype(module, "forward"), *self._expected[module], *self._weight_dtypes(module)})
+        return coarsest(
+            {self.dtype(module, "forward"), *self._expected[module], *self._weight_dtypes(module)}
+        )
 
     def hidden_cast(self, module: str) -> torch.dtype | None:
         """Returns an unexpected half dtype that a module's forward used, if it is coarser than its own."""

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from nbpkg.model_check.precision.difference import dense_real, sketch
+from nbpkg.runtime.dispatch import tensors_in
 from nbpkg.runtime.private import is_transformed, tree_map, unobserved
 from nbpkg.step.calls import intercepted
-from nbpkg.runtime.dispatch import tensors_in
 
 LOSS = "(loss)"
 OUTSIDE = "(outside)"  # all code that is not being checked
@@ -213,7 +213,9 @@ def _map_tensors(convert: Convert, value: Any, in_place: bool) -> Any:
     def map_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return convert(leaf)
-        has_fields = is_dataclass(leaf) and hasattr(leaf, "__dict__") and not isinstance(leaf, type | nn.Module)
+        has_fields = (
+            is_dataclass(leaf) and hasattr(leaf, "__dict__") and not isinstance(leaf, type | nn.Module)
+        )
         if not (has_fields or isinstance(leaf, list | MutableMapping)) or not tensors_in(leaf):
             return leaf
         holder = leaf if in_place else copy.copy(leaf)

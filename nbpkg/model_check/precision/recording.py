@@ -4,13 +4,13 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack
-from nbpkg.model_check.dropout import WithoutDropout
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nbpkg.model_check.dropout import WithoutDropout
 from nbpkg.model_check.precision.difference import (
     MARGIN,
     Difference,
@@ -24,13 +24,13 @@ from nbpkg.model_check.precision.dtypes import DtypeTracker
 from nbpkg.model_check.precision.fingerprints import non_tensor_arguments
 from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, BoundaryHooks, Convert, Key, Site
 from nbpkg.model_check.precision.replay import Replay, Tape
-from nbpkg.step.step import Step
 from nbpkg.model_check.precision.upcasting import Float32Fallback
 from nbpkg.results.provenance import provenance, reduced_precision_findings
 from nbpkg.results.verdict import COMPILED, Finding, listed
 from nbpkg.runtime import private
 from nbpkg.runtime.deviations import DIFFERENT
 from nbpkg.runtime.devices import CPU
+from nbpkg.step.step import Step
 from nbpkg.step.tensors import tensors_of
 
 Differences = dict[Site, Difference]
@@ -51,7 +51,9 @@ class Recording:
     differentiable: set[Key] = field(default_factory=set)  # the tensors for which a gradient is expected
     dtypes: dict[tuple[str, str], DType] = field(default_factory=dict)  # by module and direction
     weight_dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of buffers too
-    call_checksums: dict[str, int] = field(default_factory=dict)  # of a module's mode and non-tensor arguments
+    call_checksums: dict[str, int] = field(
+        default_factory=dict
+    )  # of a module's mode and non-tensor arguments
     findings: list[Finding] = field(default_factory=list)  # on how the step differed from real training
     # A file does not hold the rest.
     trained: set[str] = field(default_factory=set)  # the tensors that require a gradient
@@ -115,7 +117,9 @@ def record_step(step: Step, recording: Recording, source: Recording | None = Non
     recording.trained = {name for name, tensor in tensors.items() if tensor.requires_grad}
     recorder, fallback = _Recorder(step, recording, source), Float32Fallback()
     tracker = recorder.tracker
-    replay = source.replay(tracker.score_dtype) if source else Replay(recording.rng_outputs, recording.tie_breaks)
+    replay = (
+        source.replay(tracker.score_dtype) if source else Replay(recording.rng_outputs, recording.tie_breaks)
+    )
     with private.record_compiled_calls() as compiled:
         run_hooked(step, recorder, replay, fallback, tracker.watching())
 
@@ -180,7 +184,10 @@ class _Recorder(BoundaryHooks):
         self.recording.gradient_sizes[site] = math.prod(site.key[1])
 
     def on_call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        arguments, checksums = sorted(non_tensor_arguments(args, kwargs).items()), self.recording.call_checksums
+        arguments, checksums = (
+            sorted(non_tensor_arguments(args, kwargs).items()),
+            self.recording.call_checksums,
+        )
         text = repr((self.modules[path].training, arguments)) if path in self.modules else ""
         checksums[path] = zlib.crc32(text.encode(), checksums.get(path, 0))
 

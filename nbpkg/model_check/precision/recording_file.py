@@ -12,18 +12,31 @@ import torch
 from nbpkg.errors import Error, describe
 from nbpkg.model_check.precision.fingerprints import Fingerprints
 from nbpkg.model_check.precision.hooks import Site
-from nbpkg.model_check.precision.result import Recorded
 from nbpkg.model_check.precision.recording import Recording
+from nbpkg.model_check.precision.result import Recorded
+from nbpkg.results.migrations import finding_in
 from nbpkg.results.sharing import redact
 from nbpkg.results.verdict import Finding
-from nbpkg.results.migrations import finding_in
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.files import PathLike, as_path, read_prefix
-from nbpkg.runtime.tensor_store import DamagedFileError, StoredDict, TensorKey, TensorReader, TensorWriter, checksum
+from nbpkg.runtime.tensor_store import (
+    DamagedFileError,
+    StoredDict,
+    TensorKey,
+    TensorReader,
+    TensorWriter,
+    checksum,
+)
 
 VERSION = 2
 _VERSION_KEY = "nbpkg.recording"  # the first key of the metadata
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # from JSON of another shape
+_MALFORMED = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    RecursionError,
+)  # from JSON of another shape
 
 
 @dataclass
@@ -125,7 +138,10 @@ def _read(reader: TensorReader, version: int) -> RecordingFile:
     for tape, name in [(recording.rng_outputs, "draws"), (recording.tie_breaks, "picks")]:
         for key, stored in step[name]:
             _index(tape)[_tuples(key)] = list(map(tensor_key, stored))
-    recording.rng_calls, recording.differentiable = set(_tuples(step["drawn"])), set(_tuples(step["attached"]))
+    recording.rng_calls, recording.differentiable = (
+        set(_tuples(step["drawn"])),
+        set(_tuples(step["attached"])),
+    )
     recording.dtypes = {
         (module, direction): name if name in ("tf32", "hf32") else _dtype(name)
         for module, direction, name in step["dtypes"]

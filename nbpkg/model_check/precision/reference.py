@@ -13,13 +13,13 @@ from nbpkg.model_check.precision.difference import MASKED, cast_keeping_masks, d
 from nbpkg.model_check.precision.hooks import OUTSIDE, Site
 from nbpkg.model_check.precision.recording import Differences, Follower, Recording, Substitute, run_hooked
 from nbpkg.model_check.precision.rule import Outcome, Reference, RoundedBuffer, fails_on_any_rank
-from nbpkg.step.step import Step
 from nbpkg.model_check.precision.upcasting import Float64Constants, LazyFloat64, ReferenceMode
 from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime.float64 import HALVES, float64_by_default, is_inexact, perturb, to_cpu, to_float64
 from nbpkg.runtime.private import unobserved
 from nbpkg.step.proxies import install, proxy_for
 from nbpkg.step.reachable import reachable
+from nbpkg.step.step import Step
 from nbpkg.step.tensors import tensors_of
 
 
@@ -124,7 +124,9 @@ class Float64Reference(Reference):
             proxies, holders = dict(self._proxies(sign, for_buffers)), reachable(session.roots).objects
             called = nn.ModuleList(each for each in holders if isinstance(each, nn.Module))
             for tensor in tensors_of(called).values():
-                if id(tensor) not in proxies:  # it belongs to a criterion, or to a network that the loss calls
+                if (
+                    id(tensor) not in proxies
+                ):  # it belongs to a criterion, or to a network that the loss calls
                     proxies[id(tensor)] = _proxy(tensor, _float64_copy(tensor.detach()))
             for leaf in session.leaves:
                 if id(leaf) not in proxies:  # a loss closes over it, so it keeps its dtype

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,10 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nbpkg.model_check.precision.hooks import BoundaryHooks, Key
 from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.dispatch import RANDOM_LAYERS, arguments_by_name, public_outputs, tensors_in
 from nbpkg.runtime.float64 import INDEX_OUTPUT, selected_values
 from nbpkg.runtime.pooling import POOLS, are_same_indices, chosen_indices, pooled
 from nbpkg.runtime.private import TorchDispatchMode, unobserved
-from nbpkg.runtime.dispatch import RANDOM_LAYERS, arguments_by_name, public_outputs, tensors_in
 
 Tape = MutableMapping[Key, list[Tensor]]
 
@@ -134,14 +133,11 @@ class _IndexMode(TorchDispatchMode):
         earlier = self.replay.earlier_tie_break(key, indices)
         if earlier is None or are_same_indices(earlier, indices):
             return
-        if name in POOLS:
-            select = partial(pooled, dims=POOLS[name])
-        else:
-            select = partial(selected_values, dim=options["dim"])
-        compared = [select(scores, each.to(scores.device).long()) for each in (indices, earlier)]
+        select, dim = (pooled, POOLS[name]) if name in POOLS else (selected_values, options["dim"])
+        compared = [select(scores, each.to(scores.device).long(), dim) for each in (indices, earlier)]
         ours, theirs = compared
         if not options.get("sorted", True):
-            compared = [each.sort(options["dim"]).values for each in compared]
+            compared = [each.sort(dim).values for each in compared]
         if self.replay.is_near_tie(self.hooks.current_module, *compared):
             if are_same_indices(saved, indices):
                 saved.copy_(earlier)
@@ -177,5 +173,8 @@ class _NumPyMode(TorchFunctionMode):
                     earlier = earlier.to(value, copy=True)
                     if self.replay.is_near_tie(self.hooks.current_module, value.detach(), earlier):
                         value = earlier
-                args = (value.float() if value.dtype == torch.bfloat16 else value, *args[1:])  # NumPy lacks it
+                args = (
+                    value.float() if value.dtype == torch.bfloat16 else value,
+                    *args[1:],
+                )  # NumPy lacks it
         return func(*args, **(kwargs or {}))

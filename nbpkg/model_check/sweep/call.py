@@ -111,7 +111,9 @@ class OperatorCall:
 
     def by_name(self) -> dict[str, Any]:
         """Returns an operator's arguments by name, with defaults filled in."""
-        return self.arguments.call(lambda *args, **kwargs: arguments_by_name(self.implementation, args, kwargs))
+        return self.arguments.call(
+            lambda *args, **kwargs: arguments_by_name(self.implementation, args, kwargs)
+        )
 
     def switch_dropout_off(self) -> None:
         """Has a fused attention judged without its dropout, whose mask cannot be seen."""
@@ -129,7 +131,9 @@ def signature_of(operator: str, values: dict[Any, Any], direction: str) -> Signa
         if isinstance(value, torch.device):
             return _Unquoted("the device")
         strides = "" if value.is_contiguous() else f" with strides {value.stride()}"
-        return _Unquoted(dtype_name(value.dtype) + strides + (" at an offset" if value.storage_offset() else ""))
+        return _Unquoted(
+            dtype_name(value.dtype) + strides + (" at an offset" if value.storage_offset() else "")
+        )
 
     shown = map_arguments(torch.device, show, map_arguments(Tensor, show, values))
     texts = (repr(value) if isinstance(key, int) else f"{key}={value!r}" for key, value in shown.items())

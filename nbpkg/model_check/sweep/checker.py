@@ -167,7 +167,9 @@ class ModelChecker:
             "input" if Code.HALF_SUMS in codes else self.accumulate,
             rules=(),
             deterministic=False,
-            importable_name=importable_name(function) if function or tested.func is not _only else call.importable_name,
+            importable_name=importable_name(function)
+            if function or tested.func is not _only
+            else call.importable_name,
             used_outputs=used,
             call=call,
             random_values=next((code for code in _RANDOM_VALUES if code in codes), ""),

@@ -12,7 +12,13 @@ from nbpkg.kernels.checking.sample import Arguments
 from nbpkg.kernels.columns import Code
 from nbpkg.kernels.inputs import copy_with_strides
 from nbpkg.model_check.sweep.call import ATTENTION, DROPOUTS, OperatorCall, Signature, Skip, signature_of
-from nbpkg.model_check.sweep.tracking import BackwardTracker, ForwardCall, ModuleTracker, OutputTracker, storages_in
+from nbpkg.model_check.sweep.tracking import (
+    BackwardTracker,
+    ForwardCall,
+    ModuleTracker,
+    OutputTracker,
+    storages_in,
+)
 from nbpkg.runtime import dispatch, private
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dispatch import RANDOM_LAYERS, OperatorMode, arguments_by_name, tensors_in
@@ -108,7 +114,9 @@ class Collector(Meter, OperatorMode):
             self._backwards.note_operator(forward, outputs, written)
         return result
 
-    def _run_function(self, function: Any, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_function(
+        self, function: Any, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         """Runs an autograd Function, which counts as one operator whatever it calls."""
         self._backwards.link_operators()
         outer = self._outputs.running if private.current_node() is None else None
@@ -175,7 +183,9 @@ class Collector(Meter, OperatorMode):
         if private.current_node() is None:
             self._forward_operators.add(func)
         elif func not in self._forward_operators:  # its outputs are gradients, and a mask may select some
-            mask = arguments_by_name(func, args, kwargs).get("output_mask", [True] * len(func._schema.returns))
+            mask = arguments_by_name(func, args, kwargs).get(
+                "output_mask", [True] * len(func._schema.returns)
+            )
             used = {number for number, is_wanted in enumerate(mask) if is_wanted}
         if "_scaled_dot_product_" in operator and "backward" not in operator:
             operator, (args, kwargs) = ATTENTION, _attention_arguments(func, args, kwargs)
@@ -201,7 +211,11 @@ class Collector(Meter, OperatorMode):
 
     def _covering_backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OperatorCall | None:
         """Returns the backward that this call is judged in, if it is not judged alone."""
-        if func in self._forward_operators or func.namespace in _COLLECTIVES or self._has_reference(str(func)):
+        if (
+            func in self._forward_operators
+            or func.namespace in _COLLECTIVES
+            or self._has_reference(str(func))
+        ):
             return None
         backward = self._backwards.covering(func)
         if backward and "_scaled_dot_product_" not in str(func):

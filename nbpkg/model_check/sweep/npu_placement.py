@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 from nbpkg.model_check.sweep.call import OperatorCall, Signature
-from nbpkg.model_check.sweep.npu_support import DECOMPOSED, NATIVE, ArgsAndKwargs, Support, overload_named, worst
+from nbpkg.model_check.sweep.npu_support import (
+    DECOMPOSED,
+    NATIVE,
+    ArgsAndKwargs,
+    Support,
+    overload_named,
+    worst,
+)
 from nbpkg.runtime import private, ranks
 from nbpkg.runtime.deviations import DEVIATIONS, FALLBACK, UNKNOWN, UNSUPPORTED, Deviation, deviation_of
 

@@ -16,7 +16,12 @@ from nbpkg.kernels.result import Sweep
 from nbpkg.model_check.sweep.call import OperatorCall, Signature, Skip
 from nbpkg.model_check.sweep.checker import ModelChecker
 from nbpkg.model_check.sweep.collector import Collector
-from nbpkg.model_check.sweep.npu_placement import counting_composite_parts, deviation, deviations_met, placement
+from nbpkg.model_check.sweep.npu_placement import (
+    counting_composite_parts,
+    deviation,
+    deviations_met,
+    placement,
+)
 from nbpkg.model_check.sweep.npu_support import NATIVE, read_support
 from nbpkg.model_check.sweep.references import reference_for
 from nbpkg.model_check.sweep.result import CALL_AXES, ModelInfo, ModelSweep
@@ -79,7 +84,10 @@ def sweep_model(
                      operator       shapes direction status
         0  aten.addmm.default  4, 2×8, 8×4   forward   pass
     """
-    setup, given = prepare(model, device=device, dtype=dtype, autocast=autocast, loss=loss), dict(references or {})
+    setup, given = (
+        prepare(model, device=device, dtype=dtype, autocast=autocast, loss=loss),
+        dict(references or {}),
+    )
     check_settings(seed, accumulate, timeout)
     if not all(map(callable, given.values())):
         raise Error("`references` must map operators' names to functions.")
@@ -101,7 +109,10 @@ def sweep_model(
     count, signatures = _assign_to_ranks(collector.calls)
     ours = {row: collector.calls[signature] for row, signature in signatures.items()}
     imports = sorted({type(each).__module__ for each in setup.model.modules()} - {"__main__"})
-    checker, limit = ModelChecker(ours, given, chosen, seed, accumulate, imports), timeout if isolate else None
+    checker, limit = (
+        ModelChecker(ours, given, chosen, seed, accumulate, imports),
+        timeout if isolate else None,
+    )
     rows: dict[int, dict[str, Any]] = {}
     with (
         suppress(KeyboardInterrupt),
@@ -124,11 +135,19 @@ def sweep_model(
         "own_reference": sorted(operator for operator in custom if not reference_for(operator, given)),
         "deviations": deviations_met(calls),
     }
-    settings = {"kernel": setup.name, "accumulate": accumulate, "cases": count, "timeout": limit, "model": info}
+    settings = {
+        "kernel": setup.name,
+        "accumulate": accumulate,
+        "cases": count,
+        "timeout": limit,
+        "model": info,
+    }
     findings = [*session.findings, *[COMPILED] * bool(compiled)]
     # An interrupted sweep lacks some rows, so the calls are numbered again as in its table.
     checker = replace(checker, calls={index: ours[row] for index, row in enumerate(rows) if row in ours})
-    return ModelSweep._from_calls(list(rows.values()), {**provenance(chosen, seed), **settings}, findings, checker)
+    return ModelSweep._from_calls(
+        list(rows.values()), {**provenance(chosen, seed), **settings}, findings, checker
+    )
 
 
 def _collect(step: Step, collector: Collector) -> tuple[str, bool]:
@@ -163,7 +182,11 @@ def _assign_to_ranks(calls: dict[Signature, OperatorCall]) -> tuple[int, dict[in
 
 
 def _cells(row: Row, call: OperatorCall, device: torch.device) -> dict[str, Any]:
-    cells = row.cells(CALL_AXES) | {"module": call.module, "dtype": dtype_name(call.dtype), "calls": call.count}
+    cells: dict[str, Any] = row.cells(CALL_AXES) | {
+        "module": call.module,
+        "dtype": dtype_name(call.dtype),
+        "calls": call.count,
+    }
     known = deviation(call) if device.type == "npu" and row.status in ("fail", "error") else None
     if known and known.kind in (DIFFERENT, UNSUPPORTED):
         cells["message"] += f" Likely cause: {known.text} {known.remedy}"

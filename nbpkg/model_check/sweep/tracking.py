@@ -189,7 +189,9 @@ class BackwardTracker:
             forward = metadata[_FORWARD]
             arguments = f"{forward.signature.arguments}; gradients of tensors {list(forward.wanted)}"
             signature = forward.signature._replace(arguments=arguments, direction="backward")
-            first = replace(forward.call, direction="backward", differentiated=forward.wanted, inner={}, count=0)
+            first = replace(
+                forward.call, direction="backward", differentiated=forward.wanted, inner={}, count=0
+            )
             metadata[_BACKWARD] = self._calls.setdefault(signature, first)
             metadata[_BACKWARD].count += 1
         return metadata[_BACKWARD]
