@@ -1,4 +1,4 @@
-"""Small models with the habits that the precision tests are about."""
+"""Small models and helpers for the precision tests."""
 
 import torch
 from torch import nn
@@ -50,6 +50,10 @@ def wrong(result):
 def dtypes(result, direction="forward"):
     rows = result.table[result.table.direction == direction]
     return dict(zip(rows.module, rows["dtype"], strict=True))
+
+
+def codes(result):
+    return {each.code for each in result.verdict.findings}
 
 
 def finding(result, code):

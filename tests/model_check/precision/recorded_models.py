@@ -6,20 +6,20 @@ from torch import nn
 
 class Skewed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, ahead, back):
-        ctx.back = back
-        return x * ahead
+    def forward(ctx, x, forward, backward):
+        ctx.backward = backward
+        return x * forward
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient * ctx.back, None, None
+        return gradient * ctx.backward, None, None
 
 
-def skew(module, ahead=1.0, back=1.0, only_on=None):
+def skew(module, forward=1.0, backward=1.0, only_on=None):
     """Plants a fault: the module's output, or the gradient that it passes back, is off by a factor."""
 
     def hook(_, args, output):
-        return Skewed.apply(output, ahead, back) if only_on in (None, output.device.type) else output
+        return Skewed.apply(output, forward, backward) if only_on in (None, output.device.type) else output
 
     return module.register_forward_hook(hook)
 
@@ -29,7 +29,7 @@ class Noise(nn.Module):
         return x * (torch.rand_like(x) + 0.5)
 
 
-def sound():
+def correct():
     """Its numbers come from a formula, so that they are the same with every torch."""
     layers = [nn.Embedding(12, 8), nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Dropout(0.5), Noise()]
     model = nn.Sequential(*layers, nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 3))
@@ -49,12 +49,15 @@ def _by_formula(model):
 
 
 def wrong_forward():
-    model, inputs = sound()
-    skew(model[5], ahead=1.001, only_on="npu")
+    model, inputs = correct()
+    skew(model[5], forward=1.001, only_on="npu")
     return model, inputs
 
 
 def wrong_backward():
-    model, inputs = sound()
-    skew(model[6], back=1.2, only_on="npu")
+    model, inputs = correct()
+    skew(model[6], backward=1.2, only_on="npu")
     return model, inputs
+
+
+sound = correct  # FORWARD: use correct

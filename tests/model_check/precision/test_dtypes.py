@@ -1,4 +1,4 @@
-"""Each module is judged by the dtype that it computed in, and had a right to."""
+"""Each module is judged by the dtype that it computed in, if that dtype was expected."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import nbpkg
-from tests.model_check.precision.models import Does, around, batch, dtypes, squares, tiny, wrong
+from tests.model_check.precision.models import Does, around, batch, dtypes, finding, squares, tiny, wrong
 
 
 def scaled(module, factor):
@@ -16,7 +16,7 @@ def scaled(module, factor):
 
 
 @pytest.mark.parametrize("how", ["passed", "already on", "by Accelerate"])
-def test_a_healthy_llama_under_autocast(how):
+def test_a_correct_llama_under_autocast(how):
     model, inputs = tiny(layers=1)
     if how == "by Accelerate":
         accelerate = pytest.importorskip("accelerate")
@@ -66,7 +66,7 @@ def test_a_hidden_cast_is_a_fault_even_if_it_leaks_out():
     assert wrong(nbpkg.precision(model, batch())) == [["1", "forward", "fail"]]
 
 
-def test_half_precision_that_passes_no_edge_is_still_known():
+def test_half_precision_that_crosses_no_boundary_is_still_known():
     def remember(self, x):
         self.extra = x @ x.T
         return x
@@ -80,37 +80,42 @@ def test_half_precision_that_passes_no_edge_is_still_known():
     assert nbpkg.precision(recurrent, batch(4, 2, 16), autocast="bfloat16").ok
 
 
-def rates():
+def frequencies():
     return 10000 ** -torch.linspace(0, 1, 16)
 
 
 def angles(self, x):
-    return torch.arange(len(x))[:, None] * self.rates.float()
+    return torch.arange(len(x))[:, None] * self.frequencies.float()
 
 
 def rotary(style):
-    """Returns a model that turns its input by position, with the rates kept in the buffer of `table`."""
+    """Returns a model that rotates its input by position, with the frequencies in the buffer of `table`."""
     if style == "cosines":
-        table = Does(lambda self, x: angles(self, x).cos().to(x.dtype), rates=rates())
+        table = Does(lambda self, x: angles(self, x).cos().to(x.dtype), frequencies=frequencies())
         turn = Does(lambda _, x, cosines: x * cosines)
     else:  # as in Megatron
-        table = Does(angles, rates=rates())
+        table = Does(angles, frequencies=frequencies())
         turn = Does(lambda _, x, angles: x * angles.cos().to(x.dtype))
     return around(Does(lambda self, x: self.turn(x, self.table(x)), table=table, turn=turn))
 
 
 @pytest.mark.parametrize("style", ["cosines", "angles"])
-def test_rotary_rates_that_a_cast_has_damaged(style):
+def test_rotary_frequencies_that_a_cast_has_damaged(style):
     model, long = rotary(style), batch(4096, 16)
     result = nbpkg.precision(model, long, dtype="bfloat16")
-    assert wrong(result) == [["1.table", "forward", "fail"]] and "buffer rates" in repr(result)
+    assert wrong(result) == [["1.table", "forward", "fail"]]
+    assert "frequencies" in finding(result, "rounded_buffer").text
     assert nbpkg.precision(model, batch(), dtype="bfloat16").ok and nbpkg.precision(model, long).ok
 
     cast = copy.deepcopy(model).bfloat16()
     result = nbpkg.precision(cast, long.bfloat16())
-    assert not result.ok and list(result.undecided.module) == ["1.table"] and "buffer rates" in repr(result)
+    assert (
+        not result.ok
+        and list(result.undecided.module) == ["1.table"]
+        and "frequencies" in finding(result, "rounded_buffer").text
+    )
     assert wrong(nbpkg.precision(cast, long.bfloat16(), reference=model)) == [["1.table", "forward", "fail"]]
-    cast[1].table.rates = rates()
+    cast[1].table.frequencies = frequencies()
     assert nbpkg.precision(cast, long.bfloat16()).ok
 
 
@@ -126,7 +131,7 @@ def test_a_llama_at_2048_tokens():
 
 
 def test_large_angles_in_float32_are_no_fault():
-    timesteps = Does(lambda _, x: x * (torch.arange(4000, 4032)[:, None] * rates()).sin())
+    timesteps = Does(lambda _, x: x * (torch.arange(4000, 4032)[:, None] * frequencies()).sin())
     assert nbpkg.precision(around(timesteps), batch()).ok
 
 
@@ -143,11 +148,11 @@ def test_an_allowance_too_wide_to_catch_a_fault_is_no_pass():
 def test_gradients_that_underflow_float16():
     model = around(nn.Tanh())
     result = nbpkg.precision(model, batch(), dtype="float16", loss=lambda y: squares(y) * 1e-5)
-    assert not result.ok and "underflow" in repr(result)
+    assert not result.ok and finding(result, "underflow")
     assert nbpkg.precision(model, batch(), dtype="float16", loss=lambda y: squares(y) * 1024).ok
 
 
-def test_a_gradient_that_is_zero_on_paper():
+def test_a_gradient_that_is_mathematically_zero():
     def forward(self, x):
         return (x + self.shift).softmax(0)
 
@@ -179,5 +184,5 @@ def test_detr_in_bfloat16():
     labels = [{"class_labels": torch.tensor([0, 1, 1]), "boxes": torch.rand(3, 4) / 3 + 0.2}]
     inputs = {"pixel_values": batch(1, 3, 16, 16), "labels": labels}
     result = nbpkg.precision(transformers.DetrForObjectDetection(config), inputs, dtype="bfloat16")
-    assert result.failures.empty and "cdist fails in bfloat16" in repr(result)
-    assert set(result.undecided.module) <= {"DetrForObjectDetection"}  # its box loss has kinks
+    assert result.failures.empty and "cdist" in finding(result, "run_in_float32").text
+    assert set(result.undecided.module) <= {"DetrForObjectDetection"}  # its box loss is not smooth

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import nbpkg
-from tests.extraction.discovery.test_discovery import FAMILIES
+from tests.extraction.test_discovered import FAMILIES
 from tests.model_check.precision.models import tiny
 
 SHALLOW = {

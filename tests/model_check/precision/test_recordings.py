@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nbpkg
-from tests.model_check.precision.models import Does, around, batch, squares, tiny, wrong
-from tests.model_check.precision.recorded_models import skew, sound
+from tests.model_check.precision.models import Does, around, batch, codes, finding, squares, tiny, wrong
+from tests.model_check.precision.recorded_models import correct, skew
 
 BF16, FP16, AUTOCAST = {"dtype": "bfloat16"}, {"dtype": "float16"}, {"autocast": "bfloat16"}
 
@@ -24,12 +24,12 @@ def against(there, here, inputs, path, **options):
 
 
 @pytest.mark.parametrize(("there", "here"), [({}, BF16), (AUTOCAST, {}), (FP16, BF16)])
-def test_a_sound_model_agrees_and_a_fault_is_named(path, there, here):
-    model, inputs = sound()
+def test_a_correct_model_agrees_and_a_fault_is_named(path, there, here):
+    model, inputs = correct()
     nbpkg.record(model, inputs, path, loss=squares, **there)
     result = nbpkg.precision(model, inputs, reference=path, loss=squares, **here)
     assert result.ok, result
-    for fault, direction in [({"ahead": 1.2}, "forward"), ({"back": 1.2}, "backward")]:
+    for fault, direction in [({"forward": 1.2}, "forward"), ({"backward": 1.2}, "backward")]:
         with skew(model[6], **fault):
             result = nbpkg.precision(model, inputs, reference=path, loss=squares, **here)
         assert wrong(result) == [["6", direction, "fail"]]
@@ -44,12 +44,12 @@ def test_a_transformer_with_masks_and_tied_weights(path):
     assert nbpkg.load(result.save(path.with_suffix(".json"))) == result
 
 
-def test_the_verdict_names_chance_and_the_model_is_left_as_found(path):
-    model, inputs = sound()
+def test_the_verdict_names_randomness_and_the_model_is_left_as_found(path):
+    model, inputs = correct()
     model.eval()
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    verdict = repr(against(model, model, inputs, path, **BF16))
-    assert "with dropout off" in verdict and "taken from the recording, and not checked, in 4" in verdict
+    result = against(model, model, inputs, path, **BF16)
+    assert "dropout off" in finding(result, "scope").text and finding(result, "random").text.endswith(" 4.")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not model.training and torch.equal(state, torch.get_rng_state())
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -61,7 +61,7 @@ def test_other_weights_and_another_batch_are_not_blamed_on_a_module(path):
     assert nbpkg.precision(copy.deepcopy(model).bfloat16(), x.bfloat16(), reference=path).ok
     with pytest.raises(nbpkg.Error, match=r"another batch: inputs\[0\] has other values"):
         nbpkg.precision(model, x.flip(0), reference=path, **BF16)
-    with pytest.raises(nbpkg.Error, match=r"0\.weight takes a gradient only in the recording"):
+    with pytest.raises(nbpkg.Error, match=r"0\.weight requires a gradient only in the recording"):
         nbpkg.precision(copy.deepcopy(model).requires_grad_(False), x, reference=path)
     model[1].weight.data[3, 3] += 0.02
     for options in ({}, BF16):
@@ -74,18 +74,18 @@ def test_arguments_that_are_not_tensors(path):
         lambda self, x, by, _: self.inner(x, by * self.more), inner=Does(lambda _, x, by: x * by), more=1
     )
     inputs = (batch().requires_grad_(), 2, object())
-    assert "Objects in the batch were not compared: inputs[2]" in repr(against(model, model, inputs, path))
+    assert "inputs[2]" in finding(against(model, model, inputs, path), "batch_objects").text
     with pytest.raises(nbpkg.Error, match=r"inputs\[1\] is 3, and was 2"):
         nbpkg.precision(model, (inputs[0], 3, inputs[2]), reference=path)
     model.more = 2
-    assert "other than tensors are not the recorded" in repr(nbpkg.precision(model, inputs, reference=path))
+    assert finding(nbpkg.precision(model, inputs, reference=path), "other_arguments").level == "fail"
 
 
 def test_a_part_is_named_and_never_taken_for_the_whole(path):
-    model, inputs = sound()
+    model, inputs = correct()
     whole = nbpkg.record(model, inputs, path.with_name("whole"))
     assert nbpkg.record(model, inputs, path, modules="1").stat().st_size < whole.stat().st_size
-    with skew(model[0], ahead=2), skew(model[6], back=2):
+    with skew(model[0], forward=2), skew(model[6], backward=2):
         for options in ({"reference": path}, {"reference": whole, "modules": "1"}):
             result = nbpkg.precision(model, inputs, **options)
             assert (
@@ -97,7 +97,7 @@ def test_a_part_is_named_and_never_taken_for_the_whole(path):
         nbpkg.precision(model, inputs, reference=path, modules="5")
 
 
-def test_each_call_of_a_module_is_compared_and_a_missing_one_earns_no_tick(path):
+def test_each_call_of_a_module_is_compared_and_a_missing_one_is_no_pass(path):
     def calls(count, faulty=None):
         def run(self, x):
             for self.inner.turn in range(count):
@@ -129,25 +129,25 @@ def test_a_gradient_that_comes_on_one_side_only(path):
     assert against(stopping, passing, batch(), path).first_failure.module == "1"
 
 
-def test_a_gradient_that_is_zero_on_paper(path):
+def test_a_gradient_that_is_mathematically_zero(path):
     model = around(Does(lambda self, x: (x * self.scale + self.shift).softmax(0)))
     model[1].scale, model[1].shift = nn.Parameter(torch.ones(16)), nn.Parameter(torch.ones(16))
     nbpkg.record(model, batch(), path, loss=squares, **BF16)
     assert nbpkg.precision(model, batch(), reference=path, loss=squares).failures.empty
 
 
-def test_draws_that_cannot_be_replayed_are_not_a_fault(path):
+def test_rng_calls_that_cannot_be_replayed_are_not_a_fault(path):
     there, here = (
         Does(lambda _, x: x + torch.randn_like(x)),
         Does(lambda _, x: x + torch.randn(x.t().shape).t()),
     )
     result = against(there, here, batch(), path)
-    assert not result.ok and result.failures.empty and "not drawn as they were recorded" in repr(result)
+    assert not result.ok and result.failures.empty and "RNG" in result.undecided.reason.iloc[0]
 
 
 def test_nan_in_the_recording_is_not_blamed_on_this_device(path):
     model = around(nn.Tanh())
-    with skew(model[0], ahead=float("nan")):
+    with skew(model[0], forward=float("nan")):
         nbpkg.record(model, batch(), path)
     result = nbpkg.precision(model, batch(), reference=path)
     assert not result.ok and result.failures.empty
@@ -155,9 +155,9 @@ def test_nan_in_the_recording_is_not_blamed_on_this_device(path):
 
 def test_a_fault_on_the_recorded_side_is_pointed_out(path):
     model = around(nn.Tanh())
-    with skew(model[1], ahead=1.1):
+    with skew(model[1], forward=1.1):
         nbpkg.record(model, batch(), path)
-    assert "the recorded side is wrong" in repr(nbpkg.precision(model, batch(), reference=path))
+    assert "differs_in_float64" in codes(nbpkg.precision(model, batch(), reference=path))
 
 
 def test_a_kernel_with_no_float64_form(path):
@@ -167,8 +167,8 @@ def test_a_kernel_with_no_float64_form(path):
 
     model = around(Does(kernel))
     result = against(model, model, batch(), path)
-    assert result.ok and "does not run on the CPU in float64" in repr(result)
-    with skew(model[1], ahead=1.01):
+    assert result.ok and "no_float64" in codes(result)
+    with skew(model[1], forward=1.01):
         assert nbpkg.precision(model, batch(), reference=path).first_failure.module == "1"
 
 

@@ -12,7 +12,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import nbpkg
-from tests.model_check.precision.models import Does, around, batch, finding, squares, tiny, wrong
+from nbpkg.results.verdict import COMPILED
+from tests.model_check.precision.models import Does, around, batch, codes, finding, squares, tiny, wrong
 
 
 def test_nan_in_a_branch_that_only_training_takes():
@@ -40,7 +41,7 @@ def test_dropout_is_off(name):
     assert nbpkg.precision(model, batch()).ok
 
 
-DRAWS = {
+RANDOM_LAYERS = {
     "drop path": lambda _, x: x * (0.9 + torch.rand(len(x), 1, dtype=x.dtype)).floor(),
     "noise": lambda _, x: x + torch.randn_like(x),
     "shuffle": lambda _, x: x[torch.rand(len(x), dtype=x.dtype).argsort()],
@@ -49,9 +50,9 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize("name", DRAWS)
-def test_other_draws_are_the_same_in_the_reference(name):
-    model = around(Does(DRAWS[name]))
+@pytest.mark.parametrize("name", RANDOM_LAYERS)
+def test_other_random_values_are_the_same_in_the_reference(name):
+    model = around(Does(RANDOM_LAYERS[name]))
     assert nbpkg.precision(model, batch(2048, 16), dtype="bfloat16", modules="1").ok
     model[1].register_forward_hook(lambda _, __, x: x if x.dtype == torch.float64 else x * 1.05)
     assert nbpkg.precision(model, batch(), dtype="bfloat16").first_failure.module == "1"
@@ -87,7 +88,7 @@ def test_near_ties_go_the_same_way():
     assert result.ok and result.table.error[0] < 0.01
 
 
-def test_wrong_whole_numbers_are_a_fault():
+def test_wrong_integers_are_a_fault():
     pick = Does(lambda _, x: x.argmax(-1) if x.dtype == torch.float64 else x.argmin(-1))
     model = around(Does(lambda self, x: x * self.pick(x)[:, None], pick=pick))
     assert wrong(nbpkg.precision(model, batch())) == [["1.pick", "forward", "fail"]]
@@ -118,7 +119,7 @@ def test_checkpoints_around_a_shared_layer(reentrant):
             x = checkpoint(self.layer, x, use_reentrant=reentrant) if self.saving else self.layer(x)
         return x
 
-    layer = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), Does(DRAWS["noise"]))
+    layer = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), Does(RANDOM_LAYERS["noise"]))
     trusted = around(Does(forward, layer=layer, saving=False))
     model = copy.deepcopy(trusted)
     model[1].saving = True
@@ -148,15 +149,15 @@ def test_compiled_code_is_said_not_to_have_run(what):
         "model": torch.compile(around(nn.Tanh()), backend=backend),
         "function": around(Does(lambda _, x: function(x))),
     }
-    assert "Compiled code was not run" in repr(nbpkg.precision(models[what], batch()))
+    assert finding(nbpkg.precision(models[what], batch()), COMPILED.code)
 
 
 def test_modules_that_are_never_called_are_named():
     attention, spare = nn.MultiheadAttention(16, 2, dropout=0.5), around(nn.Tanh())
     model = Does(lambda self, x: self.attention(x, x, x)[0], attention=attention, spare=spare)
     result = nbpkg.precision(model, batch())
-    assert result.ok and "Never called, and so not checked: spare." in repr(result)
-    assert "Compiled" not in repr(result)
+    assert result.ok and finding(result, "never_called").text.endswith(": spare.")
+    assert COMPILED.code not in codes(result)
     assert finding(nbpkg.precision(model.requires_grad_(False), batch()), "no_backward")
 
 
@@ -173,7 +174,7 @@ def test_modules_may_write_to_what_they_are_given():
     assert nbpkg.precision(around(Does(forward, note=note, relu=nn.ReLU(inplace=True))), batch()).ok
 
 
-def test_a_model_that_writes_to_its_weights_gets_them_back():
+def test_a_model_that_writes_to_its_weights_has_them_restored():
     model = nn.Sequential(nn.Embedding(8, 16, max_norm=1.0), nn.Linear(16, 16), nn.BatchNorm1d(16))
     before = copy.deepcopy(model.state_dict())
     assert nbpkg.precision(model, torch.arange(8), loss=lambda y: y.exp().mean()).ok

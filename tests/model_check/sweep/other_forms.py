@@ -1,4 +1,4 @@
-"""Devices that keep other things between forward and backward than the CPU does, as dispatch modes.
+"""Dispatch modes that simulate devices which save other tensors for backward than the CPU does.
 
 Each is right. With `error`, its backward is that much too large. Other dtypes are left alone, for the reference.
 """
@@ -63,12 +63,12 @@ def _nll(x):
 
 # A maker of the layer, then the arguments of OtherForm.
 FORMS = {
-    "batch norm keeps the variance": (
+    "batch norm saves the variance": (
         lambda: nn.BatchNorm2d(8), aten.native_batch_norm, aten.native_batch_norm_backward,
         lambda out, named, _: (out[0], out[1], out[2].float() ** -2),
         lambda named: {"save_invstd": named["save_invstd"].rsqrt().to(named["save_mean"].dtype)},
     ),
-    "layer norm keeps one flat tensor": (
+    "layer norm saves one flat tensor": (
         lambda: nn.LayerNorm(10), aten.native_layer_norm, aten.native_layer_norm_backward,
         lambda out, named, _: (out[0], torch.cat([out[1].flatten(), out[2].flatten()]), out[0].new_empty(0)),
         lambda named: dict(zip(["mean", "rstd"], named["mean"].view(2, *named["input"].shape[:-1], 1), strict=True)),
@@ -78,7 +78,7 @@ FORMS = {
         lambda out, named, _: (out[0], out[2], out[1]),
         lambda named: {"mean": named["rstd"], "rstd": named["mean"]},
     ),
-    "log_sigmoid keeps its input": (
+    "log_sigmoid saves its input": (
         nn.LogSigmoid, aten.log_sigmoid_forward, aten.log_sigmoid_backward,
         lambda out, named, _: (out[0], named["self"].detach()),
         lambda named: {"buffer": (-named["buffer"].abs()).exp()},
@@ -91,12 +91,12 @@ FORMS = {
         lambda: nn.AdaptiveMaxPool2d((4, 13)), aten.adaptive_max_pool2d, aten.adaptive_max_pool2d_backward,
         _last_of_equals, _from_floats,
     ),
-    "nll_loss keeps a reciprocal": (
+    "nll_loss saves a reciprocal": (
         lambda: Applying(_nll), aten.nll_loss_forward, aten.nll_loss_backward,
         lambda out, named, _: (out[0], 1 / out[1]),
         lambda named: {"total_weight": 1 / named["total_weight"]},
     ),
-    "CTC keeps its table reversed": (
+    "CTC saves its table reversed": (
         lambda: Applying(_ctc), aten._ctc_loss, aten._ctc_loss_backward,
         lambda out, named, _: (out[0], out[1].flip(1)),
         lambda named: {"log_alpha": named["log_alpha"].flip(1)},

@@ -42,7 +42,7 @@ def swept(function, version=None):
 
 @pytest.fixture(autouse=True)
 def no_installed_torch_npu(monkeypatch):
-    monkeypatch.setattr("nbpkg.model_check.sweep.support.find_spec", lambda name: None)
+    monkeypatch.setattr("nbpkg.model_check.sweep.npu_support.find_spec", lambda name: None)
 
 
 def resized(mode, before, after=None, **options):

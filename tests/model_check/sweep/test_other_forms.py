@@ -1,4 +1,4 @@
-"""A device may keep anything for its backward. What it promises is its outputs and its gradients."""
+"""A device may save anything for its backward. Only its outputs and its gradients are judged."""
 
 import subprocess
 import sys
@@ -88,7 +88,7 @@ def test_a_singular_vector_may_have_either_sign(function):
     assert swept(nn.Sequential(nn.Linear(12, 12), Applying(function))).failures.empty
 
 
-def test_the_gradient_is_not_the_users_own_draw():
+def test_the_gradient_is_not_the_users_own_random_input():
     torch.manual_seed(0)
     model, x = nn.BatchNorm1d(3), torch.randn(4, 3, 5, requires_grad=True)
     with Spoiling(aten.native_batch_norm_backward.default, lambda gradients, *_: gradients[0].mul_(1.05)):
@@ -116,8 +116,8 @@ class Kept(nn.Module):
 
 
 @pytest.mark.parametrize("way", ["offloaded", "checkpoint", "reentrant checkpoint"])
-def test_what_is_kept_may_be_copied_or_made_again(way):
-    _, *form = FORMS["batch norm keeps the variance"]
+def test_saved_outputs_may_be_offloaded_or_recomputed(way):
+    _, *form = FORMS["batch norm saves the variance"]
     with OtherForm(*form):
         assert swept(around(Kept(way))).ok
     with OtherForm(*form, error=0.05):

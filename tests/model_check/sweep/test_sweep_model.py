@@ -74,6 +74,10 @@ def swept(model, inputs=X, **options):
     )
 
 
+def codes(result):
+    return {each.code for each in result.verdict.findings}
+
+
 def faulty():
     return net(softsign, widths=(16, 16, 13)), X
 
@@ -150,7 +154,7 @@ def test_a_wrong_formula_needs_a_reference_and_the_verdict_says_so():
 
 
 class Spoiling(TorchDispatchMode):
-    """Stands for a device on which one operator is wrong, in one dtype."""
+    """Simulates a device on which one operator is wrong, in one dtype."""
 
     def __init__(self, operator, spoil, dtype=torch.float32):
         super().__init__()
@@ -192,10 +196,10 @@ def test_a_function_may_return_other_things_and_a_loss_must_be_finite():
 
     assert swept(net(lambda x: Labelled.apply(x)[0]), references={"Labelled": lambda x: x * 2}).ok
     result = swept(net(torch.log))
-    assert not result.ok and "loss is not finite" in repr(result)
+    assert not result.ok and "loss_not_finite" in codes(result)
 
 
-def filled_out_of_sight(x):
+def filled_by_numpy(x):
     blank = torch.empty_like(x)
     blank.numpy()[:] = 1
     return x * blank
@@ -206,7 +210,7 @@ def filled_out_of_sight(x):
     [
         (functional.dropout, "note", "bernoulli_"),
         (InNumpy.apply, "inconclusive", "it computes outside torch's operators"),
-        (filled_out_of_sight, "inconclusive", "an operator reads values that no operator wrote"),
+        (filled_by_numpy, "inconclusive", "an operator reads values that no operator wrote"),
     ],
 )
 def test_what_cannot_be_judged_is_named(function, level, words):
@@ -232,7 +236,7 @@ def test_ties_batch_norms_and_recurrent_layers():
 
 def test_an_operator_that_raises_is_a_row_and_a_model_that_does_is_an_error():
     result = swept(net(lambda x: x @ torch.ones(16, 16, dtype=torch.float16)))
-    assert result.failures.operator.tolist() == ["aten.mm.default"] and "The step stopped" in repr(result)
+    assert result.failures.operator.tolist() == ["aten.mm.default"] and "step_stopped" in codes(result)
     with pytest.raises(nbpkg.Error, match=r"The model fails .* ZeroDivisionError"):
         swept(net(lambda x: 1 / 0))
 
@@ -242,7 +246,7 @@ def test_the_verdict_warns_of_what_would_fall_back():
     result = swept(net(lambda x: (x.abs() + 1).lgamma().double().cos().float()), torch_npu=WHEELS[0])
     warnings = {each.code: each.text for each in result.verdict.findings if each.level == "warning"}
     assert list(warnings) == ["float64", "cpu_fallback"] and "lgamma, digamma" in warnings["cpu_fallback"]
-    assert "and not run" in repr(result) and result.ok
+    assert "wheel" in codes(result) and result.ok
     assert set(result.table.npu[result.table.operator == "aten.addmm.default"]) == {"native"}
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 import nbpkg
-from nbpkg.model_check.sweep.support import NATIVE, overload_named, read_support
+from nbpkg.model_check.sweep.npu_support import NATIVE, overload_named, read_support
 from nbpkg.runtime import private
 from tests.model_check.sweep.test_deviations import X, swept, wheel
 

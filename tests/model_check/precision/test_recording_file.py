@@ -14,18 +14,18 @@ import nbpkg
 from nbpkg.cli import main
 from nbpkg.runtime.tensor_store import TensorWriter
 from tests.model_check.precision.models import Does, batch, wrong
-from tests.model_check.precision.recorded_models import convolving, skew, sound
+from tests.model_check.precision.recorded_models import convolving, correct, skew
 
-# `nbpkg.record(*sound(), SAMPLE)` in format 1. Never write it again: a new format gets a new sample beside it.
+# `nbpkg.record(*correct(), SAMPLE)` in format 1. Never write it again: a new format gets a new sample beside it.
 SAMPLE = Path(__file__).with_name("samples") / "recording-1.safetensors"
 # The same of `convolving()` in format 2, on the simulated NPU, whose convolutions use HF32.
 HF32_SAMPLE = SAMPLE.with_name("recording-2.safetensors")
 
 
 def test_a_recording_in_the_first_format_still_opens():
-    model, inputs = sound()
+    model, inputs = correct()
     assert nbpkg.precision(model, inputs, reference=SAMPLE).ok
-    skew(model[1], ahead=1.001)
+    skew(model[1], forward=1.001)
     assert nbpkg.precision(model, inputs, reference=str(SAMPLE)).first_failure.module == "1"
 
 
@@ -35,7 +35,7 @@ def test_a_recording_in_the_second_format_keeps_its_hf32_setting():
     assert result.ok and set(result.table["dtype"][result.table.module == "0"]) == {"hf32"}
     assert result.meta["recording"]["reduced_precision"][0]["format"] == "hf32"
     assert "torch.npu.conv.allow_hf32 = False" in repr(result)
-    skew(model[1], ahead=1.001)
+    skew(model[1], forward=1.001)
     assert nbpkg.precision(model, inputs, reference=HF32_SAMPLE).first_failure.module == "1"
 
 
@@ -67,7 +67,7 @@ def test_the_safetensors_library_reads_it(tmp_path):
 def test_a_damaged_file_gets_a_clear_error(tmp_path, damage, message):
     (tmp_path / "step").write_bytes(damage(SAMPLE.read_bytes()))
     with pytest.raises(nbpkg.Error, match=message):
-        nbpkg.precision(*sound(), reference=tmp_path / "step")
+        nbpkg.precision(*correct(), reference=tmp_path / "step")
 
 
 def test_other_files_are_neither_read_nor_replaced(tmp_path):
@@ -79,9 +79,9 @@ def test_other_files_are_neither_read_nor_replaced(tmp_path):
         (tmp_path / "x", "Cannot read"),
     ]:
         with pytest.raises(nbpkg.Error, match=message):
-            nbpkg.precision(*sound(), reference=path)
+            nbpkg.precision(*correct(), reference=path)
     with pytest.raises(nbpkg.Error, match="another kind of file"):
-        nbpkg.record(*sound(), weights)
+        nbpkg.record(*correct(), weights)
 
 
 def test_a_failure_leaves_the_old_file_and_no_other(tmp_path):
@@ -89,7 +89,7 @@ def test_a_failure_leaves_the_old_file_and_no_other(tmp_path):
     path.write_bytes(SAMPLE.read_bytes())
     for limit in (1000, 10_000):  # reached by the tensors, and only with the header
         with pytest.raises(nbpkg.Error, match=r"exceed max_gib.*modules="):
-            nbpkg.record(*sound(), path, max_gib=limit / 2**30)
+            nbpkg.record(*correct(), path, max_gib=limit / 2**30)
     with pytest.raises(nbpkg.Error, match="ZeroDivisionError"):
         nbpkg.record(Does(lambda _, x: 1 / 0), batch(), path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == SAMPLE.read_bytes()
@@ -110,7 +110,7 @@ def test_what_is_written_is_not_also_held(tmp_path, monkeypatch):
 
 def test_both_ends_from_the_command_line(tmp_path, capsys):
     model, path, out = (
-        "tests.model_check.precision.recorded_models:sound",
+        "tests.model_check.precision.recorded_models:correct",
         str(tmp_path / "step"),
         str(tmp_path / "r.json"),
     )

@@ -1,4 +1,4 @@
-"""The expected answers were read by hand in the wheels' lists, in op-plugin's source and in torch's."""
+"""The expected answers were read in the wheels' lists, in op-plugin's source and in torch's."""
 
 import sys
 import zipfile
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from nbpkg.errors import Error
-from nbpkg.model_check.sweep.support import read_support
+from nbpkg.model_check.sweep.npu_support import read_support
 
 WHEELS = Path(__file__).parents[3] / "build" / "ascend-wheels"
 LIST = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"

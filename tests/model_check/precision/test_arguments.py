@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import nbpkg
-from nbpkg.model_check.precision.result import Precision
 from tests.benchmarks.precision import in_a_new_process
 from tests.model_check.precision.models import Does, around, batch, finding, squares, wrong
 
@@ -16,7 +15,7 @@ from tests.model_check.precision.models import Does, around, batch, finding, squ
 def test_a_criterion_takes_its_target_from_the_batch():
     criterion, labels = nn.CrossEntropyLoss(weight=torch.rand(16)), torch.randint(16, (32,))
     result = nbpkg.precision(around(nn.Tanh()), (batch(), labels), loss=criterion, dtype="bfloat16")
-    assert result.ok and "The loss is CrossEntropyLoss." in repr(result)
+    assert result.ok and "CrossEntropyLoss" in finding(result, "scope").text
     with pytest.raises(nbpkg.Error, match=r"Pass `\(x, y\)`"):
         nbpkg.precision(around(nn.Tanh()), batch(), loss=criterion)
 
@@ -76,9 +75,9 @@ def test_what_the_reference_does_not_compute_is_not_passed():
     assert result.ok and "1.inner" in finding(result, "unmatched").text
 
 
-def test_nan_in_the_batch_blames_nobody_and_earns_no_tick():
+def test_nan_in_the_batch_blames_nobody_and_is_no_pass():
     result = nbpkg.precision(around(nn.Tanh()), batch().fill_(torch.nan))
-    assert not result.ok and result.failures.empty and "given NaN" in repr(result)
+    assert not result.ok and result.failures.empty and finding(result, "given_nan")
 
 
 @pytest.mark.parametrize("middle", [nn.Tanh(), Does(lambda _, x: x.half().to(x.dtype))])
@@ -87,7 +86,8 @@ def test_a_result_from_an_earlier_version_claims_no_more_than_it_checked(middle,
     assert nbpkg.load(result.save(tmp_path / "result.json")) == result
     added = ("autocast", "loss", "modules", "never_called", "unmatched", "unsteady")
     meta = {key: value for key, value in result.meta.items() if key not in added}
-    old = Precision({"table": result.table.assign(dtype=None, reason=None)}, meta)
+    old = nbpkg.Precision({"table": result.table.assign(dtype=None, reason=None)}, meta)
+    old = nbpkg.load(old.save(tmp_path / "old.json"))
     assert old.ok == result.ok and finding(old, "earlier_release") and "every module" not in repr(old)
     assert old.plot().lines
 

@@ -1,4 +1,4 @@
-"""Habits of real models that could earn a wrong tick, a false alarm or the wrong blame."""
+"""Patterns in real models that could cause a false pass, a false alarm or blame on the wrong module."""
 
 import pytest
 import torch
@@ -6,17 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import nbpkg
-
-
-class Doing(nn.Module):
-    def __init__(self, action, **parts):
-        super().__init__()
-        self.action = action
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *args):
-        return self.action(self, *args)
+from tests.model_check.precision.models import Does
 
 
 def check(*middle, **options):
@@ -27,13 +17,13 @@ def check(*middle, **options):
 
 
 def test_a_constant_made_in_half_precision():
-    result = check(Doing(lambda _, x: x * torch.tensor(3072**0.5, dtype=torch.bfloat16)))
+    result = check(Does(lambda _, x: x * torch.tensor(3072**0.5, dtype=torch.bfloat16)))
     assert result.first_failure.module == "1"
 
 
 @pytest.mark.parametrize("how", ["dtype", "autocast"])
 def test_bfloat16_hidden_under_float16(how):
-    first = check(Doing(lambda _, x: x.bfloat16().to(x.dtype)), **{how: "float16"}).first_failure
+    first = check(Does(lambda _, x: x.bfloat16().to(x.dtype)), **{how: "float16"}).first_failure
     assert first.module == "1" and "bfloat16" in first.reason
 
 
@@ -41,11 +31,14 @@ def test_timesteps_that_a_cast_rounds():
     def forward(self, x, steps):
         return self.linear(x + self.waves(steps.to(x.dtype))[:, None])
 
-    model = Doing(forward, linear=nn.Linear(16, 4), waves=Doing(lambda _, steps: steps.sin()))
+    model = Does(forward, linear=nn.Linear(16, 4), waves=Does(lambda _, steps: steps.sin()))
     x, late, early = torch.randn(8, 16), torch.arange(993, 1001), torch.arange(8)
     result = nbpkg.precision(model, (x, late), dtype="bfloat16")
     assert not result.ok and result.verdict.findings[0].code == "rounded_integers"
-    assert "integers in inputs[1]" in repr(nbpkg.precision(model, (x, late.float()), dtype="bfloat16"))
+    result = nbpkg.precision(model, (x, late.float()), dtype="bfloat16")
+    assert any(
+        each.code == "rounded_integers" and "inputs[1]" in each.text for each in result.verdict.findings
+    )
     assert nbpkg.precision(model, (x, early), dtype="bfloat16").ok
 
 
@@ -59,7 +52,7 @@ def test_ctc_is_no_false_alarm():
 
 
 def test_a_pool_whose_ties_rounding_makes():
-    model = Doing(lambda self, x: functional.max_pool2d(self.conv(x) * 0.7 + 1, 2), conv=nn.Conv2d(3, 8, 3))
+    model = Does(lambda self, x: functional.max_pool2d(self.conv(x) * 0.7 + 1, 2), conv=nn.Conv2d(3, 8, 3))
     images = torch.randn(4, 3, 16, 16)
     assert nbpkg.precision(
         model, images, loss=lambda x: (x.float() - 0.3).square().mean(), dtype="bfloat16"
@@ -77,17 +70,18 @@ def forces(self, x):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: Doing(filtered, weight=nn.Parameter(torch.randn(9, 2))),
-        lambda: Doing(forces, energy=nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))),
-        lambda: Doing(lambda self, x: torch.vmap(self.linear)(x), linear=nn.Linear(16, 16)),
+        lambda: Does(filtered, weight=nn.Parameter(torch.randn(9, 2))),
+        lambda: Does(forces, energy=nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))),
+        lambda: Does(lambda self, x: torch.vmap(self.linear)(x), linear=nn.Linear(16, 16)),
     ],
     ids=["complex view", "gradient in forward", "vmap"],
 )
-def test_healthy_habits(make):
+def test_correct_patterns_pass(make):
     result = check(make())
     assert result.ok, result
 
 
-def test_a_fault_that_travels_inside_an_object_names_its_maker():
-    maker = Doing(lambda _, x: torch.distributions.Normal(x.bfloat16().float(), 1.0))
-    assert "or else that of 1 does" in repr(check(maker, Doing(lambda _, normal: normal.rsample())))
+def test_a_fault_that_travels_inside_an_object_names_its_producer():
+    maker = Does(lambda _, x: torch.distributions.Normal(x.bfloat16().float(), 1.0))
+    first = check(maker, Does(lambda _, normal: normal.rsample())).first_failure
+    assert first.module == "2" and "the fault is in 1," in first.reason
