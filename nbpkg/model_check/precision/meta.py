@@ -1,2 +1,0 @@
-# FORWARD: use nbpkg.model_check.precision.result
-from nbpkg.model_check.precision.result import PrecisionMeta, Recorded  # noqa: F401
