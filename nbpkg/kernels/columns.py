@@ -17,7 +17,6 @@ COLUMNS = {
 }
 MEASURES = ("error", "allowed", "ratio")  # more columns, which are renamed if an axis has their name
 CODES = "(codes)"  # the key of a row's codes among its cells, which no axis can have
-CALL_AXES = ["operator", "shapes", "dtype", "direction", "arguments"]  # FORWARD: use model_check.sweep.result
 
 
 class Code:

@@ -47,10 +47,6 @@ class Sweep(Result):
 
     @classmethod
     def _from_rows(cls: type[S], rows: list[dict[str, Any]], meta: SweepMeta, checker: "Checker | None") -> S:
-        if "model" in meta and cls is Sweep:  # FORWARD: use ModelSweep._from_calls
-            from importlib import import_module
-
-            return import_module("nbpkg.model_check.sweep.result").ModelSweep._from_rows(rows, meta, checker)
         measures = dict.fromkeys(measure_columns(meta["axes"]).values(), "float64")
         columns = COLUMNS | measures | dict.fromkeys(meta["rules"], "str")
         table = typed_table(rows, columns, cls._case_columns or meta["axes"])
@@ -155,19 +151,9 @@ class Sweep(Result):
         device: "str | torch.device | None",
     ) -> "tuple[Checker, dict[str, Any]]":
         """Returns the checker and the grid point to run a case again with. Arguments override this sweep's own."""
-        from nbpkg.kernels import replay
+        from nbpkg.kernels.replay import checker_for
 
-        if hasattr(replay, "checker_for"):
-            return replay.checker_for(self.meta, self._checker, kernel, implementation, device), self._point(
-                case
-            )
-        request: Any = self._checker  # FORWARD: keep only the call of replay.checker_for above
-        if request is None or implementation or kernel or device:
-            if request:
-                kernel = kernel or request.checker.kernel
-                implementation = implementation or request.backend or request.checker.implementation
-            request = replay.request_from(self.meta, kernel, implementation, device or self.meta["device"])
-        return request, self._point(case)
+        return checker_for(self.meta, self._checker, kernel, implementation, device), self._point(case)
 
     def _point(self, case: Any) -> dict[str, Any]:
         """Returns the axis values that the argument `case` selects."""

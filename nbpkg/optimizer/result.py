@@ -111,9 +111,9 @@ class Audit(Result):
     meta: AuditMeta
 
     @classmethod
-    def _from_rows(cls, rows: list[dict[str, Any]], rates: list[LayerRate], meta: AuditMeta) -> "Audit":
+    def _from_rows(cls, rows: list[dict[str, Any]], lrs: list[LayerRate], meta: AuditMeta) -> "Audit":
         table = typed_table(rows, cls._columns["table"])
-        schedule = typed_table(rates, cls._columns["schedule"]).drop_duplicates(ignore_index=True)
+        schedule = typed_table(lrs, cls._columns["schedule"]).drop_duplicates(ignore_index=True)
         codes = codes_table(map(_code, row["found"]) for row in rows)
         return cls({"table": table, "schedule": schedule, "codes": codes}, meta)
 

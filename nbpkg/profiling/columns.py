@@ -90,9 +90,6 @@ class TimelineRow(TypedDict):
     temporary_bytes: int
 
 
-MomentRow = TimelineRow  # FORWARD: use TimelineRow
-
-
 class CollectiveRow(TypedDict):
     operation: str
     ranks: int

@@ -14,8 +14,7 @@ from nbpkg.results import display, store
 from nbpkg.results.migrations import migrate
 from nbpkg.results.provenance import Origin
 from nbpkg.results.sharing import redact_label
-from nbpkg.results.tables import Columns, columns_of
-from nbpkg.results.tables import typed_table as _typed_table
+from nbpkg.results.tables import Columns, columns_of, typed_table
 from nbpkg.results.verdict import NPU_UNUSABLE, Finding, Verdict
 from nbpkg.runtime.files import PathLike, as_path, check_output, read_prefix, write_text
 
@@ -26,10 +25,6 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound="Result")
 _FINDING_COLUMNS = columns_of(Finding)
-
-
-def typed_table(rows: Any, axes: Any, columns: Any) -> pd.DataFrame:  # FORWARD: use Timing._from_rows
-    return _typed_table(rows, columns, axes)
 
 
 class NotOk(Error, AssertionError):
@@ -50,7 +45,7 @@ class Result(ABC):
     meta: Origin
 
     def __init__(self, tables: dict[str, pd.DataFrame], meta: Mapping[str, Any]) -> None:
-        self._tables = {"findings": _typed_table([], _FINDING_COLUMNS), **tables}
+        self._tables = {"findings": typed_table([], _FINDING_COLUMNS), **tables}
         self.meta = cast(Origin, meta)
 
     @classmethod
@@ -115,7 +110,7 @@ class Result(ABC):
     def _add_findings(self, findings: Iterable[Finding]) -> None:
         """Stores findings that the tables cannot show, such as what the run skipped."""
         rows = [*self._tables["findings"].to_dict("records"), *map(asdict, findings)]
-        self._tables["findings"] = _typed_table(rows, _FINDING_COLUMNS).drop_duplicates(ignore_index=True)
+        self._tables["findings"] = typed_table(rows, _FINDING_COLUMNS).drop_duplicates(ignore_index=True)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Writes one JSON file, which `nbpkg.load` opens on any machine, and returns its path.

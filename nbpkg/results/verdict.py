@@ -77,10 +77,6 @@ NPU_UNUSABLE = Finding(
 )
 
 
-def finding_in(remark: str) -> Finding:  # FORWARD: use nbpkg.results.migrations.finding_in
-    return COMPILED if remark == COMPILED.text else Finding("saved_remark", "note", remark)
-
-
 def status_of(findings: Iterable[Finding]) -> Status:
     levels = {finding.level for finding in findings}
     return "fail" if "fail" in levels else "inconclusive" if "inconclusive" in levels else "pass"

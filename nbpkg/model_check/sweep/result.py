@@ -101,20 +101,8 @@ class ModelSweep(Sweep):
         if isinstance(implementation, str):
             raise Error("A model's call has no backends. Pass a function as `implementation`.")
         codes = self._tables["codes"]
-        row_codes = list(codes.code[codes.row == rows[0]])
-        if hasattr(calls := cast(Any, self._calls), "checker_for"):  # FORWARD: keep only this branch
-            checker = calls.checker_for(rows[0], row_codes, implementation)
-        elif rows[0] not in calls.calls:
-            raise Error("This process holds no such call.")
-        elif skip := calls.calls[rows[0]].not_judged:
-            raise Error(f"That call cannot be made again: {skip.why}.")
-        else:
-            checker = calls.checker(rows[0], implementation).as_for(row_codes)
+        checker = self._calls.checker_for(rows[0], list(codes.code[codes.row == rows[0]]), implementation)
         checker.device, checker.timeout = choose_device(device or checker.device), self.meta["timeout"]
-        if not hasattr(type(checker), "timeout"):  # FORWARD: until a Checker has a timeout
-            from nbpkg.kernels.request import SweepRequest
-
-            return cast(Any, SweepRequest(checker, None, self.meta["timeout"])), {}
         return checker, {}
 
     def _ranked_axes(self) -> list[str]:
