@@ -1,2 +1,0 @@
-# FORWARD: use nbpkg.kernels.columns
-from nbpkg.kernels.columns import SweepMeta  # noqa: F401
