@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nbpkg.kernels.ops import rms_norm, swiglu
-from nbpkg.kernels.ops.contract import vendors_package
+from nbpkg.kernels.ops.common import vendor_module
 from nbpkg.planning.tracing.model import replace_kernels
 from nbpkg.planning.workload import Workload
 
@@ -52,13 +52,13 @@ def _rotary(heads: Tensor, angles: Tensor, config: Any, mscale: float = 1.0, **_
     if config.multi_latent_attention:  # whose pairs of channels are interleaved
         rotated = torch.cat([rotated[..., 0::2], rotated[..., 1::2]], -1)
     cos, sin = ((each * mscale).to(heads.dtype) for each in (angles.cos(), angles.sin()))
-    torch_npu = vendors_package("torch_npu", heads, {})
+    torch_npu = vendor_module("torch_npu", heads, {})
     return torch.cat([torch_npu.npu_rotary_mul(rotated.contiguous(), cos, sin), rest], -1)
 
 
 def _attention(mask: Tensor, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     heads = query.shape[2]
-    output = vendors_package("torch_npu", query, {}).npu_fusion_attention(
+    output = vendor_module("torch_npu", query, {}).npu_fusion_attention(
         *(each.flatten(2) for each in (query, key, value)),
         heads,
         "SBH",

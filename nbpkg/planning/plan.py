@@ -19,7 +19,7 @@ from nbpkg.planning.inputs.from_script import kernels_of, own_strategy, parallel
 from nbpkg.planning.inputs.log import Log, read_log
 from nbpkg.planning.inputs.recipe import Recipe, read_recipe
 from nbpkg.planning.inputs.script import Arguments, Environment
-from nbpkg.planning.records import FullMeta
+from nbpkg.planning.records import PlanMeta
 from nbpkg.planning.result import Plan
 from nbpkg.planning.search import Search, shardings
 from nbpkg.planning.strategy import Strategy
@@ -27,8 +27,8 @@ from nbpkg.planning.tracing.client import get_traces
 from nbpkg.planning.tracing.trace import LocalShape
 from nbpkg.planning.workload import DTYPE_FLAGS, Lora, Workload
 from nbpkg.profiling.result import Profile
-from nbpkg.results.origin import Provenance
 from nbpkg.results.progress import progress_bar
+from nbpkg.results.provenance import Provenance
 from nbpkg.runtime.files import PathLike, as_path
 from nbpkg.runtime.garbage import collection_paused
 from nbpkg.version import __version__
@@ -146,7 +146,7 @@ def plan(
     if not found:
         raise Error(f"A global batch of {global_batch} cannot be split over {devices} cards. Use a multiple.")
     fits = any(each.row["peak_bytes"] <= searcher.limit_bytes and not each.broken for each in found)
-    meta: FullMeta = {
+    meta: PlanMeta = {
         **_provenance(card_name, spec.tflops, measured),
         "model": recipe.name,
         "params": evaluator.count_params(),

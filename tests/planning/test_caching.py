@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 import nbpkg
 from nbpkg.planning.tracing import client
+from nbpkg.runtime.processes import ChildProcess
 from tests.planning.files import LLAMA_7B, TINY, llama
 
 
@@ -15,7 +17,7 @@ def dry_runs(tmp_path, monkeypatch):
     """An empty cache, and a list that gains each dry run that is made."""
     monkeypatch.setenv("NBPKG_CACHE", str(tmp_path / "cache"))
     made, dry_run = [], client.dry_run
-    monkeypatch.setattr(client, "dry_run", lambda request: made.append(request) or dry_run(request))
+    monkeypatch.setattr(client, "dry_run", lambda *request: made.append(request) or dry_run(*request))
     return made
 
 
@@ -111,3 +113,21 @@ def test_a_cold_cache_and_a_warm_one_show_the_same_bars(dry_runs, capsys, monkey
         nbpkg.plan(TINY, search=False, progress=progress)
         assert ("dry runs" in capsys.readouterr().err) == progress
     assert len(dry_runs) == 1
+
+
+def test_the_worker_is_replaced_after_an_error_and_after_an_interrupt(tmp_path, dry_runs, monkeypatch):
+    with pytest.raises(nbpkg.Error, match="LoRA's targets"):
+        nbpkg.plan(llama(tmp_path, "--lora-r 4 --lora-target-modules linear_q_proj"), search=False)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ChildProcess, "receive", mock.Mock(side_effect=KeyboardInterrupt))
+        nbpkg.plan(TINY, search=False)
+    assert nbpkg.plan(llama(tmp_path), search=False).meta["params"] == 6_738_415_616
+
+
+def test_without_megatron_it_says_what_to_install(tmp_path):
+    (tmp_path / "megatron.py").write_text("raise ImportError('not installed')")
+    program = f"import nbpkg; nbpkg.plan({str(TINY)!r}, search=False)"
+    printed = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=120
+    )
+    assert "pip install" in printed.stderr.splitlines()[-1]

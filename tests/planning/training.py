@@ -103,7 +103,7 @@ def _peak(script, row):
         first, second = step(), step()
         meter.mark(None)
     assert second <= first, "training lowers the loss"
-    return max(ranks.gather(peak_of(meter.spans)))
+    return max(ranks.all_gather(peak_of(meter.spans)))
 
 
 def _rank(index, folder, work, script, rows):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import Iterable
@@ -20,14 +19,9 @@ from nbpkg.planning.workload import Workload
 from nbpkg.results.progress import progress_bar
 from nbpkg.runtime.cann import AUTOLOAD
 from nbpkg.runtime.files import cache_folder
+from nbpkg.runtime.processes import ChildProcess
 from nbpkg.runtime.tensor_store import DiskCache
 
-REPLY, FAILURE = (
-    "trace: ",
-    "failure: ",
-)  # the prefixes of the worker's own lines, among whatever Megatron prints
-# Python would put the current folder first, which may be a checkout with another Megatron.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from nbpkg.planning.tracing.worker import main; main()"
 _OPTIONAL = ("transformer_engine", "apex", "mindspeed", "triton", "flash_attn")  # Megatron uses what it finds
 _WORKER_LOCK = threading.Lock()
 
@@ -37,62 +31,51 @@ def get_traces(
 ) -> dict[LocalShape, Trace]:
     """Returns the trace of each shape, with a card's fused kernels or, if `on_cpu`, with the CPU's."""
     disk, fields = DiskCache(cache_folder("dry-runs"), ".trace"), asdict(workload)
-    requests = {shape: json.dumps([fields, on_cpu, shape]) for shape in sorted(set(shapes))}
-    keys = {shape: f"{_environment_digest()} {request}" for shape, request in requests.items()}
-    replies = {shape: entry[0] for shape, key in keys.items() if (entry := disk.read(key))}
-    missing = [shape for shape in requests if shape not in replies]
+    keys = {
+        shape: json.dumps([_environment_digest(), fields, on_cpu, shape]) for shape in sorted(set(shapes))
+    }
+    traces = {shape: Trace.from_json(entry[0]) for shape, key in keys.items() if (entry := disk.read(key))}
+    missing = [shape for shape in keys if shape not in traces]
     # The bar opens even if none is missing, so that a cell's outputs, which nbval compares, do not depend on the cache.
     with progress_bar(len(missing), "dry runs", "sharding", progress) as bar:
         for shape in missing:
-            replies[shape] = dry_run(requests[shape])
+            traces[shape] = dry_run(workload, on_cpu, shape)
             with suppress(Error):  # the cache need not be writable
-                disk.write(keys[shape], replies[shape])
+                disk.write(keys[shape], json.dumps(asdict(traces[shape])))
             bar.update()
-    return {shape: Trace.from_json(replies[shape]) for shape in requests}
+    return {shape: traces[shape] for shape in keys}
 
 
-def dry_run(request: str) -> str:
-    """Returns the worker's reply to a request."""
+def dry_run(workload: Workload, on_cpu: bool, shape: LocalShape) -> Trace:
+    """Returns a new trace from the worker."""
     with _WORKER_LOCK:
-        if _worker(os.getpid()).poll() is not None:
+        if _worker(os.getpid()).wait(0) is not None:
             _stop_worker()
-        worker, cause = _worker(os.getpid()), "its process ended"
-        assert worker.stdin and worker.stdout
+        worker, reply = _worker(os.getpid()), None
         try:
-            with suppress(BrokenPipeError):  # its output says why
-                print(request, file=worker.stdin, flush=True)
-            for line in worker.stdout:
-                if line.startswith(REPLY):
-                    return line.removeprefix(REPLY).strip()
-                cause = line.removeprefix(FAILURE).removeprefix("nbpkg.Error: ").strip() or cause
-                if line.startswith(FAILURE):
-                    break
-            raise Error(f"Megatron's blocks cannot be run: {cause}")
-        except BaseException:  # after an interrupt, its reply would be taken for that of the next request
-            _stop_worker()
-            raise
+            worker.send((workload, on_cpu, shape))
+            reply = worker.receive()
+        except EOFError as error:  # if Megatron cannot be imported, the traceback ends with the reason
+            last_line = worker.stderr().strip().rpartition("\n")[2].removeprefix("nbpkg.Error: ")
+            reply = f"{last_line} (the dry run's process: {error})".lstrip()
+        finally:
+            if not isinstance(reply, Trace):  # also after an interrupt, which leaves a reply unread
+                _stop_worker()
+    if not isinstance(reply, Trace):
+        raise Error(f"Megatron's blocks cannot be run: {reply}")
+    return reply
 
 
 @cache
-def _worker(parent_pid: int) -> "subprocess.Popen[str]":
+def _worker(parent_pid: int) -> ChildProcess:
     """Returns the worker. It lives as long as its parent, so that Megatron is imported once."""
-    return subprocess.Popen(
-        [sys.executable, "-c", _START, *_search_path()],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        env=os.environ | {AUTOLOAD: "0"},
-        start_new_session=True,  # so that a notebook's interrupt of another cell does not reach it
-    )
+    program = "from nbpkg.planning.tracing.worker import serve; serve(parent)"
+    return ChildProcess(program, env={AUTOLOAD: "0"}, path=_search_path())
 
 
 def _stop_worker() -> None:
-    worker = _worker(os.getpid())
+    _worker(os.getpid()).close()
     _worker.cache_clear()
-    with suppress(BrokenPipeError), worker:
-        worker.kill()
 
 
 @cache

@@ -1,11 +1,10 @@
 """The process that makes dry runs. It needs process groups of its own, and must not touch a card."""
 
-import json
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import groupby
+from multiprocessing.connection import Connection
 from typing import Any
 
 from nbpkg.runtime.megatron.gpt import parallel_state  # isort: split
@@ -15,7 +14,6 @@ from torch import distributed, nn
 
 from nbpkg.errors import describe
 from nbpkg.planning.tracing import model
-from nbpkg.planning.tracing.client import FAILURE, REPLY
 from nbpkg.planning.tracing.meta_kernels import meta_kernels
 from nbpkg.planning.tracing.trace import BlockTrace, LocalShape, Trace
 from nbpkg.planning.tracing.tracker import MetaTensorTracker
@@ -31,19 +29,17 @@ from nbpkg.step.step import Mark, Step
 META = torch.device("meta")
 
 
-def main() -> None:
-    """Replies to each request on standard input with a line of JSON. It exits at the first error."""
-    requests = map(json.loads, sys.stdin)
+def serve(parent: Connection) -> None:
+    """Replies to each request of `client.dry_run` with a Trace. At the first error, it sends its text and exits."""
+    requests = iter(parent.recv, None)
     try:
-        # Consecutive requests that differ only in their batch share a model.
-        for (fields, on_cpu, sharding), alike in groupby(requests, lambda each: (*each[:2], each[2][:4])):
-            workload = replace(Workload(**fields), tied=False)
+        # Consecutive requests that differ only in the batch's shape share a model.
+        for (workload, on_cpu, sharding), alike in groupby(requests, lambda each: (*each[:2], each[2][:4])):
             with megatron.cuda_shims(META), _sharded_gpt(workload, on_cpu, *sharding) as gpt:
                 for *_, shape in alike:
-                    trace = _trace(workload, on_cpu, gpt, LocalShape(*shape))
-                    print(f"\n{REPLY}{json.dumps(asdict(trace))}", flush=True)
+                    parent.send(_trace(workload, on_cpu, gpt, shape))
     except Exception as error:  # the client raises it
-        print(f"\n{FAILURE}{' '.join(describe(error).split())}", flush=True)
+        parent.send(" ".join(describe(error).split()))
 
 
 @contextmanager
@@ -63,7 +59,7 @@ def _sharded_gpt(
         workload = replace(workload, fused_activation=True)
     with META:
         gpt = model.build(
-            workload,
+            replace(workload, tied=False),
             workload.distinct_kinds,
             tensor_model_parallel_size=tp,
             expert_tensor_parallel_size=etp,
@@ -99,14 +95,14 @@ def _trace(workload: Workload, on_cpu: bool, gpt: Any, shape: LocalShape) -> Tra
 
         mark("embedding")
         with intercepted(starts, start_block):
-            return batch.give_to(gpt)
+            return batch.call(gpt)
 
     with META:
         inputs = model.batch(replace(workload, seq_length=shape.length), shape.micro_batch)
-    tracker, step = MetaTensorTracker(), Step(Session(gpt, CPU), Batch(kwargs=inputs), None)
+    tracker, step = MetaTensorTracker(), Step(Session(gpt, CPU, move=False), Batch(kwargs=inputs))
     # MindSpeed and Transformer Engine do not shard latent attention's down projections.
     down_scale = 1 if workload.kernels == "torch" else shape.tp
-    with megatron.own_scratch_space(gpt), model.replace_kernels(gpt, meta_kernels(workload, tracker, on_cpu)):
+    with megatron.isolated_globals(gpt), model.replace_kernels(gpt, meta_kernels(workload, tracker, on_cpu)):
         step.run(forward, tracker)  # the first step allocates the global buffers and the rotary tables
         persistent = tracker.allocated + sum(each.nbytes for each in inputs.values() if each is not None)
         step.run(forward, tracker)
