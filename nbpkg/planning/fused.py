@@ -48,23 +48,27 @@ def _npu_kernels(workload: Workload, device: torch.device) -> dict[str, Callable
 def _rotary(heads: Tensor, angles: Tensor, config: Any, mscale: float = 1.0, **_: Any) -> Tensor:
     """Rotates the leading channels of `heads`, which is (sequence, batch, heads, channels)."""
     width = angles.shape[-1]
-    rotated, rest = heads[..., :width], heads[..., width:]
+    turned, rest = heads[..., :width], heads[..., width:]
     if config.multi_latent_attention:  # whose pairs of channels are interleaved
-        rotated = torch.cat([rotated[..., 0::2], rotated[..., 1::2]], -1)
+        turned = torch.cat([turned[..., 0::2], turned[..., 1::2]], -1)
     cos, sin = ((each * mscale).to(heads.dtype) for each in (angles.cos(), angles.sin()))
-    torch_npu = vendor_module("torch_npu", heads, {})
-    return torch.cat([torch_npu.npu_rotary_mul(rotated.contiguous(), cos, sin), rest], -1)
+    module = vendor_module("torch_npu", heads, {})
+    return torch.cat([module.npu_rotary_mul(turned.contiguous(), cos, sin), rest], -1)
 
 
-def _attention(mask: Tensor, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _attention(mask: Tensor, core: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     heads = query.shape[2]
-    output = vendor_module("torch_npu", query, {}).npu_fusion_attention(
-        *(each.flatten(2) for each in (query, key, value)),
+    query, key, value = (each.flatten(2) for each in (query, key, value))
+    module = vendor_module("torch_npu", query, {})
+    output = module.npu_fusion_attention(
+        query,
+        key,
+        value,
         heads,
         "SBH",
         atten_mask=mask,
         scale=scale,
-        keep_prob=1 - module.dropout,
+        keep_prob=1 - core.dropout,
         sparse_mode=_LEFT_UP_CAUSAL,
     )[0]
     return output.unflatten(2, (heads, -1))

@@ -25,7 +25,7 @@ def test_another_plan_in_a_new_process_needs_neither_megatron_nor_torch():
     nbpkg.plan(LLAMA_7B)
     program = f"""
 import subprocess, sys, nbpkg
-subprocess.Popen = None
+subprocess.Popen.__init__ = None
 print(nbpkg.plan({str(LLAMA_7B)!r}, devices=16, memory_gib=30).table.peak_bytes.sum(), "torch" in sys.modules)
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
