@@ -20,11 +20,12 @@ from nbpkg.planning.inputs.launch import SRUN, FlagUse, Launch, files_read_by, l
 from nbpkg.planning.inputs.recipe import script_recipe
 from nbpkg.planning.inputs.script import Script
 from nbpkg.planning.inputs.shell.text import UNKNOWN, Text, why_unknown
-from nbpkg.planning.records import FullMeta
+from nbpkg.planning.records import PlanMeta
 from nbpkg.results import display
-from nbpkg.runtime.files import PathLike, as_path, check_output, decoded, replacing
+from nbpkg.runtime.files import PathLike, as_path, check_output, decode_text, atomic_write
 
 _DTYPE_FLAGS = {"bfloat16": "bf16", "float16": "fp16"}
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 _COLOURS = {"+": "#009e7333", "-": "#d55e0033"}
 Changes = Mapping[str, str | None]  # a flag's new value: "" for a switch, and None for no flag
 Edit = tuple[int, int, str]
@@ -54,7 +55,7 @@ class Difference:
     @property
     def lines(self) -> list[str]:
         """The lines of a unified diff."""
-        before, after = (decoded(each, self.name).splitlines() for each in (self.original, self.copy))
+        before, after = (decode_text(each, self.name).splitlines() for each in (self.original, self.copy))
         return list(difflib.unified_diff(before, after, self.name, "copy", n=1, lineterm=""))
 
     def __repr__(self) -> str:
@@ -73,7 +74,7 @@ class Difference:
 
 
 def difference(
-    script: Script, row: pd.Series, dropped: list[str], meta: FullMeta, was_planned: bool
+    script: Script, row: pd.Series, dropped: list[str], meta: PlanMeta, was_planned: bool
 ) -> Difference:
     """Returns the copy for a row. Unless the script `was_planned` as it is, checks that it is for the plan's model."""
     try:
@@ -95,9 +96,7 @@ def check_script_target(
 
     def is_script(target: Path) -> bool:
         code = Script.open(target).code
-        if target.suffix.lower() in (".sh", ".bash", ".slurm", ".sbatch") or re.match(
-            r"#!.*\b(ba)?sh\b", code
-        ):
+        if target.suffix.lower() in _SCRIPT_SUFFIXES or re.match(r"#!.*\b(ba)?sh\b", code):
             return True
         return difflib.SequenceMatcher(None, code.split(), script.code.split()).quick_ratio() > 0.7  # a copy
 
@@ -107,7 +106,7 @@ def check_script_target(
 def write_copy(path: PathLike, content: bytes, like: Path) -> Path | None:
     """Writes a script with the permissions of another. Returns the backup of any different file at `path`."""
     target, backup = as_path(path).resolve(), None
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_bytes(content)
         draft.chmod(like.stat().st_mode | stat.S_IWUSR)
         size = target.stat().st_size if target.exists() else 0
@@ -117,7 +116,7 @@ def write_copy(path: PathLike, content: bytes, like: Path) -> Path | None:
     return backup
 
 
-def _changes(flags: Flags, row: pd.Series, dropped: list[str], meta: FullMeta) -> dict[str, str | None]:
+def _changes(flags: Flags, row: pd.Series, dropped: list[str], meta: PlanMeta) -> dict[str, str | None]:
     planned = parse_flags(row.strategy_flags)
     changes: dict[str, str | None] = {}
     if not row.current:
@@ -136,7 +135,7 @@ def _changes(flags: Flags, row: pd.Series, dropped: list[str], meta: FullMeta) -
     return changes
 
 
-def _check_model(script: Script, flags: Flags, row: pd.Series, meta: FullMeta) -> list[str]:
+def _check_model(script: Script, flags: Flags, row: pd.Series, meta: PlanMeta) -> list[str]:
     """Refuses a script for another model. Returns notes on its other differences from the planned one."""
     planned = meta.get("shape") or {"layers": sum(map(int, row.layers.split(",")))}
     stated = {"vocab-size", "padded-vocab-size"} & flags.given.keys()
@@ -249,9 +248,8 @@ def _launches_alike(copy: Launch, original: Launch) -> bool:
 
 def _occurrences(launch: Launch, flag: Flag) -> list[FlagUse]:
     of_launcher, name = flag
-    return [
-        each for each in (launch.launcher_flags if of_launcher else launch.program_flags) if each.name == name
-    ]
+    flags = launch.launcher_flags if of_launcher else launch.program_flags
+    return [each for each in flags if each.name == name]
 
 
 def _span(code: str, text: Text) -> tuple[int, int] | None:
@@ -342,6 +340,7 @@ def _added(code: str, launch: Launch, flag: Flag, value: str | None) -> Iterator
 def _manual_steps(
     script: Script, original: Launch, copy: Launch, devices: int, per_node: int
 ) -> Iterator[str]:
+    """Yields what the copy could not update."""
     nodes = devices // per_node
     if b"\r" in script.body or script.bom:
         yield "It has Windows line endings or a byte-order mark, like the original. bash needs plain UTF-8 with LF."

@@ -39,9 +39,6 @@ class RunConfig:
         return sum(self.strategy.layers) // self.strategy.pp
 
 
-Run = RunConfig  # FORWARD: use RunConfig
-
-
 def _window_divides_ring(run: RunConfig) -> bool:
     window, ring = run.flags.number("cp-window-size"), run.strategy.ring_group.size
     return 0 < window < ring and ring % window == 0

@@ -58,7 +58,7 @@ def copied(folder, content, changes, devices=1, **inputs):
     ],
     ids=range(8),
 )
-def test_only_what_must_change_does(tmp_path, before, changes, after):
+def test_edits_are_minimal(tmp_path, before, changes, after):
     assert copied(tmp_path, before, changes).content.decode() == after
 
 
@@ -74,7 +74,7 @@ def test_only_what_must_change_does(tmp_path, before, changes, after):
         ("srun -N1 -n 8 --ntasks-per-node=8 python", 16, "srun -N2 -n 16 --ntasks-per-node=8 python"),
     ],
 )
-def test_the_counts_are_the_launchers_own(tmp_path, before, devices, after):
+def test_each_launchers_counts_are_updated(tmp_path, before, devices, after):
     assert copied(tmp_path, f"{before} {MODEL}", {}, devices).content.decode() == f"{after} {MODEL}"
 
 
@@ -82,7 +82,7 @@ def test_the_counts_are_the_launchers_own(tmp_path, before, devices, after):
     ("encoding", "path"),
     [("gb18030", "数据/語料"), ("windows-1252", "données"), ("utf-16", "数据"), ("utf-8-sig", "é")],
 )
-def test_the_encoding_and_the_line_ends_stay(tmp_path, encoding, path):
+def test_the_encoding_and_the_line_endings_are_preserved(tmp_path, encoding, path):
     text = f"# {path}\r\nTP=2\r\ntorchrun {MODEL} \\\r\n  --{TP} $TP \\\r\n  --data-path /{path}/x\r\n"
     wanted = text.replace("TP=2", "TP=16").replace("$TP \\", "$TP \\\r\n  --bf16 \\")
     assert copied(tmp_path, text.encode(encoding), {TP: "16", "bf16": ""}).content == wanted.encode(encoding)
@@ -99,7 +99,7 @@ def test_no_empty_argument_is_left(tmp_path):
         copied(tmp_path, f'X="--swiglu"; torchrun {MODEL} "$X"', {"swiglu": None})
 
 
-def test_what_it_cannot_change_it_says(tmp_path):
+def test_what_cannot_be_updated_is_reported(tmp_path):
     text = "#SBATCH --nodes=1\n#SBATCH --time=1\nexport ASCEND_RT_VISIBLE_DEVICES=0,1\n"
     text += f"torchrun --nproc_per_node 2 {MODEL}"
     notes = copied(tmp_path, text, {}, devices=16).notes

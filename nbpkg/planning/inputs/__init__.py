@@ -1,1 +1,1 @@
-"""Scripts and configs in, and scripts out."""
+"""Read the planner's inputs: launch scripts, Hugging Face configs, tokenizers and training logs."""

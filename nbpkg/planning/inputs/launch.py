@@ -140,9 +140,8 @@ def _model_index(command: Command) -> int:
 
 
 def _python_file(command: Command) -> str:
-    return next(
-        (posixpath.basename(word.string) for word in command.words if word.string.endswith(".py")), ""
-    )
+    files = (word.string for word in command.words if word.string.endswith(".py"))
+    return posixpath.basename(next(files, ""))
 
 
 def _trains(command: Command) -> bool:
@@ -251,9 +250,8 @@ def _add_program_word(launch: Launch, word: Text, script: Script, unset: list[st
         if UNKNOWN in name:
             raise Error(f"The name of a flag depends on {_decoded(word.unknown)}. {UNKNOWN_ADVICE}")
         dashed = name.replace("_", "-")
-        flags.append(
-            _long_flag(word, _decoded(dashed if dashed in table() and name not in table() else name))
-        )
+        name = dashed if dashed in table() and name not in table() else name
+        flags.append(_long_flag(word, _decoded(name)))
     elif not string and (word.unset or not wants_value):
         if last and wants_value and takes and not takes.endswith("?"):
             last.missing = last.missing or word.missing

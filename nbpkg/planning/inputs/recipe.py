@@ -14,7 +14,7 @@ from nbpkg.planning.inputs.from_script import is_old_mindspeed, script_vocab_siz
 from nbpkg.planning.inputs.launch import launch_of
 from nbpkg.planning.inputs.script import Arguments, Environment, Script
 from nbpkg.planning.workload import Workload
-from nbpkg.runtime.files import as_path, decoded, read_text
+from nbpkg.runtime.files import as_path, decode_text, read_text
 
 _MAX_HUB_BYTES = 2**20
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -38,10 +38,6 @@ class Recipe:
     params_exact: bool = True
     assumptions: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # why the training program would reject its command line
-
-    @property
-    def devices_doubt(self) -> str:  # FORWARD: use Recipe.devices_hint
-        return self.devices_hint
 
     @property
     def options(self) -> list[str]:
@@ -69,7 +65,7 @@ def read_recipe(
         file = as_path(source)
         script = Script.open(file / "config.json" if file.is_dir() else file, env, args)
         if script.path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', script.code):
-            config = script.path.name, decoded(script.content, script.path.name).replace("\xa0", " ")
+            config = script.path.name, decode_text(script.content, script.path.name).replace("\xa0", " ")
     name = config[0] if config else script.path.name
     try:
         if config:

@@ -1,4 +1,4 @@
-"""bash is the judge: a script is read as bash runs it or is refused, and a copy launches what was wanted."""
+"""Differential tests: a script is read as bash runs it or is refused, and a copy launches what was wanted."""
 
 import math
 import random
@@ -13,14 +13,14 @@ from nbpkg import Error
 from nbpkg.planning.copies import copy_of
 from nbpkg.planning.inputs.launch import launch_of
 from nbpkg.planning.inputs.script import Script
-from tests.planning.inputs.scripts_at_random import case_of
+from tests.planning.inputs.random_scripts import case_of
 
 SEEDS = range(200)
 UNKNOWN = "\0"
 UTILITIES = ["bash", "cat", "date", "dirname", "expr", "grep", "tee"]
 LAUNCHERS = ["torchrun", "python", "python3", "msrun", "deepspeed", "srun"]
 PROGRAMS = ["pretrain_gpt.py", "training.pretrain"]
-STAND_IN = """#!/bin/sh
+STUB = """#!/bin/sh
 { printf '%s\\0' "${0##*/}" "$@"; printf '\\1'; } >> "${0%/*}/launches"
 """
 # The options whose product is the number of devices.
@@ -49,7 +49,7 @@ pytestmark = pytest.mark.skipif(not has_modern_bash(), reason="needs bash 5")
 
 @dataclass
 class Launched:
-    """What a stand-in launcher was given."""
+    """What a stub launcher was given."""
 
     launcher: str
     options: list[tuple[str, str]]
@@ -84,7 +84,7 @@ def launched_by(words):
 
 
 class Bash:
-    """Runs scripts in a folder of its own, where a launcher only writes down its arguments."""
+    """Runs scripts in a folder of its own, where a launcher only records its arguments."""
 
     def __init__(self, folder):
         self.folder, self.tools = folder, folder / "bin"
@@ -92,7 +92,7 @@ class Bash:
         for name in UTILITIES:
             (self.tools / name).symlink_to(shutil.which(name))
         for name in LAUNCHERS:
-            (self.tools / name).write_text(STAND_IN)
+            (self.tools / name).write_text(STUB)
             (self.tools / name).chmod(0o755)
 
     def write(self, case):
@@ -159,12 +159,12 @@ def check_copy(bash, seed):
     return True
 
 
-@pytest.mark.parametrize(("check", "least_share"), [(check_reading, 0.85), (check_copy, 0.85)])
-def test_scripts_at_random(tmp_path, check, least_share):
+@pytest.mark.parametrize(("check", "min_accepted"), [(check_reading, 0.85), (check_copy, 0.85)])
+def test_random_scripts(tmp_path, check, min_accepted):
     bash, accepted = Bash(tmp_path), 0
     for seed in SEEDS:
         try:
             accepted += check(bash, seed)
         except Exception as error:
             raise AssertionError(f"Seed {seed}:\n{case_of(seed).text}") from error
-    assert accepted >= least_share * len(SEEDS)
+    assert accepted >= min_accepted * len(SEEDS)

@@ -72,7 +72,7 @@ def test_a_bad_count_is_refused(value):
 
 
 @pytest.mark.parametrize("value", ["nan", "inf", "-0.1"])
-def test_a_bad_share_is_refused(value):
+def test_a_bad_fraction_is_refused(value):
     with pytest.raises(Error, match="--hidden-dropout must be a number"):
         Flags({"hidden-dropout": value}).real("hidden-dropout")
 
@@ -82,7 +82,7 @@ def test_a_few_flags_may_be_negative():
     assert Flags({"moe-expert-capacity-factor": "-1"}).real("moe-expert-capacity-factor") == -1
 
 
-def test_old_names_answer_to_the_newest():
+def test_aliases_resolve_to_the_newest_name():
     flags = Flags({"qk-rope-head-dim": "32", "use-mc2": "", "num-layers-per-virtual-pipeline-stage": "2"})
     assert flags.number("qk-pos-emb-head-dim") == 32
     assert flags.on("use-ascend-coc", "use-ascend-mc2")
@@ -99,7 +99,7 @@ def test_asking_outside_the_table_is_a_bug():
             ask("hiden-size")
 
 
-def test_what_only_running_would_tell_is_not_guessed():
+def test_an_unknown_value_is_not_guessed():
     given = {"seq-length": f"{UNKNOWN}a command"}
     flags = Flags(given)
     flags.check()
@@ -107,7 +107,7 @@ def test_what_only_running_would_tell_is_not_guessed():
         flags.number("seq-length", 1)
 
 
-def test_what_only_running_would_tell_still_has_a_cost():
+def test_a_flag_with_an_unknown_value_still_has_a_cost():
     flags = Flags({"qlora": UNKNOWN, "optimizer": UNKNOWN, "save": UNKNOWN})
     assert flags.costing("large") == ["--qlora", "--optimizer"]
 

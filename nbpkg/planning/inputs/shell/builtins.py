@@ -178,7 +178,8 @@ def _cd(shell: Shell, words: list[Text]) -> Status:
     paths = [word for word in words if word.string not in ("--", "-P", "-L")]
     reason = f"the folder on {shell.where}, which is not on this machine"
     folder = shell.absolute(paths[0]) if paths and paths[0].string != "-" else unknown(reason)
-    exists = not folder.unknown and os.path.isdir(path_of(folder))  # noqa: PTH112, which would raise for a long name
+    # Unlike os.path.isdir, Path.is_dir raises for a name that is too long.
+    exists = not folder.unknown and os.path.isdir(path_of(folder))  # noqa: PTH112
     assign(shell, "PWD", folder if exists else unknown(folder.unknown or reason))
     return exists or folder.unknown or reason
 
@@ -247,9 +248,8 @@ def _read(shell: Shell, words: list[Text]) -> Status:
         options |= dict.fromkeys(strings.pop(0)[1 : found.start(1)], "")
         if found[1]:
             options[found[1]] = found[2] or (strings.pop(0) if strings else "")
-    names = [
-        _checked_name(shell, name) for name in ([options["a"]] if "a" in options else strings or ["REPLY"])
-    ]
+    targets = [options["a"]] if "a" in options else strings or ["REPLY"]
+    names = [_checked_name(shell, name) for name in targets]
     text, delimiter = shell.read_stdin(), options.get("d", "\n")[:1]
     if text.unknown or options.keys() - set("rsadp") or ("\\" in text.string and "r" not in options):
         shell.stdin = unknown(text.unknown or f"`read` on {shell.where}, which is not supported")

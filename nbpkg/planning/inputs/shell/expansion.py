@@ -112,14 +112,11 @@ def _dollar(shell: Shell, at: int, end: int, quoting: str) -> tuple[Text, int]:
         closing = source.closing(at + 1, end)
         reason = f"${{{string[at + 2 : closing]:.30}}} on {shell.where}, which is not supported"
         return _braced(shell, at + 2, closing, quoting) or unknown(reason), closing + 1
-    # In `$((a); b)`, the two brackets do not close together.
-    is_double = string.startswith("$((", at) and source.closing(at + 2, end) + 1 == source.closing(
-        at + 1, end
-    )
-    if is_double or string.startswith("$[", at):
-        closing = source.closing(at + 1, end)
-        expression = expand(shell, at + 2 + is_double, closing - is_double, STRING)
-        return calculate(shell, expression).with_quoting(quoting), closing + 1
+    if string.startswith(("$((", "$["), at):
+        closing, brackets = source.closing(at + 1, end), 1 if string[at + 1] == "[" else 2
+        if source.closing(at + brackets, end) == closing + 1 - brackets:  # unlike in `$((a); b)`
+            expression = expand(shell, at + 1 + brackets, closing + 1 - brackets, STRING)
+            return calculate(shell, expression).with_quoting(quoting), closing + 1
     if string.startswith("``", at):  # which held only a comment
         return Text(), at + 2
     if quoting != QUOTED and (found := _ANSI_STRING.match(string, at, end)):
@@ -188,9 +185,8 @@ def _value(shell: Shell, parameter: _Parameter, quoting: str) -> Text:
     if not parameter.values:
         if "u" in shell.state.options and not parameter.all_items:
             shell.jump("exit", False, why=f"needs ${parameter.name}, which is not set,")
-        return (
-            unset_marker(shell, parameter.name, not parameter.all_items) if parameter.undeclared else Text()
-        )
+        marker = unset_marker(shell, parameter.name, missing=not parameter.all_items)
+        return marker if parameter.undeclared else Text()
     values = [(each if each.pieces else known("")).with_quoting(quoting) for each in parameter.values]
     if parameter.all_items == "*" and quoting == QUOTED:
         return join(values, shell.ifs[:1])
@@ -206,16 +202,14 @@ def _braced(shell: Shell, start: int, end: int, quoting: str) -> Text | None:
     if string.startswith("[", at, end):
         closing = shell.source.closing(at, end)
         subscript, at = expand(shell, at + 1, closing), closing + 1
-    parameter: _Parameter | None = _look_up(shell, head[2], subscript)
-    if parameter and prefix == "!":
-        parameter = _indirect(shell, parameter)
-    if parameter and at == end:
-        return (
-            _length(shell, parameter).with_quoting(quoting)
-            if prefix == "#"
-            else _value(shell, parameter, quoting)
-        )
-    if not parameter or prefix == "#" or not (operator := _OPERATOR.match(string, at, end)):
+    found = _look_up(shell, head[2], subscript)
+    if prefix == "#":
+        return _length(shell, found).with_quoting(quoting) if at == end else None
+    if not (parameter := _indirect(shell, found) if prefix == "!" else found):
+        return None
+    if at == end:
+        return _value(shell, parameter, quoting)
+    if not (operator := _OPERATOR.match(string, at, end)):
         return None
     if operator[0][-1] in "-=?+":
         return _default(shell, parameter, operator[0], operator.end(), end, quoting)
@@ -257,9 +251,8 @@ def _default(shell: Shell, parameter: _Parameter, operator: str, start: int, end
 
     def use_operand() -> Status:
         operand = expand(shell, start, end, STRING if quoting == QUOTED else OPERAND)
-        result.extend(
-            each._replace(quoting=EXPANDED) if each.quoting == LITERAL else each for each in operand
-        )
+        for piece in operand:
+            result.append(piece._replace(quoting=EXPANDED) if piece.quoting == LITERAL else piece)
         result.extend(markers)
         if sign == "=" and NAME.fullmatch(parameter.name):
             assign(shell, parameter.name, Text(result), parameter.subscript)
@@ -323,14 +316,13 @@ def _replace_match(string: str, pattern: re.Pattern[str], operator: str, new: st
     if operator in ("/", "//"):
         spans = ((start, stop) for start in range(size) for stop in range(size, start, -1))
     else:
-        lengths = (
-            range(size + 1) if operator in ("#", "%") else range(size, -1, -1)
-        )  # shortest or longest first
+        shortest_first = operator in ("#", "%")
+        lengths = range(size + 1) if shortest_first else range(size, -1, -1)
         spans = ((0, length) if operator[-1] == "#" else (size - length, size) for length in lengths)
     for start, stop in spans:
         if pattern.match(string[start:stop]):
-            rest = (
-                _replace_match(string[stop:], pattern, operator, new) if operator == "//" else string[stop:]
-            )
+            rest = string[stop:]
+            if operator == "//":
+                rest = _replace_match(rest, pattern, operator, new)
             return string[:start] + new + rest
     return string

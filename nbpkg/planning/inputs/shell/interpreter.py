@@ -113,9 +113,8 @@ def _redirected_statement(shell: Shell, node: Node, outer: Sequence[Node]) -> St
 
 def _list(shell: Shell, node: Node, redirects: Sequence[Node]) -> Status:
     left, *_, right = _children(node)
-    return _and_or(
-        shell, node, partial(_statement, shell, left), partial(_statement, shell, right, redirects)
-    )
+    run = partial(_statement, shell)
+    return _and_or(shell, node, partial(run, left), partial(run, right, redirects))
 
 
 def _and_or(shell: Shell, node: Node, left: Action, right: Action) -> Status:
@@ -127,9 +126,8 @@ def _and_or(shell: Shell, node: Node, left: Action, right: Action) -> Status:
 def _pipeline(shell: Shell, node: Node, redirects: Sequence[Node]) -> Status:
     first, *middle, last = _children(node)
     negated = first.type == "negated_command"  # which negates the whole pipeline
-    stages = [
-        partial(_statement, shell, each) for each in (_children(first)[0] if negated else first, *middle)
-    ]
+    first = _children(first)[0] if negated else first
+    stages = [partial(_statement, shell, each) for each in (first, *middle)]
     status = _pipe(shell, [*stages, partial(_statement, shell, last, redirects)])
     return negate(status) if negated else status
 
@@ -153,10 +151,8 @@ def _command(shell: Shell, node: Node) -> Status:
         raise shell.error("has arguments after a redirection, which is not supported")
     trailing = _ESCAPED_BLANK.match(shell.source.string, last.end_byte)
     end = trailing.end() if trailing else last.end_byte
-    words, origin = (
-        expand_words(shell, name.start_byte, end),
-        shell.source.text[end - 1 : end].pieces[-1].origin,
-    )
+    words = expand_words(shell, name.start_byte, end)
+    origin = shell.source.text[end - 1 : end].pieces[-1].origin
     assignments = _children(node, "variable_assignment")  # these hold for this command only
     names = [shell.source.of(each.child_by_field_name("name")) for each in assignments]
     with shell.restoring(names):
@@ -218,9 +214,8 @@ def _brackets(shell: Shell, node: Node) -> Status:
         return _arithmetic(shell, start, end)
     if code.startswith("[["):
         groups = groupby(expand(shell, start, end, WORDS), lambda piece: piece.quoting == BREAK)
-        return evaluate_test(
-            shell, [Text(pieces) for is_break, pieces in groups if not is_break], double=True
-        )
+        words = [Text(pieces) for is_break, pieces in groups if not is_break]
+        return evaluate_test(shell, words, double=True)
     return _as_command(shell, node) if code.startswith("[") else shell.execute(node.children)
 
 
@@ -275,9 +270,8 @@ def _for(shell: Shell, node: Node) -> Status:
         words = shell.state[ARGUMENTS].values
     shell.assume(*(word for word in words if word.is_placeholder))
     remaining = [word for word in reversed(words) if not word.is_placeholder]
-    reason = (
-        f"the files on {shell.where}" if any(word.string == "*" for word in words) else why_unknown(*words)
-    )
+    lists_files = any(word.string == "*" for word in words)
+    reason = f"the files on {shell.where}" if lists_files else why_unknown(*words)
 
     def next_word() -> Status:
         if not reason and not remaining:
@@ -292,11 +286,9 @@ def _c_style_for(shell: Shell, node: Node) -> Status:
     opening, first, second, closing, *_ = _children(node, "((", ";", "))")
     _arithmetic(shell, opening.end_byte, first.start_byte)
     has_condition = shell.source.string[first.end_byte : second.start_byte].strip()
-    condition = (
-        partial(_arithmetic, shell, first.end_byte, second.start_byte) if has_condition else lambda: True
-    )
+    condition = partial(_arithmetic, shell, first.end_byte, second.start_byte)
     step = partial(_arithmetic, shell, second.end_byte, closing.start_byte)
-    return shell.loop(condition, _body(shell, node), step)
+    return shell.loop(condition if has_condition else lambda: True, _body(shell, node), step)
 
 
 def _while(shell: Shell, node: Node) -> Status:

@@ -122,10 +122,10 @@ def merge(one: State, other: State, reason: str, keep_words: bool = True) -> Sta
             first, second = ours.get(name) or one.default, theirs.get(name) or other.default
             if first is second or (first.unknown == second.unknown and first.contents == second.contents):
                 scope[name] = first
+            elif keep_words:
+                scope[name] = _merge_variables(first, second, reason)
             else:
-                scope[name] = (
-                    _merge_variables(first, second, reason) if keep_words else first.as_unknown(reason)
-                )
+                scope[name] = first.as_unknown(reason)
     for name in one.functions.keys() | other.functions.keys():
         if one.functions.get(name) != other.functions.get(name):
             result.functions[name] = reason

@@ -127,10 +127,9 @@ def matches(shell: Shell, text: Text, pattern: Text) -> Status:
 
 def evaluate_test(shell: Shell, words: list[Text], double: bool) -> Status:
     """Evaluates what is between single or `double` brackets. A malformed test fails, as in bash."""
-    # In double brackets, a quoted word is never an operator.
-    signs = [
-        "" if double and any(piece.quoting == QUOTED for piece in word) else word.string for word in words
-    ]
+    signs = [word.string for word in words]
+    if double:  # a quoted word is never an operator
+        signs = ["" if any(piece.quoting == QUOTED for piece in word) else word.string for word in words]
     if len(words) == 3 and signs[1] in _BINARY:
         return _binary_test(shell, words[0], signs[1], words[2], double)
     if len(words) == 2 and re.fullmatch(r"-[a-zA-Z]", signs[0]):

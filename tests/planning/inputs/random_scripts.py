@@ -1,4 +1,4 @@
-"""Launch scripts made at random from everyday constructs.
+"""Random launch scripts, generated from everyday constructs.
 
 A template's <SLOT> is filled from the list of that name in `SLOTS`, whose entries are templates too. <V> and <W> are
 variables, and stay the same within one template.
@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 
 VARIABLES = ["LAYERS", "HIDDEN", "TP", "GBS"]
-DEEPEST = 3  # below this, a slot that can hold itself takes the first entry of its list
+MAX_DEPTH = 3  # below this, a slot that can hold itself takes the first entry of its list
 
 NUMBERS = [
     "<N>",
@@ -70,9 +70,9 @@ TESTS = [
     "! [ $<V> -eq <N> ]",
     "<TEST> && <TEST>",
     "<TEST> || <TEST>",
-    "<ONLY_RUNNING_TELLS>",
+    "<UNKNOWN_TEST>",
 ]
-ONLY_RUNNING_TELLS = [
+UNKNOWN_TESTS = [
     "[ -d /dev ]",
     "[ -f /no/such/file ]",
     "command -v no_such_tool > /dev/null",
@@ -164,7 +164,7 @@ SLOTS = {
     "NUMBER": NUMBERS,
     "SUM": SUMS,
     "TEST": TESTS,
-    "ONLY_RUNNING_TELLS": ONLY_RUNNING_TELLS,
+    "UNKNOWN_TEST": UNKNOWN_TESTS,
     "SIMPLE": SIMPLE_STATEMENTS,
     "STATEMENT": STATEMENTS,
     "FLAG": [
@@ -238,7 +238,7 @@ def fill(template, rng, depth=0):
         slot = match[1]
         if slot in variables:
             return variables[slot]
-        is_too_deep = depth > DEEPEST and slot in ("NUMBER", "SUM", "TEST", "STATEMENT")
+        is_too_deep = depth > MAX_DEPTH and slot in ("NUMBER", "SUM", "TEST", "STATEMENT")
         return fill(SLOTS[slot][0] if is_too_deep else rng.choice(SLOTS[slot]), rng, depth + 1)
 
     return re.sub(r"<([A-Z_]+)>", filled, template)
