@@ -22,7 +22,7 @@ from nbpkg.planning.inputs.script import Script
 from nbpkg.planning.inputs.shell.text import UNKNOWN, Text, why_unknown
 from nbpkg.planning.records import PlanMeta
 from nbpkg.results import display
-from nbpkg.runtime.files import PathLike, as_path, check_output, decode_text, atomic_write
+from nbpkg.runtime.files import PathLike, as_path, atomic_write, check_output, decode_text
 
 _DTYPE_FLAGS = {"bfloat16": "bf16", "float16": "fp16"}
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")

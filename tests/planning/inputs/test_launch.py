@@ -1,18 +1,14 @@
 """The training command that is found in a script, and the errors when it is unknown."""
 
-import shutil
 import subprocess
 import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import nbpkg
 from nbpkg.planning.inputs.launch import launch_of
 from nbpkg.planning.inputs.recipe import read_recipe
 from nbpkg.planning.inputs.script import Script
-from nbpkg.planning.inputs.shell.interpreter import Interpreter
 from nbpkg.planning.inputs.shell.text import UNKNOWN
 from tests.planning.files import LLAMA_7B, LLAMA_70B
 from tests.results.test_store import SAMPLES
@@ -160,12 +156,13 @@ def test_what_both_branches_agree_on_stays_known(tmp_path):
         ("i=0; while :; do ((i++)); done", "limit of about 10,000 steps"),
         ("#" * 2**18 + "\n", "larger than the limit"),
         ("read $(tool) <<< 1\n" + SCRIPT, "line 1, it assigns to something other than"),
+        ("time TP=2\n" + SCRIPT, "line 1, it times an assignment"),
         ("echo hello", "No command"),
         ('{"model_type": "lama"}', "Did you mean 'llama'"),
         ('{"model_type": "llama"}', "no `num_hidden_layers`"),
         ('{"model_type": ', "not a JSON object"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_a_script_that_cannot_be_read_is_refused(tmp_path, text, message):
     (tmp_path / "a.sh").write_text(text)

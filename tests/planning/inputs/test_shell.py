@@ -2,22 +2,16 @@
 
 import shutil
 import subprocess
-import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import nbpkg
-from nbpkg.planning.inputs.launch import launch_of
-from nbpkg.planning.inputs.recipe import read_recipe
-from nbpkg.planning.inputs.script import Script
 from nbpkg.planning.inputs.shell.interpreter import Interpreter
 from nbpkg.planning.inputs.shell.text import UNKNOWN
-from tests.planning.files import LLAMA_7B, LLAMA_70B
-from tests.results.test_store import SAMPLES
 
 SNIPPETS = [
+    "A=1 A=2 true; f() { break; }; for i in 1 2; do f; done; run x$A $i $(bash -ec 'false; echo no')",
     "A=2; export B=$((A * (3 + $A) / 4))\nrun $B ${B}x '$B' \"$B y\" \\\n  ${C:-7} ${A:-7} ${A:+on} # a 'comment",
     'L=(\n --a 1  # isn\'t (this)\n "b c"\n)\nL+=(--d)\nrun "${L[@]}" ${L[@]} ${L[1]} ${#L[@]} "${L[*]}" ${L[-1]}',
     'X="\n --a \\\n --b=1\n"\nX="$X --c"; X+=" --d"\nrun $X $UNSET 2>&1 | cat',
@@ -82,5 +76,3 @@ EXPRESSIONS = st.recursive(
 def test_arithmetic_is_that_of_bash(tmp_path_factory, expression):
     code = f"A=5\nB=12\nrun $(({expression}))"
     assert words_of(code, tmp_path_factory.getbasetemp()) == (by_bash(code) or [UNKNOWN])
-
-

@@ -35,6 +35,7 @@ from nbpkg.planning.inputs.shell.variables import (
 
 # Files that set up CANN, conda or a login. They are on the training machine, and set no flags.
 _SETUP_FILES = re.compile(r"set_?env\.(ba)?sh|activate|conda\.sh|\.?bashrc|\.?(bash_)?profile")
+_ASSIGNMENT = re.compile(rf"({NAME.pattern})=")
 _SET_OPTIONS = {"errexit": "e", "nounset": "u", "allexport": "a"}
 _DECLARATIONS = ("declare", "typeset", "local", "export", "readonly")
 
@@ -44,6 +45,8 @@ def run_command(shell: Shell, expanded: list[Text], end: int | None = None) -> S
     if not (words := [word for word in expanded if not word.is_placeholder]):
         return True
     name, arguments = words[0].string, words[1:]
+    if name == "time" and arguments and all(_ASSIGNMENT.match(word.string) for word in arguments):
+        raise shell.error("times an assignment, which is not supported")
     if name in ("time", "builtin", "command") and not join(arguments[:1]).string.startswith("-"):
         return run_command(shell, expanded[expanded.index(words[0]) + 1 :], end)
     function = shell.state.functions.get(name)
@@ -96,13 +99,13 @@ def _child_shell(shell: Shell, wrapper: list[Text], words: list[Text]) -> Status
     }
     variables |= dict.fromkeys(("0", "BASH_SOURCE"), Variable({0: program}))
     for word in wrapper:  # as in `env A=1 bash -c …`
-        if found := re.match(rf"({NAME.pattern})=", word.string):
+        if found := _ASSIGNMENT.match(word.string):
             variables[found[1]] = Variable({0: word[found.end() :]}, exported=True)
     functions = {
         name: each for name, each in parent.functions.items() if isinstance(each, str) or each.exported
     }
     state = State([variables], functions, frozenset(options) & {"e", "u"}, unknown=parent.unknown)
-    with shell.using(wrapper=[*shell.wrapper, *wrapper]):
+    with shell.using(wrapper=[*shell.wrapper, *wrapper], in_condition=False):
         return shell.subshell(partial(shell.run_source, source), state)
 
 
