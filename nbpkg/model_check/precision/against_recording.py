@@ -135,9 +135,7 @@ def _float64_if_possible(step: Step, both: Recording) -> Float64Reference:
         reference.measure()
     except Exception as error:  # the model's own code may raise anything
         cause = describe(error).splitlines()[0]
-        text = (
-            f"The model does not run on the CPU in float64 ({cause}), so each tolerance is a few roundings."
-        )
+        text = f"The model does not run on the CPU in float64 ({cause}), so tolerances are a few roundings."
         both.findings.append(Finding("no_float64", "note", text))
         return Float64Reference(step, both)
     return reference
@@ -161,9 +159,7 @@ def _excuse_sensitive(outcomes: list[Outcome], lenient: list[Outcome]) -> None:
     failing = {outcome.site for outcome in lenient if outcome.status == "fail"}
     for outcome in outcomes:
         if outcome.status == "fail" and outcome.site not in failing:
-            reason = (
-                "it differs from the recording, and only a run in float64 could tell rounding from a fault"
-            )
+            reason = "it differs from the recording, and only float64 could tell rounding from a fault"
             outcome.mark("inconclusive", reason)
 
 
@@ -189,9 +185,8 @@ def _modules_of(keys: set[Key]) -> set[str]:
 
 
 def _called_differently(here: Recording, there: Recording) -> list[str]:
-    return [
-        path for path, ours in here.call_checksums.items() if there.call_checksums.get(path, ours) != ours
-    ]
+    recorded = there.call_checksums
+    return [path for path, ours in here.call_checksums.items() if recorded.get(path, ours) != ours]
 
 
 def _limits(step: Step, here: Recording, file: RecordingFile) -> Iterator[Finding]:

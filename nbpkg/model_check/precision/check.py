@@ -113,9 +113,8 @@ def precision(
     if not rows:
         raise Error(f"Nothing was checked: this step never calls {', '.join(part)}.")
     findings = [*recording.findings, *_rounded_inputs(batch, setup.dtype)]
-    if recording.gradient_sizes and not any(
-        recording.values[site].any() for site in recording.gradient_sizes
-    ):
+    gradients = [recording.values[site] for site in recording.gradient_sizes]
+    if gradients and not any(each.any() for each in gradients):
         text = "Every parameter's gradient is zero, so a wrong backward would not have shown."
         findings.append(Finding("zero_gradients", "inconclusive", text, "Check the loss and the labels."))
     if file:
@@ -215,10 +214,8 @@ def _judge_against_model(step: Step, recording: Recording, trusted: nn.Module) -
             step = Step(stack.enter_context(open_session(setup, plain=True)), step.batch)
         reference = Float64Reference(step, recording)
         reference.measure()
-        outputs = [
-            site for site in reference.differences if site.direction == "forward" and site.module != LOSS
-        ]
-        if recording.values and not outputs:
+        compared = {site.module for site in reference.differences if site.direction == "forward"}
+        if recording.values and not compared - {LOSS}:
             raise Error(
                 "No output could be compared. The modules to check must return tensors, and a reference must "
                 "have modules of the same names and output shapes."
@@ -241,9 +238,8 @@ def _rounded_inputs(batch: Batch, cast: torch.dtype | None) -> Iterator[Finding]
     for name, tensor in batch.tensors().items():
         if cast and rounds_integers(tensor, cast):
             text = f"The cast rounds the integers in {name}, and that was not judged."
-            yield Finding(
-                "rounded_integers", "inconclusive", text, "Pass them as integers, or use `autocast=`."
-            )
+            advice = "Pass them as integers, or use `autocast=`."
+            yield Finding("rounded_integers", "inconclusive", text, advice)
 
 
 def _read_part(modules: str | Sequence[str] | None, model: nn.Module) -> list[str]:

@@ -78,9 +78,8 @@ def sketch(tensor: Tensor) -> Tensor:
     for index, piece in enumerate(flat.split(_SKETCH_ROWS * SKETCH_LENGTH)):
         rows = torch.nn.functional.pad(piece.cpu(), (0, -len(piece) % SKETCH_LENGTH)).view(-1, SKETCH_LENGTH)
         sums = rows.double().mul_(signs[: len(rows)]).sum(0)
-        total += sums * signs[index % _SKETCH_ROWS].roll(
-            1 + index // _SKETCH_ROWS
-        )  # new signs for each piece
+        shift, row = divmod(index, _SKETCH_ROWS)
+        total += sums * signs[row].roll(1 + shift)  # new signs for each piece
     return total
 
 

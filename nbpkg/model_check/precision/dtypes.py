@@ -104,9 +104,8 @@ class DtypeTracker(TorchFunctionMode):
 
     def score_dtype(self, module: str) -> DType:
         """Returns the coarsest dtype that a module's scores may have passed through so far."""
-        return coarsest(
-            {self.dtype(module, "forward"), *self._expected[module], *self._weight_dtypes(module)}
-        )
+        expected = self._expected[module] | self._weight_dtypes(module)
+        return coarsest({self.dtype(module, "forward"), *expected})
 
     def hidden_cast(self, module: str) -> torch.dtype | None:
         """Returns an unexpected half dtype that a module's forward used, if it is coarser than its own."""

@@ -213,10 +213,8 @@ def _map_tensors(convert: Convert, value: Any, in_place: bool) -> Any:
     def map_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return convert(leaf)
-        has_fields = (
-            is_dataclass(leaf) and hasattr(leaf, "__dict__") and not isinstance(leaf, type | nn.Module)
-        )
-        if not (has_fields or isinstance(leaf, list | MutableMapping)) or not tensors_in(leaf):
+        is_data = is_dataclass(leaf) and hasattr(leaf, "__dict__") and not isinstance(leaf, type | nn.Module)
+        if not (is_data or isinstance(leaf, list | MutableMapping)) or not tensors_in(leaf):
             return leaf
         holder = leaf if in_place else copy.copy(leaf)
         items: Any = holder if isinstance(holder, list | MutableMapping) else vars(holder)

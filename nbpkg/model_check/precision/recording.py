@@ -51,9 +51,7 @@ class Recording:
     differentiable: set[Key] = field(default_factory=set)  # the tensors for which a gradient is expected
     dtypes: dict[tuple[str, str], DType] = field(default_factory=dict)  # by module and direction
     weight_dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of buffers too
-    call_checksums: dict[str, int] = field(
-        default_factory=dict
-    )  # of a module's mode and non-tensor arguments
+    call_checksums: dict[str, int] = field(default_factory=dict)  # of modes and non-tensor arguments
     findings: list[Finding] = field(default_factory=list)  # on how the step differed from real training
     # A file does not hold the rest.
     trained: set[str] = field(default_factory=set)  # the tensors that require a gradient
@@ -117,9 +115,9 @@ def record_step(step: Step, recording: Recording, source: Recording | None = Non
     recording.trained = {name for name, tensor in tensors.items() if tensor.requires_grad}
     recorder, fallback = _Recorder(step, recording, source), Float32Fallback()
     tracker = recorder.tracker
-    replay = (
-        source.replay(tracker.score_dtype) if source else Replay(recording.rng_outputs, recording.tie_breaks)
-    )
+    replay = Replay(recording.rng_outputs, recording.tie_breaks)
+    if source:
+        replay = source.replay(tracker.score_dtype)
     with private.record_compiled_calls() as compiled:
         run_hooked(step, recorder, replay, fallback, tracker.watching())
 
@@ -184,11 +182,9 @@ class _Recorder(BoundaryHooks):
         self.recording.gradient_sizes[site] = math.prod(site.key[1])
 
     def on_call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        arguments, checksums = (
-            sorted(non_tensor_arguments(args, kwargs).items()),
-            self.recording.call_checksums,
-        )
+        arguments = sorted(non_tensor_arguments(args, kwargs).items())
         text = repr((self.modules[path].training, arguments)) if path in self.modules else ""
+        checksums = self.recording.call_checksums
         checksums[path] = zlib.crc32(text.encode(), checksums.get(path, 0))
 
     def never_called(self) -> Iterator[str]:

@@ -30,13 +30,8 @@ from nbpkg.runtime.tensor_store import (
 
 VERSION = 2
 _VERSION_KEY = "nbpkg.recording"  # the first key of the metadata
-_MALFORMED = (
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    RecursionError,
-)  # from JSON of another shape
+# What reading JSON of an unexpected shape can raise.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 @dataclass
@@ -138,10 +133,8 @@ def _read(reader: TensorReader, version: int) -> RecordingFile:
     for tape, name in [(recording.rng_outputs, "draws"), (recording.tie_breaks, "picks")]:
         for key, stored in step[name]:
             _index(tape)[_tuples(key)] = list(map(tensor_key, stored))
-    recording.rng_calls, recording.differentiable = (
-        set(_tuples(step["drawn"])),
-        set(_tuples(step["attached"])),
-    )
+    recording.rng_calls = set(_tuples(step["drawn"]))
+    recording.differentiable = set(_tuples(step["attached"]))
     recording.dtypes = {
         (module, direction): name if name in ("tf32", "hf32") else _dtype(name)
         for module, direction, name in step["dtypes"]

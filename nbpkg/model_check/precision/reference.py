@@ -124,9 +124,7 @@ class Float64Reference(Reference):
             proxies, holders = dict(self._proxies(sign, for_buffers)), reachable(session.roots).objects
             called = nn.ModuleList(each for each in holders if isinstance(each, nn.Module))
             for tensor in tensors_of(called).values():
-                if (
-                    id(tensor) not in proxies
-                ):  # it belongs to a criterion, or to a network that the loss calls
+                if id(tensor) not in proxies:  # it belongs to the loss, or to a network that the loss calls
                     proxies[id(tensor)] = _proxy(tensor, _float64_copy(tensor.detach()))
             for leaf in session.leaves:
                 if id(leaf) not in proxies:  # a loss closes over it, so it keeps its dtype

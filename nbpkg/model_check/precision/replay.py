@@ -173,8 +173,6 @@ class _NumPyMode(TorchFunctionMode):
                     earlier = earlier.to(value, copy=True)
                     if self.replay.is_near_tie(self.hooks.current_module, value.detach(), earlier):
                         value = earlier
-                args = (
-                    value.float() if value.dtype == torch.bfloat16 else value,
-                    *args[1:],
-                )  # NumPy lacks it
+                value = value.float() if value.dtype == torch.bfloat16 else value  # NumPy has no bfloat16
+            args = (value, *args[1:])
         return func(*args, **(kwargs or {}))

@@ -159,9 +159,8 @@ class _Rule:
         rounding, sensitivity = rounding_error(dtype), self.reference.sensitivity.get(site, math.inf)
         scale = self._scale(site, rounding)
         norm = scale if found.norm <= _FLOAT64_RESIDUE * scale else found.norm
-        allowed = both_sides * (
-            MARGIN * (rounding * norm + sensitivity) + self._row_sum_error(site, rounding)
-        )
+        allowed = MARGIN * (rounding * norm + sensitivity) + self._row_sum_error(site, rounding)
+        allowed *= both_sides
         if buffer:  # a rounded buffer may cost as much as a rounded weight
             allowed += MARGIN * rounding * scale
         if self._numel(site) == 1:  # a scalar's error does not average out
@@ -205,10 +204,8 @@ class _Rule:
         if site.direction == "forward":
             return norm
         peer, cap = self._largest_rms[site.module] * math.sqrt(self._numel(site)), math.sqrt(rounding)
-        cancels = norm <= _FLOAT64_RESIDUE * peer or (
-            MARGIN * norm <= cap * peer and cap * norm <= sensitivity
-        )
-        return peer if cancels else norm
+        nearly_cancels = MARGIN * norm <= cap * peer and cap * norm <= sensitivity
+        return peer if nearly_cancels or norm <= _FLOAT64_RESIDUE * peer else norm
 
     def _row_sum_error(self, site: Site, rounding: float) -> float:
         """torch's own kernels accumulate a bias's gradient in the dtype, and so round each partial sum."""

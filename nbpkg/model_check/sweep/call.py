@@ -109,11 +109,12 @@ class OperatorCall:
             "grad_layout": "contiguous",
         }
 
+    def args_and_kwargs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.arguments.call(lambda *args, **kwargs: (args, kwargs))
+
     def by_name(self) -> dict[str, Any]:
         """Returns an operator's arguments by name, with defaults filled in."""
-        return self.arguments.call(
-            lambda *args, **kwargs: arguments_by_name(self.implementation, args, kwargs)
-        )
+        return arguments_by_name(self.implementation, *self.args_and_kwargs())
 
     def switch_dropout_off(self) -> None:
         """Has a fused attention judged without its dropout, whose mask cannot be seen."""
@@ -131,9 +132,8 @@ def signature_of(operator: str, values: dict[Any, Any], direction: str) -> Signa
         if isinstance(value, torch.device):
             return _Unquoted("the device")
         strides = "" if value.is_contiguous() else f" with strides {value.stride()}"
-        return _Unquoted(
-            dtype_name(value.dtype) + strides + (" at an offset" if value.storage_offset() else "")
-        )
+        offset = " at an offset" if value.storage_offset() else ""
+        return _Unquoted(dtype_name(value.dtype) + strides + offset)
 
     shown = map_arguments(torch.device, show, map_arguments(Tensor, show, values))
     texts = (repr(value) if isinstance(key, int) else f"{key}={value!r}" for key, value in shown.items())

@@ -183,9 +183,8 @@ class Collector(Meter, OperatorMode):
         if private.current_node() is None:
             self._forward_operators.add(func)
         elif func not in self._forward_operators:  # its outputs are gradients, and a mask may select some
-            mask = arguments_by_name(func, args, kwargs).get(
-                "output_mask", [True] * len(func._schema.returns)
-            )
+            everything = [True] * len(func._schema.returns)
+            mask = arguments_by_name(func, args, kwargs).get("output_mask", everything)
             used = {number for number, is_wanted in enumerate(mask) if is_wanted}
         if "_scaled_dot_product_" in operator and "backward" not in operator:
             operator, (args, kwargs) = ATTENTION, _attention_arguments(func, args, kwargs)
@@ -211,11 +210,8 @@ class Collector(Meter, OperatorMode):
 
     def _covering_backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OperatorCall | None:
         """Returns the backward that this call is judged in, if it is not judged alone."""
-        if (
-            func in self._forward_operators
-            or func.namespace in _COLLECTIVES
-            or self._has_reference(str(func))
-        ):
+        has_own_row = func.namespace in _COLLECTIVES or self._has_reference(str(func))
+        if has_own_row or func in self._forward_operators:
             return None
         backward = self._backwards.covering(func)
         if backward and "_scaled_dot_product_" not in str(func):

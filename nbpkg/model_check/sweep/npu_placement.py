@@ -66,9 +66,7 @@ def deviations_met(calls: Iterable[OperatorCall]) -> list[dict[str, Any]]:
 
 def _arguments(call: OperatorCall) -> ArgsAndKwargs | None:
     """Returns None for a call whose tensors were not copied."""
-    if call.skip and call.arguments.tensors:
-        return None
-    return call.arguments.call(lambda *args, **kwargs: (args, kwargs))
+    return None if call.skip and call.arguments.tensors else call.args_and_kwargs()
 
 
 @contextmanager

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from nbpkg.errors import Error, describe
-from nbpkg.kernels.checking.checker import check_settings
+from nbpkg.kernels.checking.checker import check_settings, error_message
 from nbpkg.kernels.checking.isolation import checking
 from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.kernel import Function
@@ -27,7 +26,6 @@ from nbpkg.model_check.sweep.references import reference_for
 from nbpkg.model_check.sweep.result import CALL_AXES, ModelInfo, ModelSweep
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
-from nbpkg.results.sharing import redact
 from nbpkg.results.verdict import COMPILED
 from nbpkg.runtime import private, ranks
 from nbpkg.runtime.deviations import DIFFERENT, UNSUPPORTED
@@ -84,14 +82,12 @@ def sweep_model(
                      operator       shapes direction status
         0  aten.addmm.default  4, 2×8, 8×4   forward   pass
     """
-    setup, given = (
-        prepare(model, device=device, dtype=dtype, autocast=autocast, loss=loss),
-        dict(references or {}),
-    )
+    setup = prepare(model, device=device, dtype=dtype, autocast=autocast, loss=loss)
     check_settings(seed, accumulate, timeout)
+    given, chosen, time_limit = dict(references or {}), setup.device, timeout if isolate else None
     if not all(map(callable, given.values())):
         raise Error("`references` must map operators' names to functions.")
-    support, chosen, batch = read_support(torch_npu), setup.device, setup.read_batch(inputs)
+    support, batch = read_support(torch_npu), setup.read_batch(inputs)
 
     collector = Collector(setup.model, chosen, lambda operator: reference_for(operator, given) is not None)
     with (
@@ -109,15 +105,12 @@ def sweep_model(
     count, signatures = _assign_to_ranks(collector.calls)
     ours = {row: collector.calls[signature] for row, signature in signatures.items()}
     imports = sorted({type(each).__module__ for each in setup.model.modules()} - {"__main__"})
-    checker, limit = (
-        ModelChecker(ours, given, chosen, seed, accumulate, imports),
-        timeout if isolate else None,
-    )
+    checker = ModelChecker(ours, given, chosen, seed, accumulate, imports)
     rows: dict[int, dict[str, Any]] = {}
     with (
         suppress(KeyboardInterrupt),
         progress_bar(len(ours), f"sweeping {setup.name}", "call", progress) as bar,
-        checking(checker, limit) as check,
+        checking(checker, time_limit) as check,
     ):
         for row, call in ours.items():
             found = Row("error", stopped) if call is collector.raised_in else check({"row": row})
@@ -126,6 +119,8 @@ def sweep_model(
             rows[row] = _cells(found, call, chosen) | signatures[row]._asdict() | {"npu": npu}
             bar.update()
     rows = dict(sorted(item for part in ranks.all_gather(rows) for item in part.items()))
+    # An interrupted sweep lacks some rows, so the calls are renumbered to match its table.
+    checker.calls = {index: ours[row] for index, row in enumerate(rows) if row in ours}
 
     custom = {call.operator for call in calls if not (call.aten_name or call.is_torch_function)}
     info: ModelInfo = {
@@ -135,19 +130,10 @@ def sweep_model(
         "own_reference": sorted(operator for operator in custom if not reference_for(operator, given)),
         "deviations": deviations_met(calls),
     }
-    settings = {
-        "kernel": setup.name,
-        "accumulate": accumulate,
-        "cases": count,
-        "timeout": limit,
-        "model": info,
-    }
+    settings = {"kernel": setup.name, "accumulate": accumulate, "cases": count, "timeout": time_limit}
+    meta = {**provenance(chosen, seed), **settings, "model": info}
     findings = [*session.findings, *[COMPILED] * bool(compiled)]
-    # An interrupted sweep lacks some rows, so the calls are numbered again as in its table.
-    checker = replace(checker, calls={index: ours[row] for index, row in enumerate(rows) if row in ours})
-    return ModelSweep._from_calls(
-        list(rows.values()), {**provenance(chosen, seed), **settings}, findings, checker
-    )
+    return ModelSweep._from_calls(list(rows.values()), meta, findings, checker)
 
 
 def _collect(step: Step, collector: Collector) -> tuple[str, bool]:
@@ -159,7 +145,7 @@ def _collect(step: Step, collector: Collector) -> tuple[str, bool]:
     except Exception as error:  # the model's own code may raise anything
         if collector.raised_in is None or collector.error is not error:
             raise Error(f"The model fails on these inputs, with {describe(error)}") from error
-        return redact(describe(error))[:500], True
+        return error_message(error), True
     collector.raised_in = None  # the model caught it
     return "", bool(loss.isfinite().all())
 
