@@ -201,16 +201,6 @@ def free_bytes(device: torch.device) -> int:
     return int(free)
 
 
-@contextmanager
-def float64_by_default() -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
-
-
 def original_profiler_activities() -> AbstractContextManager[Any]:
     """Temporarily undoes `transfer_to_npu`'s patch of `ProfilerActivity`, whose values torch's profiler rejects."""
     activities: Any = torch.autograd.ProfilerActivity
@@ -232,6 +222,3 @@ def npu_profiler(folder: str) -> Iterator[None]:
             yield
     finally:
         multiprocessing.set_start_method(start_method, force=True)
-
-
-torchs_own_activities = original_profiler_activities  # FORWARD: use original_profiler_activities

@@ -162,4 +162,4 @@ def starts_with(path: PathLike, text: str) -> bool:
     return read_prefix(path, len(text)) == text.encode()
 
 
-replacing, decoded, opening = atomic_write, decode_text, read_prefix  # FORWARD: use these
+replacing = atomic_write  # FORWARD: use atomic_write

@@ -62,14 +62,6 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def by_name(
-    operator: Any, args: Any, kwargs: Any
-) -> dict[str, Any]:  # FORWARD: use dispatch.arguments_by_name
-    """Returns every argument of an operator's call by name, in order, with the defaults."""
-    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
-    return defaults | dict(zip(defaults, args, strict=False)) | (kwargs or {})
-
-
 def call_kernel(operator: Any, key: str, args: Any, kwargs: Any) -> Any:
     """Runs the kernel that an operator has for one dispatch key, so that a mode sees what it calls."""
     return operator._op_dk(getattr(DispatchKey, key), *args, **kwargs)
@@ -289,6 +281,3 @@ def megatron_problems() -> list[str]:
         except Exception as error:
             problems.append(describe(error))
     return list(dict.fromkeys(problems))
-
-
-noting_compiled_code = record_compiled_calls  # FORWARD: use record_compiled_calls

@@ -211,10 +211,4 @@ class _RankGroup:
         _rounds[self._name] += 1
 
 
-# FORWARD: use init_job, world_size, rank, all_gather, barrier, shared_errors, is_shared, `not is_distributed()`
-joined, count, index, gather, check_in = init_job, world_size, rank, all_gather, barrier
-failing_as_one, is_known_to_all = shared_errors, is_shared
-
-
-def is_alone() -> bool:  # FORWARD: use `not is_distributed()`
-    return not is_distributed()
+joined, count, index = init_job, world_size, rank  # FORWARD: use init_job, world_size, rank

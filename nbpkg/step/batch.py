@@ -64,8 +64,6 @@ class Batch:
         kwargs = self.kwargs | {name: value for name, value in changes.items() if name not in names}
         return Batch((*args, *self.args[len(args) :]), kwargs, self.targets)
 
-    give_to, converted, placed, changed = call, map, to, with_arguments  # FORWARD: use these
-
 
 def read_batch(inputs: Any, model: nn.Module, loss: Loss | None) -> Batch:
     """Returns `inputs` as a batch. With a criterion, the last item of a tuple is its target."""

@@ -38,7 +38,6 @@ class Objective:
     """The user's loss, or the default one. After a call, `name` describes the loss that was used."""
 
     def __init__(self, loss: Loss | None) -> None:
-        check_loss(loss)  # FORWARD: `prepare` checks it
         self.loss, self.name = loss, ""
 
     def __call__(self, output: Any, targets: tuple[Any, ...] = ()) -> torch.Tensor:

@@ -55,9 +55,6 @@ class Session(Setup):
     def _warn(self, code: str, text: str, advice: str) -> None:
         self.findings.append(Finding(code, "warning", text, advice))
 
-    rewind = restore  # FORWARD: use restore
-    set_aside = property(lambda self: self.unused_tensors)  # FORWARD: use unused_tensors
-
 
 @contextmanager
 def running_on(model: nn.Module, device: torch.device) -> Iterator[None]:
@@ -72,7 +69,7 @@ def running_on(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def open_session(setup: Any, *old: Any, plain: bool = False, **older: Any) -> Iterator[Session]:
+def open_session(setup: Setup, *, plain: bool = False) -> Iterator[Session]:
     """Yields the model in training mode, moved and cast on copies, and restores it whatever happens.
 
     Args:
@@ -81,14 +78,6 @@ def open_session(setup: Any, *old: Any, plain: bool = False, **older: Any) -> It
             `.grad`. A weight is backed up only when an operator writes to it, which saves host memory and slows
             every operator.
     """
-    if isinstance(setup, nn.Module):  # FORWARD: use open_session(prepare(…), plain=…)
-        from nbpkg.step.tensors import device_of
-
-        where, dtype = (*old, None, None)[:2]
-        loss, plain = older.get("beside", [None])[0], older.get("whole", False)
-        setup = Setup(
-            setup, where or device_of(setup), dtype, None, loss, older.get("optimizer"), bool(where)
-        )
     if torch.is_inference_mode_enabled():
         raise Error("A training step cannot run under torch.inference_mode().")
     private.check_torch()

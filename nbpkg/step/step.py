@@ -31,13 +31,11 @@ class Step:
     `inputs` is what the user passed, or a `Batch`. It is moved and cast like the model.
     """
 
-    def __init__(self, session: Session, inputs: Any, *old: Any) -> None:
+    def __init__(self, session: Session, inputs: Any) -> None:
         self.session, self.model, self.device = session, session.model, session.device
         self.objective, self.autocast = Objective(session.loss), session.autocast
         self.batch = session.read_batch(inputs)
-        if old:  # FORWARD: use Step(session, inputs)
-            self.objective, self.autocast = Objective(old[0]), (*old, None)[1]
-        elif session.move:
+        if session.move:
             self.batch = self.batch.to(session.device, session.dtype)
         megatron.check_packing(self.batch.tensors().values())
         self.trained = {name: each for name, each in tensors_of(self.model).items() if each.requires_grad}
@@ -53,8 +51,6 @@ class Step:
         """Restores the weights, buffers and RNG state that the first run started from."""
         self.session.restore()
         self._restore_rng()
-
-    uncut, rewind = call_model, restore  # FORWARD: use call_model, restore
 
     @contextmanager
     def isolated(self, seed: int) -> Iterator[None]:

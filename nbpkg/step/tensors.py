@@ -10,7 +10,6 @@ from torch import nn
 
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dispatch import map_tensors
-from nbpkg.runtime.dispatch import tensors_in as tensors_in  # FORWARD: use nbpkg.runtime.dispatch.tensors_in
 
 
 def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -89,6 +88,3 @@ class AddressRanges:
 def is_freed(tensor: torch.Tensor) -> bool:
     """Returns whether a tensor has a shape and no memory, as FSDP's gathered weights have between uses."""
     return tensor.layout == torch.strided and tensor.numel() > 0 and memory_of(tensor)[1] == 0
-
-
-frozen = clone_detached  # FORWARD: use clone_detached

@@ -1,7 +1,7 @@
 """Scoped shims that run Megatron, which assumes CUDA, on another device, and that protect its global state."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -154,10 +154,4 @@ def check_packing(batch: Iterable[torch.Tensor]) -> None:
         )
 
 
-own_scratch_space, scratch_space, optimizing_on = isolated_globals, global_buffers, optimizer_shims  # FORWARD
-
-
-def save_tracker_state() -> Callable[[], None]:  # FORWARD: use Step.isolated, or rng.save_rng_state
-    tracker = megatron_rng_tracker()
-    states = tracker.get_states() if tracker else {}
-    return lambda: tracker.set_states(dict(states)) if states else None
+optimizing_on = optimizer_shims  # FORWARD: use optimizer_shims
