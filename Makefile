@@ -4,7 +4,7 @@ VENV := .venv
 PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/ready)
 OLD_MEGATRON := build/megatron-core-0.12.1
-MEGATRON_TESTS := tests/extraction/cutting/test_megatron.py tests/step/test_megatron.py \
+MEGATRON_TESTS := tests/extraction/test_megatron.py tests/step/test_megatron.py \
 	tests/step/test_mindspeed_patches.py tests/planning/test_models.py tests/planning/test_published.py
 PYTEST := pytest -q -n 2 --dist loadgroup
 WHEELS := build/ascend-wheels

@@ -23,7 +23,7 @@ from .kernels.timing import time_kernel as time_kernel
 from .kernels.timing_result import Timing as Timing
 from .loading import load as load
 from .model_check.precision.check import precision as precision
-from .model_check.precision.record import record as record
+from .model_check.precision.check import record as record
 from .model_check.precision.result import Precision as Precision
 from .model_check.sweep.sweep import sweep_model as sweep_model
 from .optimizer.audit import audit as audit

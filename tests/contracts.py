@@ -6,7 +6,7 @@ from importlinter import Contract, ContractCheck, output
 
 
 class NoCircles(Contract):
-    """Imports inside functions count. Those for type checking alone do not."""
+    """Imports inside functions count. So do those for type checking."""
 
     def check(self, graph, verbose):
         imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}

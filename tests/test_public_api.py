@@ -17,6 +17,7 @@ import nbpkg
 from nbpkg.cli.options import build_parser
 from nbpkg.extraction.blocks import Blocks
 from nbpkg.kernels.replay import Replay
+from nbpkg.loading import KINDS
 from nbpkg.results.store import VERSION
 from tests.results.test_store import SAMPLES
 
@@ -44,7 +45,7 @@ def surface():
     yield from (line for line in members(Blocks) if line.startswith(("Blocks.names", "Blocks.run")))
     yield from (f"Replay.{name}" for name in Replay.__dataclass_fields__)
     for path in sorted(SAMPLES.glob(f"v{VERSION}/*.json")):
-        cls = type(nbpkg.load(path))
+        cls = KINDS[path.stem]
         yield from members(cls)
         for table, columns in cls._columns.items():
             if table != "codes":  # only the verdict reads it

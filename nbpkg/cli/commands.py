@@ -14,7 +14,7 @@ from typing import Any
 import nbpkg
 from nbpkg.cli.options import build_parser
 from nbpkg.errors import Error
-from nbpkg.runtime.files import as_path, check_output, check_writable, replacing, same_file
+from nbpkg.runtime.files import as_path, atomic_write, check_output, check_writable, same_file
 
 _INPUTS = ("model", "kernel", "implementation", "loss", "reference", "torch_npu", "file", "profile", "log")
 _TOPIC_WIDTH = 15
@@ -69,7 +69,7 @@ def init(args: Namespace) -> int:
     for target in contents:  # an edited notebook is the user's own
         check_output(target, lambda file: file.read_bytes() == contents[file], overwrite=args.overwrite)
     for target, content in contents.items():
-        with replacing(target) as draft:
+        with atomic_write(target) as draft:
             draft.write_bytes(content)
     print(*contents, sep="\n")
     if not all(map(find_spec, ["jupyterlab", "megatron", "transformers", "numba", "tree_sitter_bash"])):
@@ -95,11 +95,11 @@ def profile(args: Namespace) -> int:
     from nbpkg.runtime import ranks
 
     for_a_plan = Path(args.model).is_file()
-    with ranks.joined(args.device) as device:
-        if ranks.index() == 0:
+    with ranks.init_job(args.device) as device:
+        if ranks.rank() == 0:
             _check_out(args)
         if for_a_plan:
-            from nbpkg.planning.measure import profile_layers
+            from nbpkg.planning.layer_profile import profile_layers
 
             _refuse(args, ("autocast", "batch", "loss"), "the profile of a config or a launch script")
             options = {name: getattr(args, name) for name in ("env", "args", "repeats", "seed", "operators")}
@@ -110,9 +110,9 @@ def profile(args: Namespace) -> int:
             args.random_weights |= models.has_no_weights(args.model)
             model, inputs = models.with_batch_sizes(models.load(args.model, args.random_weights), args)
             result = _call(nbpkg.profile, args, model, inputs, device=device, loss=models.resolve(args.loss))
-        if for_a_plan or ranks.count() > 1:
+        if for_a_plan or ranks.world_size() > 1:
             result._add_collectives(measure_collectives(device))
-        return _finish(result, args, result.table.to_string(index=False)) if ranks.index() == 0 else 0
+        return _finish(result, args, result.table.to_string(index=False)) if ranks.rank() == 0 else 0
 
 
 def plan(args: Namespace) -> int:
@@ -155,7 +155,7 @@ def _check_model(check: Callable[..., Any], args: Namespace, loaded: Any, *rest:
 
 def record(args: Namespace) -> int:
     from nbpkg.cli import models
-    from nbpkg.model_check.precision.record import is_recording
+    from nbpkg.model_check.precision.recording_file import is_recording
 
     check_output(args.out, is_recording, inputs=_input_paths(args), overwrite=args.overwrite)
     path = _check_model(nbpkg.record, args, models.load(args.model, args.random_weights), args.out)
@@ -178,8 +178,8 @@ def sweep(args: Namespace) -> int:
     from nbpkg.cli import models
     from nbpkg.runtime import ranks
 
-    with ranks.joined(args.device) as device:
-        if ranks.index() == 0:
+    with ranks.init_job(args.device) as device:
+        if ranks.rank() == 0:
             _check_out(args)
         subject = models.load_kernel_or_model(args.kernel, args.random_weights)
         if isinstance(subject, tuple):
@@ -193,7 +193,7 @@ def sweep(args: Namespace) -> int:
             name = args.implementation
             implementation = models.resolve(name) if name and ":" in name else name
             result = _call(nbpkg.sweep, args, subject, device=device, implementation=implementation)
-        return _finish(result, args) if ranks.index() == 0 else 0
+        return _finish(result, args) if ranks.rank() == 0 else 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,10 +1,9 @@
-"""`nbpkg doctor`. It never imports torch itself: whatever can crash runs in another process."""
+"""`nbpkg doctor`, which checks the installation. Whatever can crash, torch included, runs in a child process."""
 
 import json
 import os
 import platform
 import re
-import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbpkg.runtime.cann import AUTOLOAD, NO_CANN, cann_is_loadable
+from nbpkg.runtime.processes import ChildProcess
 
 _PACKAGES = ("torch", "torch_npu", "mx_driving", "megatron-core", "triton", "triton-ascend", "transformers")
 _TIMEOUT_S = 900  # a card's first call may compile for minutes
@@ -63,17 +63,14 @@ class _Outcome(NamedTuple):
 
 def _run(program: str, *arguments: str, **environment: str) -> _Outcome:
     """Runs a program in another Python, and returns what it printed, and why it failed if it did."""
-    command = [sys.executable, "-c", program, *arguments]
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=_TIMEOUT_S, env=os.environ | environment
-        )
-    except subprocess.TimeoutExpired:
-        return _Outcome("", f"no answer in {_TIMEOUT_S} s")
-    if done.returncode == 0:
-        return _Outcome(done.stdout.strip(), "")
-    errors = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", done.stderr, re.MULTILINE)
-    return _Outcome(done.stdout.strip(), errors[-1] if errors else f"exit code {done.returncode}")
+    with ChildProcess(program, *arguments, env=environment, path=None) as child:
+        code = child.wait(_TIMEOUT_S)
+        if code is None:
+            return _Outcome("", f"no answer in {_TIMEOUT_S} s")
+        if code == 0:
+            return _Outcome(child.stdout().strip(), "")
+        errors = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", child.stderr(), re.MULTILINE)
+        return _Outcome(child.stdout().strip(), errors[-1] if errors else child.exit_reason())
 
 
 def installed_versions() -> dict[str, str]:
@@ -109,7 +106,7 @@ def mismatches(
         if not cann:
             yield NO_CANN
         if "triton" in number and "triton-ascend" not in number:
-            yield "This Triton cannot compile for an NPU. For the triton back end, replace it by triton-ascend."
+            yield "This Triton cannot compile for an NPU. For the triton backend, replace it by triton-ascend."
     elif cann or "mx_driving" in number:
         yield f"torch_npu is missing. Run: pip install 'torch-npu=={plain}.*'"
     if "mx_driving" in number and not ((2, 6) <= torch < (2, 9) and python < (3, 12)):
@@ -121,15 +118,15 @@ def mismatches(
 
 
 def check_private_names(packages: list[str], environment: dict[str, str]) -> list[Diagnosis]:
-    """Tries out the private names that nbpkg rests on, in "torch" and perhaps "megatron-core"."""
+    """Tests the private APIs that nbpkg uses, in "torch" and perhaps "megatron-core"."""
     printed, failure = _run(_PRIVATE_NAMES, *packages, **environment)
     checked = dict(json.loads(line) for line in re.findall(r"(?m)^checked (.+)", printed))
     findings = [Diagnosis("problem", problem) for problems in checked.values() for problem in problems]
     if unchecked := [package for package in packages if package not in checked]:
-        text = f"The private names of {' and '.join(unchecked)} cannot be checked: {failure}"
+        text = f"The private APIs of {' and '.join(unchecked)} cannot be checked: {failure}"
         findings.append(Diagnosis("problem", text))
-    if sound := [package for package, problems in checked.items() if not problems]:
-        findings.append(Diagnosis("private names", f"Those of {' and '.join(sound)} hold."))
+    if working := [package for package, problems in checked.items() if not problems]:
+        findings.append(Diagnosis("private APIs", f"Those of {' and '.join(working)} work."))
     return findings
 
 
@@ -146,7 +143,7 @@ def _check_devices(
     if failure:
         yield Diagnosis("problem", f"torch does not load: {failure}. Reinstall it.")
     elif bare_failure:
-        advice = f"Until that is mended, set {AUTOLOAD}=0."
+        advice = f"Until that is fixed, set {AUTOLOAD}=0."
         yield Diagnosis("problem", f"A bare `import torch` fails: {bare_failure}\n{advice}")
 
 

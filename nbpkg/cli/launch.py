@@ -1,8 +1,7 @@
-"""`nbpkg.launch`."""
+"""`nbpkg.launch`, which runs a command on several local processes and returns its result."""
 
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,12 +16,10 @@ from nbpkg.kernels.journal import is_journal
 from nbpkg.kernels.result import Sweep
 from nbpkg.loading import load
 from nbpkg.profiling.result import Profile
-from nbpkg.runtime.processes import LOOPBACK, end_process
+from nbpkg.runtime.processes import LOOPBACK, ChildProcess
 
 _COMMANDS = ("profile", "sweep")
-_RANK = (
-    "import nbpkg.runtime.processes as p, nbpkg.cli; p.die_with_parent(); raise SystemExit(nbpkg.cli.main())"
-)
+_RANK = "import nbpkg.cli; raise SystemExit(nbpkg.cli.main())"
 
 
 @overload
@@ -65,19 +62,12 @@ def launch(command: str, *arguments: object, processes: int, timeout: float = 36
         )
         environment = _environment(host, store.port, processes)
         words = [command, *map(str, arguments), "-o", str(folder / "result.json")]
-        started = []
-        for rank in map(str, range(processes)):
-            log = stack.enter_context((folder / rank).open("w"))
-            process = subprocess.Popen(
-                [sys.executable, "-c", _RANK, *words],
-                env=environment | {"RANK": rank, "LOCAL_RANK": rank},
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
+        started = [
+            stack.enter_context(
+                ChildProcess(_RANK, *words, env=environment | {"RANK": rank, "LOCAL_RANK": rank})
             )
-            stack.callback(end_process, process)
-            started.append(process)
+            for rank in map(str, range(processes))
+        ]
         try:
             _wait(started, folder, timeout)
         except KeyboardInterrupt:
@@ -101,11 +91,11 @@ def _environment(host: str, port: int, processes: int) -> dict[str, str]:
     }
 
 
-def _wait(started: list[subprocess.Popen[bytes]], folder: Path, timeout: float) -> None:
+def _wait(started: list[ChildProcess], folder: Path, timeout: float) -> None:
     """Waits until all ranks have ended or one has failed, and raises unless they left a result."""
     deadline = time.monotonic() + timeout
     while True:
-        codes = [process.poll() for process in started]
+        codes = [process.wait(0) for process in started]
         if any(codes) or None not in codes:
             break
         if time.monotonic() > deadline:
@@ -113,7 +103,6 @@ def _wait(started: list[subprocess.Popen[bytes]], folder: Path, timeout: float) 
         time.sleep(0.05)
     result = folder / "result.json"
     if not result.exists() or is_journal(result):  # a sweep that is not ok exits with 1, but has a result
-        code, rank = min((code, rank) for rank, code in enumerate(codes) if code is not None)
-        last = (folder / str(rank)).read_text(errors="replace").strip().splitlines()[-1:]
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-        raise Error(f"Rank {rank} {how}. {' '.join(last)}".strip())
+        _, rank = min((code, rank) for rank, code in enumerate(codes) if code is not None)
+        last = (started[rank].stderr() or started[rank].stdout()).strip().splitlines()[-1:]
+        raise Error(f"Rank {rank} failed ({started[rank].exit_reason()}). {' '.join(last)}".strip())

@@ -12,10 +12,9 @@ from torch import nn
 
 from nbpkg.errors import Error, describe
 from nbpkg.examples.catalog import NAMES, example
-from nbpkg.kernels.kernel import Kernel
-from nbpkg.kernels.request import BUILT_IN
+from nbpkg.kernels.kernel import BUILT_IN, Kernel
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.randomness import seed_everything
+from nbpkg.runtime.rng import seed_everything
 
 ModelAndInputs = tuple[nn.Module, Any]  # the inputs are a batch, or a function from sizes to a batch
 _WEIGHT_SUFFIXES = {

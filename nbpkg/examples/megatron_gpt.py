@@ -11,7 +11,7 @@ from torch import nn
 
 from nbpkg.errors import Error
 from nbpkg.runtime.devices import CPU, choose_device
-from nbpkg.runtime.megatron.shims import cuda_shims, optimizing_on
+from nbpkg.runtime.megatron.shims import cuda_shims, optimizer_shims
 
 
 def build(
@@ -64,7 +64,7 @@ def build(
 def _as_in_training(model: Any) -> tuple[list[nn.Module], Any]:
     """Returns what Megatron's training script would make of the model, on the default device."""
     device, config = choose_device(), model.config
-    with quietly(), cuda_shims(device), optimizing_on(device):
+    with quietly(), cuda_shims(device), optimizer_shims(device):
         from megatron.core import distributed, optimizer
         from megatron.core.transformer.module import Float16Module
 

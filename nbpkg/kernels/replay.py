@@ -79,7 +79,7 @@ def checker_for(
     implementation: str | Function | None,
     device: str | torch.device | None,
 ) -> Checker:
-    """Returns a sweep's checker, with any of its kernel, implementation and device reon_device.
+    """Returns a sweep's checker, with any of its kernel, implementation and device replaced.
 
     A loaded sweep has no `original`. Its `meta` holds no code, so whatever is not built in must be given again.
     """

@@ -34,9 +34,6 @@ class PlanMeta(Provenance):
     options: list[str]  # the script's switches that change the cost
 
 
-FullMeta = PlanMeta  # FORWARD: use PlanMeta
-
-
 class StrategyKey(TypedDict):
     """The columns that identify a strategy."""
 

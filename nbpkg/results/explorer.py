@@ -12,7 +12,8 @@ from IPython.display import publish_display_data
 
 from nbpkg.errors import Error, describe
 from nbpkg.results import display
-from nbpkg.results.grid import cell, typed_value
+from nbpkg.results.grid import cell
+from nbpkg.results.literals import typed_value
 from nbpkg.results.provenance import Origin
 
 ANY = "any"

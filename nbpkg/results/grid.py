@@ -1,6 +1,5 @@
 """Grids: expanding axes into points, and finding a point in a table."""
 
-import ast
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -70,11 +69,3 @@ def at(table: pd.DataFrame, point: Mapping[str, Any]) -> pd.Series:
 def point_name(point: Mapping[str, Any]) -> str:
     """Returns a point as text, such as "N=8, dtype=float16"."""
     return ", ".join(f"{axis}={cell(value)}" for axis, value in point.items())
-
-
-def typed_value(text: str) -> Any:
-    """Parses a value from a field or the command line: a Python literal if it is one, and otherwise text."""
-    try:
-        return ast.literal_eval(text.strip())
-    except (ValueError, SyntaxError, TypeError):
-        return text.strip()

@@ -160,6 +160,3 @@ def read_prefix(path: PathLike, size: int) -> bytes:
 
 def starts_with(path: PathLike, text: str) -> bool:
     return read_prefix(path, len(text)) == text.encode()
-
-
-replacing = atomic_write  # FORWARD: use atomic_write

@@ -174,6 +174,3 @@ def quiet_profiler() -> Iterator[None]:
             yield
         finally:
             os.dup2(real.fileno(), 2)
-
-
-_outlasting_gloo = delayed_gloo_waits  # FORWARD: use delayed_gloo_waits

@@ -67,6 +67,11 @@ def call_kernel(operator: Any, key: str, args: Any, kwargs: Any) -> Any:
     return operator._op_dk(getattr(DispatchKey, key), *args, **kwargs)
 
 
+def print_options() -> dict[str, Any]:
+    """Returns what `torch.set_printoptions` has set."""
+    return dict(vars(torch._tensor_str.PRINT_OPTS))
+
+
 def cpu_matmul_format() -> str | None:
     """Returns what oneDNN may round a float32 matmul's operands to, with these settings on this processor."""
     if hasattr(torch.backends.mkldnn, "matmul"):  # torch 2.9 and later

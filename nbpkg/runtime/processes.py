@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -120,7 +119,3 @@ def end_process(process: subprocess.Popen[bytes]) -> None:
                 child.kill()
     process.kill()
     process.communicate()
-
-
-def die_with_parent() -> None:  # FORWARD: use ChildProcess
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()

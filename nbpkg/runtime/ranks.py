@@ -209,6 +209,3 @@ class _RankGroup:
         if _rounds[self._name]:  # every rank has posted since, so every rank has read it
             self._store.delete_key(self._key(self._rank, rounds_ago=1))
         _rounds[self._name] += 1
-
-
-joined, count, index = init_job, world_size, rank  # FORWARD: use init_job, world_size, rank

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from nbpkg.planning.fused import fused_operators
-from nbpkg.planning.measure import profile_layers
+from nbpkg.planning.layer_profile import profile_layers
 from nbpkg.planning.tracing import model
 from nbpkg.planning.workload import Workload
 from nbpkg.profiling import collectives

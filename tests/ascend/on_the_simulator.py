@@ -5,7 +5,7 @@ import torch
 
 import nbpkg
 from tests.ascend import simulator
-from tests.extraction.discovery.test_discovery import TOKENS, Net
+from tests.small_net import TOKENS, Net
 
 
 def test_it_is_as_awkward_as_a_real_one():

@@ -7,10 +7,10 @@ from nbpkg.cli import main
 
 if __name__ == "__main__":
     folder = sys.argv[1]
-    for name in ("sound", "wrong_forward", "wrong_backward"):
+    for name in ("correct", "wrong_forward", "wrong_backward"):
         model = [f"tests.model_check.precision.recorded_models:{name}", "--device", "npu"]
         assert main(["record", *model, "-o", f"{folder}/{name}.safetensors"]) == 0
         for mode, flags in [("plain", []), ("cast", ["--dtype", "bf16"]), ("mixed", ["--autocast", "bf16"])]:
             files = ["--reference", f"{folder}/cpu.safetensors", "-o", f"{folder}/{name}-{mode}.json"]
             if name != "wrong_forward" or mode == "plain":  # that fault is smaller than bfloat16's rounding
-                assert main(["precision", *model, *files, *flags]) == (0 if name == "sound" else 1)
+                assert main(["precision", *model, *files, *flags]) == (0 if name == "correct" else 1)

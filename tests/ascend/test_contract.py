@@ -12,8 +12,7 @@ import pytest
 import nbpkg
 from nbpkg.kernels.ops.group_points.operator import EMPTY_GRADIENT
 from nbpkg.profiling import kernel_details
-from nbpkg.profiling.flops import FORMULAS
-from nbpkg.profiling.suspects import may_do_products
+from nbpkg.profiling.flops import FORMULAS, may_do_matmuls
 from tests.profiling.test_flops_on_ascend import STAND_INS
 
 PACKAGE, WHEELS = Path(nbpkg.__file__).parent, Path(__file__).parents[2] / "build" / "ascend-wheels"
@@ -128,7 +127,7 @@ def test_no_operator_with_a_product_passes_for_free(version):
 
 
 def is_free(name):
-    return not may_do_products(f"npu::{name.partition('.')[0].removesuffix('_')}")
+    return not may_do_matmuls(f"npu::{name.partition('.')[0].removesuffix('_')}")
 
 
 def test_mx_driving():

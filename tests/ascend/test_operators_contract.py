@@ -12,9 +12,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from nbpkg.kernels.kernel import default_backend
+from nbpkg.kernels.kernel import default_backend, find_kernel
 from nbpkg.kernels.ops import common
-from nbpkg.kernels.request import find_kernel
 from tests.ascend.test_contract import assert_binds, both_versions, defined, read, uses
 from tests.kernels.ops.suspects.multi_scale_deformable_attn import corner_by_corner
 from tests.kernels.ops.trials import sweep

@@ -19,7 +19,7 @@ from tests.model_check.precision.models import wrong
     reason="this torch cannot make a device in Python",
 )
 def test_faults_of_the_npu_alone_are_found_from_either_end(tmp_path):
-    nbpkg.record(*recorded_models.sound(), tmp_path / "cpu.safetensors", device="cpu")
+    nbpkg.record(*recorded_models.correct(), tmp_path / "cpu.safetensors", device="cpu")
     command = [sys.executable, "-m", "tests.ascend.recordings_on_the_simulator", tmp_path]
     environment = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     root = Path(__file__).parents[2]
@@ -27,7 +27,7 @@ def test_faults_of_the_npu_alone_are_found_from_either_end(tmp_path):
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 
     planted = {
-        "sound": [],
+        "correct": [],
         "wrong_forward": [["5", "forward", "fail"]],
         "wrong_backward": [["6", "backward", "fail"]],
     }

@@ -17,7 +17,7 @@ import pandas as pd
 from scipy.optimize import least_squares
 
 import nbpkg
-from nbpkg.planning.costs.cards import CARDS
+from nbpkg.planning.costs.hardware import CARDS
 from tests.planning.files import b200_script
 
 PUBLISHED = Path(__file__).with_name("published")

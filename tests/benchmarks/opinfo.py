@@ -20,11 +20,12 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 from nbpkg.kernels.cases import cases_of
-from nbpkg.kernels.checking.arguments import is_inexact, outputs_of
-from nbpkg.kernels.checking.check import Checker
+from nbpkg.kernels.checking.checker import Checker
+from nbpkg.kernels.checking.sample import outputs_of
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.runtime.randomness import seed_everything
+from nbpkg.runtime.float64 import is_inexact
+from nbpkg.runtime.rng import seed_everything
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 OPERATORS = {

@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from nbpkg.runtime.meters import _outlasting_gloo, quiet_profiler
+from nbpkg.runtime.meters import delayed_gloo_waits, quiet_profiler
 
 
 def allocator_peak(model, step):
@@ -24,7 +24,7 @@ def allocator_peak(model, step):
 def allocator_peak_from_nothing(build, step):
     """Returns what `build` made, and the most that was held in its third step, counted from before it was built."""
     gc.collect()
-    with quiet_profiler(), _outlasting_gloo(), torch.profiler.profile(profile_memory=True) as profiler:
+    with quiet_profiler(), delayed_gloo_waits(), torch.profiler.profile(profile_memory=True) as profiler:
         built = build()
         step(built)
         step(built)

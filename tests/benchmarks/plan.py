@@ -14,7 +14,7 @@ import pandas as pd
 from torch import distributed
 
 import nbpkg
-from nbpkg.planning.measure import profile_layers
+from nbpkg.planning.layer_profile import profile_layers
 from nbpkg.profiling.collectives import measure_collectives
 from nbpkg.runtime.devices import CPU
 from tests.benchmarks.peers import seconds

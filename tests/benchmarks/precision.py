@@ -27,13 +27,13 @@ def measure(model, inputs):
     nbpkg.precision(torch.nn.Linear(64, 64), torch.randn(4, 64))  # loads what torch imports late
     recordings = []
 
-    def record(*args, real=check.record):
-        recordings.append(real(*args))
-        return recordings[0]
+    def record(*args, real=check.record_step):
+        recordings.append(args[1])
+        return real(*args)
 
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = resident("VmRSS"), time.perf_counter()
-    with mock.patch.object(check, "record", record):
+    with mock.patch.object(check, "record_step", record):
         assert nbpkg.precision(model, inputs, device="cpu").ok
     peak, parameters = resident("VmHWM") - before, list(model.parameters())
     recorded = sum({id(value): value.nbytes for value in recordings[0].values.values()}.values())

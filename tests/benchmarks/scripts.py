@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path
 
 import nbpkg
-from nbpkg.planning.inputs.command import launch_of
-from nbpkg.planning.inputs.copying import copy_of
-from nbpkg.planning.inputs.reading import read_recipe
+from nbpkg.planning.copies import copy_of
+from nbpkg.planning.inputs.launch import launch_of
+from nbpkg.planning.inputs.recipe import read_recipe
 from nbpkg.planning.inputs.script import Script
 
 NAMES = {"MINDSPEED_LLM": r"(pretrain|tune)", "MEGATRON_LM": r".*(train|sft)"}

@@ -17,7 +17,7 @@ from pathlib import Path
 import nbpkg
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import redact
-from nbpkg.runtime.files import check_writable, replacing
+from nbpkg.runtime.files import atomic_write, check_writable
 from nbpkg.runtime.processes import end_process
 
 ROOT = Path(__file__).parents[2]
@@ -104,7 +104,7 @@ def main():
         "outcomes": counts,
         "tests": tests,
     }
-    with replacing(args.out) as draft:
+    with atomic_write(args.out) as draft:
         draft.write_text(json.dumps(report, indent=1))
     print(
         f"\n{device}: {', '.join(f'{count} {outcome}' for outcome, count in counts.items())}. Send back {args.out}."

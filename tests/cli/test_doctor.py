@@ -67,7 +67,7 @@ def test_the_doctor_works_where_torch_does_not_import(python, tmp_path):
     assert done.returncode == 0
     for words in ("bare `import torch` fails", "2.1.0 does not fit", "Profile [cpu]", "right in 8 cases"):
         assert words in done.stdout
-    assert "private names  Those of torch and megatron-core hold." in done.stdout
+    assert "private APIs   Those of torch and megatron-core work." in done.stdout
 
 
 def test_the_doctor_reports_changed_private_names_and_an_unusable_device(python, tmp_path):
@@ -78,7 +78,7 @@ def test_the_doctor_reports_changed_private_names_and_an_unusable_device(python,
     problems = "\n".join(line for line in done.stdout.splitlines() if line.startswith("problem"))
     assert "has changed autograd's sequence numbers" in problems
     assert "no longer has `_GLOBAL_MEMORY_BUFFER`" in problems
-    assert " hold." not in done.stdout
+    assert " work." not in done.stdout
 
 
 def test_a_private_name_that_is_gone_is_a_problem(tmp_path):

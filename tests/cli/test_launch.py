@@ -7,20 +7,20 @@ import psutil
 import pytest
 
 import nbpkg
-from nbpkg.kernels.ops.group_points.portable import forward
+from nbpkg.kernels.ops.group_points.backends import gather
 from nbpkg.runtime.processes import LOOPBACK
 
 
 def wrong_on_rank_1(features, indices):
     for connection in psutil.Process().net_connections() + psutil.Process().parent().net_connections():
         assert connection.laddr.ip.endswith(("127.0.0.1", "::1"))
-    return forward(features, indices) + int(os.environ["RANK"])
+    return gather(features, indices) + int(os.environ["RANK"])
 
 
 def dies_on_rank_1(features, indices):
     if os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGKILL)
-    return forward(features, indices)
+    return gather(features, indices)
 
 
 def sweep(function):
@@ -38,7 +38,7 @@ def test_ranks_share_the_cases_and_merge_one_result():
 
 def test_a_rank_that_dies_is_an_error_and_leaves_no_process():
     before = set(psutil.Process().children(recursive=True))
-    with pytest.raises(nbpkg.Error, match="Rank 1 was killed by signal 9"):
+    with pytest.raises(nbpkg.Error, match="Rank 1 .*SIGKILL"):
         sweep(dies_on_rank_1)
     assert set(psutil.Process().children(recursive=True)) <= before
 
@@ -48,7 +48,7 @@ import weakref, nbpkg
 from nbpkg.runtime import ranks
 init, store = ranks.distributed.init_process_group, ranks.distributed.HashStore()
 ranks.distributed.init_process_group = lambda name: init(name, store=store, rank=0, world_size=1)
-with ranks.joined("cpu"):
+with ranks.init_job("cpu"):
     group = weakref.ref(ranks._side[0])
 assert group() is not None and not ranks.distributed.is_initialized()
 """

@@ -136,7 +136,7 @@ def test_an_interrupted_profile_goes_beside_a_finished_one(monkeypatch):
 @pytest.mark.parametrize("buffering", [0, 2**16])
 def test_record_says_that_the_disk_is_full(monkeypatch, buffering):
     full = SimpleNamespace(TemporaryFile=lambda **_: Path("/dev/full").open("r+b", buffering))  # noqa: SIM115
-    monkeypatch.setattr("nbpkg.model_check.precision.record.tempfile", full)
+    monkeypatch.setattr("nbpkg.runtime.tensor_store.tempfile", full)
     with pytest.raises(nbpkg.Error, match="disk is full"):
         nbpkg.record(*build(), "step.safetensors")
     assert not Path("step.safetensors").exists()

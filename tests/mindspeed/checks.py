@@ -3,11 +3,11 @@
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 
 from torch import distributed
 
-from nbpkg.runtime.processes import die_with_parent
 from tests.mindspeed import job
 from tests.step.training import assert_peak_on_all_ranks, assert_unharmed, run_checks
 
@@ -34,7 +34,7 @@ def blocks_and_losses():
 CHECKS = {"training peak": training_peak, "blocks and losses": blocks_and_losses}
 
 if __name__ == "__main__":
-    die_with_parent()
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()  # ends with pytest
     folder, *flags = sys.argv[1:]
     job.start(flags, Path(folder, "store"))
     Path(folder, f"{os.environ['RANK']}.json").write_text(json.dumps(run_checks(CHECKS)))

@@ -148,6 +148,3 @@ class BoundTracker(Float64Mode):
         total, magnitude = rerun(lambda x: x), rerun(torch.abs)
         own = sum_bound(total, magnitude, rerun(lambda x: (x != 0).to(x.dtype)), self._accumulator)
         return own + rerun(operand_bound) if inherits else own
-
-
-roundoff = unit_roundoff  # FORWARD: use runtime.float64.unit_roundoff

@@ -73,9 +73,6 @@ class Arguments:
         others = iter(tensors)
         return Arguments(tree_map_only(Tensor, lambda _: next(others), self.values))
 
-    # FORWARD: use call, positions and with_tensors
-    give_to, places, holding = call, positions, with_tensors
-
 
 class ResultSpec(NamedTuple):
     """One of the tensors that a case compares: an output, an overwritten argument or a gradient."""

@@ -15,6 +15,7 @@ import torch
 from nbpkg.kernels.golden.keys import Hasher, UncacheableError, digest, hash_elements
 from nbpkg.runtime import private
 from nbpkg.runtime.rng import get_state
+from nbpkg.runtime.tf32 import allowed_formats
 
 # Attributes that lead to other variables, to memory beyond an array's elements, or to a file.
 _ESCAPES = {"__globals__", "__subclasses__", "f_back", "f_globals", "spawn", "tofile"}
@@ -145,6 +146,8 @@ def global_settings() -> dict[str, Any]:
     if private.is_traced() or torch.overrides.has_torch_function((torch.empty(0),)):
         raise UncacheableError("a torch mode or transform is active")
     devices = [each for each in ("cpu", "cuda", "npu") if hasattr(torch, each)]
+    cards = [each for each in devices[1:] if getattr(torch, each).is_initialized()]
+    cudnn = torch.backends.cudnn
     return {
         "default dtype": torch.get_default_dtype(),
         "grad mode": [torch.is_grad_enabled(), torch.is_inference_mode_enabled()],
@@ -153,11 +156,13 @@ def global_settings() -> dict[str, Any]:
         ],
         "matmul precision": torch.get_float32_matmul_precision(),
         "choice of algorithms": [torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled],
+        "cuDNN settings": [cudnn.enabled, cudnn.deterministic, cudnn.benchmark],
+        "TF32 settings": [allowed_formats(torch.device(each)) for each in cards],
         "number of threads": torch.get_num_threads(),
         "flushing of denormals": sys.float_info.min / 2 == 0,
         "NumPy error handling": np.geterr(),
         "global module hooks": [list(each.values()) for each in _MODULE_HOOKS],
-        "print options": repr(np.get_printoptions()),
+        "print options": repr([np.get_printoptions(), private.print_options()]),
     }
 
 

@@ -152,6 +152,3 @@ def check_packing(batch: Iterable[torch.Tensor]) -> None:
             "With --reset-attention-mask, MindSpeed-LLM takes the packed sequences' lengths from its last "
             "`get_batch`, and has none for this batch. Make the inputs with `pretrain_gpt.get_batch`."
         )
-
-
-optimizing_on = optimizer_shims  # FORWARD: use optimizer_shims

@@ -94,6 +94,7 @@ KEYED = {
     "a gradient": ("x = torch.ones(1); x.grad = x + 1", "x.grad.item()", "x.grad += 1"),
     "strides": ("x = torch.ones(2, 2)", "x.stride()", "x = x.T"),
     "the default dtype": ("", "torch.tensor(0.1).item()", "torch.set_default_dtype(torch.float64)"),
+    "torch's print options": ("", "str(torch.tensor(0.123456))", "torch.set_printoptions(precision=2)"),
     "grad mode": ("", "torch.is_grad_enabled()", "torch.set_grad_enabled(False)"),
     "a seed that is only read": ("torch.manual_seed(1)", "torch.initial_seed()", "torch.manual_seed(2)"),
     "a function's name": ("def a(): pass\ndef b(): pass\ng = a", "g.__name__", "g = b"),
@@ -171,6 +172,7 @@ def notebook(tmp_path, monkeypatch):
         yield run
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)
+    torch.set_printoptions(profile="default")
 
 
 @pytest.mark.parametrize(("setup", "result", "change"), KEYED.values(), ids=KEYED)
@@ -243,6 +245,7 @@ NOT_CODE = {
     "a gradient",
     "strides",
     "the default dtype",
+    "torch's print options",
     "grad mode",
     "a seed that is only read",
 }

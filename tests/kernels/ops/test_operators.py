@@ -114,7 +114,7 @@ def test_a_reference_agrees_with_one_that_we_did_not_write(operator):
     for case in acceptance_cases(operator, dtype="float32", direction="forward", layout="contiguous"):
         if case.get("tokens", 0) < 1000:
             arguments = make_arguments(kernel, case)
-            ours, theirs = arguments.give_to(kernel.reference), arguments.give_to(OUTSIDE[operator])
+            ours, theirs = arguments.call(kernel.reference), arguments.call(OUTSIDE[operator])
             torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, msg=str(case))
 
 

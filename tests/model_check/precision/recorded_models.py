@@ -58,6 +58,3 @@ def wrong_backward():
     model, inputs = correct()
     skew(model[6], backward=1.2, only_on="npu")
     return model, inputs
-
-
-sound = correct  # FORWARD: use correct
