@@ -38,7 +38,7 @@ def test_ranks_share_the_cases_and_merge_one_result():
 
 def test_a_rank_that_dies_is_an_error_and_leaves_no_process():
     before = set(psutil.Process().children(recursive=True))
-    with pytest.raises(nbpkg.Error, match="Rank 1 .*SIGKILL"):
+    with pytest.raises(nbpkg.Error, match=r"Rank 1 .*SIGKILL"):
         sweep(dies_on_rank_1)
     assert set(psutil.Process().children(recursive=True)) <= before
 
