@@ -118,7 +118,7 @@ def _wrong_inputs(block: CutBlock, arguments: Variables) -> Iterator[str]:
             source = block.sources[name]
             origin = f"block {source.block!r}" if source.block else "the batch"
             yield (
-                f"{_located(block)} takes {name!r} from {source.name!r} of {origin}, "
+                f"{_with_lines(block)} takes {name!r} from {source.name!r} of {origin}, "
                 "and the model has another value there. Is a statement between them in no block?"
             )
 
@@ -126,14 +126,12 @@ def _wrong_inputs(block: CutBlock, arguments: Variables) -> Iterator[str]:
 def _wrong_outputs(block: CutBlock, variables: Variables) -> Iterator[str]:
     for name, expected in block.trace.outputs.items():
         if name in variables and differs(variables[name], expected):
-            yield f"{_located(block)} returns another {name!r} than the model."
+            yield f"{_with_lines(block)} returns a {name!r} that differs from the model's."
 
 
-def _located(block: CutBlock) -> str:
-    cut = block.cut
-    return (
-        f"block {cut.name!r} (lines {cut.kept[0].lineno} to {cut.kept[-1].end_lineno} of {cut.source.file})"
-    )
+def _with_lines(block: CutBlock) -> str:
+    kept, file = block.cut.kept, block.cut.source.file
+    return f"block {block.name!r} (lines {kept[0].lineno} to {kept[-1].end_lineno} of {file})"
 
 
 def _named(result: Any, names: list[str]) -> Variables:

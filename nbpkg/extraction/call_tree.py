@@ -37,7 +37,7 @@ class Event:
 
     boundary: Boundary
     parameters: set[int] = field(default_factory=set)  # the ids of those used
-    is_busy: bool = False  # whether torch computed anything
+    has_compute: bool = False  # whether torch computed anything
 
 
 @dataclass(eq=False)
@@ -117,7 +117,7 @@ class CallTree(TorchFunctionMode):
             operands += [each for group in operands if isinstance(group, tuple | list) for each in group]
             if sum(isinstance(each, torch.Tensor) and each.ndim > 1 for each in operands) > 1:
                 self._stack[-1].merges = True
-            self.events[-1].is_busy = True
+            self.events[-1].has_compute = True
             self.events[-1].parameters.update(id(each) for each in operands if isinstance(each, nn.Parameter))
         return result
 

@@ -96,9 +96,8 @@ def tracing(blocks: list["CutBlock"], mark: Mark) -> Iterator[None]:
 
     with ExitStack() as stack:
         for block in blocks:
-            stack.enter_context(
-                block.method.module.register_forward_pre_hook(block.trace.note_call, with_kwargs=True)
-            )
+            hook = block.method.module.register_forward_pre_hook(block.trace.note_call, with_kwargs=True)
+            stack.enter_context(hook)
         stack.callback(sys.settrace, sys.gettrace())
         sys.settrace(on_call)
         yield
@@ -132,9 +131,8 @@ class CutBlock(Block):
         cut, at_entry = self.cut, self.trace.at_entry
         for each in cut.adapter.input_source:
             name = str(each.source_name)
-            self.sources[each.name] = ValueSource(
-                _producer(name, earlier) if each.from_forward else None, name
-            )
+            producer = _producer(name, earlier) if each.from_forward else None
+            self.sources[each.name] = ValueSource(producer, name)
         for name, block in cut.carried.items():
             if name not in self.sources and name in earlier[block].trace.at_end:
                 self._recorded[name] = _detached(earlier[block].trace.at_end[name])

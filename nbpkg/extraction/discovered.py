@@ -77,9 +77,8 @@ class DiscoveredBlocks(Blocks):
             args, kwargs = cross(Boundary(path, counts[path], is_entry=True), (args, kwargs))
             return cross(Boundary(path, counts[path], is_entry=False), run(*args, **kwargs))
 
-        with intercepted(
-            {each.path: self._model.get_submodule(each.path) for each in self._boundaries}, hook
-        ):
+        modules = {each.path: self._model.get_submodule(each.path) for each in self._boundaries}
+        with intercepted(modules, hook):
             mark(self._labels[0])
             return Batch(*edit((batch.args, batch.kwargs))).call(self._model)
 
@@ -160,7 +159,7 @@ def _split(tree: CallTree) -> list[_Segment]:
     reached = 0
     for layer in layers:
         name = OTHER if segments else first
-        if name == "embedding" or any(event.is_busy for event in tree.events[reached : layer.start]):
+        if name == "embedding" or any(event.has_compute for event in tree.events[reached : layer.start]):
             segments.append(_Segment(reached, layer.start, name, name))
         elif segments:  # nothing ran since the last layer, which takes the gap
             segments[-1] = segments[-1]._replace(stop=layer.start)

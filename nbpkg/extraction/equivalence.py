@@ -41,9 +41,8 @@ def check_equivalence(blocks: Blocks, step: Step, meter: Meter) -> None:
             raise
         at = meter.label[0] if isinstance(meter.label, tuple) else blocks.names[-1]
         cause = None if ranks.is_distributed() else blocks.first_divergence(step)
-        raise _mismatch(
-            f"{cause + ' Then ' if cause else ''}block {at!r} raises {describe(error)}"
-        ) from error
+        failure = f"block {at!r} raises {describe(error)}"
+        raise _mismatch(f"{cause} Then {failure}" if cause else failure) from error
 
     wrong = _unequal(original.values, chained.values)
     is_exact = not wrong
@@ -169,7 +168,7 @@ def _locate_fault(wrong: list[str], original: Values, chained: Values, blocks: B
                 f"the loss is right, but backward goes wrong in block {block!r} or just after it: "
                 f"the gradient of {names[-1]} differs."
             )
-    return f"the loss is right, but block {blocks.names[0]!r} gives another gradient for {wrong[0]}."
+    return f"the loss is right, but block {blocks.names[0]!r} gives a different gradient for {wrong[0]}."
 
 
 def _loss_findings(step: Step, values: Values) -> Iterator[Finding]:
@@ -179,7 +178,6 @@ def _loss_findings(step: Step, values: Values) -> Iterator[Finding]:
     if len(values) == 1:
         yield NO_BACKWARD
     elif missed := [name for name in parameters if name not in values]:
-        text = (
-            f"{len(missed)} of {len(parameters)} trainable parameters got no gradient, such as {missed[0]}."
-        )
+        count = f"{len(missed)} of {len(parameters)}"
+        text = f"{count} trainable parameters got no gradient, such as {missed[0]}."
         yield Finding("no_gradient", "warning", text, "If they should train, check the loss and the batch.")

@@ -46,17 +46,18 @@ def mfu(table: pd.DataFrame, totals: pd.DataFrame, meta: ProfileMeta, peak_tflop
             "time_ms": time_ms,
             "mfu": flops / (time_ms / 1e3) / (peak_tflops * 1e12),
             "timed": "forward, backward and update" if updated else "forward and backward",
-            "uncounted": ", ".join(uncounted_operators(blocks)),
+            "uncounted": ", ".join(names_in(blocks.uncounted)),
         }
         rows.append(point | figures)
     caption = f"MFU without recompute, against a stated peak of {peak_tflops:g} TFLOP/s."
-    if uncounted_operators(table):
+    if names_in(table.uncounted):
         caption += " It is too low where an operator is uncounted."
     return captioned(pd.DataFrame(rows), caption, meta)
 
 
-def uncounted_operators(blocks: pd.DataFrame) -> list[str]:
-    return sorted({name for names in blocks.uncounted.dropna() if names for name in names.split(", ")})
+def names_in(column: pd.Series) -> list[str]:
+    """Returns the distinct names in a column of comma-separated ones."""
+    return sorted({name for names in column.dropna() if names for name in names.split(", ")})
 
 
 def largest_batch(
@@ -67,13 +68,11 @@ def largest_batch(
         raise Error("What fits depends on weights and optimizer state. Profile the model with `optimizer=`.")
     axis = _batch_axis(totals, meta["axes"], axis)
     others = [name for name in meta["axes"] if name != axis]
-    places = totals[others].drop_duplicates().to_dict("records") if others else [{}]
-    rows = []
-    for place in places:
-        found = _largest_at(
-            totals[at(totals, place)], timeline[at(timeline, place)], axis, memory_gib * 2**30
-        )
-        rows.append({**place, axis: found.size, "predicted_peak_bytes": found.peak, "source": found.source})
+    points = totals[others].drop_duplicates().to_dict("records") if others else [{}]
+    rows, limit = [], memory_gib * 2**30
+    for point in points:
+        found = _largest_at(totals[at(totals, point)], timeline[at(timeline, point)], axis, limit)
+        rows.append({**point, axis: found.size, "predicted_peak_bytes": found.peak, "source": found.source})
     table = pd.DataFrame(rows).astype({axis: "Int64", "predicted_peak_bytes": "Int64"})
     caption = f"The largest {axis} whose tensors fit {memory_gib:g} GiB: predicted from the grid, not run."
     return captioned(table, caption, meta)
@@ -103,7 +102,7 @@ def _largest_at(totals: pd.DataFrame, timeline: pd.DataFrame, axis: str, limit: 
     stop = max(int((done <= limit).sum()) + 1, 3)
     near = done.iloc[:stop].tail(3)  # the sizes nearest to the limit
     timelines = [timeline[timeline[axis] == size] for size in near.index]
-    if len(near) == 2 and _outgrows_the_batch(timelines, near.index[1] / near.index[0]):
+    if len(near) == 2 and _grows_superlinearly(timelines, near.index[1] / near.index[0]):
         return _Largest("cannot tell: some tensors grow faster than the batch. Measure a third size")
     peak_at = _extrapolate(near, _aligned_bytes(timelines, list(KINDS.values())))
     size = bisect_right(range(1, _HUGE_BATCH), limit, key=peak_at)
@@ -123,22 +122,22 @@ def _extrapolate(peaks: pd.Series, moments: np.ndarray) -> Callable[[int], float
     """Returns the peak as a function of the batch size, from the peaks and timelines of two or three sizes.
 
     Where the peak falls in the step depends on the batch, so each moment is extrapolated on its own: linearly, or
-    quadratically if it bends upward. Only tensor sizes are exact enough for that, so the allocator's peak is linear.
+    quadratically if it is convex. Only tensor sizes are exact enough for that, so the allocator's peak is linear.
     """
     sizes = peaks.index.to_numpy(float)
     held = np.column_stack([moments, peaks.to_numpy(float)])
     slopes = np.diff(held, axis=0) / np.diff(sizes)[:, None]
-    bend = ((slopes[-1] - slopes[0]) / (sizes[-1] - sizes[0])).clip(0)
-    bend[-1] = 0
+    curvature = ((slopes[-1] - slopes[0]) / (sizes[-1] - sizes[0])).clip(0)
+    curvature[-1] = 0
 
     def peak_at(size: int) -> float:
         beyond = size - sizes[-1]
-        return float((held[-1] + beyond * slopes[-1] + beyond * (size - sizes[-2]) * bend).max())
+        return float((held[-1] + beyond * slopes[-1] + beyond * (size - sizes[-2]) * curvature).max())
 
     return peak_at
 
 
-def _outgrows_the_batch(timelines: list[pd.DataFrame], growth: float) -> bool:
+def _grows_superlinearly(timelines: list[pd.DataFrame], growth: float) -> bool:
     """Returns whether a step's own tensors grow faster than its batch, as with a contrastive loss."""
     for column in ("activation_bytes", "temporary_bytes"):
         small, large = _aligned_bytes(timelines, [column])

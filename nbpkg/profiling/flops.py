@@ -70,9 +70,7 @@ class FlopCounter(Meter, OperatorMode):
         if is_higher_order(func):
             return self._run_extension(f"higher_order::{func.name()}", func, *args, **kwargs)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return (
-                NotImplemented  # a subclass such as DTensor goes first, and its local operators return here
-            )
+            return NotImplemented  # a subclass such as DTensor goes first, and its local operators come here
         if _should_decompose(func):
             with self:
                 return private.call_kernel(func, "CompositeImplicitAutograd", args, kwargs)
@@ -154,9 +152,8 @@ def _work_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> W
     name, tensors = qualified_name(operator), [each for each in args if isinstance(each, Tensor)]
     require(all(each.layout == torch.strided and not each.is_nested for each in tensors), "dense tensors")
     is_backward = "_backward" in name or "_grad" in name
-    work = FORMULAS[name](
-        OpCall(**arguments_by_name(operator, args, kwargs), result=result, is_backward=is_backward)
-    )
+    call = OpCall(**arguments_by_name(operator, args, kwargs), result=result, is_backward=is_backward)
+    work = FORMULAS[name](call)
     require(not work.dtype.is_complex and "float4" not in str(work.dtype), "one real number in each element")
     return work
 

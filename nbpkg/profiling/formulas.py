@@ -65,7 +65,7 @@ def linear(features: Tensor, *weights: Tensor) -> Work:
 
 
 def rnn(op: OpCall, weights: Sequence[Tensor]) -> Work:
-    """Every token meets every weight matrix once, whatever the cell, layer or direction. Biases are vectors."""
+    """Each token is multiplied once by each weight matrix, in any cell, layer or direction. Biases are vectors."""
     return linear(op.input, *(each for each in weights if each.ndim == 2)).times(2 if op.is_backward else 1)
 
 
@@ -86,6 +86,11 @@ def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor) -> Work:
     else:
         inner = sum(lengths(offsets))
     return Work(2 * rows * inner * columns, left.dtype)
+
+
+def _grouped_mm_fallback(op: OpCall) -> Work:
+    """The experts of transformers use this where torch has no grouped matmul for the device."""
+    return _grouped_mm(op.input, op.weight, op.offs).times(2 if op.is_backward else 1)
 
 
 def _scaled_mm_v2(op: OpCall) -> Work:
@@ -113,14 +118,14 @@ def _trilinear(op: OpCall) -> Work:
 
 
 def _convolution(op: OpCall) -> Work:
-    """Each element of the output, or of the input if transposed, meets one filter. Padding counts as data."""
+    """Each element of the output, or of the input if transposed, costs one filter. Padding counts as data."""
     output, passes = (op.grad_output, sum(op.output_mask[:2])) if op.is_backward else (op.result, 1)
     elements = op.input.numel() if op.transposed else output.numel()
     return Work(2 * elements * math.prod(op.weight.shape[1:]) * passes, op.input.dtype)
 
 
 def attention(op: OpCall, pairs: int, key_width: int, value_width: int) -> Work:
-    """Counts attention over this many query-key pairs, summed over heads. Masks save nothing.
+    """Counts attention over this many query-key pairs, summed over heads. A mask does not lower the count.
 
     Forward has two matmuls. Backward has two for each of those, and recomputes the scores.
     """
@@ -199,11 +204,6 @@ FORMULAS: dict[str, Formula] = {
     # The other two weights of an mkldnn layer are its biases, or zero matrices if it has none.
     "aten::mkldnn_rnn_layer": lambda op: rnn(op, [op.weight0, op.weight1]),
     "aten::mkldnn_rnn_layer_backward": lambda op: rnn(op, [op.weight1, op.weight2]),
-    # The experts of transformers use these where torch has no grouped matmul for the device.
-    "transformers::grouped_mm_fallback": lambda op: _grouped_mm(op.input, op.weight, op.offs),
-    "transformers::grouped_mm_fallback_backward": lambda op: _grouped_mm(op.input, op.weight, op.offs).times(
-        2
-    ),
 } | with_backward(
     {
         "aten::convolution": _convolution,
@@ -217,6 +217,7 @@ FORMULAS: dict[str, Formula] = {
         "aten::_cudnn_attention_forward": _cudnn_attention,
         "aten::_cudnn_rnn": _cudnn_rnn,
         "aten::miopen_rnn": _cudnn_rnn,
+        "transformers::grouped_mm_fallback": _grouped_mm_fallback,
     }
 )
 

@@ -9,8 +9,7 @@ import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.profiling.columns import OPERATOR_COLUMNS, OperatorsMeta
-from nbpkg.profiling.operators import Operators, summed
-from nbpkg.profiling.trace_time import duplicates, split_time
+from nbpkg.profiling.operators import Operators, duplicates, split_time, summed
 from nbpkg.runtime.files import PathLike, as_path, read_text
 from nbpkg.version import __version__
 
@@ -75,17 +74,15 @@ def _read_rows(path: PathLike) -> pd.DataFrame:
     rows.columns = list(wanted.values())
     # A kernel has a name, a type and a core, even if that is "N/A". A spreadsheet's total has one label at most.
     is_unlabelled = (rows.filter(["name", "operator", "core"]) != "").sum(axis=1) <= 1
-    rows = rows.assign(**{name: "" for name in ("core", "device", "start") if name not in rows})
+    rows = rows.assign(**{name: "" for name in ("operator", "core", "device", "start") if name not in rows})
     for name in rows.columns.difference(["start", "duration"]):
         cleaned = {value: value.strip().strip('"').replace("N/A", "") for value in rows[name].unique()}
         rows[name] = rows[name].map(cleaned).astype(str)
-    rows["operator"] = (
-        rows.operator.where(rows.operator != "", rows.name) if "operator" in rows else rows.name
-    )
+    rows["operator"] = rows.operator.where(rows.operator != "", rows.name)
     rows = rows[(rows.operator != "") | (rows.duration.str.strip() != "")]
     maybe_headers = rows.duration[rows.name.str.lower().isin(["name", "op name"])]  # of concatenated files
     rows = rows.drop(
-        [row for row, text in maybe_headers.items() if _HEADINGS.get(_plain(text)) == "duration"]
+        [row for row, text in maybe_headers.items() if _HEADINGS.get(_normalized(text)) == "duration"]
     )
     has_start = rows.start.str.contains(r"\d")
     rows = rows[has_start | ~is_unlabelled[rows.index]] if has_start.any() else rows
@@ -149,7 +146,7 @@ def _start_times(texts: pd.Series, separator: str) -> pd.Series:
     return unknown if is_rounded or not starts.between(0, 1e17).all() else starts - starts.min()
 
 
-def _plain(heading: str) -> str:
+def _normalized(heading: str) -> str:
     return re.sub(r"[^a-z]", "", heading.lower().replace("µ", "u").replace("μ", "u"))
 
 
@@ -157,7 +154,7 @@ def _find_header(head: str, path: PathLike) -> tuple[int, str, list[str]]:
     """Returns the header's line, which may be below a title, its separator, and the columns' names."""
     for number, line in enumerate(head.split("\n")[:30]):
         for separator in ",;\t|":
-            names = [_plain(name) for name in next(csv.reader([line], delimiter=separator), [])]
+            names = [_normalized(name) for name in next(csv.reader([line], delimiter=separator), [])]
             if {"name", "duration"} <= {_HEADINGS.get(name) for name in names}:
                 return number, separator, names
     raise Error(

@@ -117,9 +117,7 @@ EXTENSION_FORMULAS: dict[str, Callable[..., Work]] = {
     "wgrad_gemm_accum_fp16": _weight_gradient,
     "npu_matmul_add_fp32": _weight_gradient,
     "npu_gmm": lambda x, weight, bias, groups, split, kind: _gmm(x, weight, groups, split, kind),
-    "npu_gmm_backward": lambda grad, x, weight, groups, kind: _gmm(x, weight, groups, _BY_ROWS, kind).times(
-        2
-    ),
+    "npu_gmm_backward": lambda grad, x, w, groups, kind: _gmm(x, w, groups, _BY_ROWS, kind).times(2),
     "npu_gmm_backward_fusion": _gmm_input_gradient,
     "npu_groupmatmul_add_fp32": lambda x, grad, groups, main_grad: _gmm([x], [grad], groups),
 }

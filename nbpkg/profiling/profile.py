@@ -12,8 +12,7 @@ from nbpkg.adapters.records import BlockAdapter
 from nbpkg.errors import Error, check_count, describe
 from nbpkg.extraction.extract import checked_blocks
 from nbpkg.profiling.columns import COLUMNS, BlockRow, Measured, OperatorRow, Point, ProfileMeta, TotalsRow
-from nbpkg.profiling.measure import measure
-from nbpkg.profiling.operator_trace import operator_rows
+from nbpkg.profiling.measure import measure, operator_rows
 from nbpkg.profiling.result import Profile
 from nbpkg.results.grid import cell, expand
 from nbpkg.results.progress import progress_bar
@@ -161,9 +160,8 @@ class ProfileRequest:
                 meta["sources"] |= {name: block.source for name, block in blocks.items()}
                 findings += blocks.findings
                 operators = operator_rows(step, blocks) if self.operators else []
-                return replace(
-                    measure(step, blocks, memory.spans, clock.ms, self.repeats), operators=operators
-                )
+                measured = measure(step, blocks, memory.spans, clock.ms, self.repeats)
+                return replace(measured, operators=operators)
         except Exception as error:  # an OOM may have any class, and every other error is raised again
             if not devices.is_out_of_memory(error):
                 raise

@@ -1,5 +1,6 @@
 """`Profile`, the result of `nbpkg.profile`."""
 
+from collections.abc import Iterator
 from html import escape
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
@@ -18,13 +19,12 @@ from nbpkg.profiling.columns import (
     ProfileMeta,
 )
 from nbpkg.profiling.operators import Operators
-from nbpkg.profiling.verdict import NOT_COUNTED, verdict
 from nbpkg.results import display
 from nbpkg.results.base import Result
 from nbpkg.results.grid import at, cell
 from nbpkg.results.provenance import Origin
 from nbpkg.results.tables import timing_noise, typed_table
-from nbpkg.results.verdict import Finding, Verdict
+from nbpkg.results.verdict import Finding, Level, Verdict, listed, status_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,6 +32,14 @@ if TYPE_CHECKING:
     from nbpkg.results.explorer import Explorer
 
 _ENOUGH_REPEATS = 5  # for an IQR to be trusted
+_NOT_COUNTED = "Weights and optimizer state are not counted in its memory."
+_NOISY = 0.1  # an IQR above this share of the median gets a warning
+_EAGER = Finding(
+    "compiled",
+    "warning",
+    "`torch.compile` was switched off, so these figures are those of the eager model.",
+    "Time the compiled model's whole step yourself to see what compiling gains.",
+)
 
 
 class Profiler(Protocol):
@@ -66,7 +74,7 @@ class Profile(Result):
     ) -> "Profile":
         tables = {"collectives": typed_table([], COLLECTIVES)}
         for name, columns in COLUMNS.items():
-            rows = [place | row for place, measured in points for row in getattr(measured, name)]
+            rows = [point | row for point, measured in points for row in getattr(measured, name)]
             tables[name] = typed_table(rows, columns, meta["axes"])
         profile = cls(tables, meta)
         profile._request = request
@@ -86,12 +94,12 @@ class Profile(Result):
 
     @property
     def collectives(self) -> pd.DataFrame:
-        """The times of updates, and of transfers among `ranks` over `spread` cards, from `nbpkg profile`."""
+        """Times from `nbpkg profile`: of optimizer steps, and of collectives among `ranks` that span `spread` cards."""
         return self._tables["collectives"]
 
     @property
     def totals(self) -> pd.DataFrame:
-        """The uncut model at each grid point. `explained` is the blocks' time over the step's."""
+        """The whole model at each grid point. `explained` is the blocks' time over the step's."""
         return self._tables["totals"]
 
     @property
@@ -119,9 +127,8 @@ class Profile(Result):
             known = self._tables["operators"] = _joined(known, typed_table(new, COLUMNS["operators"], axes))
         table = known[at(known, point) & (known.block == block)][list(Operators._columns["table"])]
         origin = {key: value for key, value in self.meta.items() if key in Origin.__annotations__}
-        result = Operators(
-            {"table": table.reset_index(drop=True)}, origin | {"subject": block, "point": point}
-        )
+        meta = origin | {"subject": block, "point": point}
+        result = Operators({"table": table.reset_index(drop=True)}, meta)
         shared = [each for each in self.verdict.findings if each.code in ("compiled", "npu_unusable")]
         result._add_findings([*self._run_findings(), *shared])
         return result
@@ -136,7 +143,7 @@ class Profile(Result):
         rows = rows.rename(columns=lambda name: name.removeprefix("tensor_"))
         caption = f"What is held at the peak of the step{views.where(point)}."
         if not self.meta["optimizer"]:
-            caption += f" {NOT_COUNTED}"
+            caption += f" {_NOT_COUNTED}"
         return display.captioned(rows.assign(share=rows["bytes"] / rows["bytes"].sum()), caption, self.meta)
 
     def largest_batch(self, memory_gib: float, axis: str | None = None) -> pd.DataFrame:
@@ -177,9 +184,9 @@ class Profile(Result):
         if set(point) != set(axes):
             raise Error(f"A point of this grid has the axes {axes}, not {list(point)}.")
         new = self._profiler().run([{axis: point[axis] for axis in axes}], progress=False)
-        place = new.totals.iloc[0][axes].to_dict()
+        cells = new.totals.iloc[0][axes].to_dict()
         for name in COLUMNS:
-            rest = self._tables[name][~at(self._tables[name], place)]
+            rest = self._tables[name][~at(self._tables[name], cells)]
             new._tables[name] = _joined(rest, new._tables[name])
         new.meta["interrupted"] = self.meta["interrupted"]
         new.meta["sources"] = self.meta["sources"] | new.meta["sources"]
@@ -248,9 +255,8 @@ class Profile(Result):
 
         def measure() -> list[str]:
             given = self._profiler().points.values()
-            wider = self.measure(
-                **{axis: fields[axis].like([each[axis] for each in given]) for axis in fields}
-            )
+            typed = {axis: field.like([each[axis] for each in given]) for axis, field in fields.items()}
+            wider = self.measure(**typed)
             self._tables, self.meta = wider._tables, wider.meta
             point.options = list(points())
             point.value = point.options[-1]
@@ -270,7 +276,43 @@ class Profile(Result):
         return explorer
 
     def _judge(self, findings: list[Finding]) -> Verdict:
-        return verdict(self.table, self.totals, self.meta, self._last_point(), findings)
+        findings = [*findings, *self._grid_findings()]
+        if (point := self._last_point()) is None:
+            return Verdict("The model ran out of memory, so nothing was measured.", findings)
+        findings += self._measurement_findings()
+        opening = "" if status_of(findings) == "pass" else "Provisional: "
+        return Verdict(opening + views.headline(views.blocks_at(self.table, point), point), findings)
+
+    def _grid_findings(self) -> Iterator[Finding]:
+        if (failed := self.totals.status != "ok").any():
+            points = f"{failed.sum()} of {display.plural(len(failed), 'grid point')}"
+            subject = points if self.meta["axes"] else "The step"
+            advice = "Try a smaller batch or sequence length. `.totals` has the error message."
+            level: Level = "fail" if failed.all() else "warning"
+            yield Finding("out_of_memory", level, f"{subject} ran out of memory.", advice)
+        if self.meta["interrupted"]:
+            text, advice = "Interrupted before the end of the grid.", "Run it again for the other points."
+            yield Finding("interrupted", "inconclusive", text, advice)
+
+    def _measurement_findings(self) -> Iterator[Finding]:
+        table, meta, done = self.table, self.meta, self.totals[self.totals.status == "ok"]
+        noise = np.maximum(done.step_spread_ms / done.step_ms, (done.explained - 1).abs()).max()
+        if noise > _NOISY:
+            text = f"Timings of the same step differ by {noise:.0%}."
+            yield Finding("noisy", "warning", text, "Pass more `repeats`, on an idle machine.")
+        elif (done.repeats == 1).any():
+            yield Finding("timed_once", "note", "The step was timed once.", "For a median, pass `repeats=5`.")
+        if meta["compile_disabled"]:
+            yield _EAGER
+        if operators := derived.names_in(table.uncounted):
+            blocks = listed(table.block[table.uncounted.fillna("") != ""])
+            text = f"FLOPs are incomplete in {blocks}: nothing is counted for {', '.join(operators)}."
+            yield Finding("flops_incomplete", "warning", text, "Read FLOPs and MFU as lower bounds.")
+        if not meta["optimizer"]:
+            yield Finding("no_optimizer", "note", _NOT_COUNTED, "To count them, pass `optimizer=`.")
+        model = f"{meta['model']} ({meta['weights']})" if meta["weights"] else meta["model"]
+        count = display.plural(len(meta["sources"]), "block")
+        yield Finding("proof", "note", f"{model} was cut into {count}, with the same loss and gradients.")
 
     def _last_point(self) -> Point | None:
         done = self.totals[self.totals.status == "ok"]

@@ -1,4 +1,4 @@
-"""A Profile's HTML table and plots."""
+"""A Profile's headline, HTML table and plots."""
 
 import base64
 import io
@@ -8,6 +8,7 @@ import pandas as pd
 
 from nbpkg.errors import Error, suggest
 from nbpkg.profiling.columns import KINDS, Point, ProfileMeta
+from nbpkg.profiling.derived import names_in
 from nbpkg.results import display, plots
 from nbpkg.results.grid import at, point_name
 
@@ -18,7 +19,7 @@ METRICS = {
     "time": "time",
     "activation_bytes": "saved activations",
     "peak_bytes": "peak memory",
-    "flops": "arithmetic",
+    "flops": "FLOPs",
     "params": "parameters",
 }
 _KIND_COLORS = {
@@ -47,6 +48,16 @@ def blocks_at(table: pd.DataFrame, point: Point) -> pd.DataFrame:
     return rows.assign(time=time, time_share=time / time.sum())
 
 
+def headline(rows: pd.DataFrame, point: Point) -> str:
+    """Names the blocks with the most time and the most saved activations, among the `rows` of a point."""
+    slowest, largest = rows.loc[rows.time.idxmax()], rows.loc[rows.activation_bytes.idxmax()]
+    text = f"{slowest.block} takes {slowest.time_share:.0%} of the time"
+    if saved := rows.activation_bytes.sum():
+        who = "and" if largest.block == slowest.block else f"and {largest.block}"
+        text += f", {who} holds {largest.activation_bytes / saved:.0%} of the saved activations"
+    return f"{text}{where(point) if len(where(point).split()) <= 7 else ', at the last grid point'}."
+
+
 def block_table(rows: pd.DataFrame) -> str:
     varying = ["forward_ms", "backward_ms", "time_share", "flops_per_s", "activation_bytes", "peak_bytes"]
     if rows.uncounted.fillna("").any():
@@ -58,10 +69,10 @@ def block_table(rows: pd.DataFrame) -> str:
 
 def precision_label(table: pd.DataFrame, weights: str) -> str:
     """Returns the weights' dtype, and those that matmuls ran in if they differ, as under autocast."""
-    ran_in = {name for names in table.computed_in.dropna() if names for name in names.split(", ")}
-    if ran_in <= set(weights.split(", ")):
+    ran_in = names_in(table.computed_in)
+    if set(ran_in) <= set(weights.split(", ")):
         return weights
-    return f"{' and '.join(sorted(ran_in))}, with {weights} weights"
+    return f"{' and '.join(ran_in)}, with {weights} weights"
 
 
 def plot_memory(
@@ -108,28 +119,28 @@ def plot_bars(
     scale, unit = _unit(metric, largest)
 
     ax = plots.canvas(ax, max(1.5 + 0.36 * len(bars), 1 + 0.25 * len(bars.columns)))
-    places, left = pd.Series(range(len(bars)), bars.index, float), 0.0
+    positions, left = pd.Series(range(len(bars)), bars.index, float), 0.0
     for index, name in enumerate(bars):
         widths, label = bars[name].fillna(0) / scale, plots.literal(name) if len(bars.columns) > 1 else None
         height = 0.7 if stacked else 0.8 / len(bars.columns)
         shift = 0 if stacked else (index + 0.5) * height - 0.4
-        ax.barh(places + shift, widths, height, left, label=label, **plots.bar_style(index))
+        ax.barh(positions + shift, widths, height, left, label=label, **plots.bar_style(index))
         if stacked:
             left = left + widths
     if len(points) > 1 and metric in ("time", "peak_bytes"):
         whole = totals["step_ms" if metric == "time" else metric].astype(float) / scale
-        ax.plot(whole, places, "k|", markersize=16, markeredgewidth=1.5, label="uncut model")
-    for place in totals.index[totals.status != "ok"]:
-        ax.annotate(" out of memory", (0, place), va="center", color=plots.RED)
-    ax.set_yticks(places, map(plots.literal, bars.index))
+        ax.plot(whole, positions, "k|", markersize=16, markeredgewidth=1.5, label="uncut model")
+    for row in totals.index[totals.status != "ok"]:
+        ax.annotate(" out of memory", (0, row), va="center", color=plots.RED)
+    ax.set_yticks(positions, map(plots.literal, bars.index))
     ax.set_ylim(max(len(bars), 1) - 0.5, -0.5)
     ax.grid(axis="x", alpha=0.3)
     title = f"{meta['model']}: {METRICS[metric]} by block, in {precision_label(table, meta['dtype'])}"
     if metric == "flops" and table.uncounted.fillna("").any():
         title += " (incomplete)"
-    side = " × ".join(meta["axes"]) if len(points) > 1 else "block"
-    across = f"{METRICS[metric]} ({unit})" if unit else METRICS[metric]
-    return plots.finish(ax, title, across, side, meta)
+    y_label = " × ".join(meta["axes"]) if len(points) > 1 else "block"
+    x_label = f"{METRICS[metric]} ({unit})" if unit else METRICS[metric]
+    return plots.finish(ax, title, x_label, y_label, meta)
 
 
 def _unit(metric: str, largest: float) -> tuple[float, str]:

@@ -88,9 +88,8 @@ class Explorer(widgets.VBox):
         bundle = self._repr_mimebundle_()
         publish_display_data(bundle | {"text/html": "<span hidden></span>"})
         owner = f'<span class="measured"><b class="of-{self.model_id}"></b></span>'
-        static = (
-            f'<div class="nbpkg-still"><style>{_HIDE_DEAD_WIDGET}</style>{owner}{bundle["text/html"]}</div>'
-        )
+        style = f"<style>{_HIDE_DEAD_WIDGET}</style>"
+        static = f'<div class="nbpkg-still">{style}{owner}{bundle["text/html"]}</div>'
         publish_display_data({"text/plain": self.title, "text/html": static})
 
 

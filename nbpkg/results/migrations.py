@@ -52,7 +52,7 @@ EARLIER_RELEASE = Finding(
 
 
 def migrate(saved: Saved, columns: dict[str, Columns]) -> None:
-    """Gives `saved` today's tables and meta keys, in place. What it did not measure becomes missing values."""
+    """Gives `saved` the current tables and meta keys, in place. What it did not measure becomes missing values."""
     kind, version, tables, meta = saved
     for (added_in, of_kind, name), added in _ADDED.items():
         if of_kind == kind and version < added_in:
@@ -64,9 +64,8 @@ def migrate(saved: Saved, columns: dict[str, Columns]) -> None:
 
     findings = []
     if version < 4:
-        remarks = meta.get("caveats") or meta.get("model" if kind == "sweep" else "", meta).get(
-            "left_out", []
-        )
+        about = meta.get("model", meta) if kind == "sweep" else meta
+        remarks = meta.get("caveats") or about.get("left_out", [])
         findings = [finding_in(remark) for remark in remarks]
         if "codes" in columns:
             tables["codes"] = codes_table(_codes_in(kind, tables["table"]))

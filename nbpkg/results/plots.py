@@ -10,7 +10,7 @@ from nbpkg.results.provenance import Origin
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# The palette of Okabe and Ito, whose colours stay apart under every common colour blindness.
+# The palette of Okabe and Ito, which is safe for every common kind of colour blindness.
 BLUE = "#0072b2"
 ORANGE = "#e69f00"
 GREEN = "#009e73"

@@ -77,7 +77,7 @@ def reduced_precision_findings(origin: Provenance) -> list[Finding]:
             "warning",
             f"float32 {each['operators']}s on {origin['device']} may use {each['format'].upper()}, "
             "and were judged at that precision.",
-            f"To hold them to float32, run `{each['switch_off']}`.",
+            f"For full float32, run `{each['switch_off']}`.",
         )
         for each in origin["reduced_precision"]
     ]

@@ -100,7 +100,7 @@ def _load_torch_npu() -> str | None:
         return f"torch_npu is not installed. Run: pip install 'torch-npu=={version}.*'"
     try:
         import_module("torch_npu")
-    except Exception as error:
+    except Exception as error:  # an import runs arbitrary code
         return f"torch_npu does not load ({describe(error)}). Install CANN, and source its set_env.sh."
     return None
 
@@ -134,9 +134,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def device_name(device: torch.device) -> str:
     if device.type != "cpu":
-        return str(
-            backend(device).get_device_name(device.index)
-        )  # torch_npu has another name for the argument
+        return str(backend(device).get_device_name(device.index))  # torch_npu names the argument differently
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]

@@ -1,5 +1,6 @@
 """Read files with a size limit, check output paths, and write atomically."""
 
+import codecs
 import errno
 import os
 import shutil
@@ -15,8 +16,6 @@ from platformdirs import user_cache_dir
 from nbpkg.errors import Error
 
 PathLike = str | os.PathLike[str]
-# Not all of GBK, and not Windows-1252: either would accept the other's bytes, and give wrong text.
-_ENCODINGS = ["utf-8", "gb2312", "utf-16le", "utf-16be"]
 _ARCHIVES = {
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
     b"\xfd7zXZ": "compressed with xz. Unpack it first",
@@ -137,16 +136,14 @@ def read_text(path: PathLike, limit: int) -> str:
 
 def decode_text(content: bytes, path: PathLike) -> str:
     """Returns the text in the bytes of the file at `path`."""
-    from bs4 import UnicodeDammit  # only now, since `nbpkg --help` imports this file
-
-    found = UnicodeDammit(content, user_encodings=_ENCODINGS[:2])  # UTF-16 is known by its byte-order mark
-    text = found.unicode_markup if content else ""
-    is_guessed = found.contains_replacement_characters or found.original_encoding not in _ENCODINGS
-    if text is None or "\0" in text or (text and is_guessed):
-        raise Error(
-            f"{path} is not a text file, or is in an encoding such as Windows-1252. Save it as UTF-8."
-        )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Not all of GBK, and not Windows-1252: either would accept the other's bytes, and give wrong text.
+    for encoding in ["utf-16"] if is_utf16 else ["utf-8", "gb2312"]:
+        with suppress(UnicodeDecodeError):
+            text = content.removeprefix(codecs.BOM_UTF8).decode(encoding)
+            if "\0" not in text:
+                return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise Error(f"{path} is not a text file, or is in an encoding such as Windows-1252. Save it as UTF-8.")
 
 
 def read_prefix(path: PathLike, size: int) -> bytes:

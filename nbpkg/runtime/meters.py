@@ -29,10 +29,9 @@ class Meter:
         """Ends the running span and starts one with this label. Spans labelled None are not counted."""
         self.label = label
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Surrounds all the spans."""
-        yield
+    def running(self) -> AbstractContextManager[None]:
+        """Returns the scope in which all the spans run."""
+        return nullcontext()
 
 
 class Meters(Meter):
@@ -69,10 +68,8 @@ class Stopwatch(Meter):
             self.ms[self.label] += (now - self._since) * 1e3
         self.label, self._since = label, now
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with collection_paused():  # a collection would be charged to whichever span it fell in
-            yield
+    def running(self) -> AbstractContextManager[None]:
+        return collection_paused()  # a collection would be charged to whichever span it fell in
 
 
 @dataclass

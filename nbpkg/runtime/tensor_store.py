@@ -165,10 +165,10 @@ class TensorWriter:
 @contextmanager
 def writing(path: PathLike, limit: float = math.inf, *, sync: bool = True) -> Iterator[TensorWriter]:
     """Yields a writer. If the block succeeds, its tensors and `metadata` replace `path` atomically."""
-    with atomic_write(path) as draft, tempfile.TemporaryFile(dir=draft.parent) as scratch:
+    with atomic_write(path) as temporary, tempfile.TemporaryFile(dir=temporary.parent) as scratch:
         writer = TensorWriter(scratch, limit)
         yield writer
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             writer.save(file)
             if sync:
                 file.flush()
@@ -217,9 +217,8 @@ class StoredDict(MutableMapping[Any, Any]):
 
     def __setitem__(self, name: Hashable, value: "Tensor | list[Tensor]") -> None:
         assert isinstance(self.store, TensorWriter)
-        self.index[name] = (
-            list(map(self.store.put, value)) if isinstance(value, list) else self.store.put(value)
-        )
+        put = self.store.put
+        self.index[name] = list(map(put, value)) if isinstance(value, list) else put(value)
 
     def __delitem__(self, name: Hashable) -> None:
         del self.index[name]

@@ -60,9 +60,8 @@ def allow_formats(device: torch.device, formats: Formats) -> None:
         if matmul == "float16":
             npu.matmul.cube_math_type = npu.CubeMathType.USE_FP16
     else:
-        torch.set_float32_matmul_precision(
-            {"tf32": "high", "bfloat16": "medium"}.get(matmul or "", "highest")
-        )
+        precision = {"tf32": "high", "bfloat16": "medium"}.get(matmul or "", "highest")
+        torch.set_float32_matmul_precision(precision)
         torch.backends.cudnn.allow_tf32 = convolution
 
 

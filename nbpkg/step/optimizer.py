@@ -78,7 +78,7 @@ def step_optimizer(optimizer: Any, model: nn.Module) -> None:
                 parameter.grad = parameter.main_grad.to(parameter.dtype)
         with private.without_global_optimizer_hooks():
             optimizer.step()
-    except Exception as error:
+    except Exception as error:  # the optimizer is the user's code
         if isinstance(error, Error) or is_out_of_memory(error):
             raise
         raise Error(f"The optimizer's step fails, with {describe(error)}") from error

@@ -62,7 +62,7 @@ def reachable(roots: Iterable[Any]) -> Reachable:
             pending += [(item, name, hops) for item in _model_state([value.func, value.args, value.keywords])]
         elif isinstance(value, FunctionType):
             pending += [(item, name, hops) for item in _model_state(_referenced_by(value))]
-        elif _is_always_followed(value) or (hops < _MAX_HOPS and _is_helper(value)):
+        elif _is_always_followed(value) or (hops < _MAX_HOPS and _is_safe_to_follow(value)):
             hops = 0 if _is_always_followed(value) else hops + 1
             owner = type(value).__name__
             found.objects.append(value)
@@ -122,7 +122,7 @@ def _is_always_followed(value: Any) -> bool:
     return is_wrapper and _has_attributes(value)
 
 
-def _is_helper(value: Any) -> bool:
+def _is_safe_to_follow(value: Any) -> bool:
     """Returns False for loggers, queues, data loaders and all else that another thread may be changing."""
     module = type(value).__module__
     package = module.partition(".")[0]

@@ -25,7 +25,7 @@ from nbpkg.step.reachable import Reachable, reachable
 from nbpkg.step.snapshot import CopyOnWrite, Snapshot, save_autograd_and_rng
 from nbpkg.step.tensors import memory_of
 
-ORIGIN_FINDINGS = "_nbpkg_findings"  # the attribute in which an example model says what is random in it
+ORIGIN_FINDINGS = "_nbpkg_findings"  # the attribute in which an example model lists its own findings
 _FUSIONS = ("gradient_accumulation_fusion", "gemm_gradient_accumulation_fusion")
 
 

@@ -115,9 +115,8 @@ def save_autograd_and_rng(found: Reachable, device: torch.device) -> list[Restor
     restorers.append(("the RNG state", rng.save_rng_state(device)))
     for tensor in found.tensors:
         if tensor.is_leaf:
-            restorers.append(
-                ("a gradient", partial(_restore_grad, tensor, tensor.grad, tensor.requires_grad))
-            )
+            restore = partial(_restore_grad, tensor, tensor.grad, tensor.requires_grad)
+            restorers.append(("a gradient", restore))
         if not tensor.is_inference() and not nn.parameter.is_lazy(tensor):
             restorers.append(("a tensor's version", private.save_version_counter(tensor)))
     return restorers

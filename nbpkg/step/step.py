@@ -154,9 +154,7 @@ def _mark_backward(loss: torch.Tensor, starts: list[tuple[int, str]], meter: Met
     if len(starts) == 1:
         return []
     numbers = [number for number, _ in starts]
-    limit = (
-        private.next_node_number()
-    )  # gradient accumulators have higher numbers, and run as soon as they can
+    limit = private.next_node_number()  # gradient accumulators are above this, and run as soon as they can
     highest: dict[int, tuple[int, Any]] = {}
     pending, seen = [loss.grad_fn], set()
     while pending:

@@ -57,7 +57,7 @@ def test_a_cut_inside_a_branch_keeps_its_guard_its_else_and_its_last_line(has_no
     assert all(text in blocks["norm"].source for text in ("is not None", "+ 0.125", "else:"))
 
 
-def test_an_unrelated_last_hit_does_no_harm_and_comments_never_match():
+def test_an_unrelated_last_match_does_no_harm_and_comments_never_match():
     blocks = check(*build(), table())
     assert "hidden.clone()" in blocks["norm"].source
     assert "for layer" not in blocks["norm"].source
@@ -221,7 +221,7 @@ class Prefixed(nn.Linear):
         return y.sum() + penalty
 
 
-def test_a_kept_opening_does_not_overwrite_a_carried_value():
+def test_a_kept_earlier_statement_does_not_overwrite_a_carried_value():
     path, x = f"{__name__}.Prefixed", [ParamSource("x", from_forward=False)]
     adapters = [
         adapter("a", path, None, "y.square", ["y"], x),

@@ -114,7 +114,7 @@ def test_models_with_no_repeated_layer():
     assert ("compiled", "warning") in [(each.code, each.level) for each in verdict.findings]
 
 
-def test_stages_are_opened_and_residual_layers_are_not():
+def test_stages_are_flattened_and_residual_layers_are_not():
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[2, 3])
     table = rows(transformers.ResNetModel(config), {"pixel_values": torch.randn(2, 3, 32, 32)})
     layers = table["count"].filter(like="stages").rename(lambda name: name.partition("stages.")[2])

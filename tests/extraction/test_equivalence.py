@@ -77,7 +77,7 @@ def test_a_fault_in_backward_alone_is_refused():
         skipping(torch.Tensor.detach)
 
 
-def test_one_bit_is_too_much_on_a_cpu():
+def test_a_one_bit_difference_is_refused_on_a_cpu():
     with pytest.raises(nbpkg.Error, match="do not reproduce"):
         skipping(lambda hidden: hidden * (1 + 2**-23))
 

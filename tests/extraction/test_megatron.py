@@ -76,7 +76,7 @@ def test_no_mask_and_a_wrapper():
     check(wrapper, inputs | {"attention_mask": None})
 
 
-def test_a_table_in_tinkers_manner():
+def test_a_tinker_style_table():
     """Short cuts by keyword, one of which drops the tied output weight."""
     model, inputs = gpt()
     model_path, decoder = (nbpkg.mcore_block_adapters[i].source_method_path for i in (0, 1))

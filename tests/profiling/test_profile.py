@@ -255,7 +255,7 @@ def built():
     return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), lambda size: {"input": torch.ones(size, 4)}
 
 
-def test_the_command_saves_what_a_laptop_can_study(tmp_path):
+def test_the_command_saves_a_result_that_opens_anywhere(tmp_path):
     nbpkg.example("llama", hidden_size=32, num_hidden_layers=2)[0].save_pretrained(tmp_path / "model")
     out = str(tmp_path / "a.json")
     for name, grid, block in [

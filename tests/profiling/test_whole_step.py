@@ -55,7 +55,7 @@ def test_the_optimizer_is_counted_and_left_as_it_was(kind, options, copies, step
     assert all(a is b for a, b in zip(optimizer.param_groups[0]["params"], model.parameters(), strict=True))
 
 
-def test_the_update_is_timed_apart_and_mfu_leaves_recompute_out(monkeypatch):
+def test_the_update_is_timed_separately_and_mfu_leaves_recompute_out(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
 
@@ -137,7 +137,7 @@ def test_the_largest_batch_fits_and_the_next_does_not():
     assert result.largest_batch(memory_gib=1 / 1024).micro_batch[0] == 0
 
 
-def test_a_contrastive_loss_is_not_extended_in_a_line():
+def test_a_contrastive_loss_is_not_extrapolated_linearly():
     def build(size):
         model = nn.Linear(8, 8)
         return plain_loop(model, torch.optim.SGD(model.parameters()), None, lambda: loss(model(batch(size))))

@@ -65,7 +65,7 @@ def lab(page, tmp_path):
 
 
 @pytest.mark.slow
-def test_controls_change_the_output_and_a_still_view_outlives_the_kernel(lab):
+def test_controls_change_the_output_and_a_static_view_outlives_the_kernel(lab):
     from playwright.sync_api import expect
 
     expect.set_options(timeout=40_000)

@@ -69,7 +69,7 @@ def test_a_profiler_that_reports_no_memory_is_not_believed(monkeypatch):
         nbpkg.profile(nn.Linear(2, 2), torch.ones(2))
 
 
-def test_flops_owe_nothing_to_torchs_registry(monkeypatch):
+def test_flops_do_not_depend_on_torchs_registry(monkeypatch):
     monkeypatch.setattr("torch.utils.flop_counter.flop_registry", {})
     assert nbpkg.profile(nn.Linear(3, 2), torch.ones(5, 3), repeats=1).table.forward_flops.sum() == 60
 

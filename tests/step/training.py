@@ -116,7 +116,7 @@ def interfere(training):
 
 
 def assert_unharmed(build):
-    """Training gives the same losses, bit for bit, with calls before and amid its steps. Returns a profile."""
+    """Training gives the same losses, bit for bit, with calls before and during its steps. Returns a profile."""
     torch.manual_seed(0)
     training = build()
     expected = [training.step(lambda _: None) for _ in range(5)]

@@ -1,18 +1,25 @@
-"""Render an executed notebook as one self-contained HTML page."""
+"""Render an executed notebook as one self-contained HTML page, with LaTeX as MathML, which needs no script."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from html import escape, unescape
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element, tostring
 
 from bs4 import BeautifulSoup
 from jinja2 import Environment, FileSystemLoader, pass_context
+from latex2mathml.converter import convert_to_element
 from nbconvert import HTMLExporter
-from nbconvert.filters.markdown_mistune import MarkdownWithMath, markdown2html_mistune
+from nbconvert.filters.markdown_mistune import (
+    IPythonRenderer,
+    MarkdownWithMath,
+    MathInlineParser,
+    markdown2html_mistune,
+)
 from nbformat import NotebookNode
 
-from nbpkg.results.reports.formulas import MathParser, MathRenderer, latex_output
 from nbpkg.results.sharing import redact
 from nbpkg.results.verdict import MARKS
 
@@ -28,6 +35,72 @@ _STATIC = (
 )
 # What may name an image's file: `![text](file)`, `<img src=file>` and `[label]: file`.
 _IMAGE = re.compile(r"(!\[[^\]]*\]\(.*?\)|<img\b[^>]*>|^ *\[[^\]]+\]:.*)", re.IGNORECASE | re.MULTILINE)
+_ENTITY = re.compile(r"&#x[0-9A-Fa-f]+;")
+_CHILD_COUNTS = {"mfrac": 2, "mroot": 2, "msub": 2, "msup": 2, "msubsup": 3}
+# The start of `$5 or $6`, `$5-$6` and `$HOME/$USER`, up to the second dollar sign.
+_NOT_A_FORMULA = re.compile(r"\w.*\s|[\w.,]+[-–/:]", re.DOTALL)
+_WHOLE_OUTPUT = re.compile(r"\$\$([^$]+)\$\$|\$([^$]+)\$|\\\[(.+)\\\]|(\\begin\{.+\})", re.DOTALL)
+
+
+class _MathParser(MathInlineParser):
+    """Finds inline formulas, without mistaking a price such as `$5` for a delimiter."""
+
+    # Not as in `US$5` or `5$`, but as in `H$_2$O`.
+    _OPENING = r"(?<![$\\])(?:(?<![A-Za-z0-9])\$|\$(?=[_^\\]))"
+    _BODY = r"(?!\s)(?:\\.|[^$\\])+(?<!\s)| [^$]+ "  # with a space at both ends, or at neither
+    SPECIFICATION = MathInlineParser.SPECIFICATION | {
+        "inline_math_tex": rf"{_OPENING}(?P<math_inline_tex>{_BODY})\$(?!\d)"
+    }
+
+
+class _MathRenderer(IPythonRenderer):
+    """Renders markdown, and the formulas in it."""
+
+    def inline_math(self, body: str) -> str:
+        typed = super().inline_math(body)
+        return typed if _NOT_A_FORMULA.fullmatch(body) else _mathml(body, "inline") or typed
+
+    def block_math(self, body: str) -> str:
+        return _mathml(body, "block") or super().block_math(body)
+
+    def latex_environment(self, name: str, body: str) -> str:
+        latex = rf"\begin{{{name}}}{body}\end{{{name}}}"
+        return _mathml(latex, "block") or escape(latex)
+
+
+def latex_output(text: str) -> str:
+    """Returns the HTML of a `text/latex` output, which is one formula, or text with formulas in it."""
+    if whole := _WHOLE_OUTPUT.fullmatch(text.strip()):
+        return _mathml(next(filter(None, whole.groups())), "block") or escape(text)
+    renderer = _MathRenderer()
+    pieces = re.split(r"\$([^$]+)\$", text)
+    pieces[::2] = map(escape, pieces[::2])
+    pieces[1::2] = map(renderer.inline_math, pieces[1::2])
+    return "".join(pieces)
+
+
+def _mathml(latex: str, display: str) -> str | None:
+    """Returns None unless all of the formula was understood."""
+    # The converter lacks `aligned`, which looks the same.
+    latex = re.sub(r"\\(begin|end)\{aligned\}", r"\\\1{align*}", latex)
+    try:
+        math = convert_to_element(latex, display=display)
+    except Exception:  # its errors share no base class
+        return None
+    if not all(map(_understood, math.iter())):
+        return None
+    # The converter's own serializer would turn the text in `\text{<b>}` into markup.
+    for element in math.iter():
+        element.text = _ENTITY.sub(lambda found: unescape(found[0]), element.text or "")
+        for name in ("href", "style"):
+            element.attrib.pop(name, None)
+    return tostring(math, encoding="unicode", short_empty_elements=False)
+
+
+def _understood(element: Element) -> bool:
+    text = element.text or ""
+    is_unknown = element.tag == "mi" and (text.startswith("\\") or text == "&")
+    return not is_unknown and len(element) == _CHILD_COUNTS.get(element.tag, len(element))
 
 
 @dataclass
@@ -64,14 +137,14 @@ class _Exporter(HTMLExporter):
         """
         pieces = _IMAGE.split(source)
         pieces[::2] = [redact(text) for text in pieces[::2]]
-        renderer = MathRenderer(
+        renderer = _MathRenderer(
             escape=False,
             attachments=context.get("cell", {}).get("attachments", {}),
             embed_images=True,
             path=context["resources"]["metadata"]["path"],
             exclude_anchor_links=True,
         )
-        markdown = MarkdownWithMath(renderer=renderer, inline=MathParser(hard_wrap=False))
+        markdown = MarkdownWithMath(renderer=renderer, inline=_MathParser(hard_wrap=False))
         return redact(markdown.render("".join(pieces)))
 
 
@@ -109,7 +182,7 @@ def render(notebook: NotebookNode, summary: Summary, folder: Path, index: str | 
         if cell.cell_type != "markdown":
             cell.source = redact(cell.source)
         if cell.cell_type == "code":
-            cell.outputs = [output for output in map(_shareable, _joined(cell.outputs)) if output]
+            cell.outputs = [output for output in map(_redacted, _merge_streams(cell.outputs)) if output]
     exporter = _Exporter(
         template_name="lab",
         template_file="report.html.j2",
@@ -123,7 +196,7 @@ def render(notebook: NotebookNode, summary: Summary, folder: Path, index: str | 
     return html.replace("No description has been provided for this image", "A plot")
 
 
-def _joined(outputs: list[NotebookNode]) -> Iterator[NotebookNode]:
+def _merge_streams(outputs: list[NotebookNode]) -> Iterator[NotebookNode]:
     """Yields each stream as one output, as a terminal would show it. nbclient's own way takes quadratic time."""
     streams = {"stdout", "stderr"}
     for output in outputs:
@@ -136,7 +209,7 @@ def _joined(outputs: list[NotebookNode]) -> Iterator[NotebookNode]:
             yield output
 
 
-def _shareable(output: NotebookNode) -> NotebookNode | None:
+def _redacted(output: NotebookNode) -> NotebookNode | None:
     """Returns the output with no widget and no path, or None if nothing is left to see."""
     if output.output_type == "stream":
         output.text = redact(output.text)

@@ -67,8 +67,8 @@ def _literal(name: str, value: Any) -> str:
     return text
 
 
-class _ThisPython(AsyncKernelManager):
-    """Runs a notebook where nbpkg is installed, whatever kernel it names."""
+class _OwnKernelManager(AsyncKernelManager):
+    """Runs a notebook with this Python, whatever kernel it names."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
@@ -113,7 +113,7 @@ def execute(notebook: NotebookNode, path: Path, device: str | None, timeout: int
     client = NotebookClient(
         notebook,
         kernel_name="python3",
-        kernel_manager_class=_ThisPython,
+        kernel_manager_class=_OwnKernelManager,
         timeout=timeout,
         record_timing=False,
         store_widget_state=False,

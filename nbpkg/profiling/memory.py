@@ -1,16 +1,19 @@
-"""Tracks when each tensor of a step is allocated and freed: what fills the peak, and memory over time."""
+"""Tracks the tensors of a step: what fills the peak, memory over time, and what autograd saves for backward."""
 
 import re
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
+from unittest import mock
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import graph
+from torch.autograd.function import BackwardCFunction
 
 from nbpkg.profiling.columns import KINDS, TensorRow, TimelineRow
 from nbpkg.runtime.devices import backend
@@ -22,7 +25,15 @@ from nbpkg.runtime.private import FakeTensor
 from nbpkg.step.fsdp import fsdp_states
 from nbpkg.step.reachable import reachable
 from nbpkg.step.step import UPDATE, WHOLE, Step
-from nbpkg.step.tensors import AddressRanges, is_freed, is_wrapper_subclass, local, memory_of, storage_of
+from nbpkg.step.tensors import (
+    AddressRanges,
+    is_freed,
+    is_wrapper_subclass,
+    local,
+    memory_of,
+    storage_of,
+    weights_of,
+)
 from nbpkg.step.wrappers import torch_ddp
 
 _BATCH = "the batch"
@@ -46,6 +57,7 @@ class Allocation:
     stop: int = -1  # until the end
 
     def describe(self, tensor: Tensor) -> "Allocation":
+        """Fills in the shape, dtype and storage from `tensor`."""
         self.shape, self.dtype = " × ".join(map(str, local(tensor).shape)), dtype_name(tensor.dtype)
         self.storage = weakref.ref(storage_of(tensor))
         return self
@@ -66,9 +78,8 @@ def resident_memory(step: Step, owners: dict[str, str]) -> list[Allocation]:
             unused.pop(identity, None)
         if is_on_device(tensor) and not is_wrapper_subclass(tensor) and identity not in unused:
             counted.append(tensor)
-            found.append(
-                Allocation(owners.get(parameter, WHOLE), kind, name, ranges.add(tensor)).describe(tensor)
-            )
+            block = owners.get(parameter, WHOLE)
+            found.append(Allocation(block, kind, name, ranges.add(tensor)).describe(tensor))
     padding = sum(ranges.add(tensor, whole_storage=True) for tensor in counted)
     found.append(Allocation(WHOLE, "other", "padding", padding))
     for wrapper in torch_ddp(step.model):
@@ -105,9 +116,8 @@ def _resident_tensors(step: Step) -> Iterator[tuple[Tensor, str, str, str]]:
                     yield tensor, "optimizer state", f"{name}: {key}", name
     for tensor in step.batch.tensors().values():
         yield tensor, "other", _BATCH, ""
-    for tensor in reachable(
-        [root for root in step.session.roots if root is not step.session.optimizer]
-    ).tensors:
+    roots = [root for root in step.session.roots if root is not step.session.optimizer]
+    for tensor in reachable(roots).tensors:
         yield tensor, "other", "a buffer, or a weight outside the model", ""
     for tensor in tensors_in([leaf.grad for leaf in step.session.leaves]):
         yield tensor, "gradient", "outside the model", ""
@@ -159,11 +169,8 @@ class MemoryTimeline(Meter, OperatorMode):
         else:
             for name, tensor in self._step.trained.items():
                 if tensor.grad is not None and (found := self._live.get(memory_of(tensor.grad)[0])):
-                    found.block, found.kind, found.name = (
-                        self._owners.get(name, found.block),
-                        "gradient",
-                        name,
-                    )
+                    found.block = self._owners.get(name, found.block)
+                    found.kind, found.name = "gradient", name
                     found.describe(tensor.grad)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -215,10 +222,9 @@ class MemoryTimeline(Meter, OperatorMode):
         starts, stops = np.unique([each.start for each in lifetimes]), [each.stop for each in lifetimes]
         rows = []
         for at in map(int, starts[np.unique(np.searchsorted(starts, stops).clip(1) - 1)]):
-            (block, phase), sizes = self._positions[at], {KINDS[kind]: levels[kind][at] for kind in KINDS}
-            rows.append(
-                cast(TimelineRow, {"operators_run": at + 1, "block": block, "step_phase": phase, **sizes})
-            )
+            block, phase = self._positions[at]
+            row = {"operators_run": at + 1, "block": block, "step_phase": phase}
+            rows.append(cast(TimelineRow, row | {KINDS[kind]: levels[kind][at] for kind in KINDS}))
         return rows
 
     def peak_rows(self, peak: int) -> list[TensorRow]:
@@ -256,3 +262,80 @@ def _real_tensors(values: Any) -> Iterator[Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from _real_tensors(value)
+
+
+class _Packed:
+    """What the graph holds in place of a saved tensor. It is freed with the graph."""
+
+    def __init__(self, tensor: torch.Tensor, label: Hashable) -> None:
+        self.tensor = tensor if tensor.is_leaf else tensor.detach()  # an output would keep its own node alive
+        self.label, self.is_leaf, self.attributes = label, tensor.is_leaf, vars(tensor)
+
+
+class SavedBytes(Meter):
+    """The bytes saved for backward and still held when forward ends, by label.
+
+    Weights are left out. Tensors that share memory count once, under the first label.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.by_label: Counter[Hashable] = Counter()
+        self._model = model
+        self._saved: list[weakref.ref[_Packed]] = []
+        self._unpacked: list[weakref.ref[_Packed]] = []
+
+    def mark(self, label: Hashable) -> None:
+        if label is None and isinstance(self.label, tuple) and self.label[1] == "forward":
+            self._count()
+        self.label = label
+
+    def _count(self) -> None:
+        seen = AddressRanges()
+        for weight in weights_of(self._model):
+            seen.add(weight, whole_storage=True)
+        for saved in filter(None, (reference() for reference in self._saved)):
+            self.by_label[saved.label] += seen.add(saved.tensor, whole_storage=True)
+
+    def _pack(self, tensor: torch.Tensor) -> _Packed:
+        saved = _Packed(tensor, self.label)
+        self._saved.append(weakref.ref(saved))
+        return saved
+
+    def _unpack(self, saved: _Packed) -> torch.Tensor:
+        self._unpacked.append(weakref.ref(saved))
+        return saved.tensor
+
+    def _saved_tensors(self, ctx: Any) -> tuple[torch.Tensor, ...]:
+        """Restores `main_grad` and `grad` on a custom Function's saved tensors. torch drops them under hooks."""
+        self._unpacked.clear()
+        tensors = list(super(BackwardCFunction, ctx).saved_tensors)  # type: ignore[misc]
+        ours = [saved for reference in self._unpacked if (saved := reference())]
+        # Some may have been saved under other hooks, such as a checkpoint's.
+        for index, tensor in enumerate(tensors):
+            if ours and tensor is not None and memory_of(tensor) == memory_of(ours[0].tensor):
+                saved = ours.pop(0)
+                vars(tensor).update(saved.attributes)
+                tensors[index] = saved.tensor if saved.is_leaf else tensor
+        return tuple(tensors)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        hooks = graph.saved_tensors_hooks(self._pack, self._unpack)
+        disable = graph.disable_saved_tensors_hooks
+
+        @contextmanager
+        def suspend_hooks(message: str) -> Iterator[None]:
+            """`torch.func.grad`, which MindSpeed-LLM's chunked loss calls, refuses to run under hooks."""
+            hooks.__exit__()
+            try:
+                with mock.patch.object(graph, "disable_saved_tensors_hooks", disable), disable(message):
+                    yield
+            finally:
+                hooks.__enter__()
+
+        with (
+            hooks,
+            mock.patch.object(graph, "disable_saved_tensors_hooks", suspend_hooks),
+            mock.patch.object(BackwardCFunction, "saved_tensors", property(self._saved_tensors)),
+        ):
+            yield
