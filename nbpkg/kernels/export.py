@@ -34,7 +34,8 @@ from nbpkg.runtime.float64 import as_real
 _SCRIPT, _CASE, _TENSORS = "reproduce.py", "case.json", "case.safetensors"
 
 
-def export(checker: Checker, point: Mapping[str, Any], folder: PathLike, overwrite: bool = False) -> Path:
+def export(checker: Checker, point: Mapping[str, Any], folder: PathLike, overwrite: bool) -> Path:
+    """Runs a case again, and writes the folder if it still fails."""
     target = as_path(folder)
     case = case_at(checker.kernel, point)
     subject = f"{checker.kernel.name}, seed {checker.seed}, with {point_name(case)}"
@@ -116,7 +117,7 @@ def _encoded(value: Any, names: Iterator[str]) -> Any:
         return {"tensor": next(names)}
     if isinstance(value, np.generic):
         value = value.item()
-    kind = type(value)  # a subclass, such as an enum or a named tuple, would not arrive as what it is
+    kind = type(value)  # a subclass, such as an enum or a named tuple, would lose its type
     if kind is complex or (kind is float and not math.isfinite(value)):
         return {kind.__name__: repr(value)}
     if value is None or kind in (bool, int, float, str):
@@ -157,24 +158,24 @@ def _describe_results(
         zip(sample.results, checker.expected(case, sample), strict=True)
     ):
         saved[f"expected: {spec.name}"] = exact = expected.value.resolve_conj()
-        got, problem = None, ""
+        got, failure = None, ""
         for run in runs:
-            if not problem and (got := run[number]) is not None:
+            if not failure and (got := run[number]) is not None:
                 saved[f"got: {spec.name}"] = got
-                problem = checker.judge(sample, spec, got, expected).failure
-        is_tied = spec.output in kernel.ties or bool(kernel.ties and sample.differentiated)
+                failure = checker.judge(sample, spec, got, expected).failure
+        has_ties = spec.output in kernel.ties or bool(kernel.ties and sample.differentiated)
         entry = {
             "name": spec.name,
             "shape": list(exact.shape),
             "dtype": str(spec.dtype),
-            "problem": problem,
-            "doubt": checker.judge(sample, spec, exact.to(spec.dtype), expected).inconclusive,
+            "failure": failure,
+            "inconclusive": checker.judge(sample, spec, exact.to(spec.dtype), expected).inconclusive,
             "limits": _limits(spec.name, expected, tolerance_for(kernel, spec.dtype), saved),
-            "decisive": not (is_tied or kernel.compare),  # else a result beyond the limits may be correct
+            "limits_decide": not (has_ties or kernel.compare),  # else a correct result may exceed them
         }
         fits = got is not None and got.shape == exact.shape and got.dtype == spec.dtype
-        if problem and fits and not reproduce.check_limits(saved[f"got: {spec.name}"], entry, saved):
-            entry |= {"limits": {}, "decisive": False}  # limits that miss this failure prove nothing
+        if failure and fits and not reproduce.check_limits(saved[f"got: {spec.name}"], entry, saved):
+            entry |= {"limits": {}, "limits_decide": False}  # limits that miss this failure prove nothing
         yield entry
 
 
@@ -187,12 +188,12 @@ def _limits(
     if expected.refine:
         expected = expected.refine()
     limits: dict[str, Any] = {}
-    for part, tensor in [("bound", expected.bound), ("spread", expected.rms_error)]:
+    for part, tensor in [("bound", expected.bound), ("rms_error", expected.rms_error)]:
         if tensor is not None:
             limits[part] = f"{part}: {name}"
             saved[limits[part]] = tensor
     if expected.rms_error is not None:
-        limits |= {"slope": float(expected.max_bias), "margin": RMS_MARGIN, "clamp": ELEMENT_MARGIN}
+        limits |= {"max_bias": float(expected.max_bias), "max_rms": RMS_MARGIN, "clamp": ELEMENT_MARGIN}
     return limits
 
 

@@ -20,7 +20,7 @@ _METRICS = {  # the label of each, and how the cases of one cell are combined
     "time_ms": ("median time (ms)", "median"),
 }
 _MAX_ACROSS, _MAX_DOWN = 40, 64  # with more values than this, neighbours share a cell
-_SHARES = {  # of a cell's cases that fail: the top of each band, and its colour
+_BANDS = {  # of a cell's failure rate: the upper limit of each, and its colour
     "none": (0, "#d5e9f5"),
     "up to 25%": (0.25, "#fbd9a5"),
     "up to 50%": (0.5, "#f2ba7c"),
@@ -49,11 +49,11 @@ def rank_axes(table: pd.DataFrame, axes: list[str]) -> list[str]:
 def _bins(values: pd.Series, most: int) -> tuple[pd.Series, list[str]]:
     """Returns each case's bin along one side of the map, and the label of each bin."""
     has_numbers = any(isinstance(value, int | float) for value in values.drop_duplicates().tolist())
-    places, distinct = pd.factorize(values, sort=has_numbers, use_na_sentinel=False)
+    indices, distinct = pd.factorize(values, sort=has_numbers, use_na_sentinel=False)
     each = math.ceil(len(distinct) / most)
     groups = [distinct[start : start + each] for start in range(0, len(distinct), each)]
     labels = [f"{group[0]} to {group[-1]}" if len(group) > 1 else str(group[0]) for group in groups]
-    return pd.Series(places // each, values.index), labels
+    return pd.Series(indices // each, values.index), labels
 
 
 def _cells(rows: pd.DataFrame, x: str, y: str, column: str, aggregate: str) -> pd.DataFrame:
@@ -64,13 +64,13 @@ def _cells(rows: pd.DataFrame, x: str, y: str, column: str, aggregate: str) -> p
     return cells.set_axis(index).set_axis(columns, axis="columns")
 
 
-def _draw_shares(ax: "Axes", cells: pd.DataFrame, label: str) -> "QuadMesh":
+def _draw_failure_rates(ax: "Axes", cells: pd.DataFrame, label: str) -> "QuadMesh":
     from matplotlib import colors
 
-    tops, shades = zip(*_SHARES.values(), strict=True)
+    tops, shades = zip(*_BANDS.values(), strict=True)
     bands = cells.apply(pd.cut, bins=[-1, *tops], labels=False).astype(float)
     mesh = ax.pcolormesh(bands, cmap=colors.ListedColormap(shades), vmin=-0.5, vmax=len(tops) - 0.5)
-    ax.figure.colorbar(mesh, ax=ax, label=label).set_ticks(range(len(tops)), labels=list(_SHARES))
+    ax.figure.colorbar(mesh, ax=ax, label=label).set_ticks(range(len(tops)), labels=list(_BANDS))
     return mesh
 
 
@@ -90,9 +90,9 @@ def _draw_values(ax: "Axes", cells: pd.DataFrame, label: str) -> "QuadMesh":
         cmap=palette.with_extremes(under="#f4f4f4", over=plots.RED),
         norm=colors.LogNorm(low, high),
     )
-    tips = "both" if (cells == math.inf).any(axis=None) else "min"
-    figures = ticker.FuncFormatter(lambda value, _: _number(value))
-    ax.figure.colorbar(mesh, ax=ax, label=label, format=figures, extend=tips).minorticks_off()
+    extend = "both" if (cells == math.inf).any(axis=None) else "min"
+    formatter = ticker.FuncFormatter(lambda value, _: _number(value))
+    ax.figure.colorbar(mesh, ax=ax, label=label, format=formatter, extend=extend).minorticks_off()
     return mesh
 
 
@@ -122,7 +122,7 @@ def plot(
     crowded = cells.shape[1] > 12  # the texts are then rotated
     ax = plots.canvas(ax, max(1.6 + (0.6 if crowded else 0.42) * len(cells), 2.8))
     if metric == "status":
-        mesh, counts = _draw_shares(ax, cells, label), _cells(rows, x, y, metric, "size")
+        mesh, counts = _draw_failure_rates(ax, cells, label), _cells(rows, x, y, metric, "size")
         texts = (cells * counts).map("{:.0f}".format) + "/" + counts.map("{:.0f}".format)
     else:
         mesh, texts = _draw_values(ax, cells, label), cells.map(_number)

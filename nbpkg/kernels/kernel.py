@@ -15,7 +15,8 @@ from nbpkg.runtime.float64 import is_inexact
 
 Function = Callable[..., Any]
 GRADIENT = "gradient"  # in `overwrites`, the incoming gradient
-BUILT_IN = {  # each with its module under `ops`
+# The module of each, under `ops`. A saved sweep identifies a built-in's functions by module and name.
+BUILT_IN = {
     "group_points": "group_points.record",
     "three_interpolate": "three_interpolate",
     "scatter_max": "scatter_max",
@@ -142,8 +143,8 @@ def _is_tolerance(pair: Any) -> bool:
 
 def default_backend(names: Mapping[str, Any], device: torch.device) -> str:
     """Returns the backend for this type of device if it is installed, and otherwise the first."""
-    made_for = {"cpu": ["cpu"], "cuda": ["triton"], "npu": ["mx_driving", "torch_npu"]}
-    for name in made_for.get(device.type, []):
+    preferred = {"cpu": ["cpu"], "cuda": ["triton"], "npu": ["mx_driving", "torch_npu"]}
+    for name in preferred.get(device.type, []):
         package = getattr(names.get(name), "requires", None if name == "cpu" else name)
         if name in names and (package is None or installed(package)):
             return name

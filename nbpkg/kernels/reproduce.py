@@ -31,7 +31,7 @@ def decoded(value: Any, tensors: Tensors, devices: dict[str, str]) -> Any:
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
-    makers: dict[str, Any] = {
+    decoders: dict[str, Any] = {
         "tensor": tensors.get,
         "tuple": tuple,
         "dict": dict,
@@ -42,14 +42,14 @@ def decoded(value: Any, tensors: Tensors, devices: dict[str, str]) -> Any:
         "torch": lambda name: getattr(torch, name),
         "device": lambda name: torch.device(devices.get(name.partition(":")[0], str(name))),
     }
-    return makers[kind](decoded(content, tensors, devices))
+    return decoders[kind](decoded(content, tensors, devices))
 
 
-def flat(value: Any) -> list[Any]:
-    if isinstance(value, dict | list | tuple):
-        return [
-            leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in flat(each)
-        ]
+def flatten(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [leaf for each in value for leaf in flatten(each)]
     return [value if value is None else torch.as_tensor(value)]
 
 
@@ -59,18 +59,18 @@ def same(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple[list[Any], list[str]]:
     """Calls the kernel. Returns the tensors to compare, and any writes to memory that it must not modify."""
-    buffers, leaves, given = {}, {}, {}
+    buffers, leaves, views = {}, {}, {}
     for name, spec in case["tensors"].items():  # each is a view of a buffer, which may have padding
         buffers[name] = saved[name].to(device, copy=True).flatten()
-        whole = buffers[name].detach().requires_grad_(name in case["gradients_of"] and spec["writable"])
-        if whole.requires_grad:  # autograd forbids writing to a leaf
-            buffers[name] = whole.clone()
-        given[name] = buffers[name].as_strided(*spec["view"])
+        buffer = buffers[name].detach().requires_grad_(name in case["gradients_of"] and spec["writable"])
+        if buffer.requires_grad:  # autograd forbids writing to a leaf
+            buffers[name] = buffer.clone()
+        views[name] = buffers[name].as_strided(*spec["view"])
         leaves[name] = (
-            whole if whole.requires_grad else given[name].requires_grad_(name in case["gradients_of"])
+            buffer if buffer.requires_grad else views[name].requires_grad_(name in case["gradients_of"])
         )
-    arguments, keywords = decoded([case["arguments"], case["keywords"]], given, {case["device"]: device})
-    outputs = flat(kernel(*arguments, **keywords))
+    arguments, keywords = decoded([case["arguments"], case["keywords"]], views, {case["device"]: device})
+    outputs = flatten(kernel(*arguments, **keywords))
     if case["ignores_other_outputs"]:  # the kernel saves them for its backward
         outputs = [each if used else None for each, used in zip(outputs, case["outputs"], strict=False)]
     present = [each is not None for each in outputs]
@@ -78,10 +78,10 @@ def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple
         raise ValueError(
             f"Which outputs are tensors, and not None, is {present}. It should be {case['outputs']}."
         )
-    results = [each for each in outputs if each is not None] + [given[name] for name in case["written"]]
+    results = [each for each in outputs if each is not None] + [views[name] for name in case["written"]]
     if case["gradients_of"]:
         inexact = [each for each in results if each.is_floating_point() or each.is_complex()]
-        pairs = [(each, given[name]) for each, name in zip(inexact, case["incoming"], strict=True)]
+        pairs = [(each, views[name]) for each, name in zip(inexact, case["incoming"], strict=True)]
         used, incoming = zip(*[pair for pair in pairs if pair[0].requires_grad] or pairs, strict=True)
         names = case["gradients_of"]
         found = torch.autograd.grad(used, [leaves[name] for name in names], incoming, materialize_grads=True)
@@ -122,16 +122,16 @@ def check_limits(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> str
         at = tuple((~good).nonzero()[0].tolist())
         first = f"at {at} it is {got[at].item()}, not {exact[at].item()}"
         return f"is wrong in {int((~good).sum())} of {got.numel()} elements: {first}"
-    if "spread" in limits:  # the RMS error of each element in a correct implementation
-        counts = (got - exact).isfinite() & bound.isfinite()
-        spread = saved[limits["spread"]].reshape(exact.shape)[counts]
-        errors = ((got - exact)[counts] / spread).clamp(-limits["clamp"], limits["clamp"])
-        signal = exact[counts] / spread
-        slope, noise = errors @ signal / (signal @ signal), errors.square().mean().sqrt()
-        if slope.abs() > limits["slope"]:
-            return f"is biased by {slope:+.3%}, where rounding explains {limits['slope']:.3%}"
-        if noise > limits["margin"] * (1 + counts.sum().rsqrt()):
-            return f"has {noise:.1f} times the expected rounding error"
+    if "rms_error" in limits:  # of each element, in a correct implementation
+        finite = (got - exact).isfinite() & bound.isfinite()
+        expected_error = saved[limits["rms_error"]].reshape(exact.shape)[finite]
+        errors = ((got - exact)[finite] / expected_error).clamp(-limits["clamp"], limits["clamp"])
+        signal = exact[finite] / expected_error
+        bias, rms = errors @ signal / (signal @ signal), errors.square().mean().sqrt()
+        if bias.abs() > limits["max_bias"]:
+            return f"is biased by {bias:+.3%}, where rounding explains {limits['max_bias']:.3%}"
+        if rms > limits["max_rms"] * (1 + finite.sum().rsqrt()):
+            return f"has {rms:.1f} times the expected rounding error"
     return ""
 
 
@@ -140,13 +140,13 @@ def judge(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> tuple[int,
     if (list(got.shape), str(got.dtype)) != (spec["shape"], spec["dtype"]):
         return WRONG, f"{name} is {got.dtype} {list(got.shape)}, not {spec['dtype']} {spec['shape']}"
     if earlier is not None and earlier.dtype == got.dtype and same(got, earlier):
-        if spec["problem"]:
-            return WRONG, f"{spec['problem']}, exactly as when it was exported"
+        if spec["failure"]:
+            return WRONG, f"{spec['failure']}, exactly as when it was exported"
     elif failure := check_limits(got, spec, saved):
-        if spec["decisive"]:
+        if spec["limits_decide"]:
             return WRONG, f"{name} {failure}"
-        return CANNOT_TELL, f"{name} has changed, and only the sender's own comparison can judge it"
-    return (CANNOT_TELL, spec["doubt"]) if spec["doubt"] else (CORRECT, "")
+        return CANNOT_TELL, f"{name} has changed, and only the sweep's own comparison can judge it"
+    return (CANNOT_TELL, spec["inconclusive"]) if spec["inconclusive"] else (CORRECT, "")
 
 
 def main() -> int:
@@ -184,7 +184,7 @@ def main() -> int:
         if texts := sorted(text for found, text in findings if found == code):
             print(f"{word}: {'; '.join(texts)}.")
             return code
-    print("Right on this case.")
+    print("Correct on this case.")
     return CORRECT
 
 

@@ -1,5 +1,6 @@
 """`Sweep`, the result of `nbpkg.sweep`."""
 
+import warnings
 from collections.abc import Mapping
 from html import escape
 from numbers import Integral
@@ -9,8 +10,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 import pandas as pd
 
 from nbpkg.errors import Error
-from nbpkg.kernels import changes, heatmap, journal
-from nbpkg.kernels.columns import CODES, COLUMNS, FAILED, MEASURES, STATUSES, SweepMeta, measure_columns
+from nbpkg.kernels import heatmap, journal
+from nbpkg.kernels.columns import (
+    CODES,
+    COLUMNS,
+    FAILED,
+    MEASURES,
+    STATUSES,
+    UNJUDGED,
+    SweepMeta,
+    measure_columns,
+)
 from nbpkg.kernels.verdict import verdict
 from nbpkg.results import display, store
 from nbpkg.results.base import Result
@@ -30,6 +40,7 @@ if TYPE_CHECKING:
 
 S = TypeVar("S", bound="Sweep")
 CaseLike: TypeAlias = int | Mapping[str, Any] | pd.Series
+_OUTCOMES = {"pass": "passing"} | dict.fromkeys(FAILED, "failing") | dict.fromkeys(UNJUDGED, "unjudged")
 
 
 class Sweep(Result):
@@ -38,9 +49,7 @@ class Sweep(Result):
     _kind = "sweep"
     _columns: ClassVar = {"table": COLUMNS | dict.fromkeys(MEASURES, "float64"), "codes": CODE_COLUMNS}
     _compared = ("status", "max_abs_err", "time_ms")
-    _case_columns: ClassVar[
-        tuple[str, ...]
-    ] = ()  # the columns before `status`, if they are not just the axes
+    _case_columns: ClassVar[tuple[str, ...]] = ()  # those before `status`, if they are not just the axes
     _can_shrink: ClassVar[bool] = True
     _checker: "Checker | None" = None  # None after loading
     meta: SweepMeta
@@ -65,7 +74,7 @@ class Sweep(Result):
         return super()._open(path, saved)
 
     def _rows(self) -> list[dict[str, Any]]:
-        """Returns what `_from_rows` takes."""
+        """Returns the table's rows with their codes, as `_from_rows` takes them."""
         rows = self.table.astype(object).where(self.table.notna(), None).to_dict("records")
         codes = self._tables["codes"].groupby("row").code.agg(list)
         return [
@@ -137,11 +146,11 @@ class Sweep(Result):
         "no longer judged", "newly passing", "newly failing", "still unjudged" or "unpaired". Sweeps of two kernels
         are refused. With other seeds or pass rules it warns, and a case that differs is "not comparable".
         """
-        comparable = isinstance(other, Sweep) and changes.same_settings(self.meta, other.meta)
+        comparable = isinstance(other, Sweep) and same_settings(self.meta, other.meta)
         both = super().compare(other)
         pairs = zip(both.status, both.status_other, strict=True)
         column = "change_" if "change" in both else "change"  # an axis may have the name
-        return both.assign(**{column: [changes.change(*pair, comparable) for pair in pairs]})
+        return both.assign(**{column: [_change(*pair, comparable) for pair in pairs]})
 
     def _rerun(
         self,
@@ -254,7 +263,42 @@ class Sweep(Result):
             parts.append(self._case_table(self.failures, ["status", *rules, *measures, "message"]))
         for rule in rules:
             missed = ((table.status == "fail") & table[rule].isin(["pass", "warning"])).sum()
-            alarms = ((table.status == "pass") & (table[rule] == "fail")).sum()
-            text = f"{rule} lets {missed} of the failures through, and rejects {alarms} of the passes."
+            rejected = ((table.status == "pass") & (table[rule] == "fail")).sum()
+            text = f"{rule} lets {missed} of the failures through, and rejects {rejected} of the passes."
             parts.append(display.paragraph(escape(text)))
         return parts
+
+
+def same_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+    """Returns whether two results had the same inputs and pass rule, and warns if not. Raises for two kernels."""
+    if before["kernel"] != after["kernel"]:
+        raise Error(f"These are results of different kernels: {before['kernel']!r} and {after['kernel']!r}.")
+    differences = [
+        f"`{name}` ({before.get(name)!r} and {after.get(name)!r})"
+        for name in ("seed", "accumulate", "deterministic")
+        if before.get(name) != after.get(name)
+    ]
+    # Digests of code are comparable only under the same Python. A timing has none.
+    same_python = before["versions"].get("python") == after["versions"].get("python")
+    if same_python and before.get("record") and after.get("record") and before["record"] != after["record"]:
+        differences.append("the Kernel's inputs, reference or other fields")
+    if differences:
+        text = f"These results differ in {', and in '.join(differences)}, so they are not comparable."
+        warnings.warn(text, stacklevel=3)
+    return not differences
+
+
+def _change(status: Any, other_status: Any, comparable: bool) -> str:
+    """Returns how a case changed between two sweeps. A status is missing if that sweep lacks the case."""
+    if pd.isna(status) or pd.isna(other_status):
+        return "unpaired"
+    before, after = _OUTCOMES[status], _OUTCOMES[other_status]
+    if before == after:
+        return f"still {after}"
+    if not comparable:
+        return "not comparable"
+    if after == "unjudged":
+        return "no longer judged"
+    if before == "unjudged":
+        return f"newly {after}"
+    return "fixed" if after == "passing" else "regressed"

@@ -97,13 +97,13 @@ def sweep(
     done = {} if resume is None else _resumed(resume, meta, cases)
     out = None if out is None else as_path(out).absolute()  # a kernel may change the current folder
     target = None if out is None else _begin_journal(out, meta, done, overwrite)
-    mine = range(ranks.rank(), len(cases), ranks.world_size())
+    numbers = range(ranks.rank(), len(cases), ranks.world_size())
     with (
         suppress(KeyboardInterrupt),
-        progress_bar(len(mine), f"sweeping {meta['kernel']}", "case", progress) as bar,
+        progress_bar(len(numbers), f"sweeping {meta['kernel']}", "case", progress) as bar,
         checking(checker, checker.timeout) as check,
     ):
-        for number in mine:
+        for number in numbers:
             if number not in done:
                 done[number] = check(cases[number]).cells(meta["axes"]) | case_cells(cases[number])
                 if target:
@@ -181,5 +181,4 @@ def _finished_rows(earlier: Sweep, meta: SweepMeta, cases: list[Case]) -> dict[i
 
 
 def _settings(meta: SweepMeta) -> Mapping[str, object]:
-    kind = meta["device"].partition(":")[0]  # any device of the same type will do
-    return {**redact(meta), "device": kind}
+    return {**redact(meta), "device": meta["device"].partition(":")[0]}  # any device of that type will do

@@ -32,7 +32,7 @@ def sweep_tests(
     isolate: bool = False,
     timeout: float = 300,
 ) -> Callable[..., None]:
-    """Makes a pytest test of each case of a sweep. They are green only if the sweep's verdict would be a pass.
+    """Makes a pytest test of each case of a sweep. The run succeeds only if the sweep would pass.
 
     An unsupported or inconclusive case is skipped with its reason, unless no selected case of its direction passes.
 
@@ -59,7 +59,6 @@ def sweep_tests(
     )
     cases = cases_of(checker.kernel, grid)
     worker = Worker(checker, timeout) if isolate else None  # it starts with the first case
-
     rows: dict[int, Row] = {}
     meta = meta_for(checker, cases)
 
@@ -69,15 +68,16 @@ def sweep_tests(
                 rows[id(case)] = check(case)
         return rows[id(case)]
 
+    def really_passes(case: Case) -> bool:
+        return row_of(case).status == "pass" and Code.EMPTY not in row_of(case).codes
+
     def verdict_on(case: Case, selected: list[Case]) -> Verdict:
         """Returns the verdict of a sweep of this case, plus a similar one that passes if there is any."""
-        alike = [each for each in selected if each["direction"] == case["direction"] and each is not case]
+        similar = [each for each in selected if each["direction"] == case["direction"] and each is not case]
         if row_of(case).status != "unsupported":
-            alike = [each for each in alike if each["dtype"] == case["dtype"]]
-        for other in [case, *alike]:
-            if row_of(other).status == "pass" and Code.EMPTY not in row_of(other).codes:
-                break
-        shown = [case] if other is case or row_of(other).status != "pass" else [case, other]
+            similar = [each for each in similar if each["dtype"] == case["dtype"]]
+        other = next(filter(really_passes, [case, *similar]), case)
+        shown = [case] if other is case else [case, other]
         cells = [row_of(each).cells(meta["axes"]) | case_cells(each) for each in shown]
         return Sweep._from_rows(cells, meta, None).verdict
 

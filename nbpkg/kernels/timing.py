@@ -17,6 +17,7 @@ from nbpkg.kernels.sweep import function_name
 from nbpkg.kernels.timing_result import COLUMNS, SAMPLE_COLUMNS, Timing, TimingMeta
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
+from nbpkg.results.tables import typed_table
 from nbpkg.results.verdict import Finding
 from nbpkg.runtime.meters import Stopwatch
 from nbpkg.runtime.rng import save_rng_state
@@ -79,17 +80,17 @@ def time_kernel(
     axes, cases = list(axes_of(definition)), cases_of(definition, {} if grid is None else grid)
     if taken := [axis for axis in axes if axis in COLUMNS | SAMPLE_COLUMNS]:
         raise Error(f"Kernel {definition.name!r}: the axis {taken[0]!r} has the name of a result column.")
-    chosen = next(iter(checkers.values())).device
+    device = next(iter(checkers.values())).device
     finished = []
     with ExitStack() as stack:
-        stack.callback(save_rng_state(chosen))
+        stack.callback(save_rng_state(device))
         stack.enter_context(suppress(KeyboardInterrupt))
         bar = stack.enter_context(progress_bar(len(cases), f"timing {definition.name}", "case", progress))
         for case in cases:
             finished.append(_time_case(checkers, case, warmup, repeats))
             bar.update()
     meta: TimingMeta = {
-        **provenance(chosen, int(seed)),
+        **provenance(device, int(seed)),
         "kernel": definition.name,
         "implementations": list(checkers),
         "axes": axes,
@@ -169,7 +170,8 @@ def _result(finished: list[_TimedCase], meta: TimingMeta) -> Timing:
             if name in medians:
                 row["relative"] = medians[name] / min(medians.values())
             rows.append(row)
-    timing = Timing._from_rows(rows, samples, meta)
+    table = typed_table(rows, COLUMNS, meta["axes"])
+    timing = Timing({"table": table, "samples": typed_table(samples, SAMPLE_COLUMNS, meta["axes"])}, meta)
     passes = [row for _, row in outcomes if row.status == "pass"]
     if passes and all(Code.EMPTY in row.codes for row in passes):
         text, advice = "Every result is empty, so no value was checked.", "Time cases that have elements."

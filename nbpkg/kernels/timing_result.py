@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import pandas as pd
 
 from nbpkg.errors import Error
-from nbpkg.kernels import changes
 from nbpkg.kernels.columns import FAILED
+from nbpkg.kernels.result import same_settings
 from nbpkg.results import display, plots
 from nbpkg.results.base import Result
 from nbpkg.results.grid import at, point_name
 from nbpkg.results.provenance import Provenance
-from nbpkg.results.tables import timing_noise, typed_table, varied
+from nbpkg.results.tables import timing_noise, varied
 from nbpkg.results.verdict import Finding, Level, Verdict, listed, status_of
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ COLUMNS = {
 }
 SAMPLE_COLUMNS = {"implementation": "str", "turn": "int64", "time_ms": "float64"}
 _MAX_CASES = 24  # that a plot shows
-# What each status but a pass means for the verdict: a code, a level, what the implementation does, and advice.
+# What each status but a pass means for the verdict: a code, a level, the problem, and advice.
 _FINDINGS: dict[str, tuple[str, Level, str, str]] = {
     "fail": ("wrong", "fail", "is wrong", "It is not ranked. Find the fault with `nbpkg.sweep`."),
     "error": ("error", "fail", "raises an error", "It is not ranked. Find the fault with `nbpkg.sweep`."),
@@ -63,13 +63,6 @@ class Timing(Result):
     _headline_is_measured = True
     meta: TimingMeta
 
-    @classmethod
-    def _from_rows(
-        cls, rows: list[dict[str, Any]], samples: list[dict[str, Any]], meta: TimingMeta
-    ) -> "Timing":
-        table = typed_table(rows, COLUMNS, meta["axes"])
-        return cls({"table": table, "samples": typed_table(samples, SAMPLE_COLUMNS, meta["axes"])}, meta)
-
     @property
     def samples(self) -> pd.DataFrame:
         """Every timed call."""
@@ -78,13 +71,13 @@ class Timing(Result):
     def compare(self, other: Result) -> pd.DataFrame:
         """Returns this timing beside another of the same kernel, whose columns end in `_other`."""
         if isinstance(other, Timing):
-            changes.same_settings(self.meta, other.meta)
+            same_settings(self.meta, other.meta)
         return super().compare(other)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws each median, and a line between its quartiles. What did not pass is a cross, with its status.
+        """Draws each median, and a line between its quartiles. A case that did not pass is a cross.
 
-        An implementation that is wrong in any case is hollow in the others.
+        An implementation that is wrong in any case has hollow markers in the others.
         """
         if self.samples.empty:
             raise Error("Nothing was timed, so there is nothing to plot.")
@@ -156,8 +149,8 @@ class Timing(Result):
         cases = display.plural(len(self._cases()), "case")
         for (name, status), rows in self.table.groupby(["implementation", "status"], sort=False):
             if status in _FINDINGS:
-                code, level, does, advice = _FINDINGS[status]
-                text = f"{name} {does} in {len(rows):,} of {cases}: {rows.message.iloc[0].rstrip('.')}."
+                code, level, problem, advice = _FINDINGS[status]
+                text = f"{name} {problem} in {len(rows):,} of {cases}: {rows.message.iloc[0].rstrip('.')}."
                 findings.append(Finding(code, level, text, advice))
         if self.meta["interrupted"]:
             text = f"Interrupted after {cases} of {self.meta['cases']:,}."
@@ -177,20 +170,20 @@ class Timing(Result):
         """Counts the wins, the most first. An implementation that is wrong in any case competes in none."""
         wins: Counter[str] = Counter()
         for rows in self._cases():
-            rivals = rows[rows.relative.notna()].sort_values("time_ms")
-            if len(rivals) < 2:
+            ranked = rows[rows.relative.notna()].sort_values("time_ms")
+            if len(ranked) < 2:
                 continue
-            best, others = rivals.iloc[0], rivals.iloc[1:]
+            best, others = ranked.iloc[0], ranked.iloc[1:]
             noise = timing_noise(best.time_ms, others.spread_ms + best.spread_ms)
             is_clear = (others.time_ms - best.time_ms > noise).all()
             winner = f"{best.implementation} is fastest" if is_clear else "The fastest are too close to call"
             wins[winner] += 1
         if wins:
             return [f"{what} in {count:,} of {cases}." for what, count in wins.most_common()]
-        alone = self.table[self.table.relative.notna()].groupby("implementation", sort=False).time_ms
+        times = self.table[self.table.relative.notna()].groupby("implementation", sort=False).time_ms
         return [
             f"{name} takes a median of {display.duration(ms)} a call, with nothing to compare it with."
-            for name, ms in alone.median().items()
+            for name, ms in times.median().items()
         ]
 
     def _details(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -30,7 +29,7 @@ def verdict(table: pd.DataFrame, codes: pd.DataFrame, meta: SweepMeta, findings:
         text = f"The sweep was interrupted, with {plural(meta['cases'] - len(table), 'case')} to go."
         findings.append(Finding("interrupted", "inconclusive", text, "Pass it, or its file, as `resume=`."))
     if meta["accumulate"] == "input":
-        text = "Half types were allowed to accumulate in their own precision."
+        text = "Half-precision dtypes were allowed to accumulate in their own precision."
         findings.append(Finding(Code.HALF_SUMS, "note", text))
 
     subject = meta["kernel"] if meta["backend"] else f"{meta['kernel']} ({meta['implementation']})"
@@ -97,11 +96,6 @@ def coverage(table: pd.DataFrame, codes: pd.DataFrame, meta: SweepMeta, by_dtype
         yield Finding(Code.PERTURBED_INPUTS, "note", text)
 
 
-class _Condition(NamedTuple):
-    text: str
-    holds: np.ndarray  # for each case that ran
-
-
 def _failure_pattern(table: pd.DataFrame, axes: list[str]) -> str:
     """Returns a sentence that is true of every failure, and of as few passes as three conditions allow."""
     ran = table[~table.status.isin(UNJUDGED)]
@@ -110,24 +104,23 @@ def _failure_pattern(table: pd.DataFrame, axes: list[str]) -> str:
         return ""
     if failed.all():
         return "Every case that was judged fails."
-    conditions = [each for each in _conditions(ran, axes, failed) if each.holds[failed].all()]
+    masks = {text: mask for text, mask in _conditions(ran, axes, failed) if mask[failed].all()}
     chosen: list[str] = []
     inside = np.ones(len(ran), bool)
 
-    def breadth(condition: _Condition) -> float:
-        count = (inside & condition.holds).sum()
-        return count * _PRODUCT_PENALTY if "×" in condition.text else count
+    def matches(text: str) -> float:
+        return (inside & masks[text]).sum() * (_PRODUCT_PENALTY if "×" in text else 1)
 
-    while conditions and len(chosen) < 3 and (passes := (inside & ~failed).sum()):
-        text, holds = min(conditions, key=breadth)
-        passes_left = (inside & holds & ~failed).sum()
-        chance = ((inside & holds).sum() / inside.sum()) ** failed.sum()
+    while masks and len(chosen) < 3 and (passes := (inside & ~failed).sum()):
+        text = min(masks, key=matches)
+        passes_left = (inside & masks[text] & ~failed).sum()
+        chance = ((inside & masks[text]).sum() / inside.sum()) ** failed.sum()
         gains_little = passes_left > (1 - _MIN_GAIN) * passes
         may_be_chance = chosen and passes_left and chance > _MAX_CHANCE
         if gains_little or may_be_chance:
             break
         chosen.append(text)
-        inside &= holds
+        inside &= masks[text]
     if not chosen:
         return "No one value or range of an axis is common to the failures."
     where = " and ".join(chosen)
@@ -136,29 +129,27 @@ def _failure_pattern(table: pd.DataFrame, axes: list[str]) -> str:
     return f"Fails only where {where} ({failed.sum()} of {inside.sum()} such cases)."
 
 
-def _conditions(ran: pd.DataFrame, axes: list[str], failed: np.ndarray) -> Iterator[_Condition]:
+def _conditions(ran: pd.DataFrame, axes: list[str], failed: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields candidate conditions, each as text and as a mask of the cases that meet it. Simpler ones come first."""
     axes = varied(ran, axes)
     sizes = [axis for axis in axes if pd.api.types.is_integer_dtype(ran[axis])]
     for axis in axes:
         column = ran[axis].to_numpy()
         failing = ran[axis][failed].unique()
         others = ran[axis][~ran[axis].isin(column[failed])].unique()
-        if axis in sizes:
-            yield from _of_size(axis, column, failed)
         if len(failing) == 1 or (axis not in sizes and len(failing) <= len(others) + 1):
-            yield _Condition(f"{axis} is {' or '.join(map(str, failing))}", np.isin(column, failing))
+            yield f"{axis} is {' or '.join(map(str, failing))}", np.isin(column, failing)
         elif axis not in sizes and len(others):
-            yield _Condition(f"{axis} is not {' or '.join(map(str, others))}", np.isin(column, failing))
-    for count in (2, 3):
-        for group in itertools.combinations(sizes, count):
-            yield from _of_size(" × ".join(group), ran[list(group)].prod(axis=1).to_numpy(), failed)
+            yield f"{axis} is not {' or '.join(map(str, others))}", np.isin(column, failing)
+        if axis in sizes:
+            yield from _size_conditions(axis, column, failed)
+    for group in [*itertools.combinations(sizes, 2), *itertools.combinations(sizes, 3)]:
+        yield from _size_conditions(" × ".join(group), ran[list(group)].prod(axis=1).to_numpy(), failed)
 
 
-def _of_size(name: str, column: np.ndarray, failed: np.ndarray) -> Iterator[_Condition]:
+def _size_conditions(name: str, column: np.ndarray, failed: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     low, high = column[failed].min(), column[failed].max()
-    if low == high and "×" not in name:
-        yield _Condition(f"{name} is {low}", column == low)
-    yield _Condition(f"{name} is at least {low}", column >= low)
+    yield f"{name} is at least {low}", column >= low
     for tile in _TILES:
-        yield _Condition(f"{name} is not a multiple of {tile}", column % tile != 0)
-    yield _Condition(f"{name} is at most {high}", column <= high)
+        yield f"{name} is not a multiple of {tile}", column % tile != 0
+    yield f"{name} is at most {high}", column <= high

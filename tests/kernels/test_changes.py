@@ -8,7 +8,7 @@ from tests.kernels.test_timing import DOUBLE
 
 
 def swept(behaviours, kernel=DOUBLE, **options):
-    """Sweeps a function that on case `n` is right, is wrong, raises or declines, as letter `n` says."""
+    """Sweeps a function that on case `n` is correct, is wrong, raises or is unsupported, as letter `n` says."""
 
     def implementation(x):
         behaviour = behaviours[len(x) - 32]
@@ -20,7 +20,7 @@ def swept(behaviours, kernel=DOUBLE, **options):
     return nbpkg.sweep(kernel, implementation=implementation, grid=grid, **options)
 
 
-def test_each_case_says_what_became_of_it(tmp_path):
+def test_each_case_says_how_it_changed(tmp_path):
     before = nbpkg.load(swept("rrrrwwwuuu").save(tmp_path / "before.json"))
     assert before.compare(swept("rweureurwur")).change.tolist() == [
         "still passing",
@@ -43,7 +43,7 @@ def test_different_kernels_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("options", "told"),
+    ("options", "warning"),
     [
         ({"seed": 1}, r"`seed` \(0 and 1\)"),
         ({"accumulate": "input"}, "`accumulate`"),
@@ -51,8 +51,8 @@ def test_different_kernels_are_refused():
         ({"kernel": dataclasses.replace(DOUBLE, tolerance=(1e-3, 0))}, "the Kernel's inputs"),
     ],
 )
-def test_another_question_is_neither_a_fix_nor_a_regression(options, told):
-    with pytest.warns(UserWarning, match=told):
+def test_a_change_of_settings_is_neither_a_fix_nor_a_regression(options, warning):
+    with pytest.warns(UserWarning, match=warning):
         both = swept("rrw").compare(swept("rwr", **options))
     assert both.change.tolist() == ["still passing", "not comparable", "not comparable"]
 

@@ -64,7 +64,7 @@ def test_the_folder_reproduces_the_failure_without_nbpkg(tmp_path, monkeypatch):
 
     grid = {"layout": ["contiguous", "padded"], "direction": "backward", "dtype": "bfloat16"}
     folder = exported(BLEND, broken, tmp_path / "case", grid)
-    for words, code, prefix in [([], 1, "Wrong: gradient"), (["vendor_kernels:fixed"], 0, "Right")]:
+    for words, code, prefix in [([], 1, "Wrong: gradient"), (["vendor_kernels:fixed"], 0, "Correct")]:
         done = subprocess.run(
             [sys.executable, folder / "reproduce.py", *words],
             env=os.environ | {"PYTHONPATH": str(tmp_path)},
@@ -178,7 +178,7 @@ def test_a_custom_tolerance_is_exported(tmp_path, script):
     assert [script(tmp_path, lambda x, by=by: by * x) for by in (2.003, 2.001)] == [1, 0]
 
 
-def test_what_only_a_custom_comparison_could_judge_is_not_called_right(tmp_path, script):
+def test_what_only_a_custom_comparison_could_judge_is_not_called_correct(tmp_path, script):
     def next_up(x):
         return (2 * x).nextafter(x.abs() * 9)
 

@@ -37,8 +37,8 @@ def test_a_function_with_no_backward_is_not_ok_unless_that_is_declared():
     result = sweep(kernel(lambda x: x + x), doubled)
     assert result.table.status.tolist() == ["pass", "unsupported"] and not result.ok
     assert "nothing_judged" in codes(result)
-    stated = sweep(kernel(lambda x: x + x, directions=["forward"]), doubled, None)
-    assert stated.ok and set(stated.table.direction) == {"forward"}
+    declared = sweep(kernel(lambda x: x + x, directions=["forward"]), doubled, None)
+    assert declared.ok and set(declared.table.direction) == {"forward"}
 
 
 def test_a_backward_with_nothing_to_compare_is_no_pass():
@@ -183,7 +183,7 @@ def test_a_finite_mask_does_not_hide_the_other_elements(fill):
     assert statuses(own, masked, grid) + statuses(own, grid=grid) == ["fail"] * 2 + ["pass"] * 2
 
 
-def test_a_cast_to_float8_is_not_taken_for_rounding():
+def test_a_cast_to_float8_is_not_treated_as_rounding():
     row = sweep(kernel(lambda x: x.to(torch.float8_e4m3fn).to(x.dtype)), torch.clone, {}).table.iloc[0]
     assert row.status == "inconclusive" and "float8_e4m3fn" in row.message
 
@@ -204,13 +204,13 @@ def test_lists_keywords_and_none():
             "a tensor, not None" in sweep(own, lambda *a, **k: [reference(*a, **k)[0]] * 2).table.message[0]
         )
 
-    def forgetful(parts, **more):
+    def detaching(parts, **more):
         return reference([parts[0], parts[1].detach()], **more)
 
     assert (
-        sweep(kernel(reference, named), forgetful).table.message[1].startswith("gradient parts[1] is missing")
+        sweep(kernel(reference, named), detaching).table.message[1].startswith("gradient parts[1] is missing")
     )
-    assert statuses(kernel(reference, named, differentiable=["weight"]), forgetful) == ["pass", "pass"]
+    assert statuses(kernel(reference, named, differentiable=["weight"]), detaching) == ["pass", "pass"]
 
 
 def test_a_custom_tolerance_or_comparison_must_be_able_to_fail():
@@ -223,7 +223,7 @@ def test_a_custom_tolerance_or_comparison_must_be_able_to_fail():
     assert statuses(kernel(torch.exp, tolerance=(1e-3, 0)), lambda x: x * torch.nan) == ["fail"] * 2
 
 
-def test_an_error_in_the_reference_is_not_the_kernels():
+def test_an_error_in_the_reference_is_inconclusive():
     def unfinished(x):
         raise NotImplementedError
 

@@ -125,7 +125,7 @@ def test_a_backward_with_no_gradient_to_check_does_not_pass():
 
 
 def test_a_crash_or_a_hang_is_a_row():
-    def fragile(features, indices):  # local, so it is pickled by value as a notebook's function does
+    def fragile(features, indices):  # local, so it is pickled by value as a notebook's function is
         if features.shape[1] == 2:
             os.kill(os.getpid(), signal.SIGSEGV)
         time.sleep(600 * (features.shape[1] == 4))

@@ -44,7 +44,7 @@ def test_medians_and_iqrs_leave_out_the_check_and_the_warm_up(costing, tmp_path)
     assert "verdict fail" not in loaded.explore().output.value
 
 
-def test_they_are_interleaved_and_none_is_always_first():
+def test_implementations_are_interleaved_and_none_is_always_first():
     calls = []
     both = {name: lambda x, name=name: calls.append(name) or x + x for name in "ab"}
     nbpkg.time_kernel(DOUBLE, both, repeats=4, warmup=0)
@@ -56,40 +56,40 @@ def test_a_gap_within_the_iqr_has_no_winner(costing):
     assert "too close" in timing.verdict.headline and "is fastest" not in repr(timing) and timing.ok
 
 
-def test_what_is_wrong_anywhere_wins_nowhere(costing):
+def test_an_implementation_that_fails_any_case_is_not_ranked(costing):
     three = {
-        "<b>hasty": costing([1], lambda x: x * (2 if len(x) == 32 else 3)),
+        "<b>wrong": costing([1], lambda x: x * (2 if len(x) == 32 else 3)),
         "good": costing([5]),
         "slow": costing([10]),
     }
     timing = nbpkg.time_kernel(DOUBLE, three, grid={"n": [32, 33]}, repeats=3)
-    hasty = timing.table[timing.table.implementation == "<b>hasty"]
-    assert hasty.status.tolist() == ["pass", "fail"] and hasty.relative.isna().all()
+    wrong = timing.table[timing.table.implementation == "<b>wrong"]
+    assert wrong.status.tolist() == ["pass", "fail"] and wrong.relative.isna().all()
     assert "good is fastest in 2 of 2" in repr(timing) and timing.verdict.headline.startswith(
-        "<b>hasty failed"
+        "<b>wrong failed"
     )
-    assert outcome(timing) == ("fail", "wrong") and "<b>hasty" not in timing._repr_html_()
+    assert outcome(timing) == ("fail", "wrong") and "<b>wrong" not in timing._repr_html_()
     ax = timing.plot()
-    assert ax.get_legend().get_texts()[0].get_text() == "<b>hasty (wrong in 1 case)"
+    assert ax.get_legend().get_texts()[0].get_text() == "<b>wrong (wrong in 1 case)"
     assert "fail" in [text.get_text() for text in ax.texts]
 
 
-def test_one_that_breaks_or_modifies_its_inputs_harms_no_other():
+def test_an_implementation_that_raises_or_modifies_its_inputs_affects_no_other():
     calls, seen = itertools.count(), []
 
-    def tires(x):
+    def breaks(x):
         if next(calls) == 7:
-            raise ValueError("worn out")
+            raise ValueError("eighth call")
         return x + x
 
     def refuses(x):
         raise nbpkg.Unsupported("not here")
 
-    def watches(x):
+    def records(x):
         seen.append(x.clone())
         return x + x
 
-    timing = nbpkg.time_kernel(DOUBLE, [tires, refuses, lambda x: x.mul_(2), watches], repeats=5)
+    timing = nbpkg.time_kernel(DOUBLE, [breaks, refuses, lambda x: x.mul_(2), records], repeats=5)
     assert timing.table.status.tolist() == ["error", "unsupported", "fail", "pass"]
     assert outcome(timing) == ("fail", "error", "wrong", "unsupported")
     assert outcome(nbpkg.time_kernel(DOUBLE, [refuses])) == ("inconclusive", "nothing_timed", "unsupported")

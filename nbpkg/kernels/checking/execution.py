@@ -20,7 +20,7 @@ from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.float64 import is_inexact
 from nbpkg.runtime.meters import Stopwatch
 
-_MAX_FILLED = 2**23  # elements; a larger tensor gets fresh pages from the system
+_MAX_FILL = 2**23  # elements; a larger tensor gets fresh pages from the system
 _ALLOCATORS = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (Tensor, "new_empty")]
 
 
@@ -111,11 +111,7 @@ def fill_uninitialized_memory() -> Iterator[None]:
     def filling(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def allocate_and_fill(*args: Any, **kwargs: Any) -> Tensor:
             tensor = allocate(*args, **kwargs)
-            if (
-                torch.compiler.is_compiling()
-                or tensor.layout != torch.strided
-                or tensor.numel() > _MAX_FILLED
-            ):
+            if torch.compiler.is_compiling() or tensor.layout != torch.strided or tensor.numel() > _MAX_FILL:
                 return tensor
             with suppress(RuntimeError):  # its elements overlap, or its dtype has no such value
                 tensor.data.fill_(torch.nan if is_inexact(tensor) else 101)

@@ -32,16 +32,16 @@ def checking(checker: CaseChecker, timeout: float | None) -> Iterator[Callable[[
     """Yields a function that checks a case, in a child process if there is a timeout. Restores the RNG state."""
     with ExitStack() as stack:
         stack.callback(save_rng_state(checker.device))
-        yield (
-            checker.check if timeout is None else stack.enter_context(closing(Worker(checker, timeout))).check
-        )
+        if timeout is not None:
+            checker = stack.enter_context(closing(Worker(checker, timeout)))
+        yield checker.check
 
 
 class Worker:
     """Checks cases in a new interpreter, since a device does not survive a fork. It restarts after a crash."""
 
     def __init__(self, checker: CaseChecker, timeout: float) -> None:
-        self._timeout, self._device = timeout, str(checker.device)
+        self.device, self._timeout = checker.device, timeout
         self._formats = tf32.allowed_formats(checker.device)
         self._child: ChildProcess | None = None
         try:
@@ -57,13 +57,13 @@ class Worker:
         except (TimeoutError, EOFError) as error:
             self.close()
             return Row("error", f"{'Hung' if isinstance(error, TimeoutError) else 'Crashed'}: {error}.")
-        if row.status == "error" and self._device != "cpu":
+        if row.status == "error" and self.device.type != "cpu":
             self.close()  # after a device fault, every later call in that process fails
         return row
 
     def _start(self) -> ChildProcess:
         child = self._child = ChildProcess(f"from {__name__} import serve; serve(parent)", capture=False)
-        child.send((self._device, torch.get_num_threads(), self._formats, self._pickled))
+        child.send((str(self.device), torch.get_num_threads(), self._formats, self._pickled))
         try:
             failure = child.receive(_STARTUP_S)
         except (TimeoutError, EOFError) as error:

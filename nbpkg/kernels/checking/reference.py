@@ -82,9 +82,9 @@ class Reference:
         with float64_by_default(), _NumpyDetector() as numpy, tracker:
             values = self._run(copies, incoming)
 
-        reduced = 0.0
+        tf32 = 0.0
         if all(each.dtype == torch.float32 for each in tensors if is_inexact(each)):
-            reduced = max((tf32_error(name, self.formats) for name in tracker.operators), default=0.0)
+            tf32 = max((tf32_error(name, self.formats) for name in tracker.operators), default=0.0)
         run_count = effort * max(_MIN_RUNS, min(_MAX_RUNS, _ELEMENT_BUDGET // max(tracker.elements, 1)))
         emulate = cache(lambda: self._emulate(run_count, values, numpy.detected))
 
@@ -97,10 +97,10 @@ class Reference:
             if is_bounded and (strict is None or _is_tight(strict, value, dtype)):
                 return Expected(value, strict)
             runs, perturbed, fallback = emulate()
-            model = error_model.from_runs(value, [run[index] for run in runs], dtype, self.dtype, reduced)
+            model = error_model.from_runs(value, [run[index] for run in runs], dtype, self.dtype, tf32)
             if strict is not None and model.bound is not None:
                 model = model._replace(bound=strict.where(strict.isinf(), strict.minimum(model.bound)))
-            codes = (Code.REDUCED,) * (reduced > 0) + (Code.PERTURBED_INPUTS,) * perturbed
+            codes = (Code.REDUCED,) * (tf32 > 0) + (Code.PERTURBED_INPUTS,) * perturbed
             return model._replace(codes=codes, fallback=fallback)
 
         pairs = enumerate(zip(values, sample.results, strict=True))

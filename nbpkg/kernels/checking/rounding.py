@@ -94,8 +94,10 @@ class RoundingMode(TorchDispatchMode):
             scale = shared_scale if pointwise else self._random_scale()
             if scale and name not in EXACT and name not in ARITHMETIC:
                 # A pointwise function is computed in float32 at least.
-                held = torch.promote_types(dtype, torch.float32) if pointwise else requested or tensor.dtype
-                error = max(step_error(held), internal)
+                precision = (
+                    torch.promote_types(dtype, torch.float32) if pointwise else requested or tensor.dtype
+                )
+                error = max(step_error(precision), internal)
                 if operators.may_take_half_inputs(name, operands) and self._is_intermediate(tensor):
                     error = max(error, step_error(self._dtype))
                 if tensor.dtype == torch.float32:
@@ -128,8 +130,8 @@ class RoundingMode(TorchDispatchMode):
         accumulator = self._accumulator if torch.finfo(dtype).bits < 32 else dtype
         length = operators.reduction_length(name, args, operands)
         coordinate_roundoff = unit_roundoff(torch.promote_types(dtype, torch.float32))
-        of_coordinates = operators.largest_coordinate(name, args) * coordinate_roundoff
-        return sum_error(length, accumulator, all(map(_is_constant, operands))) + of_coordinates
+        coordinate_error = operators.largest_coordinate(name, args) * coordinate_roundoff
+        return sum_error(length, accumulator, all(map(_is_constant, operands))) + coordinate_error
 
     def _round(self, exact: Tensor, dtype: torch.dtype, internal: float) -> Tensor:
         nearest = exact.to(with_precision(exact.dtype, dtype))
@@ -137,7 +139,7 @@ class RoundingMode(TorchDispatchMode):
             nearest = exact.float()
         if scale := self._random_scale():
             other = round_scaled(exact, max(step_error(dtype), internal), scale).to(nearest.dtype)
-            # Representable values stay exact. In float64 there is no telling which those are.
+            # Representable values stay exact. In float64 they cannot be identified.
             return other if internal or dtype == torch.float64 else nearest.where(nearest == exact, other)
         return nearest
 

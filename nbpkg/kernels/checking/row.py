@@ -36,9 +36,5 @@ class Row:
     def cells(self, axes: list[str]) -> dict[str, Any]:
         """Returns the row's values by column."""
         measures = {column: getattr(self, name) for name, column in measure_columns(axes).items()}
-        return (
-            {column: getattr(self, column) for column in COLUMNS}
-            | measures
-            | self.verdicts
-            | {CODES: self.codes}
-        )
+        values = {column: getattr(self, column) for column in COLUMNS}
+        return values | measures | self.verdicts | {CODES: self.codes}

@@ -40,7 +40,7 @@ class Judgement:
         return _ratio(self.error or 0.0, self.allowed or 0.0)
 
     def update(self, error: float, allowed: float) -> None:
-        """Records a test's figures if they are the worst so far."""
+        """Records a test's error and limit if their ratio is the highest so far."""
         if _ratio(error, allowed) > self.ratio:
             self.error, self.allowed = error, allowed
 

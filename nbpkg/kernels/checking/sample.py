@@ -115,7 +115,7 @@ def seed_for(seed: int, case: str) -> None:
 
 
 def make_sample(kernel: Kernel, case: Case, seed: int, device: torch.device) -> Sample:
-    """Returns a case's inputs, which depend only on the seed and the case. Refuses a case that would go OOM."""
+    """Returns a case's inputs, which depend only on the seed and the case. Raises if they would cause an OOM."""
     traced = None
     meta_tensors: list[Tensor] = []
     # This fails where shapes depend on values. A real error comes up again below, and is reported there.

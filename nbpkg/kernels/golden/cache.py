@@ -13,18 +13,18 @@ import numpy as np
 import torch
 
 from nbpkg.errors import Error, check_count, describe
-from nbpkg.kernels.golden.encoding import decode, encode
-from nbpkg.kernels.golden.keys import digest
-from nbpkg.kernels.golden.libraries import versions
+from nbpkg.kernels.golden.dependencies import versions
+from nbpkg.kernels.golden.keys import UncacheableError, digest
 from nbpkg.kernels.golden.snapshot import Snapshot, global_settings
 from nbpkg.runtime.files import PathLike, as_path, cache_folder
 from nbpkg.runtime.rng import get_state, set_state
-from nbpkg.runtime.tensor_store import DiskCache
+from nbpkg.runtime.tensor_store import DiskCache, raw_bytes
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 _SUFFIX = ".golden"
 _MAX_REFERENCE_BYTES = 64 * 2**20  # reading a larger one takes about as long as computing it
+_CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset, "dict": dict}
 
 
 def golden_data_cache(
@@ -96,7 +96,7 @@ def _call(
 ) -> Any:
     try:
         before = Snapshot(function, args, kwargs)
-    except Exception as error:  # hashing runs user code. If the arguments are wrong, the function says so
+    except Exception as error:  # hashing runs user code. With wrong arguments, the call itself raises
         result = function(*args, **kwargs)
         _warn(describe(error))
         return result
@@ -129,7 +129,7 @@ def _call(
             _write(cache, rngs_key, rngs)
         states = {each: get_state(before.rngs[each]) for each in advanced}
         _write(cache, key(rngs), {"rng_states": states, "written": written, "result": result})
-    except Exception as error:  # nothing here may cost the result
+    except Exception as error:  # hashing runs user code, and the result must not be lost
         _warn(describe(error))
     return result
 
@@ -142,12 +142,53 @@ def _read(cache: DiskCache, key: str) -> Any:
     """Returns the stored value, or None on a miss."""
     if entry := cache.read(f"{versions()} {key}"):
         with suppress(RuntimeError, AssertionError):  # a tensor's device is missing or out of memory
-            return decode(json.loads(entry[0]), entry[1])
+            return _decode(json.loads(entry[0]), entry[1])
     return None
 
 
 def _write(cache: DiskCache, key: str, value: Any, max_bytes: float = float("inf")) -> None:
     blobs: list[np.ndarray] = []
-    text = json.dumps(encode(value, blobs))
+    text = json.dumps(_encode(value, blobs))
     if sum(map(len, blobs)) <= max_bytes:
         cache.write(f"{versions()} {key}", text, blobs)
+
+
+def _encode(value: Any, blobs: list[np.ndarray]) -> Any:
+    """Returns a value as JSON data, and appends the bytes of each array in it to `blobs`. Nothing is pickled."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind in _CONTAINERS.values():
+        return [kind.__name__, [_encode(item, blobs) for item in (value.items() if kind is dict else value)]]
+    if kind is complex:
+        return ["complex", value.real, value.imag]
+    if kind is bytes:
+        array, node = np.frombuffer(value, np.uint8), ["bytes"]
+    elif (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUmM":
+        array = np.asarray(value)
+        node = ["array" if kind is np.ndarray else "scalar", value.dtype.str, value.shape]
+    elif kind is torch.Tensor and value.layout == torch.strided and value.grad_fn is None:
+        dtype = str(value.dtype).removeprefix("torch.")
+        array, node = value, ["tensor", dtype, value.shape, str(value.device), value.requires_grad]
+    else:
+        raise UncacheableError(f"this {kind.__name__} cannot be stored without pickling")
+    blobs.append(raw_bytes(array))
+    return [*node, len(blobs) - 1]
+
+
+def _decode(node: Any, blobs: list[np.ndarray]) -> Any:
+    match node:
+        case ["complex", real, imaginary]:
+            return complex(real, imaginary)
+        case ["bytes", index]:
+            return blobs[index].tobytes()
+        case ["array" | "scalar" as kind, dtype, shape, index]:
+            array = blobs[index].view(dtype).reshape(shape)
+            return array if kind == "array" else array[()]
+        case ["tensor", name, shape, device, requires_grad, index]:
+            dtype, data = getattr(torch, name), torch.from_numpy(blobs[index])
+            tensor = data.view(dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)
+            return tensor.to(device).requires_grad_(requires_grad)
+        case [kind, items]:
+            return _CONTAINERS[kind](_decode(item, blobs) for item in items)
+    return node

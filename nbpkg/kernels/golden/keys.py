@@ -21,8 +21,7 @@ import torch
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from nbpkg.errors import Error
-from nbpkg.kernels.golden.libraries import is_importable, is_library, is_pure, user_source
-from nbpkg.kernels.golden.names import names_in
+from nbpkg.kernels.golden.dependencies import is_importable, is_library, is_pure, names_in, user_source
 from nbpkg.runtime.rng import GENERATORS
 from nbpkg.runtime.tensor_store import raw_bytes
 
@@ -31,7 +30,7 @@ _BY_REPR = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.
 _REFLECTION = re.compile(
     r"builtins\.(\w+attr|vars|dir)|operator\.(attrgetter|methodcaller)|__(dict|getattribute)__"
 )
-_BOOKKEEPING = re.compile(  # what Python notes on a class or a module for its own use
+_BOOKKEEPING = re.compile(  # Python's internal attributes of classes and modules
     r"__(annotations|builtins|cached|dataclass_\w+|doc|firstlineno|hash|loader|orig_bases|parameters|slotnames"
     r"|spec|warningregistry)__|_abc_impl"
 )
@@ -51,7 +50,7 @@ def digest(value: Any) -> str:
 
 
 def code_digest(value: Any) -> str:
-    """Returns a best-effort hash, in which whatever cannot be read counts by its type.
+    """Returns a best-effort hash, in which an unreadable object contributes only its type.
 
     Sweeps save it, to be resumed and compared later, so its value must not change between releases.
     """
@@ -74,14 +73,14 @@ def hash_elements(array: Any) -> str:
 class Hasher:
     """Hashes a value recursively. If `strict`, it raises UncacheableError at anything impure or unreadable.
 
-    User code counts by its bytecode, and libraries by name. Namespaces (modules, library classes and test cases)
-    hold much that is irrelevant, so they count only by the attributes that the code names.
+    User code is hashed by bytecode, and libraries by name. Namespaces (modules, library classes and test cases)
+    hold much that is irrelevant, so only the attributes that the code names are hashed.
 
     Attributes:
         attributes: The attribute names in the code.
         library_names: The dotted names of the library functions and classes that it reaches.
         variables: The hash of each variable or attribute, by name, innermost first.
-        mutables: The mutable objects in the order met, with repeats, which shows which names are aliases.
+        mutables: The mutable objects in the order visited, with repeats, which shows which names are aliases.
     """
 
     def __init__(self, strict: bool = True) -> None:
@@ -215,7 +214,7 @@ class Hasher:
             return self.hash_all([value.__func__, getattr(value, "__self__", None)])
         if hasattr(kind, "cache_info"):
             if not is_library(value.__module__):
-                self._refuse(f"what `{value.__name__}` remembers")
+                self._refuse(f"the memoized function `{value.__name__}`")
             return self.hash(value.__wrapped__)
         is_descriptor = isinstance(getattr(kind, "__get__", None), FunctionType)
         if isroutine(value) and hasattr(value, "__qualname__") and not is_descriptor:
@@ -269,7 +268,7 @@ class Hasher:
         is_compiled = module.startswith("torch._dynamo") and not self._strict
         if (module == "nbpkg.kernels.golden.cache" or is_compiled) and hasattr(function, "__wrapped__"):
             return self.hash(function.__wrapped__)
-        if is_library(module):  # a library's wrapper or closure also counts by what it holds
+        if is_library(module):  # a library's wrapper or closure is hashed with its variables
             name = self._library_name(module, function.__qualname__)
             if is_library(function.__module__ or "") and is_importable(function):
                 return name
@@ -281,7 +280,7 @@ class Hasher:
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
                 variables[variable] = cell.cell_contents
-        # A count of calls is no input. Nor, for `resume=`, is a log, which differs after any run.
+        # A call counter is not an input. For `resume=`, nor is a log, which differs after any run.
         ignored = {each for each in names_in(code).counters if type(variables.get(each)) in (int, list, dict)}
         ignored |= set() if self._strict else names_in(code).appended
         self.mutables += [

@@ -18,9 +18,9 @@ from nbpkg.runtime.rng import get_state
 from nbpkg.runtime.tf32 import allowed_formats
 
 # Attributes that lead to other variables, to memory beyond an array's elements, or to a file.
-_ESCAPES = {"__globals__", "__subclasses__", "f_back", "f_globals", "spawn", "tofile"}
-_ESCAPES |= {"_base", "as_strided", "ctypes", "data_ptr", "storage", "storage_offset", "untyped_storage"}
-_ESCAPES |= {"__annotations__", "__dataclass_fields__", "__doc__"}  # which the hash leaves out
+_UNTRACKED = {"__globals__", "__subclasses__", "f_back", "f_globals", "spawn", "tofile"}
+_UNTRACKED |= {"_base", "as_strided", "ctypes", "data_ptr", "storage", "storage_offset", "untyped_storage"}
+_UNTRACKED |= {"__annotations__", "__dataclass_fields__", "__doc__"}  # which the hash leaves out
 _GLOBAL_RNGS = {
     "random": random.random.__self__,  # type: ignore[attr-defined]
     "numpy": np.random.rand.__self__,  # type: ignore[attr-defined]
@@ -54,8 +54,8 @@ class Snapshot(Hasher):
         arguments = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs).arguments
         self.structure = self.run([function, self.hash_named(arguments)])
         has_base = any(isinstance(array, np.ndarray) and array.base is not None for array in self.arrays)
-        if escapes := self.attributes & (_ESCAPES | {"base"} if has_base else _ESCAPES):
-            raise UncacheableError(f"it uses `{min(escapes)}`")
+        if untracked := self.attributes & (_UNTRACKED | {"base"} if has_base else _UNTRACKED):
+            raise UncacheableError(f"it uses `{min(untracked)}`")
         if self._strings & {"now", "today"}:  # as in np.array("now", "datetime64")
             raise UncacheableError("it may read the clock")
         has_graph = any(getattr(array, "grad_fn", None) for array in self.arrays)
@@ -126,7 +126,7 @@ class Snapshot(Hasher):
             if outer:  # a cached function that calls this one
                 outer(frame, event, called)
 
-        # The hook slows Python down, so it is set only for code whose names leave room for doubt.
+        # The hook slows Python down, so it is set only for code that could do either without naming it.
         if not any(
             re.search("random|scipy|Generator|getattr|attrgetter", name) for name in self.library_names
         ):
@@ -146,7 +146,7 @@ def global_settings() -> dict[str, Any]:
     if private.is_traced() or torch.overrides.has_torch_function((torch.empty(0),)):
         raise UncacheableError("a torch mode or transform is active")
     devices = [each for each in ("cpu", "cuda", "npu") if hasattr(torch, each)]
-    cards = [each for each in devices[1:] if getattr(torch, each).is_initialized()]
+    initialized = [each for each in devices[1:] if getattr(torch, each).is_initialized()]
     cudnn = torch.backends.cudnn
     return {
         "default dtype": torch.get_default_dtype(),
@@ -157,7 +157,7 @@ def global_settings() -> dict[str, Any]:
         "matmul precision": torch.get_float32_matmul_precision(),
         "choice of algorithms": [torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled],
         "cuDNN settings": [cudnn.enabled, cudnn.deterministic, cudnn.benchmark],
-        "TF32 settings": [allowed_formats(torch.device(each)) for each in cards],
+        "TF32 settings": [allowed_formats(torch.device(each)) for each in initialized],
         "number of threads": torch.get_num_threads(),
         "flushing of denormals": sys.float_info.min / 2 == 0,
         "NumPy error handling": np.geterr(),

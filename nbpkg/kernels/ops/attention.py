@@ -16,7 +16,7 @@ from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.common import TRAINING_DTYPES, upcast, vendor_module
 
 _RIGHT_DOWN_CAUSAL, _WHOLE_MASK, _NO_MASK = 3, 1, 0  # torch_npu's `sparse_mode`
-_CAUSAL_TILE = 2048  # for a causal mask of any size, torch_npu takes a triangle of this one
+_CAUSAL_TILE = 2048  # for a causal mask of any size, torch_npu takes a triangular mask of this size
 
 
 def inputs(

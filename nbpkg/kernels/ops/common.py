@@ -15,7 +15,7 @@ from nbpkg.runtime.dtypes import dtype_name
 HALF_OR_SINGLE = (torch.float16, torch.float32)
 TRAINING_DTYPES = ("float32", "float16", "bfloat16")
 _FLOATS, _INTEGERS = set(FLOAT_TYPES.values()), (torch.int32, torch.int64)
-_VENDOR_DEVICE = "npu"
+_VENDOR_DEVICE = "npu"  # tests change it, to call the vendor's backends on a CPU
 
 
 def upcast(tensor: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def upcast(tensor: Tensor) -> Tensor:
 
 
 def check_tensors(indices: Tensor, floats: dict[str, Tensor]) -> None:
-    """Requires integer indices and floating tensors of one dtype, all dense and on one device."""
+    """Requires integer indices and floating-point tensors of one dtype, all dense and on one device."""
     for name, tensor in (("indices", indices), *floats.items()):
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise Error(f"{name} must be a dense tensor, not a {type(tensor).__name__}.")
@@ -36,7 +36,7 @@ def check_tensors(indices: Tensor, floats: dict[str, Tensor]) -> None:
         if tensor.dtype != dtype or dtype not in _FLOATS:
             given = " and ".join(dtype_name(each.dtype) for each in floats.values())
             raise Error(
-                f"{' and '.join(floats)} must be of one floating type ({', '.join(FLOAT_TYPES)}), not {given}."
+                f"{' and '.join(floats)} need one floating-point dtype ({', '.join(FLOAT_TYPES)}), not {given}."
             )
         if tensor.device != indices.device:
             raise Error(

@@ -48,7 +48,7 @@ def _random_locations(shape: tuple[int, ...], extent: Tensor, kind: str, dtype: 
 
 
 def reference(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-    """Works in float32 throughout: a half type cannot tell the pixels of a real map apart."""
+    """Works in float32 throughout: half precision cannot tell the pixels of a real map apart."""
     batch, _, heads, _ = value.shape
     maps = upcast(value).permute(0, 2, 3, 1).flatten(0, 1)  # (batch × heads, head_dim, keys)
     grids = 2 * upcast(locations).transpose(1, 2).flatten(0, 1) - 1

@@ -12,9 +12,8 @@ _SIZES = {"normal": 1.0, "positive": 1.0, "large": 300.0, "small": 1e-3}
 
 
 def inputs(batch: int, tokens: int, hidden: int, eps: float, values: str) -> tuple[Tensor, Tensor, float]:
-    x = random_tensor(
-        (batch, tokens, hidden), torch.float32, "positive" if values == "positive" else "normal"
-    )
+    distribution = "positive" if values == "positive" else "normal"
+    x = random_tensor((batch, tokens, hidden), torch.float32, distribution)
     return x * _SIZES[values], 1 + torch.randn(hidden) / 2, eps
 
 

@@ -22,12 +22,8 @@ def inputs(
     angles = (first + torch.arange(tokens))[:, None, :, None] * frequencies
     interleaved = pairs == "interleaved"
     angles = angles.repeat_interleave(2, -1) if interleaved else torch.cat([angles, angles], -1)
-    return (
-        random_tensor((batch, heads, tokens, head_dim), torch.float32),
-        angles.cos(),
-        angles.sin(),
-        interleaved,
-    )
+    x = random_tensor((batch, heads, tokens, head_dim), torch.float32)
+    return x, angles.cos(), angles.sin(), interleaved
 
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

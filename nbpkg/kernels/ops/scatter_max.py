@@ -13,7 +13,7 @@ from nbpkg.kernels.ops.common import check_backend, check_range, check_tensors, 
 
 
 def inputs(N: int, C: int, groups: int, pattern: str, sign: str) -> tuple[Tensor, Tensor]:
-    """Returns columns with no two values equal, since any of several equal maxima would be right."""
+    """Returns columns with no two values equal, since any of several equal maxima would be correct."""
     ranks = torch.rand(N, C).argsort(0) + torch.rand(N, C) / 4 + 0.25
     shift = {"mixed": N // 2, "negative": N + 1}[sign]
     return (ranks - shift) / 8, random_indices((N,), groups, pattern)
@@ -68,7 +68,7 @@ def scatter_max(
     """Finds the largest values among the rows that share an index, as mx_driving does.
 
     Args:
-        updates: (N, ...), of any floating type. Each maximum's gradient goes to the row that it came from.
+        updates: (N, ...), of any floating-point dtype. Each maximum's gradient goes to its source row.
         indices: (N,) or (N, 1, ...), int32 or int64: the group of each row.
         out: (groups, ...). Its values take part, and it is overwritten with the maxima. It gets no gradient.
         backend: "torch" or "mx_driving". By default, the one for the tensors' device.
@@ -108,7 +108,7 @@ KERNEL = Kernel(
         "groups": [10, 1, 2, 33, 200],
         "pattern": PATTERNS,
         "sign": ["mixed", "negative"],
-        "dtype": ["float32", "float64"],  # the half types have too few values to avoid ties
+        "dtype": ["float32", "float64"],  # half-precision dtypes have too few values to avoid ties
     },
     backends={"torch": portable, "mx_driving": mx_driving},
     corners=[{"N": 70_000, "groups": 3}, {"groups": 70_000}],

@@ -56,9 +56,9 @@ def three_interpolate(
     """Gives each point the weighted sum of its three neighbours' features, as mx_driving does.
 
     Args:
-        features: (B, C, M), of any floating type. Half types sum in float32.
+        features: (B, C, M), of any floating-point dtype. Half-precision dtypes sum in float32.
         indices: (B, N, 3), int32 or int64, each in [0, M).
-        weight: (B, N, 3), of the features' type. It gets no gradient.
+        weight: (B, N, 3), of the features' dtype. It gets no gradient.
         backend: "torch" or "mx_driving". By default, the one for the tensors' device.
 
     Returns:

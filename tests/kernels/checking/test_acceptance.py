@@ -18,10 +18,7 @@ def test_a_broken_kernel_is_caught(fault):
     statuses = set()
     for case in cases_of(checker.kernel, None):
         statuses.add(checker.check(case).status)
-        if statuses >= {
-            "pass",
-            "fail",
-        }:  # it passes some cases, and fails by its values rather than by raising
+        if statuses >= {"pass", "fail"}:  # it passes some cases, and fails by its values, not by raising
             return
     pytest.fail(f"only {statuses}")
 

@@ -72,7 +72,7 @@ def test_attention_in_any_style_passes(reference, style):
 
 
 @pytest.mark.parametrize("style", [online_attention, fused_attention])
-def test_a_float32_reference_lets_a_matrix_unit_take_halves(style):
+def test_a_float32_reference_allows_half_precision_matmul_operands(style):
     assert_all("pass", in_float32(attention), style, normal(*[(130, 32)] * 3), direction=BOTH)
 
 
@@ -153,7 +153,7 @@ def test_a_float32_matmul_of_float16_operands_fails():
     assert_all("fail", torch.matmul, lambda a, b: a.half().float() @ b.half().float(), inputs, "float32")
 
 
-def test_sums_in_a_half_type_never_fail_once_they_are_allowed():
+def test_sums_in_half_precision_never_fail_once_they_are_allowed():
     grid = {
         "dtype": ["float16", "bfloat16"],
         "direction": "backward",
@@ -174,10 +174,10 @@ def rotary(x, precision):
 
 @pytest.mark.parametrize(("precision", "status"), [(torch.float32, "pass"), (torch.bfloat16, "fail")])
 def test_the_precision_of_the_reference_is_required(precision, status):
-    for stated in (lambda x: torch.float32, lambda x: torch.promote_types(x.dtype, torch.float32)):
+    for declared in (lambda x: torch.float32, lambda x: torch.promote_types(x.dtype, torch.float32)):
 
-        def reference(x, stated=stated):
-            return rotary(x, stated(x))
+        def reference(x, declared=declared):
+            return rotary(x, declared(x))
 
         assert_all(status, reference, lambda x: rotary(x, precision), normal((256, 64)), "bfloat16", BOTH)
 

@@ -72,7 +72,7 @@ KEYED = {
         "g.n = 2",
     ),
     "a module": ("", "settings.inner.n", "settings.inner.n = 2"),
-    "a module handed on": ("def g(m): return m.n", "g(settings)", "settings.n = 2"),
+    "a module as an argument": ("def g(m): return m.n", "g(settings)", "settings.n = 2"),
     "a module in an object": ("a = types.SimpleNamespace(m=settings)", "a.m.n", "settings.n = 2"),
     "a module by a computed name": ("", "getattr(settings, 'N'.lower())", "settings.n = 2"),
     "a module in a format": ("", "'{0.n}'.format(settings)", "settings.n = 2"),
@@ -116,7 +116,11 @@ KEYED = {
 
 # What is defined first, what `f` returns, and what the warning must name.
 REFUSED = {
-    "one entry bumped": ("S = {'calls': 0, 'n': 1}\ndef g(): S['calls'] += 1; return S['n']", "g()", "`S`"),
+    "one entry incremented": (
+        "S = {'calls': 0, 'n': 1}\ndef g(): S['calls'] += 1; return S['n']",
+        "g()",
+        "`S`",
+    ),
     "a counter": ("N = 0\ndef g():\n global N; N += 1; return N", "g()", "changes `N`"),
     "an iterator": ("it = iter([1, 2, 3])", "next(it)", "changes `it`"),
     "globals()": ("N = 1", "globals()['N']", "globals"),
@@ -140,7 +144,7 @@ REFUSED = {
     "a date": ("", "datetime.date.today().day", "datetime"),
     "a lock": ("lock = threading.Lock()", "lock.locked()", "lock"),
     "a generator function": ("it = (n for n in range(9))", "next(it)", "generator"),
-    "a memo": ("g = functools.cache(lambda: 1)", "g()", "remembers"),
+    "a memoized function": ("g = functools.cache(lambda: 1)", "g()", "memoized"),
     "the system's RNG": ("r = random.SystemRandom()", "r.random()", "SystemRandom"),
     "NumPy with no seed": ("", "np.random.default_rng().random()", "no seed"),
     "Python with no seed": ("", "random.Random().random()", "no seed"),
@@ -195,7 +199,7 @@ def test_it_runs_uncached_and_says_why(notebook, capsys, setup, result, cause):
 
 @pytest.mark.filterwarnings("ignore:golden_data_cache")
 def test_an_entry_beside_a_counter(notebook):
-    scope, cached = notebook(*REFUSED["one entry bumped"][:2])
+    scope, cached = notebook(*REFUSED["one entry incremented"][:2])
     with pytest.warns(UserWarning):
         assert [cached(), cached()] == [1, 1]
         scope["S"]["n"] = 5

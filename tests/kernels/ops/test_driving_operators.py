@@ -100,7 +100,7 @@ ROWS, GROUPS, CUBE = torch.ones(2, 3), torch.tensor([0, 4]), torch.ones(1, 2, 3)
         ("scatter_max", (ROWS, -GROUPS - 1), "outside the range"),
         ("scatter_max", (ROWS, GROUPS, torch.ones(4, 3)), r"is 4, outside the range \[0, 4\)"),
         ("scatter_max", (ROWS, GROUPS, torch.ones(5, 2)), "first size alone"),
-        ("scatter_max", (ROWS, GROUPS, torch.ones(5, 3).half()), "one floating type"),
+        ("scatter_max", (ROWS, GROUPS, torch.ones(5, 3).half()), "one floating-point dtype"),
         ("scatter_max", (ROWS[:0], GROUPS[:0]), "at least one row"),
         ("scatter_max", (ROWS, [0, 1]), "dense tensor"),
         ("three_interpolate", (CUBE, CUBE, CUBE), "int32 or int64"),

@@ -50,7 +50,7 @@ def test_known_values(backend):
 
 @cpu_backends
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_types_add_in_float32(backend, dtype):
+def test_half_precision_sums_in_float32(backend, dtype):
     features = FEATURES.to(dtype).requires_grad_()
     group_points(features, indices_of(*[1] * 4096), backend=backend).sum().backward()
     assert features.grad.flatten().tolist() == [0, 4096, 0]

@@ -97,7 +97,7 @@ def transformers_deformable_attention(value, shapes, starts, locations, weights)
     return MultiScaleDeformableAttention()(value, shapes, shapes.tolist(), starts, locations, weights, 64)
 
 
-OUTSIDE = {
+THIRD_PARTY = {
     "rms_norm": llamas_rms_norm,
     "swiglu": swiglu_by_glu,
     "rotary": transformers_rotary,
@@ -108,18 +108,18 @@ OUTSIDE = {
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_a_reference_agrees_with_one_that_we_did_not_write(operator):
+def test_a_reference_agrees_with_a_third_party_implementation(operator):
     kernel = find_kernel(operator)
     torch.manual_seed(0)
     for case in acceptance_cases(operator, dtype="float32", direction="forward", layout="contiguous"):
         if case.get("tokens", 0) < 1000:
             arguments = make_arguments(kernel, case)
-            ours, theirs = arguments.call(kernel.reference), arguments.call(OUTSIDE[operator])
+            ours, theirs = arguments.call(kernel.reference), arguments.call(THIRD_PARTY[operator])
             torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, msg=str(case))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_a_drawn_location_is_never_on_a_pixels_centre(dtype):
+def test_a_random_location_is_never_on_a_pixels_centre(dtype):
     """There, two correct kernels may give different gradients."""
     (case,) = acceptance_cases("multi_scale_deformable_attn", width=200, dtype=dtype, direction="backward")
     torch.manual_seed(0)

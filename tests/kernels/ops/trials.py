@@ -1,4 +1,4 @@
-"""Running suspects on parts of an acceptance grid."""
+"""Runs test kernels on parts of an acceptance grid."""
 
 import nbpkg
 from nbpkg.kernels.cases import cases_of

@@ -14,7 +14,7 @@ from nbpkg.runtime import private
 EMPTY_GRADIENT = "Error! Input Tensor can not be a empty Tensor.\n"  # mx_driving's tests compare this text
 _FEATURES = ("B", "C", "N")
 _GRADIENT = ("B", "C", "npoints", "nsample")
-_TINY = 2**13  # elements: up to here torch is done before our CPU kernel has been set up
+_TINY = 2**13  # elements: up to this many, torch is faster than setting up the cpu backend
 _HAS_NUMBA = installed("numba")  # searching for a missing package at each call would be slow
 
 
@@ -22,7 +22,7 @@ def group_points(features: Tensor, indices: Tensor, *, backend: str | None = Non
     """Gathers the features of each group's points: `out[b, c, p, s] = features[b, c, indices[b, p, s]]`.
 
     Args:
-        features: (B, C, N), of any floating type, in any layout. Half types sum their gradient in float32.
+        features: (B, C, N), of any floating-point dtype and layout. Half-precision gradients sum in float32.
         indices: (B, npoints, nsample), int32 or int64, each in [0, N).
         backend: "torch", "cpu", "triton" or "mx_driving". By default, the one for the tensors' device.
             "cpu" needs numba: `pip install "nbpkg[cpu]"`.

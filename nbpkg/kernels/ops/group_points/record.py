@@ -24,9 +24,8 @@ def inputs(
     values: str,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    return random_tensor((B, C, N), dtype, values), random_indices(
-        (B, npoints, nsample), N, pattern, index_dtype
-    )
+    features = random_tensor((B, C, N), dtype, values)
+    return features, random_indices((B, npoints, nsample), N, pattern, index_dtype)
 
 
 def reference(features: Tensor, indices: Tensor) -> Tensor:
@@ -86,7 +85,7 @@ KERNEL = Kernel(
             "dtype": ["float32", "float16"],
         },
         {"B": 1, "C": 1, "N": 2**24 + 3, "npoints": 4, "nsample": 4, "pattern": "ends"},
-        # With one point, even a kernel that multiplies by a one-hot matrix must pass NaN and inf on.
+        # With one point, even a kernel that multiplies by a one-hot matrix must propagate NaN and inf.
         {"N": 1, "values": "nonfinite", "dtype": _EVERY_DTYPE},
     ],
     backward_sums=backward_sums,

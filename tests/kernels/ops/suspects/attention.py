@@ -22,7 +22,7 @@ def visible(query, key, key_mask, causal, fault=None):
         seen = parts.whole_tiles(seen, 1, 64)
     if key_mask is None or fault == "ignores padding":
         return seen
-    if fault == "takes all padding to be on the right":
+    if fault == "assumes all padding is on the right":
         key_mask = torch.arange(keys) < key_mask.sum(1, keepdim=True)
     return seen & key_mask[:, None, None]
 
@@ -49,7 +49,7 @@ def flash(query, key, value, key_mask, causal, scale, block=64, splits=1, fault=
     """Never stores the probabilities: forward keeps a running softmax, and backward computes them again."""
     dtype, heads, shared = query.dtype, query.shape[1], key.shape[1]
     owner = torch.arange(heads) // (heads // shared)
-    if fault == "deals heads out in turn":
+    if fault == "assigns heads round-robin":
         owner = torch.arange(heads) % shared
     if fault == "has a scale 2% off":
         scale *= 1.02
@@ -82,12 +82,14 @@ def flash(query, key, value, key_mask, causal, scale, block=64, splits=1, fault=
         def backward(gradient):
             weights = (scores - (top + total.log())).exp()
             mean = (gradient * output).sum(-1, keepdim=True)
-            if fault == "takes the softmax's sum for a constant":
+            if fault == "treats the softmax's sum as a constant":
                 mean = 0
-            of_scores = rounded(weights * (gradient @ v.mT - mean), dtype)
-            of_key = of_scores.mT @ q * (1 if fault == "forgets the scale in the key's gradient" else scale)
-            of_value = rounded(weights, dtype).mT @ gradient
-            return of_scores @ k * scale, for_each_shared_head(of_key), for_each_shared_head(of_value)
+            grad_scores = rounded(weights * (gradient @ v.mT - mean), dtype)
+            grad_key = (
+                grad_scores.mT @ q * (1 if fault == "forgets the scale in the key's gradient" else scale)
+            )
+            grad_value = rounded(weights, dtype).mT @ gradient
+            return grad_scores @ k * scale, for_each_shared_head(grad_key), for_each_shared_head(grad_value)
 
         return output, backward
 
@@ -124,7 +126,7 @@ BROKEN = parts.faults(
         "has a window of 4,096 keys": {"cached": 8187},
         "skips the last part of a tile": {"tokens": 65},
         "ignores padding": {"padding": "right"},
-        "takes all padding to be on the right": {"padding": "left"},
+        "assumes all padding is on the right": {"padding": "left"},
         "masks with -10,000": {"padding": "left"},
         "gives NaN where no key is seen": {"padding": "left"},
         "gives NaN after a tile of padding": {"padding": "left", "cached": 1000},
@@ -132,12 +134,12 @@ BROKEN = parts.faults(
         "subtracts no maximum": {"scores": "large"},
         "does not rescale its output": {"cached": 1000},
         "accumulates in the dtype": {"cached": 8187},
-        "deals heads out in turn": {"group": 3},
+        "assigns heads round-robin": {"group": 3},
         "has a scale 2% off": {"tokens": 1032},
         "ignores the scale given": {"scores": "flat"},
         "returns zeros from 8,192 keys on": {"cached": 8187},
         "keeps one head's gradient of a group": BACKWARD | {"group": 3},
-        "takes the softmax's sum for a constant": BACKWARD,
+        "treats the softmax's sum as a constant": BACKWARD,
         "forgets the scale in the key's gradient": BACKWARD,
     },
     {"accumulates in the dtype": HALVES},

@@ -7,7 +7,7 @@ from tests.kernels.ops.suspects import parts
 from tests.kernels.ops.suspects.parts import BACKWARD, HALVES, by_hand
 
 
-def whole(logits, total=torch.sum):
+def logsumexp(logits, total=torch.sum):
     top = logits.amax(1)
     return top + total((logits - top[:, None]).exp(), 1).log()
 
@@ -22,25 +22,25 @@ def online(logits):
 
 def sharded(logits):
     """Joins the results of eight shards of the vocabulary, as tensor parallelism does."""
-    return whole(torch.stack([whole(shard) for shard in logits.chunk(8, 1)], 1))
+    return logsumexp(torch.stack([logsumexp(shard) for shard in logits.chunk(8, 1)], 1))
 
 
 LOG_SUMS = {
     "subtracts no maximum": lambda logits: logits.exp().sum(1).log(),
-    "pads the vocabulary with zeros": lambda logits: whole(
+    "pads the vocabulary with zeros": lambda logits: logsumexp(
         functional.pad(logits, (0, -logits.shape[1] % 128))
     ),
-    "reads 65,536 classes at most": lambda logits: whole(logits[:, :65_536]),
+    "reads 65,536 classes at most": lambda logits: logsumexp(logits[:, :65_536]),
 }
 
 
 def fused(
-    logits, target, ignore_index, reduction, label_smoothing, log_sum=whole, total=torch.sum, fault=None
+    logits, target, ignore_index, reduction, label_smoothing, log_sum=logsumexp, total=torch.sum, fault=None
 ):
     dtype, classes = logits.dtype, logits.shape[1]
     log_sum = LOG_SUMS.get(fault, log_sum)
     if fault == "sums exponentials in the dtype":
-        log_sum = partial(whole, total=partial(parts.sum_kept_in, dtype, block=64))
+        log_sum = partial(logsumexp, total=partial(parts.sum_kept_in, dtype, block=64))
     if fault == "sums losses in the dtype":
         total = partial(parts.sum_kept_in, dtype)
     counted = target != (-100 if fault == "has a fixed ignore_index" else ignore_index)
@@ -49,19 +49,19 @@ def fused(
     count = len(target) if fault == "counts ignored tokens in the mean" else counted.sum()
     divisor = count if reduction == "mean" else 1
     others = classes - 1 if fault == "smooths over the other classes alone" else classes
-    wanted = torch.full(logits.shape, label_smoothing / others)
-    wanted[torch.arange(len(target)), target.clamp(min=0)] = 1 - label_smoothing / others * (classes - 1)
+    soft_target = torch.full(logits.shape, label_smoothing / others)
+    soft_target[torch.arange(len(target)), target.clamp(min=0)] = 1 - label_smoothing / others * (classes - 1)
 
     def kernel(wide):
         log_p = wide - log_sum(wide)[:, None]
-        losses = -(wanted * log_p).sum(1) * counted * (1.02 if fault == "is 2% too large" else 1)
+        losses = -(soft_target * log_p).sum(1) * counted * (1.02 if fault == "is 2% too large" else 1)
 
         def backward(gradient):
             p = log_p.exp()
             if fault == "drops probabilities under 2⁻¹²":
                 p = p.where(p > 2**-12, 0)
-            goal = (wanted > 0.5).float() if fault == "does not smooth the gradient" else wanted
-            if fault == "takes the incoming gradient for 1":
+            goal = (soft_target > 0.5).float() if fault == "does not smooth the gradient" else soft_target
+            if fault == "assumes an incoming gradient of 1":
                 gradient = torch.ones_like(gradient)
             rows = torch.ones_like(counted) if fault == "gives ignored tokens a gradient" else counted
             return [(p - goal) * (rows * gradient / divisor)[:, None]]
@@ -75,14 +75,14 @@ def from_rounded_log_probabilities(logits, target, ignore_index, reduction, labe
     """Keeps only the log-probabilities, in the dtype, for its backward, as torch_npu does."""
     options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
     counted = target != ignore_index
-    wanted = functional.one_hot(target.clamp(min=0), logits.shape[1]) * (1 - label_smoothing)
-    wanted = wanted + label_smoothing / logits.shape[1]
+    soft_target = functional.one_hot(target.clamp(min=0), logits.shape[1]) * (1 - label_smoothing)
+    soft_target = soft_target + label_smoothing / logits.shape[1]
 
     def kernel(wide):
         kept = parts.rounded(wide.log_softmax(1), logits.dtype)
         share = counted / (counted.sum() if reduction == "mean" else 1)
         loss = functional.cross_entropy(wide, target, **options)
-        return loss, lambda gradient: [(kept.exp() - wanted) * (share * gradient)[:, None]]
+        return loss, lambda gradient: [(kept.exp() - soft_target) * (share * gradient)[:, None]]
 
     return by_hand(kernel, logits)
 
@@ -90,7 +90,7 @@ def from_rounded_log_probabilities(logits, target, ignore_index, reduction, labe
 CORRECT = {
     "online softmax": partial(fused, log_sum=online),
     "split vocabulary": partial(fused, log_sum=sharded, total=parts.split_sum),
-    "serial sums": partial(fused, log_sum=partial(whole, total=parts.serial_sum), total=parts.serial_sum),
+    "serial sums": partial(fused, log_sum=partial(logsumexp, total=parts.serial_sum), total=parts.serial_sum),
     "rounded log-probabilities": from_rounded_log_probabilities,
 }
 BROKEN = parts.faults(
@@ -108,7 +108,7 @@ BROKEN = parts.faults(
         "is 2% too large": {"reduction": "none"},
         "drops probabilities under 2⁻¹²": BACKWARD | {"vocabulary": 1000},
         "does not smooth the gradient": BACKWARD | {"label_smoothing": 0.1},
-        "takes the incoming gradient for 1": BACKWARD,
+        "assumes an incoming gradient of 1": BACKWARD,
         "gives ignored tokens a gradient": BACKWARD | {"ignored": "minus_100"},
     },
     {"sums exponentials in the dtype": HALVES, "sums losses in the dtype": HALVES},

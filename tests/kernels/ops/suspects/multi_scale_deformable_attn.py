@@ -53,14 +53,14 @@ def corner_by_corner(value, shapes, starts, locations, weights, total=torch.sum,
 
         def backward(gradient):
             gradient = gradient.unflatten(2, (heads, 1, 1, head_dim))
-            of_table, of_locations = torch.zeros_like(table), 0
+            grad_table, grad_locations = torch.zeros_like(table), 0
             for rows, share, slopes in corners:
                 addends = gradient * (share * weights)[..., None]
-                of_table = add_rows(of_table, rows.flatten(), addends.reshape(-1, head_dim))
-                of_locations += slopes * (total(table[rows] * gradient, -1) * weights)[..., None]
+                grad_table = add_rows(grad_table, rows.flatten(), addends.reshape(-1, head_dim))
+                grad_locations += slopes * (total(table[rows] * gradient, -1) * weights)[..., None]
             if fault != "forgets the size in the location's gradient":
-                of_locations *= shapes.flip(1)[:, None]
-            return of_table.view(value.shape), of_locations, total(samples * gradient, -1)
+                grad_locations *= shapes.flip(1)[:, None]
+            return grad_table.view(value.shape), grad_locations, total(samples * gradient, -1)
 
         output = total((samples * weights[..., None]).flatten(3, 4), 3).flatten(2)
         return output * (1.01 if fault == "is 1% too large" else 1), backward

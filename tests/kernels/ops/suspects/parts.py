@@ -1,4 +1,4 @@
-"""What the suspects are built from."""
+"""Building blocks for the correct and broken test kernels."""
 
 from collections.abc import Callable
 from functools import partial

@@ -30,16 +30,16 @@ def fused(x, weight, eps, total=torch.sum, fault=None):
         def backward(gradient):
             weighted = gradient * weight
             along = total(weighted * normed, -1)[..., None] / hidden
-            if fault == "takes the norm for a constant":
+            if fault == "treats the norm as a constant":
                 along = 0
             rows = (gradient * normed).flatten(0, 1)
             if fault == "leaves the last rows out of the weight's gradient":
                 rows = parts.whole_tiles(rows, 0, 64)
             in_dtype = fault == "sums the weight's gradient in the dtype"
-            of_weight = parts.sum_kept_in(dtype, rows, 0) if in_dtype else total(rows, 0)
+            grad_weight = parts.sum_kept_in(dtype, rows, 0) if in_dtype else total(rows, 0)
             if fault == "has a weight's gradient 10% too small":
-                of_weight = of_weight * 0.9
-            return (weighted - normed * along) * inverse, of_weight
+                grad_weight = grad_weight * 0.9
+            return (weighted - normed * along) * inverse, grad_weight
 
         return normed * weight * (1.01 if fault == "is 1% too large" else 1), backward
 
@@ -69,7 +69,7 @@ BROKEN = parts.faults(
         "has a fixed eps": {"eps": 1e-5, "values": "small"},
         "adds eps outside the root": {"values": "small"},
         "is 1% too large": {},
-        "takes the norm for a constant": BACKWARD,
+        "treats the norm as a constant": BACKWARD,
         "leaves the last rows out of the weight's gradient": BACKWARD | {"tokens": 33},
         "sums the weight's gradient in the dtype": BACKWARD | {"tokens": 4099},
         "has a weight's gradient 10% too small": BACKWARD | {"tokens": 4099},

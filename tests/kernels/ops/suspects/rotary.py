@@ -5,14 +5,14 @@ from tests.kernels.ops.suspects.parts import BACKWARD, by_hand, rounded
 from tests.kernels.suspects import as_if_dense
 
 
-def members(size, interleaved):
+def pair_channels(size, interleaved):
     """Returns the first channel of each pair, and the second."""
     channels = torch.arange(size)
     return (channels[::2], channels[1::2]) if interleaved else channels.chunk(2)
 
 
 def fused(x, cos, sin, interleaved, fault=None):
-    first, second = members(x.shape[-1], interleaved and fault != "ignores interleaved")
+    first, second = pair_channels(x.shape[-1], interleaved and fault != "ignores interleaved")
     positions = torch.arange(x.shape[2])
     if fault == "wraps positions at 4,096":
         positions = positions % 4096
@@ -26,35 +26,35 @@ def fused(x, cos, sin, interleaved, fault=None):
     if fault == "keeps its tables in bfloat16":
         cos, sin = rounded(cos, torch.bfloat16), rounded(sin, torch.bfloat16)
 
-    def turn(vectors, sin):
-        turned = torch.empty(vectors.shape)
-        turned[..., first] = vectors[..., first] * cos - vectors[..., second] * sin
-        source = turned if fault == "reads what it has just written" else vectors
-        turned[..., second] = vectors[..., second] * cos + source[..., first] * sin
-        if fault == "turns 32 heads at most":
-            turned[:, 32:] = vectors[:, 32:]
-        return turned
+    def rotate(vectors, sin):
+        rotated = torch.empty(vectors.shape)
+        rotated[..., first] = vectors[..., first] * cos - vectors[..., second] * sin
+        source = rotated if fault == "reads what it has just written" else vectors
+        rotated[..., second] = vectors[..., second] * cos + source[..., first] * sin
+        if fault == "rotates 32 heads at most":
+            rotated[:, 32:] = vectors[:, 32:]
+        return rotated
 
     def kernel(wide):
         if fault == "ignores strides":
             wide = as_if_dense(x).float()
-        output = turn(wide, -sin if fault == "turns the other way" else sin)
-        back = sin if fault == "turns the gradient forwards" else -sin
-        return output * (1.01 if fault == "is 1% too large" else 1), lambda gradient: [turn(gradient, back)]
+        output = rotate(wide, -sin if fault == "rotates the other way" else sin)
+        back = sin if fault == "rotates the gradient forwards" else -sin
+        return output * (1.01 if fault == "is 1% too large" else 1), lambda gradient: [rotate(gradient, back)]
 
     return by_hand(kernel, x)
 
 
 def by_complex_numbers(x, cos, sin, interleaved):
-    first, second = members(x.shape[-1], interleaved)
+    first, second = pair_channels(x.shape[-1], interleaved)
     numbers = torch.complex(x[..., first].float(), x[..., second].float())
-    turned = numbers * torch.complex(cos[..., first].float(), sin[..., first].float())
-    return torch.cat([turned.real, turned.imag], -1)[..., torch.cat([first, second]).argsort()].to(x.dtype)
+    rotated = numbers * torch.complex(cos[..., first].float(), sin[..., first].float())
+    return torch.cat([rotated.real, rotated.imag], -1)[..., torch.cat([first, second]).argsort()].to(x.dtype)
 
 
 def by_a_matrix(x, cos, sin, interleaved):
-    """Turns by a matrix product, which is exact, and rounds every other step."""
-    first, second = members(x.shape[-1], interleaved)
+    """Rotates by a matmul, which is exact, and rounds every other step."""
+    first, second = pair_channels(x.shape[-1], interleaved)
     matrix = torch.zeros(x.shape[-1], x.shape[-1])
     matrix[first, second], matrix[second, first] = 1, -1
     return x * cos + (x.float() @ matrix).to(x.dtype) * sin
@@ -71,11 +71,11 @@ BROKEN = parts.faults(
         "reads the first sample's tables": {"positions": "per_sample"},
         "keeps its tables in bfloat16": {},
         "reads what it has just written": {},
-        "turns 32 heads at most": {"heads": 40},
+        "rotates 32 heads at most": {"heads": 40},
         "ignores strides": {"layout": "channels_last"},
-        "turns the other way": {},
+        "rotates the other way": {},
         "is 1% too large": {},
-        "turns the gradient forwards": BACKWARD,
+        "rotates the gradient forwards": BACKWARD,
     },
     {"keeps its tables in bfloat16": ("float32", "float16")},
 )

@@ -35,10 +35,10 @@ def fused(x, sigmoid=torch.sigmoid, fault=None):
 
         def backward(incoming):
             slope = share + gate * share * (1 - share)
-            if fault == "takes the sigmoid for a constant":
+            if fault == "treats the sigmoid as a constant":
                 slope = share
-            of_up = incoming * (gate if fault == "forgets the sigmoid in up's gradient" else gate * share)
-            return [torch.cat([incoming * up * slope, of_up], -1)]
+            grad_up = incoming * (gate if fault == "forgets the sigmoid in up's gradient" else gate * share)
+            return [torch.cat([incoming * up * slope, grad_up], -1)]
 
         return output, backward
 
@@ -75,7 +75,7 @@ BROKEN = parts.faults(
         "is 1% too large": {},
         "skips the last part of a tile": {"hidden": 129},
         "writes 16,384 channels at most": {"hidden": 29_568},
-        "takes the sigmoid for a constant": BACKWARD,
+        "treats the sigmoid as a constant": BACKWARD,
         "forgets the sigmoid in up's gradient": BACKWARD,
     },
     {"keeps the sigmoid in bfloat16": ("float32", "float16")},
