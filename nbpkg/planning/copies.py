@@ -66,10 +66,9 @@ class Difference:
             f'<div style="background:{_COLOURS.get(line[0], "none")}">{escape("…" if line[0] == "@" else line)}</div>'
             for line in self.lines[2:]
         ]
-        heading = (
-            f"What the copy changes in {self.name}:" if lines else f"The copy is the same as {self.name}."
-        )
-        shown = f"<pre>{''.join(lines)}</pre>" if lines else ""
+        heading, shown = f"The copy is the same as {self.name}.", ""
+        if lines:
+            heading, shown = f"What the copy changes in {self.name}:", f"<pre>{''.join(lines)}</pre>"
         return display.panel([display.note(escape(heading)), shown, display.bullets(self.notes)])
 
 
@@ -84,9 +83,8 @@ def difference(
         raise Error(f"Cannot copy {script.path.name}. {error}") from None
     cards_per_node = int(meta["hardware"]["cards_per_node"])
     content, to_do = copy_of(script, _changes(flags, row, dropped, meta), meta["devices"], cards_per_node)
-    return Difference(
-        script.path.name, script.content, content, [*notes, *to_do, *verdict.cautions(row, copied=True)]
-    )
+    notes += [*to_do, *verdict.cautions(row, copied=True)]
+    return Difference(script.path.name, script.content, content, notes)
 
 
 def check_script_target(
@@ -150,7 +148,7 @@ def _check_model(script: Script, flags: Flags, row: pd.Series, meta: PlanMeta) -
     if not meta.get("shape"):
         return ["This plan was saved without its model's sizes, so only the number of layers was compared."]
     if meta["options"] and flags.mindspeed != meta["mindspeed"]:
-        raise Error("One of it and the planned script is for MindSpeed-LLM, and the other for Megatron-LM.")
+        raise Error("It and the planned script are for different frameworks: MindSpeed-LLM and Megatron-LM.")
     if flags.mindspeed and not meta["mindspeed"] and row.cp > 1:
         raise Error(
             "The plan's context-parallel flags are Megatron-LM's, not MindSpeed-LLM's. Plan the script."
@@ -170,7 +168,8 @@ def copy_of(script: Script, changes: Changes, devices: int, cards_per_node: int)
     typed = {newest_name(name): name for name in launch.program}
     wanted |= {(False, typed.get(newest_name(name), name)): value for name, value in changes.items()}
     per_node = _per_node(launch, devices, cards_per_node)
-    wanted |= {(True, name): value for name, value in _counts(launch, devices, per_node).items()}
+    counts = _launcher_changes(launch, devices, per_node)
+    wanted |= {(True, name): value for name, value in counts.items()}
 
     copy = script
     while wrong := _wrong(launch, wanted):
@@ -204,8 +203,8 @@ def _per_node(launch: Launch, devices: int, cards_per_node: int) -> int:
     return max(count for count in range(1, cards_per_node + 1) if devices % count == 0)
 
 
-def _counts(launch: Launch, devices: int, per_node: int) -> dict[str, str | None]:
-    """Returns the changes to the launcher's flags."""
+def _launcher_changes(launch: Launch, devices: int, per_node: int) -> dict[str, str | None]:
+    """Returns the new values of the launcher's flags for node and process counts."""
     launcher, given = launch.started_by, launch.launcher
     if launcher is None or launch.devices == devices:
         return {}
@@ -237,13 +236,10 @@ def _improvements(
                 still_wrong = _wrong(after, wanted)
                 fewer = len(_occurrences(after, flag)) < len(_occurrences(launch, flag))
                 closer = flag not in still_wrong or (fewer and wanted.get(flag) is None)
-                if closer and set(still_wrong) <= set(wrong) and _launches_alike(after, launch):
+                fails_more = len(after.faults) > len(launch.faults) or after.exits > launch.exits
+                same_launcher = after.started_by == launch.started_by
+                if closer and set(still_wrong) <= set(wrong) and same_launcher and not fails_more:
                     yield candidate, after
-
-
-def _launches_alike(copy: Launch, original: Launch) -> bool:
-    no_new_failure = len(copy.faults) <= len(original.faults) and copy.exits <= original.exits
-    return no_new_failure and copy.started_by == original.started_by
 
 
 def _occurrences(launch: Launch, flag: Flag) -> list[FlagUse]:

@@ -6,16 +6,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from nbpkg.planning import rules, schedule
-from nbpkg.planning.costs.blocks import BlockCosts
+from nbpkg.planning.costs.blocks import BlockCosts, ChunkLayout, chunk_layouts
 from nbpkg.planning.costs.config import Options, RankConfig
 from nbpkg.planning.costs.hardware import Hardware
-from nbpkg.planning.costs.memory import stage_memory
-from nbpkg.planning.costs.pipeline import Pipeline, step_time
-from nbpkg.planning.costs.recompute import ChunkLayout, chunk_layouts
+from nbpkg.planning.costs.pipeline import Pipeline, stage_memory, step_time
 from nbpkg.planning.costs.timing import ProfiledTimes, unmasked_fraction
 from nbpkg.planning.inputs.flags import Flags, format_flags
 from nbpkg.planning.inputs.recipe import Recipe
-from nbpkg.planning.records import Evaluation, StageMemory, StrategyRow
+from nbpkg.planning.records import Evaluation, StageMemory, StrategyKey, StrategyRow
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.tracing.trace import LocalShape, Trace
 
@@ -51,12 +49,11 @@ class Evaluator:
     _pipelines: dict[Any, Pipeline] = field(default_factory=dict)
 
     def candidate(self, strategy: Strategy) -> Candidate:
-        """Returns a strategy with its memory, under the flags that the start-up rules leave it."""
+        """Returns a strategy with its memory, without the flags that the start-up rules drop."""
         workload, flags, searched = self.recipe.workload, self.flags, strategy is not self.own
         if searched:
-            flags = flags.with_strategy(
-                strategy.flags(flags.mindspeed) | {"num-layers": str(workload.layers)}
-            )
+            changes = strategy.flags(flags.mindspeed) | {"num-layers": str(workload.layers)}
+            flags = flags.with_strategy(changes)
         start_up = rules.start_up(flags, strategy, workload, searched, self.recipe.old)
         if start_up.dropped:
             flags = flags.without(start_up.dropped)
@@ -65,17 +62,12 @@ class Evaluator:
         return Candidate(strategy, flags, start_up, pipeline, stage_memory(pipeline, strategy))
 
     def blocks(self, strategy: Strategy, *dropped: str) -> BlockCosts:
-        """Returns the costs of a strategy's blocks, under the script's flags less those `dropped`."""
+        """Returns the costs of a strategy's blocks, under the script's flags without those `dropped`."""
         if dropped not in self._options:
             self._options[dropped] = Options(self.flags.without(dropped), self.recipe.old)
         shape = LocalShape.of(self.recipe.workload, strategy)
-        key = (
-            self._options[dropped],
-            shape,
-            strategy.ulysses_group,
-            strategy.ring_group,
-            strategy.expert_group,
-        )
+        groups = strategy.ulysses_group, strategy.ring_group, strategy.expert_group
+        key = (self._options[dropped], shape, *groups)
         if key not in self._blocks:
             rank = RankConfig(self.recipe.workload, self.hardware, self.traces[shape], *key)
             self._blocks[key] = BlockCosts(rank, self.profile)
@@ -83,14 +75,7 @@ class Evaluator:
 
     def _pipeline(self, strategy: Strategy, blocks: BlockCosts, num_layers: int) -> Pipeline:
         options = blocks.rank.options
-        split = (
-            options,
-            strategy.layers,
-            strategy.empty_layers,
-            strategy.vpp,
-            strategy.recompute,
-            num_layers,
-        )
+        split = options, strategy.layers, strategy.noop_layers, strategy.vpp, strategy.recompute, num_layers
         if split not in self._layouts:
             self._layouts[split] = chunk_layouts(self.recipe.workload, strategy, options, num_layers)
         key = (blocks, split, strategy.micro_batches, strategy.cards_per_stage)
@@ -124,20 +109,10 @@ class Evaluator:
         sequences_per_s = strategy.global_batch / step.ms * 1e3
         peak_flops = (self.peak_tflops or math.nan) * 1e12 * strategy.devices
         time_source = "scaled from profile" if self.profile else "estimated"
+        key: Any = {name: getattr(strategy, name) for name in StrategyKey.__annotations__}
+        key["layers"] = ",".join(map(str, layers))
         row = StrategyRow(
-            tp=strategy.tp,
-            pp=strategy.pp,
-            dp=strategy.dp,
-            ep=strategy.ep,
-            sp=strategy.sp,
-            micro_batch=strategy.micro_batch,
-            recompute=strategy.recompute,
-            distributed_optimizer=strategy.distributed_optimizer,
-            layers=",".join(map(str, layers)),
-            cp=strategy.cp,
-            cp_algorithm=strategy.cp_algorithm,
-            vpp=strategy.vpp,
-            recompute_layers=strategy.recompute_layers,
+            **key,
             current=strategy is self.own,
             micro_batches=strategy.micro_batches,
             held_bytes=max(stage.held_bytes for stage in memory),
@@ -152,7 +127,8 @@ class Evaluator:
             warning=self._warning(flags, strategy),
         )
         broken = self.recipe.faults + start_up.broken
-        return Evaluation(row, layers, memory, pipeline.stage_ms, broken, list(start_up.dropped))
+        dropped = [f"--{name}" for name in start_up.dropped]
+        return Evaluation(row, layers, memory, pipeline.stage_ms, broken, dropped)
 
     def _warning(self, flags: Flags, strategy: Strategy) -> str:
         if self.recipe.flags is None:

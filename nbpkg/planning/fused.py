@@ -48,12 +48,12 @@ def _npu_kernels(workload: Workload, device: torch.device) -> dict[str, Callable
 def _rotary(heads: Tensor, angles: Tensor, config: Any, mscale: float = 1.0, **_: Any) -> Tensor:
     """Rotates the leading channels of `heads`, which is (sequence, batch, heads, channels)."""
     width = angles.shape[-1]
-    turned, rest = heads[..., :width], heads[..., width:]
-    if config.multi_latent_attention:  # whose pairs of channels are interleaved
-        turned = torch.cat([turned[..., 0::2], turned[..., 1::2]], -1)
+    rotated, rest = heads[..., :width], heads[..., width:]
+    if config.multi_latent_attention:  # it interleaves the pairs of channels
+        rotated = torch.cat([rotated[..., 0::2], rotated[..., 1::2]], -1)
     cos, sin = ((each * mscale).to(heads.dtype) for each in (angles.cos(), angles.sin()))
     module = vendor_module("torch_npu", heads, {})
-    return torch.cat([module.npu_rotary_mul(turned.contiguous(), cos, sin), rest], -1)
+    return torch.cat([module.npu_rotary_mul(rotated.contiguous(), cos, sin), rest], -1)
 
 
 def _attention(mask: Tensor, core: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

@@ -1,8 +1,8 @@
 """Parse the `needs` column of flags.csv: what a flag requires of a strategy and of other flags.
 
 A cell holds requirements, separated by spaces. Each is a list of alternatives, separated by `|`. An alternative is
-one of `_FACTS`, a flag or `flag=value`, and a leading `!` negates it. An unmet requirement makes the launch fail,
-unless it begins with one of these marks:
+one of `_CONDITIONS`, a parallel size as in `tp=1` or `pp>2`, a flag or `flag=value`, and a leading `!` negates it.
+An unmet requirement makes the launch fail, unless it begins with one of these marks:
 
 ?   Some versions ignore the flag, or turn it off.
 ~   Some versions start, and the flag has its effect.
@@ -10,6 +10,8 @@ unless it begins with one of these marks:
 A cell that begins with `essential` marks a flag that defines the model or its training, and is never dropped.
 """
 
+import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -39,39 +41,31 @@ class RunConfig:
         return sum(self.strategy.layers) // self.strategy.pp
 
 
+Test = Callable[[RunConfig], bool]
+
+
 def _window_divides_ring(run: RunConfig) -> bool:
     window, ring = run.flags.number("cp-window-size"), run.strategy.ring_group.size
     return 0 < window < ring and ring % window == 0
 
 
-def _empty_layers_last(run: RunConfig) -> bool:
+def _noop_layers_last(run: RunConfig) -> bool:
     strategy = run.strategy
-    return all(strategy.vpp > 1 and number in strategy.chunks[-1] for number in strategy.empty_layers)
+    return all(strategy.vpp > 1 and number in strategy.chunks[-1] for number in strategy.noop_layers)
 
 
 def _even_stages(run: RunConfig) -> bool:
     return all(count == run.layers_per_stage and count % 2 == 0 for count in run.strategy.layers)
 
 
-_FACTS: dict[str, tuple[str, Callable[[RunConfig], bool]]] = {
+# Each with the words for it in a message.
+_CONDITIONS: dict[str, tuple[str, Test]] = {
     "own": ("the script's own layout", lambda run: not run.searched),
     "mindspeed": ("MindSpeed", lambda run: run.flags.mindspeed),
     "old": ("a MindSpeed-LLM on Megatron 0.8 or earlier", lambda run: run.old),
-    "tp=1": ("tp = 1", lambda run: run.strategy.tp == 1),
-    "tp>1": ("tp > 1", lambda run: run.strategy.tp > 1),
-    "tp=8": ("tp = 8", lambda run: run.strategy.tp == 8),
     "sp": ("sequence parallelism", lambda run: run.strategy.sp),
-    "pp=1": ("pp = 1", lambda run: run.strategy.pp == 1),
-    "pp>1": ("pp > 1", lambda run: run.strategy.pp > 1),
-    "pp>2": ("pp > 2", lambda run: run.strategy.pp > 2),
-    "vpp=1": ("vpp = 1", lambda run: run.strategy.vpp == 1),
-    "vpp>1": ("vpp > 1", lambda run: run.strategy.vpp > 1),
-    "cp=1": ("cp = 1", lambda run: run.strategy.cp == 1),
-    "cp>1": ("cp > 1", lambda run: run.strategy.cp > 1),
     "ring>1": ("ring attention", lambda run: run.strategy.cp > run.strategy.ulysses),
     "ulysses>1": ("Ulysses attention", lambda run: run.strategy.ulysses > 1),
-    "ep=1": ("ep = 1", lambda run: run.strategy.ep == 1),
-    "ep>1": ("ep > 1", lambda run: run.strategy.ep > 1),
     "etp=1": ("each expert unsharded, on one card", lambda run: run.strategy.etp == 1),
     "recompute": ("recompute", lambda run: run.strategy.recompute != "none"),
     "selective": ("selective recompute", lambda run: run.strategy.recompute == "selective"),
@@ -87,7 +81,7 @@ _FACTS: dict[str, tuple[str, Callable[[RunConfig], bool]]] = {
         lambda run: run.strategy.micro_batches >= 2 * run.strategy.pp - 1,
     ),
     "even-stages": ("the same even number of layers in each stage", _even_stages),
-    "empty-layers-last": ("all empty layers in the last virtual stage", _empty_layers_last),
+    "noop-layers-last": ("all no-op layers in the last virtual stage", _noop_layers_last),
     "window-divides-ring": ("a ring of two or more whole windows", _window_divides_ring),
     "window-covers-sequence": (
         "a window as long as the sequence",
@@ -119,30 +113,24 @@ _FACTS: dict[str, tuple[str, Callable[[RunConfig], bool]]] = {
 class Need(NamedTuple):
     mark: str  # "?", "~" or ""
     reason: str  # why a flag cannot stay without it, as in "needs tp > 1"
-    alternatives: list[
-        tuple[Callable[[RunConfig], bool], bool]
-    ]  # each a test, and the result that meets the need
+    alternatives: list[tuple[Test, bool]]  # each with the result that meets the need
 
     def is_met(self, run: RunConfig) -> bool:
         return any(test(run) == wanted for test, wanted in self.alternatives)
 
 
-class Needs(NamedTuple):
-    essential: bool
-    each: list[Need]
-
-
 @cache
-def parse(cell: str) -> Needs:
+def parse(cell: str) -> tuple[bool, list[Need]]:
+    """Returns whether the flag is essential, and its requirements."""
     words = cell.split()
-    return Needs("essential" in words, [_need(word) for word in words if word != "essential"])
+    return "essential" in words, [_need(word) for word in words if word != "essential"]
 
 
 def _need(word: str) -> Need:
     mark = word[0] if word[0] in "?~" else ""
     alternatives, needed, refused = [], [], []
     for term in word.removeprefix(mark).split("|"):
-        phrase, test = _fact(term.removeprefix("!"))
+        phrase, test = _condition(term.removeprefix("!"))
         alternatives.append((test, not term.startswith("!")))
         if term.startswith("!"):
             refused.append(phrase)
@@ -157,9 +145,12 @@ def _need(word: str) -> Need:
     return Need(mark, reason, alternatives)
 
 
-def _fact(term: str) -> tuple[str, Callable[[RunConfig], bool]]:
-    if term in _FACTS:
-        return _FACTS[term]
+def _condition(term: str) -> tuple[str, Test]:
+    if term in _CONDITIONS:
+        return _CONDITIONS[term]
+    if found := re.fullmatch(r"(tp|pp|vpp|cp|ep)([=>])(\d+)", term):
+        size, compare, number = found[1], operator.eq if found[2] == "=" else operator.gt, int(found[3])
+        return " ".join(found.groups()), lambda run: compare(getattr(run.strategy, size), number)
     name, _, value = term.partition("=")
     name = table()[name].newest_name
     if value:

@@ -16,7 +16,7 @@ from nbpkg.planning.costs.timing import ProfiledTimes
 from nbpkg.planning.evaluation import Evaluator
 from nbpkg.planning.inputs.flags import Flags
 from nbpkg.planning.inputs.from_script import kernels_of, own_strategy, parallel_sizes
-from nbpkg.planning.inputs.log import Log, read_log
+from nbpkg.planning.inputs.log import check_same_run, read_log
 from nbpkg.planning.inputs.recipe import Recipe, read_recipe
 from nbpkg.planning.inputs.script import Arguments, Environment
 from nbpkg.planning.records import PlanMeta
@@ -84,7 +84,7 @@ def plan(
         profile: Block times at the real width, as `nbpkg profile FILE` measures them. Without, times are estimates.
         dtype: By default the script's, else the profile's, else bfloat16.
         vocab_size: For a script that leaves it to the tokenizer.
-        lora: For a config, the rank of adapters on attention's and the MLP's projections. The rest is frozen.
+        lora: For a config, the rank of LoRA adapters on attention's and the MLP's projections. The rest is frozen.
         megatron: The version under MindSpeed-LLM, such as "0.8" or "0.12". By default it is inferred from the flags.
         hardware: Changes to the card's specification. docs/plan-costs.md lists its keys.
         progress: Whether to show a progress bar.
@@ -121,7 +121,9 @@ def plan(
     own, no_current = _own_strategy(recipe, flags, devices, global_batch)
     if not own and (log or not search):
         raise Error(f"{recipe.name} cannot be predicted as it stands. {no_current}")
-    logged = _read_matching_log(log, workload, own) if log and own else None
+    logged = read_log(log) if log else None
+    if logged and own:
+        check_same_run(logged, workload, own)
 
     tried = shardings(workload, devices, int(spec.cards_per_node), own) if search else []
     shapes = [LocalShape.of(workload, each) for each in [Strategy((workload.layers,)), *tried, own] if each]
@@ -187,7 +189,7 @@ def _is_old(megatron: str | None) -> bool | None:
 
 
 def _workload(recipe: Recipe, dtype: Any, lora: int | None, card: str, on_cpu: bool) -> Workload:
-    """Returns a recipe's workload with the dtype, the adapters and the kernels that were asked for."""
+    """Returns a recipe's workload with the dtype, the LoRA adapters and the kernels that were asked for."""
     workload = recipe.workload.with_dtype(dtype)
     changes: dict[str, Any] = {"kernels": "transformer_engine" if card == "H100" else "mindspeed"}
     if recipe.flags:
@@ -262,30 +264,6 @@ def _own_strategy(
     if own.sp and workload.seq_length % (own.tp * own.cp):
         return None, f"Sequences of {workload.seq_length} cannot be split over tp {own.tp} × cp {own.cp}."
     return own, ""
-
-
-def _read_matching_log(path: PathLike, workload: Workload, own: Strategy) -> Log:
-    """Reads a training log, and refuses one of another run."""
-    log = read_log(path)
-    planned = {
-        "world-size": own.devices,
-        "tensor-model-parallel-size": own.tp,
-        "pipeline-model-parallel-size": own.pp,
-        "context-parallel-size": own.cp,
-        "expert-model-parallel-size": own.ep,
-        "micro-batch-size": own.micro_batch,
-        "global-batch-size": own.global_batch,
-        "seq-length": workload.seq_length,
-        "hidden-size": workload.hidden,
-    }
-    allowed = {name: {str(value)} for name, value in planned.items()}
-    allowed["num-layers"] = {str(workload.layers), str(sum(own.layers))}
-    for name, logged in log["arguments"].items():
-        if logged not in allowed[name]:
-            raise Error(
-                f"{log['name']} is of another run: its {name} is {logged}, and the plan's {max(allowed[name])}."
-            )
-    return log
 
 
 def _provenance(card: str, tflops: float, profile: Profile | None) -> Provenance:

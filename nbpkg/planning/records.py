@@ -18,14 +18,14 @@ class PlanMeta(Provenance):
     seq_length: int
     dtype: str
     mindspeed: bool  # whether the script is MindSpeed-LLM's, which spells some flags its own way
-    unmodelled: list[str]  # all that was left out
+    unmodelled: list[str]  # the options whose cost is left out
     assumptions: list[str]
     hardware: dict[str, float]
     profiled: bool
-    devices_needed: int | None  # None if the model fits already, or if no number of cards would do
+    devices_needed: int | None  # None if the model fits already, or if no number of cards is enough
     card: str | None  # None if unknown
     searched: bool
-    undecided: list[str]  # those of `unmodelled` that could change the answer much
+    undecided: list[str]  # those of `unmodelled` that could change the answer a lot
     lengths_vary: bool  # whether sequences are as long as the data makes them, and `seq_length` only at most
     no_current: str  # why no row is the script's own
     log: Log | None
@@ -93,4 +93,4 @@ class Evaluation(NamedTuple):
     memory: list[StageMemory]
     passes: list[tuple[float, float]]  # the forward and backward time of one micro-batch
     broken: list[str]  # the start-up rules that it breaks
-    dropped: list[str]  # the flags in its row's `dropped`
+    dropped: list[str]  # the flags in its row's `dropped`, with their dashes

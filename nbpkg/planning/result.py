@@ -50,8 +50,8 @@ def _why_not(evaluation: Evaluation, limit: float, undecided: list[str]) -> str:
     )
 
 
-def _filled(table: pd.DataFrame, meta: PlanMeta) -> pd.DataFrame:
-    """Fills in the strategy columns that are missing values in a plan of format version 1 or 2."""
+def _fill_old_columns(table: pd.DataFrame, meta: PlanMeta) -> pd.DataFrame:
+    """Fills in the strategy columns that a plan of format version 1 or 2 lacks."""
     table = table.assign(cp=1, cp_algorithm="none", vpp=1, current=False, dropped="", warning="")
     table["recompute_layers"] = (table.recompute == "full").astype("int64")
 
@@ -59,9 +59,8 @@ def _filled(table: pd.DataFrame, meta: PlanMeta) -> pd.DataFrame:
         names = ["tp", "dp", "ep", "sp", "micro_batch", "micro_batches", "recompute", "recompute_layers"]
         layers = tuple(map(int, row.layers.split(",")))
         strategy = Strategy(layers, etp=row.tp, distributed_optimizer=row.distributed_optimizer, **row[names])
-        return " ".join(
-            format_flags(strategy.flags(meta["mindspeed"]) | {"seq-length": str(meta["seq_length"])})
-        )
+        length = {"seq-length": str(meta["seq_length"])}
+        return " ".join(format_flags(strategy.flags(meta["mindspeed"]) | length))
 
     return table.assign(strategy_flags=table.apply(flags, axis=1))
 
@@ -109,9 +108,7 @@ class Plan(Result):
             for number, each in enumerate(ranked)
             for stage, memory in enumerate(each.memory)
         ]
-        codes = (
-            ["cannot_start"] * bool(each.broken) + [f"--{flag}" for flag in each.dropped] for each in ranked
-        )
+        codes = [["cannot_start"] * bool(each.broken) + each.dropped for each in ranked]
         tables = {
             "codes": codes_table(codes),
             "table": typed_table(rows, cls._columns["table"]),
@@ -124,7 +121,7 @@ class Plan(Result):
     @property
     def _strategies(self) -> pd.DataFrame:
         """The table, with no missing values in the strategy columns, and with whether each row `starts`."""
-        table = _filled(self.table, self.meta) if self.table.cp.hasnans else self.table
+        table = _fill_old_columns(self.table, self.meta) if self.table.cp.hasnans else self.table
         return table.assign(starts=~has_code(table, self._tables["codes"], "cannot_start"))
 
     @property

@@ -86,9 +86,9 @@ def _context_rules(run: RunConfig) -> Iterator[str]:
         repeats_heads = run.has("kv-head-repeat-before-uly-alltoall") if run.old else flags.mindspeed
         if not repeats_heads or model.groups > tp * ulysses:
             yield f"tp {tp} × Ulysses degree {ulysses} must divide the key-value heads ({model.groups})."
-    cannot_slide = model.kernels == "mindspeed" or strategy.cp_algorithm != "ulysses"
+    lacks_window = model.kernels == "mindspeed" or strategy.cp_algorithm != "ulysses"
     # A window that --sliding-window sets is checked by that flag's needs.
-    if 0 < model.window < model.seq_length and cannot_slide and not run.has("sliding-window"):
+    if 0 < model.window < model.seq_length and lacks_window and not run.has("sliding-window"):
         yield "This context parallelism does not support a sliding window."
     if not flags.mindspeed:
         is_local = flags.text("transformer-impl") == "local"
@@ -104,9 +104,7 @@ def _expert_rules(run: RunConfig) -> Iterator[str]:
         if strategy.ep > 1:
             yield "Expert parallelism needs a model with experts."
         return
-    if "mlp" in model.biases and (
-        run.flags.mindspeed or run.searched
-    ):  # later versions of Megatron accept them
+    if "mlp" in model.biases and (run.flags.mindspeed or run.searched):  # newer Megatron accepts biases
         yield "Experts need --disable-bias-linear."
     if model.experts % strategy.expert_group.size:
         yield f"The {model.experts} experts cannot be divided evenly among {strategy.expert_group.size} cards."
@@ -145,23 +143,23 @@ def _mindspeed_stage_rules(run: RunConfig) -> Iterator[str]:
             yield "--num-layer-list needs pp > 1."
         if strategy.vpp > 1:
             yield "--num-layer-list cannot be combined with virtual stages."
-        if strategy.empty_layers and run.searched:
+        if strategy.noop_layers and run.searched:
             yield "--num-layer-list is ignored with --noop-layers."
-    if strategy.empty_layers and run.workload.lora and run.searched:
-        empty = set(strategy.empty_layers)
-        if any(empty.issuperset(chunk) for chunk in strategy.chunks):
-            yield "LoRA needs a layer that is not empty in every (virtual) stage."
+    if strategy.noop_layers and run.workload.lora and run.searched:
+        noop = set(strategy.noop_layers)
+        if any(noop.issuperset(chunk) for chunk in strategy.chunks):
+            yield "LoRA needs a layer that is not a no-op in every (virtual) stage."
 
 
 def _megatron_stage_rules(run: RunConfig) -> Iterator[str]:
     strategy = run.strategy
     if run.has("noop-layers"):
-        yield "Empty layers need MindSpeed."
+        yield "No-op layers need MindSpeed."
     if len(set(strategy.layers[1:-1])) > 1:
         yield "Only the first and the last pipeline stage may differ from the others in their layers."
-    states_both = run.has("decoder-first-pipeline-num-layers") and run.has("decoder-last-pipeline-num-layers")
-    if strategy.pp == 2 and states_both and run.searched:  # 0.12 divides by the number of stages between them
-        yield "With pp 2, the layers of only one stage may be stated."
+    sets_both = run.has("decoder-first-pipeline-num-layers") and run.has("decoder-last-pipeline-num-layers")
+    if strategy.pp == 2 and sets_both and run.searched:  # 0.12 divides by the number of stages between them
+        yield "With pp 2, the layers of only one stage may be set."
 
 
 def _batch_rules(run: RunConfig) -> Iterator[str]:
@@ -221,8 +219,8 @@ def checkpoint_warning(flags: Flags, own: Strategy, other: Strategy) -> str:
 def _checkpoint_layout(flags: Flags, strategy: Strategy) -> list[str]:
     is_even = len(set(strategy.layers)) == 1
     split = "stages of equal length" if is_even else f"stages of {'+'.join(map(str, strategy.layers))} layers"
-    if strategy.empty_layers:
-        split += f" with empty layers {'+'.join(map(str, strategy.empty_layers))}"
+    if strategy.noop_layers:
+        split += f" with no-op layers {'+'.join(map(str, strategy.noop_layers))}"
     experts = f"ep {strategy.ep}"
     if strategy.tp_extends_ep:
         experts += " extended by tp"
@@ -235,12 +233,8 @@ def environment_warning(flags: Flags, strategy: Strategy, variables: Mapping[str
     """Returns what this strategy needs in the environment, beyond the exported `variables`, or ""."""
     if strategy.tp == 1 and strategy.cp == 1:
         return ""
-    exempting = (
-        "use-torch-fsdp2",
-        "use-custom-fsdp",
-        "use-megatron-fsdp",
-        "overlap-moe-expert-parallel-comm",
-    )
-    if variables.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1" or any(map(flags.in_effect, exempting)):
+    fsdp = ("use-torch-fsdp2", "use-custom-fsdp", "use-megatron-fsdp")
+    exempt = (*fsdp, "overlap-moe-expert-parallel-comm")
+    if variables.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1" or any(map(flags.in_effect, exempt)):
         return ""
     return "With tp > 1 or cp > 1, Megatron needs `export CUDA_DEVICE_MAX_CONNECTIONS=1`, which the script lacks."

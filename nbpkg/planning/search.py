@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from itertools import product
 
-from nbpkg.planning.costs.recompute import Layer
+from nbpkg.planning.costs.blocks import Layer
 from nbpkg.planning.evaluation import Candidate, Evaluator
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.verdict import MARGIN
@@ -15,6 +15,7 @@ from nbpkg.planning.workload import Workload
 MICRO_BATCHES = (1, 2, 4, 8)
 MAX_PP, MAX_VPP, MAX_CP = 64, 10, 128
 MIN_LOCAL_LENGTH = 1024  # the fewest tokens of a sequence on one rank, when cp > 2
+Split = tuple[int, ...]  # the number of layers in each stage
 
 
 def divisors(number: int, limit: int) -> list[int]:
@@ -113,9 +114,7 @@ class Search:
                     distributed_optimizer=distributed,
                 )
 
-    def _pipelines(
-        self, sharding: Strategy, pp: int, micro_batches: int
-    ) -> list[tuple[tuple[int, ...], int]]:
+    def _pipelines(self, sharding: Strategy, pp: int, micro_batches: int) -> list[tuple[Split, int]]:
         """Returns ways to split the layers over `pp` stages, each with its number of virtual stages."""
         workload, blocks = self.evaluator.recipe.workload, self.evaluator.blocks(sharding)
         costs = blocks.embedding, blocks.layers(Layer(workload.kinds[-1])), blocks.post_process(False)
@@ -149,7 +148,7 @@ class Search:
 
 
 @lru_cache(maxsize=1024)
-def _splits(total: int, pp: int, embedding: float, head: float) -> list[tuple[int, ...]]:
+def _splits(total: int, pp: int, embedding: float, head: float) -> list[Split]:
     """Returns up to three splits of `total` layers, given the times of the `embedding` and the `head` in layers.
 
     They are the even one, the one best balanced in time, and one with a shorter first stage, which has the most
@@ -163,7 +162,7 @@ def _splits(total: int, pp: int, embedding: float, head: float) -> list[tuple[in
         if (last := total - first - middle * (pp - 2)) > 0:
             splits.append((first, *[middle] * (pp - 2), last))
 
-    def loads(split: tuple[int, ...]) -> list[float]:
+    def loads(split: Split) -> list[float]:
         return sorted([split[0] + embedding, split[-1] + head, *split[1:-1][:1]], reverse=True)
 
     balanced = min(splits, key=loads)

@@ -29,11 +29,11 @@ class Group(NamedTuple):
 class Strategy:
     """The parallel sizes, the batch and the recomputation of a run. Ranks are ordered as in Megatron.
 
-    It is consistent in itself. Whether a given model and script can start with it is for `rules` to say.
+    It validates only itself. `rules` says whether a given model and script can start with it.
     """
 
-    layers: tuple[int, ...]  # of each pipeline stage, with the empty ones
-    empty_layers: tuple[int, ...] = ()  # their numbers, from 0
+    layers: tuple[int, ...]  # of each pipeline stage, no-op layers included
+    noop_layers: tuple[int, ...] = ()  # their numbers, from 0
     tp: int = 1
     cp: int = 1
     ulysses: int = 1  # the factor of `cp` that uses all-to-all; the rest is ring attention
@@ -60,8 +60,8 @@ class Strategy:
             raise Error(f"The stages cannot have {self.layers} layers.")
         if any(count % self.vpp for count in self.layers):
             raise Error(f"Stages of {self.layers} layers cannot each be split into {self.vpp} virtual ones.")
-        if any(not 0 <= number < sum(self.layers) for number in self.empty_layers):
-            raise Error(f"The empty layers {self.empty_layers} are not among the {sum(self.layers)} layers.")
+        if any(not 0 <= number < sum(self.layers) for number in self.noop_layers):
+            raise Error(f"The no-op layers {self.noop_layers} are not among the {sum(self.layers)} layers.")
         if self.vpp > 1 and self.pp == 1:
             raise Error("Virtual stages need a pipeline of two stages or more.")
         if self.cp % self.ulysses:
@@ -104,7 +104,7 @@ class Strategy:
         return Group(self.cp // self.ulysses, self.tp * self.ulysses)
 
     @cached_property
-    def replica_group(self) -> Group:
+    def dp_group(self) -> Group:
         """The ranks with the same weights, which reduce their gradients and may shard their optimizer state."""
         return Group(self.dp * self.cp, self.tp)
 
@@ -114,7 +114,7 @@ class Strategy:
         return Group(self.ep * self.tp if self.tp_extends_ep else self.ep, self.etp)
 
     @cached_property
-    def expert_replica_group(self) -> Group:
+    def expert_dp_group(self) -> Group:
         return Group(self.cards_per_stage // self.expert_group.span, self.expert_group.span)
 
     @property
@@ -134,10 +134,10 @@ class Strategy:
 
     @property
     def real_layers(self) -> list[int]:
-        """How many layers each stage has that are not empty."""
+        """How many layers each stage has besides its no-op layers."""
         counts = list(self.layers)
-        for index, chunk in enumerate(self.chunks if self.empty_layers else ()):
-            counts[index % self.pp] -= sum(number in chunk for number in self.empty_layers)
+        for index, chunk in enumerate(self.chunks if self.noop_layers else ()):
+            counts[index % self.pp] -= sum(number in chunk for number in self.noop_layers)
         return counts
 
     def flags(self, mindspeed: bool) -> dict[str, str]:
@@ -190,6 +190,6 @@ class Strategy:
                 flags["decoder-last-pipeline-num-layers"] = self.layers[-1]
             if self.vpp > 1:
                 flags["num-virtual-stages-per-pipeline-rank"] = self.vpp
-        if self.empty_layers:
-            flags["noop-layers"] = ",".join(map(str, self.empty_layers))
+        if self.noop_layers:
+            flags["noop-layers"] = ",".join(map(str, self.noop_layers))
         return flags

@@ -18,7 +18,6 @@ FIGURES = {
     "step_ms": "Step time",
 }
 _LOG_TOLERANCE = 0.1  # the relative difference up to which a log agrees with the simulation
-_SEARCH = "Plan with the search on, or with more cards, to find a strategy with room to spare."
 _TRY = "Try a few steps on the cards, or choose a strategy that needs less memory."
 # By the code of the finding that decides the answer.
 _HEADLINES = {
@@ -48,7 +47,7 @@ def format_figure(figure: str, value: float) -> str:
 
 
 def usable(table: pd.DataFrame, limit_gib: float) -> pd.Series:
-    """Returns which rows start and are within a limit, leaving aside what is not modelled."""
+    """Returns which rows start and are within a limit, ignoring what is not modelled."""
     return (table.peak_bytes <= limit_gib * 2**30) & table.starts
 
 
@@ -75,7 +74,7 @@ def judge(
         how = " after a change" if meta["no_current"] or (table.current & ~table.fits).any() else ""
         fastest = "the script's own strategy" if best.current else strategy_name(best)
         headline = f"The model is estimated to fit on {cards}{how}, fastest with {fastest}."
-    for other in (best, current):  # the answer does not rest on these rows, but they are what people launch
+    for other in (best, current):  # the answer does not depend on these rows, but they are what people launch
         found = other is not None and other.name != row.name and _problem(other, meta)
         if found and found.code == "cannot_start":
             findings.append(replace(found, level="warning"))
@@ -117,12 +116,12 @@ def _problem(row: pd.Series, meta: PlanMeta) -> Finding | None:
     if meta["lengths_vary"] and row.held_bytes <= limit:
         text = f"{needs} at the full {meta['seq_length']:,} tokens, but the data's sequences may be shorter."
         return Finding("lengths_vary", "inconclusive", text, "Pass the longest one's as `seq_length`.")
-    advice = _SEARCH
-    if meta["searched"]:
-        cards = meta["devices_needed"]
-        advice = (
-            f"{cards:,} cards would do." if cards else "More cards would not help: shorten the sequences."
-        )
+    if not meta["searched"]:
+        advice = "Plan with the search on, or with more cards, to find a strategy with room to spare."
+    elif cards := meta["devices_needed"]:
+        advice = f"{cards:,} cards would do."
+    else:
+        advice = "More cards would not help: shorten the sequences."
     if pd.notna(row.first_step_peak_bytes) and row.first_step_peak_bytes <= limit:
         return Finding("second_step", "fail", f"{needs} from step 2 on, once Adam's moments exist.", advice)
     return Finding("does_not_fit", "fail", f"{needs}: {row.reason}.", advice)

@@ -1,4 +1,4 @@
-"""A Plan's HTML tables, plots and explorer. As for its verdict, tables and rows here have a column `starts`."""
+"""A Plan's HTML tables, plots and explorer. As in `verdict`, tables and rows here have a column `starts`."""
 
 from html import escape
 from typing import TYPE_CHECKING, Any
@@ -44,9 +44,8 @@ _MAX_SHOWN = 6  # rows in a ranking
 def ranking(rows: pd.DataFrame) -> str:
     """Returns the first of these rows as an HTML table, and the script's own wherever it is among them."""
     first = rows.head(_MAX_SHOWN)
-    return _strategy_table(
-        pd.concat([first, rows[rows.current].drop(first.index, errors="ignore")]), "reason"
-    )
+    own = rows[rows.current].drop(first.index, errors="ignore")
+    return _strategy_table(pd.concat([first, own]), "reason")
 
 
 def _strategy_table(rows: pd.DataFrame, *more: str) -> str:
@@ -136,7 +135,7 @@ def _draw_memory(ax: "Axes", stages: pd.DataFrame, limit_gib: float) -> str:
 
 def _draw_timeline(ax: "Axes", stages: pd.DataFrame, row: pd.Series) -> str:
     count = min(int(row.micro_batches), max(_MAX_DRAWN // row.vpp // row.pp, 1) * row.pp)
-    seconds = stages[["forward_ms", "backward_ms"]] / 1e3 / row.vpp  # a stage's chunks are drawn alike
+    seconds = stages[["forward_ms", "backward_ms"]] / 1e3 / row.vpp  # a stage's chunks get equal times
     slots = pd.DataFrame(timeline(seconds.to_numpy().tolist() * row.vpp, int(row.pp), int(count)))
     passes = {"forward": slots[~slots.backward], "backward": slots[slots.backward]}
     for index, (label, drawn) in enumerate(passes.items()):
@@ -153,7 +152,7 @@ def explore(table: pd.DataFrame, meta: PlanMeta, has_script: bool) -> "Explorer"
 
     limit = Field("Memory (GiB)", f"{meta['memory_gib']:.10g}")
     menus = filters(table, ["tp", "pp", "cp", "vpp", "ep", "micro_batch", "recompute"])
-    pager, picked = Pager(limit, *menus.values()), Field("Row", "", "fastest")
+    pager, selected = Pager(limit, *menus.values()), Field("Row", "", "fastest")
 
     def launch(number: int) -> list[str]:
         """Returns a row's flags, and the call that writes a launch script with them."""
@@ -187,11 +186,11 @@ def explore(table: pd.DataFrame, meta: PlanMeta, has_script: bool) -> "Explorer"
             shown, count = pager.page(rows)
             parts += [_strategy_table(shown), count]
         if row.strip():
-            number = picked.integer(range(len(table)))
+            number = selected.integer(range(len(table)))
             parts += [_strategy_table(table.loc[[number]]), *launch(number)]
         elif len(rows):
             parts += launch(rows.index[0])
         return parts
 
     title = f"Explorer of {meta['model']}'s plan"
-    return Explorer(title, view, meta, memory_gib=limit, **menus, page=pager, row=picked)
+    return Explorer(title, view, meta, memory_gib=limit, **menus, page=pager, row=selected)

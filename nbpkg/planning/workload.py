@@ -19,7 +19,6 @@ _LIMITS = {
     "seq_length": 2**22,
     "positions": 2**26,
 }
-_SHAPE = ("layers", "hidden", "ffn", "heads", "groups", "vocab", "gated", "tied", "experts", "expert_ffn")
 
 
 class LatentSizes(TypedDict):
@@ -60,7 +59,7 @@ class Workload:
     qk_norm: bool = False
     post_norms: bool = False  # a second norm after attention and after the MLP, as in Gemma 2
     gelu: bool = False  # of a gated MLP, in place of SiLU
-    rotary_share: float = 1.0  # of each head
+    rotary_share: float = 1.0  # the fraction of each head that is rotated
     window: int = 0  # the sliding window of `windowed_layers`
     windowed_layers: list[int] = field(default_factory=list)
     mtp_layers: int = 0  # of multi-token prediction
@@ -85,7 +84,9 @@ class Workload:
     kernels: str = "torch"  # whose kernels run: "mindspeed", "transformer_engine" or "torch"
     legacy: bool = False  # Megatron's model from before megatron-core
     padded_head: int = 0  # the size to which latent attention's heads are padded
-    capacity: float = 1.0  # the tokens that experts get, as a multiple of those routed to them
+    capacity: float = (
+        1.0  # the capacity factor: the tokens that experts get, as a multiple of those routed to them
+    )
 
     def __post_init__(self) -> None:
         for name, limit in _LIMITS.items():
@@ -107,8 +108,9 @@ class Workload:
     @property
     def shape(self) -> dict[str, int]:
         """The sizes that identify the model."""
-        return {name: int(getattr(self, name)) for name in _SHAPE} | {
-            "shared_ffn": self.shared_ffn,
+        names = ["layers", "hidden", "ffn", "heads", "groups", "vocab", "gated", "tied"]
+        names += ["experts", "expert_ffn", "shared_ffn"]
+        return {name: int(getattr(self, name)) for name in names} | {
             "sparse_layers": len(self.sparse_layers),
             "mtp_layers": self.mtp_layers,
             "lora_rank": self.lora["rank"] if self.lora else 0,
@@ -157,9 +159,5 @@ class Workload:
         """Returns the values of sequence parallelism that Megatron accepts with this `tp`."""
         if tp == 1:
             return [False]
-        choices = []
-        if not self.sparse_layers:  # experts need it wherever there is tensor parallelism
-            choices.append(False)
-        if self.seq_length % tp == 0:
-            choices.append(True)
-        return choices
+        choices = [] if self.sparse_layers else [False]  # with tp > 1, experts need it
+        return [*choices, True] if self.seq_length % tp == 0 else choices

@@ -46,7 +46,7 @@ def test_another_model_gets_its_own_dry_run(tmp_path, dry_runs, flags):
     assert len(dry_runs) == 2
 
 
-def test_a_dry_run_imports_nothing_from_a_folder_that_the_caller_does_not(tmp_path, dry_runs):
+def test_the_worker_uses_the_callers_import_path(tmp_path, dry_runs):
     (tmp_path / "megatron.py").write_text("raise SystemExit('the wrong Megatron')")
     caller = tmp_path / "elsewhere" / "ask.py"
     caller.parent.mkdir()
@@ -91,7 +91,7 @@ def test_a_cache_that_cannot_be_written_to_only_costs_time(tmp_path, dry_runs):
     assert first.table.equals(second.table) and len(dry_runs) == 2
 
 
-def test_a_row_of_a_search_is_what_its_own_script_gets_alone(tmp_path, monkeypatch):
+def test_a_searched_row_equals_the_plan_of_its_own_script(tmp_path, monkeypatch):
     """Nothing that the search shared among its strategies, or that an earlier dry run left, reaches a row."""
     plan = nbpkg.plan(llama(tmp_path, "--overlap-grad-reduce"), memory_gib=30)
     rows = (

@@ -89,7 +89,7 @@ def test_the_encoding_and_the_line_endings_are_preserved(tmp_path, encoding, pat
 
 
 @pytest.mark.parametrize("line", ["S=$(tool $TP)", "S=1; [ -d x ] && [ $TP -gt 2 ] && exit"])
-def test_a_variable_stays_if_what_follows_from_it_is_not_known(tmp_path, line):
+def test_a_variable_is_not_edited_if_an_unknown_value_may_depend_on_it(tmp_path, line):
     text = f"TP=2\n{line}\ntorchrun {MODEL} --seed $S --{TP} "
     assert copied(tmp_path, f"{text}$TP", {TP: "4"}).content.decode() == f"{text}4"
 

@@ -65,7 +65,7 @@ def test_lora_trains_its_adapters_alone(tmp_path):
         nbpkg.plan(llama(tmp_path), lora=4)
 
 
-def test_experts_that_are_whole_on_each_card(tmp_path):
+def test_experts_that_tensor_parallelism_does_not_shard(tmp_path):
     flags = (
         "--num-experts 8 --expert-tensor-parallel-size 1 --sequence-parallel --num-layers 1 --vocab-size 2"
     )
@@ -73,7 +73,7 @@ def test_experts_that_are_whole_on_each_card(tmp_path):
     assert found.stages.weights_bytes[0] == 2 * 4096 * (2 * 3 * 11008 + 4 * 4096 // 2 + 8 + 3 + 2)
 
 
-def test_each_further_token_has_a_layer_and_the_last_stage_gets_an_embedding(tmp_path):
+def test_multi_token_prediction_adds_a_layer_for_each_depth_and_an_embedding(tmp_path):
     without, with_one = (
         nbpkg.plan(llama(tmp_path, more, pp=2), search=False) for more in ("", "--mtp-num-layers 1")
     )

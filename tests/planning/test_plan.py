@@ -15,7 +15,7 @@ def plan():
     return nbpkg.plan(LLAMA_7B)
 
 
-def test_the_table_is_ranked_and_says_what_it_is(plan):
+def test_the_table_is_ranked_and_labels_its_estimates(plan):
     table = plan.table
     assert plan.meta["params"] == 6_738_415_616 and (table.tp * table.cp * table.pp * table.dp == 8).all()
     assert (table.dp * table.micro_batch * table.micro_batches == 128).all()
@@ -138,7 +138,7 @@ def test_any_profile_at_the_real_width_gives_the_times(tmp_path):
 
 
 @pytest.mark.slow
-def test_from_two_processes_to_a_plan_whose_memory_real_training_confirms():
+def test_real_training_on_two_processes_confirms_the_planned_memory():
     profile = nbpkg.launch(
         "profile", TINY, "--grid", "micro_batch=2", "--repeats", 1, "--no-operators", processes=2
     )

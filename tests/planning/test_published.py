@@ -37,7 +37,7 @@ MEMORY = {
         {"pp": 4, "ep": 2, "gbs": 16},
         (25221, 25669),
     ),
-    "latent attention, empty layers and multi-token prediction": (
+    "latent attention, no-op layers and multi-token prediction": (
         "--num-layers 4 --noop-layers 2,3 --hidden-size 7168 --ffn-hidden-size 18432 --num-attention-heads 128 "
         "--vocab-size 129280 --multi-head-latent-attention --qk-layernorm --q-lora-rank 1536 --kv-lora-rank 512 "
         "--num-experts 16 --moe-router-topk 8 --moe-intermediate-size 2048 --n-shared-experts 1 --moe-grouped-gemm "

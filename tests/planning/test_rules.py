@@ -64,7 +64,7 @@ def test_every_need_in_the_table_can_be_read():
         ),
     ],
 )
-def test_these_start_as_they_are(line, sizes):
+def test_valid_strategies_start_with_all_their_flags(line, sizes):
     assert start(line, **sizes) == ({}, [])
 
 
@@ -101,13 +101,13 @@ def test_these_start_as_they_are(line, sizes):
         ("--use-torch-fsdp2", {"distributed_optimizer": True}, "cannot go with --use-distributed-optimizer"),
         ("", {"layers": (6, 6), "vpp": 2, "micro_batches": 3}, "micro-batches (3)"),
         ("", {"layers": (2, 3, 4, 3)}, "first and the last"),
-        ("", {"layers": (7, 7), "empty_layers": (0, 13)}, "MindSpeed"),
+        ("", {"layers": (7, 7), "noop_layers": (0, 13)}, "MindSpeed"),
         (MINDSPEED, {"layers": (4, 8), "vpp": 2, "micro_batches": 2}, "--num-layer-list"),
         ("", {"layers": (6, 6), "recompute": "full", "recompute_layers": 4}, "Uniform recompute"),
         ("--rampup-batch-size 16 8 1000", {"dp": 16}, "--rampup-batch-size"),
     ],
 )
-def test_these_break_one_rule(line, sizes, rule):
+def test_each_invalid_strategy_breaks_one_rule(line, sizes, rule):
     [broken] = start(line, **sizes).broken
     assert rule in broken
 
@@ -173,7 +173,7 @@ def test_a_scripts_own_strategy_is_not_held_to_a_rule_of_some_versions():
         (MINDSPEED, False),
     ],
 )
-def test_only_a_checkpoint_in_torch_format_is_tied(line, warns):
+def test_only_a_checkpoint_in_torch_format_depends_on_the_layout(line, warns):
     assert bool(checkpoint_warning(parsed(line), Strategy((12,)), Strategy((6, 6)))) is warns
 
 
@@ -197,7 +197,7 @@ def test_weights_are_not_tied_to_the_batch_or_to_context_parallelism():
     assert not checkpoint_warning(parsed(f"{MINDSPEED} --load weights --finetune"), Strategy((12,)), other)
 
 
-def test_tensor_and_context_parallelism_need_one_connection():
+def test_tensor_and_context_parallelism_need_cuda_device_max_connections():
     name = "CUDA_DEVICE_MAX_CONNECTIONS"
     assert name in environment_warning(parsed(""), Strategy((12,), tp=2), {})
     assert name in environment_warning(parsed(""), Strategy((12,), cp=2), {name: "8"})

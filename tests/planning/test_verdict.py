@@ -33,7 +33,7 @@ def as_version_3(result, folder):
     return nbpkg.load(path)
 
 
-def test_a_run_that_dies_in_its_second_step(tmp_path):
+def test_out_of_memory_in_the_second_step(tmp_path):
     path = llama(tmp_path, SPLIT, pp=2)
     held, first, steady = (
         nbpkg.plan(path, search=False).table.iloc[0][["held_bytes", "first_step_peak_bytes", "peak_bytes"]]
@@ -74,7 +74,7 @@ def test_a_search_passes_if_some_strategy_has_room_and_warns_of_the_scripts_own(
         "--a-flag-of-next-year",
     ],
 )
-def test_what_is_not_modelled_gets_no_answer(tmp_path, flags, memory_gib):
+def test_an_unmodelled_option_is_inconclusive(tmp_path, flags, memory_gib):
     plan = nbpkg.plan(llama(tmp_path, flags), search=False, memory_gib=memory_gib)
     assert verdict(plan) == ("inconclusive", "not_modelled") and not plan.table.fits.any()
     assert (
@@ -125,7 +125,7 @@ def test_flags_that_do_not_go_together(tmp_path, flags, rule):
     assert rule in nbpkg.plan(llama(tmp_path, flags, tp=2), search=False).table.reason[0]
 
 
-def test_a_dry_run_that_fails_says_why_and_harms_no_later_one(tmp_path):
+def test_a_failed_dry_run_says_why_and_does_not_affect_the_next(tmp_path):
     with pytest.raises(nbpkg.Error, match="name none of the model's layers"):
         nbpkg.plan(llama(tmp_path, "--lora-target-modules q_proj"), search=False)
     legacy = nbpkg.plan(llama(tmp_path, "--lora-r 2 --lora-target-modules query_key_value"), search=False)
@@ -208,7 +208,7 @@ def test_the_exit_code_follows_the_verdict(tmp_path, monkeypatch):
     assert codes == [0, 1]
 
 
-def test_a_plan_from_an_earlier_release_still_gives_flags_and_pairs_up():
+def test_a_plan_from_an_earlier_release_gives_flags_and_can_be_compared():
     old, new = (nbpkg.load(SAMPLES / version / "plan.json") for version in ("v1", "v3"))
     row = old.table.query("tp == 2 and sp and recompute == 'full'").iloc[0]
     assert "--sequence-parallel --recompute-granularity full --recompute-method uniform" in old.flags(row)
@@ -218,9 +218,7 @@ def test_a_plan_from_an_earlier_release_still_gives_flags_and_pairs_up():
 @pytest.mark.parametrize(
     ("megatron", "spare_gib", "passes"), [("0.8", 15, False), ("0.8", 17, True), ("0.12", 15, True)]
 )
-def test_a_long_context_on_an_old_release_needs_room_for_what_is_unexplained(
-    tmp_path, megatron, spare_gib, passes
-):
+def test_a_long_context_on_an_old_release_needs_extra_headroom(tmp_path, megatron, spare_gib, passes):
     flags = "--num-layers 2 --context-parallel-algo megatron_cp_algo"
     path = llama(tmp_path, flags, cp=8, seq=65536)  # a float32 mask of this length squared is 16 GiB
     peak_gib = nbpkg.plan(path, search=False, megatron=megatron).table.peak_bytes[0] / 2**30

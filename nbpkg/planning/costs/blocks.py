@@ -1,12 +1,63 @@
-"""Builds the cost of layers and model chunks from the traced blocks."""
+"""Which layers of a model chunk are recomputed or swapped to the host, and the cost of layers and chunks."""
 
 from functools import cache
+from itertools import groupby
+from typing import NamedTuple
 
-from nbpkg.planning.costs.config import RankConfig
+from nbpkg.planning.costs.config import Options, RankConfig
 from nbpkg.planning.costs.cost import Cost, Params, PassCost, sequential
 from nbpkg.planning.costs.parallelism import routed_bytes, with_context_parallelism, with_expert_parallelism
-from nbpkg.planning.costs.recompute import ChunkLayout, Layer
 from nbpkg.planning.costs.timing import ProfiledTimes, block_times
+from nbpkg.planning.strategy import Strategy
+from nbpkg.planning.workload import Workload
+
+
+class Layer(NamedTuple):
+    """A transformer layer, and how it saves activation memory."""
+
+    kind: str  # "dense", "sparse" or "noop"
+    windowed: bool = False
+    checkpointed: bool = False
+    swapped: bool = False  # attention's activations go to the host
+    recomputed: tuple[str, ...] = ()  # Megatron's --recompute-modules, plus "activation" for that of any MLP
+
+
+# A chunk's layers, run-length encoded. Each item is one layer, or those that share a checkpoint, with a repeat count.
+ChunkLayout = tuple[tuple[tuple[Layer, ...], int], ...]
+
+
+def chunk_layouts(
+    workload: Workload, strategy: Strategy, options: Options, num_layers: int
+) -> list[ChunkLayout]:
+    """Returns each chunk's layers as Megatron and MindSpeed set them up. `num_layers` is --recompute-num-layers."""
+    layers = [Layer(kind, index in workload.windowed_layers) for index, kind in enumerate(workload.kinds)]
+    for number in strategy.noop_layers:
+        layers.insert(number, Layer("noop"))
+    is_uniform = strategy.recompute == "full" and not options.swap_attention
+    per_checkpoint = strategy.recompute_layers if is_uniform else 1
+
+    def configured(layer: Layer, chunk: int, index: int) -> Layer:
+        priority = index * strategy.vpp + chunk // strategy.pp if options.layers_per_pp_rank else index
+        is_selected = priority < num_layers or strategy.recompute == "full"
+        if is_selected and options.swap_attention:
+            return layer._replace(swapped=True, recomputed=("mlp", "moe"))
+        if is_selected and strategy.recompute in ("full", "block"):
+            is_exempt = options.recompute_in_advance and chunk == len(strategy.chunks) - 1
+            return layer._replace(checkpointed=is_uniform or not is_exempt)
+        modules = list(options.recompute_modules) if strategy.recompute == "selective" else []
+        if 0 <= priority - num_layers < options.recompute_activation_layers:
+            modules.append("activation")
+        if 0 <= priority - num_layers < options.recompute_norm_layers:
+            modules.append("layernorm")
+        swapped = options.swap_attention and strategy.recompute != "block"
+        return layer._replace(swapped=swapped, recomputed=tuple(modules))
+
+    layouts = []
+    for chunk, numbers in enumerate(strategy.chunks):
+        own = tuple(configured(layers[number], chunk, index) for index, number in enumerate(numbers))
+        groups = (own[start : start + per_checkpoint] for start in range(0, len(own), per_checkpoint))
+        layouts.append(tuple((group, len(list(repeats))) for group, repeats in groupby(groups)))
+    return layouts
 
 
 class BlockCosts:
@@ -26,9 +77,8 @@ class BlockCosts:
         # The output is freed once it is sent. The gradient that is received stays until backward ends.
         send = Cost(PassCost(-hidden), PassCost(2 * hidden, 2 * hidden))
         layers = [self.layers(*group).times(repeats) for group, repeats in layout]
-        return sequential(
-            [self.embedding if first else receive, *layers, self.post_process(first) if last else send]
-        )
+        start, end = self.embedding if first else receive, self.post_process(first) if last else send
+        return sequential([start, *layers, end])
 
     def _layers(self, *layers: Layer) -> Cost:
         """Returns the cost of one layer, or of several that share a checkpoint."""
@@ -38,23 +88,15 @@ class BlockCosts:
     def _traced(self, name: str, kind: str, window: int = 0) -> tuple[Cost, list[float]]:
         """Returns a block's cost as it was traced, and the time of flash attention's kernel in each pass."""
         block, experts = self.rank.trace.blocks[name], self.rank.local_experts
-        (forward_ms, backward_ms), kernel_ms, measured = block_times(
-            self.rank, self._profile, name, kind, window
-        )
-        cost = Cost(
-            PassCost(block.forward.net, block.forward.peak, forward_ms),
-            PassCost(block.backward.net, block.backward.peak, backward_ms),
-            Params(
-                block.params + experts * block.expert_params,
-                block.trainable,
-                experts * block.expert_trainable,
-            ),
-            measured,
-        )
-        return cost, kernel_ms
+        total_ms, kernel_ms, measured = block_times(self.rank, self._profile, name, kind, window)
+        forward = PassCost(block.forward.net, block.forward.peak, total_ms[0])
+        backward = PassCost(block.backward.net, block.backward.peak, total_ms[1])
+        total = block.params + experts * block.expert_params
+        params = Params(total, block.trainable, experts * block.expert_trainable)
+        return Cost(forward, backward, params, measured), kernel_ms
 
     def _layer(self, layer: Layer) -> Cost:
-        if layer.kind == "empty":
+        if layer.kind == "noop":
             return Cost()
         rank, attention, mlp = self.rank, self._attention(layer), self._mlp(layer)
         if "layernorm" in layer.recomputed:
@@ -69,9 +111,8 @@ class BlockCosts:
         return cost
 
     def _attention(self, layer: Layer) -> Cost:
-        cost, kernel_ms = self._traced(
-            "attention", layer.kind, self.rank.workload.window if layer.windowed else 0
-        )
+        window = self.rank.workload.window if layer.windowed else 0
+        cost, kernel_ms = self._traced("attention", layer.kind, window)
         cost = with_context_parallelism(cost, self.rank, kernel_ms)
         # Without flash attention, the dry run includes this recompute.
         return cost.with_time(0, kernel_ms[0]) if "core_attn" in layer.recomputed else cost
@@ -79,25 +120,14 @@ class BlockCosts:
     def _mlp(self, layer: Layer) -> Cost:
         rank, workload, modules = self.rank, self.rank.workload, layer.recomputed
         cost, _ = self._traced(layer.kind, layer.kind)
+        name, activation, is_freed = "mlp", rank.sharded_bytes(workload.ffn), "activation" in modules
         if layer.kind == "sparse":
-            cost, name = with_expert_parallelism(cost, rank), "moe"
-            activation = routed_bytes(rank, workload.expert_ffn)
-            frees_activation = (
-                "activation" in modules or "moe_act" in modules
-            ) and not rank.options.moe_zero_memory
-        else:
-            name, activation, frees_activation = (
-                "mlp",
-                rank.sharded_bytes(workload.ffn),
-                "activation" in modules,
-            )
+            cost = with_expert_parallelism(cost, rank)
+            name, activation = "moe", routed_bytes(rank, workload.expert_ffn)
+            is_freed = (is_freed or "moe_act" in modules) and not rank.options.moe_zero_memory
         if name in modules:
             return cost.checkpointed(rank.hidden_bytes).with_saved(rank.hidden_bytes)  # the norm's output
-        return (
-            cost.without_saved(activation, rank.hardware.memory_ms(5 * activation))
-            if frees_activation
-            else cost
-        )
+        return cost.without_saved(activation, rank.hardware.memory_ms(5 * activation)) if is_freed else cost
 
     def _post_process(self, has_embedding: bool) -> Cost:
         """Returns the cost of any multi-token prediction, then the head and the loss."""
@@ -114,9 +144,8 @@ class BlockCosts:
         if workload.tied and (has_embedding or workload.mtp_layers):
             # The head has no weight of its own, and its gradient stays until the embedding's is added to it.
             net = head.backward.net + words.trainable * workload.element_bytes
-            head = head._replace(
-                params=head.params.plus(words.times(-1)), backward=head.backward._replace(net=net)
-            )
+            params = head.params.plus(words.times(-1))
+            head = head._replace(params=params, backward=head.backward._replace(net=net))
         return mtp.then(head)
 
     def _mtp_layer(self, head: Cost) -> Cost:

@@ -9,8 +9,6 @@ from nbpkg.planning.strategy import Group
 from nbpkg.planning.tracing.trace import LocalShape, Trace
 from nbpkg.planning.workload import Workload
 
-_ALL_LAYERS = 2**20
-
 
 class Options:
     """The flags that change the cost of a run, but neither its model nor its strategy."""
@@ -20,9 +18,8 @@ class Options:
 
         self.gradient_bytes = _gradient_bytes(flags, old)
         self.moment_bytes = 4 if flags.on("o2-optimizer") else 8
-        self.reuse_fp32_param = flags.on(
-            "reuse-fp32-param"
-        )  # a weight is the upper half of its master weight
+        # With this, a weight is the upper half of its master weight.
+        self.reuse_fp32_param = flags.on("reuse-fp32-param")
         # In how many pieces the optimizer state is copied from the host, or 0 if it stays on the device.
         self.optimizer_swaps = flags.number("swap-optimizer-times", 16) if flags.on("swap-optimizer") else 0
         self.fused_accumulation = not flags.on("no-gradient-accumulation-fusion")
@@ -55,7 +52,8 @@ class Options:
 
 
 def _layer_count(flags: Flags, switch: str) -> int:
-    return flags.number(f"{switch}-num-layers", _ALL_LAYERS) if flags.on(switch) else 0
+    """Returns how many layers a switch applies to, which by default is all of them."""
+    return flags.number(f"{switch}-num-layers", 2**20) if flags.on(switch) else 0
 
 
 def _gradient_bytes(flags: Flags, old: bool) -> int:

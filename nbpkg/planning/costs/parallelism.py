@@ -40,9 +40,8 @@ def _with_ulysses(cost: Cost, rank: RankConfig, query: int, key: int) -> Cost:
 def _with_ring(cost: Cost, rank: RankConfig, query: int, key: int, kernel_ms: list[float]) -> Cost:
     """Each step's kernel overlaps with sending keys and values, and in backward their gradients too."""
     options, hardware, steps = rank.options, rank.hardware, rank.ring_group.size
-    send_ms = hardware.duration("send", 2 * key, rank.ring_group).ms * (
-        1 if options.overlap_cp_send_recv else 2
-    )
+    send_ms = hardware.duration("send", 2 * key, rank.ring_group).ms
+    send_ms *= 1 if options.overlap_cp_send_recv else 2
     merge, gradients = query * (1 if options.fused_ring_update else _UNFUSED_MERGE), query + 2 * key
     forward_ms = hardware.exposed_ms(send_ms, kernel_ms[0] / steps) + hardware.memory_ms(3 * merge)
     backward_ms = hardware.exposed_ms(2 * send_ms, kernel_ms[1] / steps) + hardware.memory_ms(3 * gradients)

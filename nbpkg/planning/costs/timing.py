@@ -49,7 +49,7 @@ class ProfiledTimes:
             )
 
     def calibration(self, rank: RankConfig, kind: str) -> tuple[list[float], bool]:
-        """Returns measured over estimated time in forward and backward, and whether this very shape was measured.
+        """Returns measured over estimated time in forward and backward, and whether this exact shape was measured.
 
         The measurement is that of the nearest grid point, scaled by FLOPs.
         """
@@ -64,13 +64,11 @@ class ProfiledTimes:
 
         point = min([each for each in self._points if each.tp in (1, shape.tp)] or self._points, key=distance)
         factors = []
-        for backward, measured_ms in enumerate(point.blocks[kind][:2]):
+        for backward, measured_ms in zip((False, True), point.blocks[kind][:2], strict=True):
             passes = [each.backward if backward else each.forward for each in rank.trace.blocks_of(kind)]
             estimate_ms = sum(_compute_ms(each, rank) + _attention_ms(each, rank) / 2 for each in passes)
             if point.tp == shape.tp:  # so the measurement includes the collectives
-                estimate_ms += sum(
-                    _collectives_ms(each, rank, bool(backward), fused=False) for each in passes
-                )
+                estimate_ms += sum(_collectives_ms(each, rank, backward, fused=False) for each in passes)
             factors.append(measured_ms * scale(point) / (estimate_ms or 1.0))
         is_exact = (point.tp, point.sp) == (shape.tp, shape.sp) and abs(scale(point) - 1) < 0.01
         return factors, is_exact and not shape.selective
@@ -147,9 +145,7 @@ def _compute_ms(work: PassTrace, rank: RankConfig) -> float:
 def _collectives_ms(work: PassTrace, rank: RankConfig, backward: bool, fused: bool) -> float:
     """Returns the exposed time of the tensor-parallel collectives. If `fused`, as by MC2, all overlap with matmuls."""
     hardware, group = rank.hardware, Group(rank.shape.tp)
-    times = [
-        (operation, hardware.duration(operation, size, group).ms) for operation, size in work.collectives
-    ]
+    times = [(name, hardware.duration(name, size, group).ms) for name, size in work.collectives]
     total_ms = sum(ms for _, ms in times)
     overlapped_ms = total_ms if fused else 0
     if backward and not fused:

@@ -132,9 +132,8 @@ class Flags:
 
     def strategy_flags(self) -> dict[str, str]:
         """Returns the given flags that set the parallel strategy."""
-        return {
-            typed: value for typed, value in self.given.items() if newest_name(typed) in _strategy_names()
-        }
+        names = _strategy_names()
+        return {typed: value for typed, value in self.given.items() if newest_name(typed) in names}
 
     def with_strategy(self, flags: Mapping[str, str]) -> "Flags":
         """Returns these flags with `flags` in place of all those that set a strategy."""
@@ -148,7 +147,7 @@ class Flags:
         rest = {typed: value for typed, value in self.given.items() if newest_name(typed) not in gone}
         return Flags(rest, self.mindspeed)
 
-    def costing(self, *costs: str) -> list[str]:
+    def with_cost(self, *costs: str) -> list[str]:
         """Returns the given flags that have one of these costs, each with its value if the cost depends on it."""
         if unknown := set(costs) - set(COSTS):
             raise KeyError(unknown.pop())
@@ -181,7 +180,7 @@ class Flags:
         typed = self.typed[name]
         row, value = table().get(name), self.given[typed]
         is_choice = row is not None and row.takes == "text" and self._default(name) is not None
-        if value and UNKNOWN not in value and (is_choice or name in _costed_by_value()):
+        if value and UNKNOWN not in value and (is_choice or name in _with_value_rows()):
             return f"--{typed} {value}"
         return f"--{typed}"
 
@@ -245,7 +244,7 @@ def _needs(typed: str, value: str, mindspeed: bool) -> str:
 
 
 @cache
-def _costed_by_value() -> frozenset[str]:
+def _with_value_rows() -> frozenset[str]:
     """Returns the flags with a row for one of their values."""
     return frozenset(name.partition("=")[0] for name in table() if "=" in name)
 

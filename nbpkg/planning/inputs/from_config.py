@@ -1,7 +1,7 @@
 """Read the model from a Hugging Face config."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbpkg.errors import Error, check_count, suggest
 from nbpkg.planning.workload import LatentSizes, Workload
@@ -10,6 +10,22 @@ Config = dict[str, Any]
 
 _SEQ_LENGTH = 4096
 _MAX_LAYERS = 2**11  # above Workload's limit, so that it can refuse them before a long list is made
+
+
+def _sizes(layers: int, hidden: int, ffn: int, heads: int, vocab: int, positions: int) -> Config:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": ffn,
+        "num_attention_heads": heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": positions,
+    }
+
+
+def _moe(routed: int, shared: int, ffn: int) -> Config:
+    return {"n_routed_experts": routed, "n_shared_experts": shared, "moe_intermediate_size": ffn}
+
 
 _QWEN: Config = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _MISTRAL: Config = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
@@ -21,26 +37,21 @@ _LATENT: Config = {
     "v_head_dim": 128,
 }
 _GLM: Config = {
-    "num_hidden_layers": 40,
-    "hidden_size": 4096,
-    "intermediate_size": 13696,
-    "num_attention_heads": 32,
+    **_sizes(layers=40, hidden=4096, ffn=13696, heads=32, vocab=151552, positions=131072),
     "num_key_value_heads": 2,
     "head_dim": 128,
-    "vocab_size": 151552,
-    "max_position_embeddings": 131072,
     "attention_bias": True,
 }
-_GEMMA_2: Config = {
-    "num_hidden_layers": 26,
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
+_GEMMA: Config = {
+    **_sizes(layers=28, hidden=3072, ffn=24576, heads=16, vocab=256000, positions=8192),
+    "num_key_value_heads": 16,
     "head_dim": 256,
-    "vocab_size": 256000,
-    "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
+}
+_GEMMA_2: Config = {
+    **_GEMMA,
+    **_sizes(layers=26, hidden=2304, ffn=9216, heads=8, vocab=256000, positions=8192),
+    "num_key_value_heads": 4,
     "sliding_window": 4096,
 }
 _GEMMA_3: Config = _GEMMA_2 | {"vocab_size": 262208, "max_position_embeddings": 131072}
@@ -56,44 +67,23 @@ _DEFAULTS: dict[str, Config] = {
     "gpt2": {"n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024, "vocab_size": 50257},
     "deepseek_v2": {
         **_LATENT,
-        "num_hidden_layers": 32,
-        "hidden_size": 4096,
-        "intermediate_size": 11008,
-        "num_attention_heads": 32,
-        "vocab_size": 102400,
-        "max_position_embeddings": 2048,
-        "n_routed_experts": 64,
-        "n_shared_experts": 2,
-        "moe_intermediate_size": 1407,
+        **_sizes(layers=32, hidden=4096, ffn=11008, heads=32, vocab=102400, positions=2048),
+        **_moe(routed=64, shared=2, ffn=1407),
     },
     "deepseek_v3": {
         **_LATENT,
-        "num_hidden_layers": 61,
-        "hidden_size": 7168,
-        "intermediate_size": 18432,
-        "num_attention_heads": 128,
-        "vocab_size": 129280,
-        "max_position_embeddings": 4096,
-        "n_routed_experts": 256,
-        "n_shared_experts": 1,
+        **_sizes(layers=61, hidden=7168, ffn=18432, heads=128, vocab=129280, positions=4096),
+        **_moe(routed=256, shared=1, ffn=2048),
         "num_experts_per_tok": 8,
-        "moe_intermediate_size": 2048,
         "first_k_dense_replace": 3,
     },
     "glm": _GLM,
     "glm4": _GLM,
     "glm4_moe": {
-        "num_hidden_layers": 46,
-        "hidden_size": 4096,
-        "intermediate_size": 10944,
-        "num_attention_heads": 96,
+        **_sizes(layers=46, hidden=4096, ffn=10944, heads=96, vocab=151552, positions=131072),
+        **_moe(routed=128, shared=1, ffn=1408),
         "num_key_value_heads": 8,
-        "vocab_size": 151552,
-        "max_position_embeddings": 131072,
-        "n_routed_experts": 128,
-        "n_shared_experts": 1,
         "num_experts_per_tok": 8,
-        "moe_intermediate_size": 1408,
         "first_k_dense_replace": 1,
     },
     "chatglm": {
@@ -105,21 +95,12 @@ _DEFAULTS: dict[str, Config] = {
         "padded_vocab_size": 65024,
         "seq_length": 2048,
     },
-    "gemma": {
-        "num_hidden_layers": 28,
-        "hidden_size": 3072,
-        "intermediate_size": 24576,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 16,
-        "head_dim": 256,
-        "vocab_size": 256000,
-        "max_position_embeddings": 8192,
-        "tie_word_embeddings": True,
-    },
+    "gemma": _GEMMA,
     "gemma2": _GEMMA_2 | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     "gemma3_text": _GEMMA_3,
     "gemma3": _GEMMA_3,
 }
+# Keys that are not modelled, and could change memory or time a lot.
 _LARGE_COSTS = (
     "quantization_config",
     "quantization_bit",
@@ -127,18 +108,10 @@ _LARGE_COSTS = (
     "attn_logit_softcapping",
     "final_logit_softcapping",
 )
-_MORE_PARAMETERS = ("add_cross_attention", "pre_seq_len")
 
 
-class ConfigModel(NamedTuple):
-    workload: Workload
-    assumptions: list[str]
-    large_costs: list[str]  # keys that are not modelled, and could change memory or time a lot
-    uncounted: list[str]  # what changes the parameter count in a way that a Workload cannot express
-
-
-def read_config(text: str, seq_length: int | None) -> ConfigModel:
-    """Returns the model that the text of a config.json describes."""
+def read_config(text: str, seq_length: int | None) -> tuple[Workload, list[str], list[str], bool]:
+    """Returns the model in a config.json's text, and a Recipe's `assumptions`, `undecided` and `params_exact`."""
     family, config = _parse(text)
     if family == "gpt2":
         fields = _gpt2(config)
@@ -152,10 +125,8 @@ def read_config(text: str, seq_length: int | None) -> ConfigModel:
         assumptions.append(f"sequences of {length:,}")
     if extra := config.get("num_nextn_predict_layers"):
         assumptions.append(f"multi-token prediction left out (num_nextn_predict_layers is {extra})")
-    large_costs = [key for key in _LARGE_COSTS if config.get(key)]
-    return ConfigModel(
-        Workload(**fields, seq_length=length), assumptions, large_costs, _uncounted(config, family)
-    )
+    large_costs, uncounted = [key for key in _LARGE_COSTS if config.get(key)], _uncounted(config, family)
+    return Workload(**fields, seq_length=length), assumptions, large_costs + uncounted, not uncounted
 
 
 def _parse(text: str) -> tuple[str, Config]:
@@ -176,7 +147,8 @@ def _parse(text: str) -> tuple[str, Config]:
 
 
 def _uncounted(config: Config, family: str) -> list[str]:
-    found = [key for key in _MORE_PARAMETERS if config.get(key)]
+    """Returns what changes the parameter count in a way that a Workload cannot express."""
+    found = [key for key in ("add_cross_attention", "pre_seq_len") if config.get(key)]
     if family == "gemma3" or config.get("vision_config"):
         found.append("the vision tower")
     if family.startswith("deepseek") and config.get("attention_bias"):
@@ -223,9 +195,7 @@ def _gpt2(config: Config) -> dict[str, Any]:
 def _chatglm(config: Config) -> dict[str, Any]:
     """Returns the fields of a Workload for ChatGLM 2 or 3, or GLM-4, under the key names of their original code."""
     if "inner_hidden_size" in config or "position_encoding_2d" in config:
-        raise Error(
-            "It is the first ChatGLM, which has a different architecture. ChatGLM 2 and later can be planned."
-        )
+        raise Error("It is the first ChatGLM, whose architecture differs. Only later ones can be planned.")
     heads = _size(config, "num_attention_heads")
     biases = []
     if config.get("add_bias_linear"):
@@ -251,9 +221,8 @@ def _chatglm(config: Config) -> dict[str, Any]:
 
 def _llama(config: Config, family: str) -> dict[str, Any]:
     """Returns the fields of a Workload for Llama, or for a family with a similar architecture."""
-    layers, hidden, heads = (
-        _size(config, key) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
-    )
+    layers, hidden = _size(config, "num_hidden_layers"), _size(config, "hidden_size")
+    heads = _size(config, "num_attention_heads")
     indices = range(min(layers, _MAX_LAYERS))
     fields = {
         "layers": layers,

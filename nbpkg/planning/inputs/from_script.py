@@ -53,8 +53,8 @@ def script_workload(flags: Flags, seq_length: int | None, vocab_size: int) -> Wo
     gated, length = flags.on("swiglu", "geglu", "gelu-tanh"), seq_length or flags.number("seq-length")
     default_ffn = int(4 * hidden * 2 / 3 / 64) * 64 if flags.on("swiglu") else 4 * hidden
     ffn = flags.number("ffn-hidden-size", default_ffn)
-    empty = _integer_list(flags, "noop-layers")
-    layers = [number for number in range(min(flags.number("num-layers"), 2**11)) if number not in empty]
+    noop = _integer_list(flags, "noop-layers")
+    layers = [number for number in range(min(flags.number("num-layers"), 2**11)) if number not in noop]
     is_padded = flags.number("padded-vocab-size", 0) > 0
     rotary = flags.on("use-rotary-position-embeddings", "no-position-embedding")
     return Workload(
@@ -100,6 +100,7 @@ def kernels_of(flags: Flags, dtype: str) -> dict[str, Any]:
     unfused = "no-bias-swiglu-fusion" if flags.on("swiglu") else "no-bias-gelu-fusion"
     fused_by_megatron = not flags.on(unfused, "gelu-tanh") and not (legacy and flags.on("swiglu", "geglu"))
     te_rotary = not flags.mindspeed and te and not flags.on("no-rope-fusion")
+    te_loss = flags.on("cross-entropy-loss-fusion") and flags.text("cross-entropy-fusion-impl") == "te"
     return {
         "kernels": "mindspeed" if flags.mindspeed else kernels,
         "legacy": legacy,
@@ -107,8 +108,7 @@ def kernels_of(flags: Flags, dtype: str) -> dict[str, Any]:
         "fused_norm": flags.on("use-fused-rmsnorm") or te,
         "fused_activation": fused_by_megatron or (flags.on("use-fused-swiglu") and flags.on("swiglu")),
         "fused_rotary": flags.on("use-fused-rotary-pos-emb") or te_rotary,
-        "fused_loss": flags.on("cross-entropy-loss-fusion")
-        and flags.text("cross-entropy-fusion-impl") == "te",
+        "fused_loss": te_loss,
         "softmax_in_fp32": flags.on("attention-softmax-in-fp32"),
     }
 
@@ -192,17 +192,15 @@ def _experts(flags: Flags, layers: list[int], ffn: int) -> dict[str, Any]:
     pattern = _moe_pattern((flags.text("moe-layer-freq") or "1").replace(" ", ""))
     factor = flags.real("moe-expert-capacity-factor", -1)
     padded = flags.on("moe-pad-expert-input-to-capacity")
+    sparse = [n for n, layer in enumerate(layers) if layer >= dense and pattern[layer % len(pattern)]]
+    shared_width = flags.number("n-shared-experts", 0) * width
     return {
-        "sparse_layers": [
-            n for n, layer in enumerate(layers) if layer >= dense and pattern[layer % len(pattern)]
-        ],
+        "sparse_layers": sparse,
         "experts": experts,
         "top_k": flags.number("moe-router-topk"),
         "capacity": factor if factor > 0 and (padded or factor < 1) else 1.0,
         "expert_ffn": width,
-        "shared_ffn": flags.number(
-            "moe-shared-expert-intermediate-size", flags.number("n-shared-experts", 0) * width
-        ),
+        "shared_ffn": flags.number("moe-shared-expert-intermediate-size", shared_width),
         "shared_gate": flags.on("shared-expert-gate", "moe-shared-expert-gate"),
     }
 
@@ -231,14 +229,14 @@ def own_strategy(flags: Flags, devices: int, global_batch: int, old: bool) -> St
         raise Error(
             f"A global batch of {global_batch} is not a multiple of dp {dp} × micro-batch {micro_batch}."
         )
-    layers, empty_layers = _layers(flags, pp)
+    layers, noop_layers = _layers(flags, pp)
     sparse = flags.number("num-experts", 0) > 0
     extends = sparse and tp > 1 and flags.on("moe-tp-extend-ep")
     etp = flags.number("expert-tensor-parallel-size", tp) if sparse else tp
     recompute, recompute_layers = _recompute(flags)
     return Strategy(
         layers,
-        empty_layers,
+        noop_layers,
         tp=tp,
         cp=cp,
         ulysses=_ulysses(flags, cp, old),
@@ -266,16 +264,18 @@ def parallel_sizes(flags: Flags, devices: int) -> tuple[int, int, int, int]:
 
 
 def _layers(flags: Flags, pp: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Returns how many layers each stage has, and which of them are empty."""
-    total, empty = flags.number("num-layers"), tuple(sorted(set(_integer_list(flags, "noop-layers"))))
+    """Returns how many layers each stage has, and which of them are no-op layers."""
+    total, noop = flags.number("num-layers"), tuple(sorted(set(_integer_list(flags, "noop-layers"))))
     if listed := _integer_list(flags, "num-layer-list"):
         if len(listed) != pp or sum(listed) != total:
             raise Error(f"--num-layer-list must have {pp} counts that add up to {total}.")
-        return listed, empty
-    if flags.on("account-for-embedding-in-pipeline-split"):  # it takes the place of a layer, as the loss may
-        total, empty = total + 1, (0, *(number + 1 for number in empty))
+        return listed, noop
+    if flags.on(
+        "account-for-embedding-in-pipeline-split"
+    ):  # it takes the place of a layer, and so may the loss
+        total, noop = total + 1, (0, *(number + 1 for number in noop))
     if flags.on("account-for-loss-in-pipeline-split"):
-        total, empty = total + 1, (*empty, total)
+        total, noop = total + 1, (*noop, total)
     first, last = (
         (flags.number(name),) if flags.on(name) else ()
         for name in ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
@@ -283,7 +283,7 @@ def _layers(flags: Flags, pp: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     rest, stages = total - sum(first + last), pp - len(first + last)
     if stages < 0 or rest < 0 or (rest % stages if stages else rest):
         raise Error(f"{rest} layers cannot be split evenly over {max(stages, 0)} stages.")
-    return first + (rest // max(stages, 1),) * stages + last, empty
+    return first + (rest // max(stages, 1),) * stages + last, noop
 
 
 def _virtual_stages(flags: Flags, layers: tuple[int, ...]) -> int:

@@ -88,9 +88,8 @@ class Launch:
         flags = self.launcher
         if self.started_by == SRUN:
             overrides_total = {SRUN.nodes, SRUN.per_node} <= flags.keys()
-            flags = {
-                k: v for k, v in self.sbatch.items() if not (overrides_total and k == SRUN.total)
-            } | flags
+            inherited = {k: v for k, v in self.sbatch.items() if not (overrides_total and k == SRUN.total)}
+            flags = inherited | flags
         return _process_count(self.started_by, flags) if self.started_by else None
 
     @property
@@ -169,10 +168,8 @@ def _parse_command(command: Command, script: Script, shell: Interpreter) -> Laun
     first = next((index for index in range(program, -1, -1) if _launcher(command.words[index])), program)
     launcher, words = _launcher(command.words[first]), command.words[first:program]
     launcher_flags, sbatch = _launcher_flags(words, launcher), _sbatch_counts(script.code)
-    launch = Launch(
-        launcher, words, launcher_flags, command.end, command.environment, sbatch, len(shell.exits)
-    )
-    unset = list(shell.assumed)
+    exits, unset = len(shell.exits), list(shell.assumed)
+    launch = Launch(launcher, words, launcher_flags, command.end, command.environment, sbatch, exits)
     for word in command.words[program + 1 :]:
         _add_program_word(launch, word, script, unset)
     for flag in launcher_flags:

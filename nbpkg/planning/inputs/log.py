@@ -12,22 +12,23 @@ from typing import Any, NamedTuple, TypedDict
 from bs4 import UnicodeDammit
 
 from nbpkg.errors import Error
+from nbpkg.planning.strategy import Strategy
+from nbpkg.planning.workload import Workload
 from nbpkg.runtime.files import PathLike, as_path, read_bytes
 
 MAX_BYTES = 2**28
 _DUMP_BYTES = 2**20  # the dump of arguments ends well within this
-_ARGUMENTS = (
-    "world-size",
-    "tensor-model-parallel-size",
-    "pipeline-model-parallel-size",
-    "context-parallel-size",
-    "expert-model-parallel-size",
-    "micro-batch-size",
-    "global-batch-size",
-    "seq-length",
-    "num-layers",
-    "hidden-size",
-)
+# The arguments that identify a run, each with the attribute of a Strategy or a Workload that must equal it.
+_STRATEGY_ARGUMENTS = {
+    "world-size": "devices",
+    "tensor-model-parallel-size": "tp",
+    "pipeline-model-parallel-size": "pp",
+    "context-parallel-size": "cp",
+    "expert-model-parallel-size": "ep",
+    "micro-batch-size": "micro_batch",
+    "global-batch-size": "global_batch",
+}
+_MODEL_ARGUMENTS = {"seq-length": "seq_length", "num-layers": "layers", "hidden-size": "hidden"}
 
 _NUMBER = rb"(\d{1,12}(?:\.\d+)?)(?=[\s|])"  # the lookahead rejects a truncated number
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
@@ -107,33 +108,44 @@ def read_log(path: PathLike) -> Log:
             "out-of-memory error. Give what Megatron or MindSpeed-LLM printed while training, as plain text."
         )
     text = text[run.start :]
-    dump = {
-        key.decode().replace("_", "-"): value.decode()
-        for key, value in _ARGUMENT.findall(text, 0, _DUMP_BYTES)
-    }
-    arguments = {key: dump[key] for key in _ARGUMENTS if key in dump}
+    pairs = _ARGUMENT.findall(text, 0, _DUMP_BYTES)
+    dump = {key.decode().replace("_", "-"): value.decode() for key, value in pairs}
+    arguments = {key: dump[key] for key in _STRATEGY_ARGUMENTS | _MODEL_ARGUMENTS if key in dump}
     if run.times and run.times[-1].global_batch:
         arguments.setdefault("global-batch-size", str(run.times[-1].global_batch))
-    first = _first_step(text, run.times, reports, int(dump.get("log-interval", 0)))
+    loaded = int(found[1]) if (found := _LOADED.search(text)) else None
+    first = _first_step(loaded, run.times, reports, int(dump.get("log-interval", 0)))
     first_peak = max((each.peak_bytes for each in reports if each.iteration == first), default=None)
     peak = max((each.peak_bytes for each in reports if each.iteration != first), default=None)
     # A step that overflowed created no optimizer state, so the memory held after it is too low.
-    stateless = first if any(time.iteration == first and time.skipped for time in run.times) else None
+    overflowed = first if any(time.iteration == first and time.skipped for time in run.times) else None
     # The Megatron version that reports memory twice also keeps its timer running over the first report.
     warm = run.times[2:] if first_peak and peak else run.times[1:]
     began = run.times[0].iteration if run.times and run.times[0].skipped else first
     return Log(
         name=name,
-        held_bytes=max((each.held_bytes for each in reports if each.iteration != stateless), default=None),
+        held_bytes=max((each.held_bytes for each in reports if each.iteration != overflowed), default=None),
         first_step_peak_bytes=first_peak,
         peak_bytes=peak,
         ranks=sorted({report.rank for report in reports}),
         step_ms=statistics.median(time.ms for time in warm) if warm else None,
         steps=len(run.times),
-        resumed=bool(_loaded_iteration(text)) or (began or 1) > 1,
+        resumed=bool(loaded) or (began or 1) > 1,
         out_of_memory=out_of_memory,
         arguments=arguments,
     )
+
+
+def check_same_run(log: Log, workload: Workload, strategy: Strategy) -> None:
+    """Refuses a log whose sizes are not those of the planned run."""
+    planned = {name: getattr(strategy, key) for name, key in _STRATEGY_ARGUMENTS.items()}
+    planned |= {name: getattr(workload, key) for name, key in _MODEL_ARGUMENTS.items()}
+    for name, logged in log["arguments"].items():
+        counts_noop_layers = name == "num-layers" and logged == str(sum(strategy.layers))
+        if logged != str(planned[name]) and not counts_noop_layers:
+            raise Error(
+                f"{log['name']} is of another run: its {name} is {logged}, and the plan's {planned[name]}."
+            )
 
 
 def _since_last_dump(path: PathLike) -> bytes:
@@ -170,17 +182,14 @@ def _last_run(text: bytes) -> _Reports:
     return run
 
 
-def _loaded_iteration(text: bytes) -> int | None:
-    found = _LOADED.search(text)
-    return int(found[1]) if found else None
+def _first_step(loaded: int | None, times: list[_Time], reports: list[_Memory], interval: int) -> int | None:
+    """Returns the iteration of the earliest report of memory, if no update came before that step.
 
-
-def _first_step(text: bytes, times: list[_Time], reports: list[_Memory], interval: int) -> int | None:
-    """Returns the iteration of the earliest report of memory, if no update came before that step."""
+    `loaded` is the iteration of the checkpoint that the run loaded, if any.
+    """
     if not reports:
         return None
     earliest = min(report.iteration for report in reports)
-    loaded = _loaded_iteration(text)
     if earliest == (loaded or 0) + 1:
         return earliest
     interval = interval or max((b.iteration - a.iteration for a, b in pairwise(times)), default=0)

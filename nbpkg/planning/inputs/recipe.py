@@ -42,7 +42,7 @@ class Recipe:
     @property
     def options(self) -> list[str]:
         """The script's switches that change what a run costs."""
-        given = self.flags.costing("modelled", "small", "large", "parameters") if self.flags else []
+        given = self.flags.with_cost("modelled", "small", "large", "parameters") if self.flags else []
         return [each for each in given if self.flags and not self.flags.given.get(each[2:])]
 
 
@@ -68,9 +68,10 @@ def read_recipe(
             config = script.path.name, decode_text(script.content, script.path.name).replace("\xa0", " ")
     name = config[0] if config else script.path.name
     try:
-        if config:
-            return _config_recipe(name, config[1], seq_length)
-        return script_recipe(script, seq_length, vocab_size, old)
+        if not config:
+            return script_recipe(script, seq_length, vocab_size, old)
+        workload, assumptions, undecided, exact = read_config(config[1], seq_length)
+        return Recipe(workload, name, assumptions=assumptions, undecided=undecided, params_exact=exact)
     except (Error, TypeError, ValueError) as error:
         raise Error(f"Cannot plan {name}. {error}") from None
     except RecursionError:
@@ -94,7 +95,8 @@ def script_recipe(script: Script, seq_length: int | None, vocab_size: int | None
         assumptions.append("no LoRA, since --lora-r does nothing without --lora-target-modules")
     if flags.on("reset-position-ids", "reset-attention-mask"):
         assumptions.append("each sequence is one document, for which attention is slowest")
-    recomputed = sorted(set(flags.words("recompute-modules")) - _MODELLED_RECOMPUTE)
+    modules = sorted(set(flags.words("recompute-modules")) - _MODELLED_RECOMPUTE)
+    recomputed = [f"--recompute-modules {each}" for each in modules]
     return Recipe(
         workload,
         name=script.path.name,
@@ -104,25 +106,19 @@ def script_recipe(script: Script, seq_length: int | None, vocab_size: int | None
         devices=launch.devices,
         devices_hint=launch.devices_hint,
         variables=launch.variables,
-        unmodelled=flags.costing("small"),
-        undecided=flags.costing("large", "parameters")
-        + [f"--recompute-modules {each}" for each in recomputed],
-        params_exact=not flags.costing("parameters"),
+        unmodelled=flags.with_cost("small"),
+        undecided=flags.with_cost("large", "parameters") + recomputed,
+        params_exact=not flags.with_cost("parameters"),
         assumptions=assumptions,
         faults=launch.faults,
     )
 
 
-def _config_recipe(name: str, text: str, seq_length: int | None) -> Recipe:
-    workload, assumptions, large_costs, uncounted = read_config(text, seq_length)
-    undecided = large_costs + uncounted
-    return Recipe(workload, name, undecided=undecided, params_exact=not uncounted, assumptions=assumptions)
-
-
 def _config_json(source: object) -> tuple[str, str] | None:
     """Returns the name and the JSON text of a config object, a dict or a hub name, and None for anything else."""
     if isinstance(source, str):
-        return (source, _download(source)) if _is_hub_name(source) else None
+        is_file = source.lower().endswith((".sh", ".json")) or os.path.lexists(source)
+        return (source, _download(source)) if _HUB_NAME.fullmatch(source) and not is_file else None
     config = source.to_dict() if hasattr(source, "to_dict") else source
     if not isinstance(config, dict):
         return None
@@ -131,12 +127,6 @@ def _config_json(source: object) -> tuple[str, str] | None:
         return name, json.dumps(config, default=str, skipkeys=True)
     except (ValueError, RecursionError) as error:
         raise Error(f"Cannot plan {name}. It cannot be written as JSON: {error}.") from None
-
-
-def _is_hub_name(source: str) -> bool:
-    if not _HUB_NAME.fullmatch(source) or source.lower().endswith((".sh", ".json")):
-        return False
-    return not os.path.lexists(source)
 
 
 def _download(name: str) -> str:

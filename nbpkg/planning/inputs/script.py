@@ -20,7 +20,7 @@ _UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 @dataclass(frozen=True)
 class Script:
-    """It is held as bytes, as bash reads it, so that a copy keeps the original's encoding."""
+    """A launch script. It is held as bytes, as bash reads it, so that a copy keeps the original's encoding."""
 
     path: Path
     body: bytes  # after its byte-order mark. UTF-16 is held as UTF-8
@@ -71,11 +71,10 @@ def _checked_arguments(args: Arguments | None) -> tuple[str, ...] | None:
     if not isinstance(args, Sequence):
         raise Error(f"`args` must be a list, or a string as it would be typed. Got {args!r:.60}.")
     try:
-        return tuple(
-            _as_word(each, "args") for each in (shlex.split(args) if isinstance(args, str) else args)
-        )
+        words = shlex.split(args) if isinstance(args, str) else args
     except ValueError as error:
         raise Error(f"`args` cannot be split into words: {error}.") from None
+    return tuple(_as_word(each, "args") for each in words)
 
 
 def _as_word(value: object, argument: str) -> str:

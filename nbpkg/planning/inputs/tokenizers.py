@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +45,9 @@ def local_vocab_size(flags: Flags, folder: Path) -> tuple[int, str] | None:
         return None
     if flags.mindspeed and kind in _EXTENDED_UNDER_MINDSPEED:
         return None
-    path = _locate(_known(flags, _PATH_FLAGS[kind]), folder)
-    if path is None:
+    typed, folder = _known(flags, _PATH_FLAGS[kind]), folder.absolute()
+    path = next(filter(os.path.exists, (base / typed for base in (folder, *folder.parents))), None)
+    if not typed or path is None:
         return None
     with _reading(path):
         if kind in ("PretrainedFromHF", "HuggingFaceTokenizer"):
@@ -65,17 +65,11 @@ def _known(flags: Flags, name: str) -> str:
         return ""
 
 
-def _locate(typed: str, folder: Path) -> Path | None:
-    candidates = [base / typed for base in (folder.absolute(), *folder.absolute().parents)]
-    return next(filter(os.path.exists, candidates), None) if typed else None
-
-
 def _pretrained_size(folder: Path) -> tuple[int, str] | None:
     """Returns the `len` of what transformers' AutoTokenizer loads from a folder, and the main file's name."""
     config = _optional_json(folder / "tokenizer_config.json")
     auto_map = config.get("auto_map") or {}
-    has_own_code = isinstance(auto_map, list) or "AutoTokenizer" in auto_map
-    if has_own_code:
+    if isinstance(auto_map, list) or "AutoTokenizer" in auto_map:  # it has its own code
         return None
     class_name = (config.get("tokenizer_class") or "").removesuffix("Fast")
     name = "tokenizer.json" if (folder / "tokenizer.json").is_file() else _FILE_OF_CLASS.get(class_name)
@@ -102,38 +96,31 @@ def _special_tokens(config: dict[str, Any]) -> list[str]:
 
 def _tokens(path: Path, file_format: str) -> set[str] | None:
     """Returns the tokens in a file, or None if it is missing. `file_format` is the usual name of such a file."""
-    readers = {
-        "tokenizer.json": _fast_tokenizer,
-        "vocab.json": _json_keys,
-        "vocab.txt": _lines,
-        "tokenizer.model": _sentence_pieces,
-    }
     with _reading(path):
-        return readers[file_format](path) if path.is_file() else None
+        if not path.is_file():
+            return None
+        if file_format == "tokenizer.model":
+            return _sentence_pieces(path)
+        if file_format == "vocab.txt":
+            return {line.strip() for line in _content(path).decode("utf-8").removesuffix("\n").split("\n")}
+        content = _json(path)
+        if file_format == "tokenizer.json":
+            return _fast_tokenizer(content)
+        if not content or not all(isinstance(number, int) for number in content.values()):
+            raise ValueError("it does not map tokens to numbers")
+        return set(content)
 
 
-def _fast_tokenizer(path: Path) -> set[str]:
-    tokenizer = _json(path)
+def _fast_tokenizer(tokenizer: dict[str, Any]) -> set[str]:
     vocabulary = tokenizer["model"]["vocab"]
     is_unigram = isinstance(vocabulary, list)
     tokens = [token for token, _score in vocabulary] if is_unigram else vocabulary.keys()
     return {*tokens, *(token["content"] for token in tokenizer.get("added_tokens", []))}
 
 
-def _json_keys(path: Path) -> set[str]:
-    ids = _json(path)
-    if not ids or not all(isinstance(number, int) for number in ids.values()):
-        raise ValueError("it does not map tokens to numbers")
-    return set(ids)
-
-
-def _lines(path: Path) -> set[str]:
-    return {line.strip() for line in _content(path).decode("utf-8").removesuffix("\n").split("\n")}
-
-
 def _sentence_pieces(path: Path) -> set[str] | None:
     try:
-        sentencepiece = import_module("sentencepiece")
+        import sentencepiece
     except ImportError:
         return None
     model = sentencepiece.SentencePieceProcessor(model_proto=_content(path))

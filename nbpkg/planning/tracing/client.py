@@ -31,9 +31,7 @@ def get_traces(
 ) -> dict[LocalShape, Trace]:
     """Returns the trace of each shape, with a card's fused kernels or, if `on_cpu`, with the CPU's."""
     disk, fields = DiskCache(cache_folder("dry-runs"), ".trace"), asdict(workload)
-    keys = {
-        shape: json.dumps([_environment_digest(), fields, on_cpu, shape]) for shape in sorted(set(shapes))
-    }
+    keys = {each: json.dumps([_environment_digest(), fields, on_cpu, each]) for each in sorted(set(shapes))}
     traces = {shape: Trace.from_json(entry[0]) for shape, key in keys.items() if (entry := disk.read(key))}
     missing = [shape for shape in keys if shape not in traces]
     # The bar opens even if none is missing, so that a cell's outputs, which nbval compares, do not depend on the cache.
@@ -102,8 +100,7 @@ def _environment_digest() -> str:
     # setuptools adds its _vendor folder to the path when it is imported.
     folders = [folder for folder in map(Path, _search_path()) if folder.name != "_vendor"]
     installed = sorted({each.name for folder in folders for each in folder.glob("*.dist-info")})
-    variables = sorted(
-        item for item in os.environ.items() if item[0].startswith("TORCH_") and item[0] != AUTOLOAD
-    )
+    names = sorted(name for name in os.environ if name.startswith("TORCH_") and name != AUTOLOAD)
+    variables = [(name, os.environ.get(name)) for name in names]
     optional = [_package_folders(package) for package in _OPTIONAL]
     return xxh3_128_hexdigest(ascii([sys.version, source, installed, variables, optional]).encode())

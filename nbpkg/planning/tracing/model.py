@@ -41,9 +41,7 @@ class _FlashAttention(nn.Module):
     def __init__(self, config: Any, workload: Workload, **_: Any) -> None:
         super().__init__()
         self.dropout, self.padded_head = config.attention_dropout, workload.padded_head
-        self.needs_contiguous = (
-            workload.kernels != "torch"
-        )  # fused kernels take no views of the qkv projection
+        self.needs_contiguous = workload.kernels != "torch"  # fused kernels take no views of the qkv output
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         width, scale = value.shape[-1], query.shape[-1] ** -0.5
@@ -111,7 +109,7 @@ def _add_post_norm(module: nn.Module, config: Any) -> None:
     module.register_forward_hook(lambda _, __, output: (norm(output[0]), *output[1:]))
 
 
-def _add_adapter(linear: Any, rank: int) -> None:
+def _add_lora_adapter(linear: Any, rank: int) -> None:
     """Adds a LoRA adapter to a tensor-parallel linear layer."""
     outputs, inputs = linear.weight.shape
     linear.lora_a = nn.Linear(inputs, rank, bias=False)
@@ -135,20 +133,19 @@ def _apply_lora(model: Any, lora: Lora) -> None:
         raise Error(f"LoRA's targets {lora['targets']} name none of the model's layers.")
     for name, module in list(model.named_modules()):
         if name.rpartition(".")[2] in lora["targets"]:
-            _add_adapter(module, lora["rank"])
+            _add_lora_adapter(module, lora["rank"])
     if model.pre_process:  # so that the first layer's backward is like any other's
         model.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_())
 
 
 def _layer_spec(workload: Workload, kind: str) -> Any:
-    spec = get_gpt_layer_local_spec(
-        qk_layernorm=workload.qk_norm, multi_latent_attention=bool(workload.latent)
-    )
+    is_latent = bool(workload.latent)
+    spec = get_gpt_layer_local_spec(qk_layernorm=workload.qk_norm, multi_latent_attention=is_latent)
     layer, self_attention = spec.submodules, spec.submodules.self_attention.submodules
     layer.input_layernorm = layer.pre_mlp_layernorm = _Norm
     if workload.qk_norm:
         self_attention.q_layernorm = self_attention.k_layernorm = self_attention.kv_layernorm = _Norm
-    if workload.flash or workload.latent:
+    if workload.flash or is_latent:
         self_attention.core_attention = ModuleSpec(_FlashAttention, {"workload": workload})
     if kind == "sparse":
         layer.mlp = ModuleSpec(_BalancedMoE, {"workload": workload}, layer.mlp.submodules)

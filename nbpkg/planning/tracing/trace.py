@@ -88,6 +88,5 @@ class Trace:
     def matrix_sizes(self, embedding: bool, head: bool) -> set[int]:
         """Returns the sizes of the trainable matrices in the layers, and optionally in the embedding and the head."""
         included = {"embedding": embedding, "head": head}
-        return {
-            size for name, block in self.blocks.items() if included.get(name, True) for size in block.matrices
-        }
+        blocks = [block for name, block in self.blocks.items() if included.get(name, True)]
+        return {size for block in blocks for size in block.matrices}

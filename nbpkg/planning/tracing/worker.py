@@ -14,9 +14,8 @@ from torch import distributed, nn
 
 from nbpkg.errors import describe
 from nbpkg.planning.tracing import model
-from nbpkg.planning.tracing.meta_kernels import meta_kernels
+from nbpkg.planning.tracing.meta_kernels import MetaTensorTracker, meta_kernels
 from nbpkg.planning.tracing.trace import BlockTrace, LocalShape, Trace
-from nbpkg.planning.tracing.tracker import MetaTensorTracker
 from nbpkg.planning.workload import Workload
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU
@@ -34,9 +33,9 @@ def serve(parent: Connection) -> None:
     requests = iter(parent.recv, None)
     try:
         # Consecutive requests that differ only in the batch's shape share a model.
-        for (workload, on_cpu, sharding), alike in groupby(requests, lambda each: (*each[:2], each[2][:4])):
+        for (workload, on_cpu, sharding), group in groupby(requests, lambda each: (*each[:2], each[2][:4])):
             with megatron.cuda_shims(META), _sharded_gpt(workload, on_cpu, *sharding) as gpt:
-                for *_, shape in alike:
+                for *_, shape in group:
                     parent.send(_trace(workload, on_cpu, gpt, shape))
     except Exception as error:  # the client raises it
         parent.send(" ".join(describe(error).split()))
@@ -53,9 +52,7 @@ def _sharded_gpt(
     parallel_state.initialize_model_parallel(
         tp, expert_tensor_parallel_size=etp, create_gloo_process_groups=False
     )
-    if (
-        workload.gated and not on_cpu
-    ):  # so that Megatron calls the replaceable kernel, even for an unfused one
+    if workload.gated and not on_cpu:  # so that Megatron calls the stub, even for an unfused activation
         workload = replace(workload, fused_activation=True)
     with META:
         gpt = model.build(
@@ -106,9 +103,8 @@ def _trace(workload: Workload, on_cpu: bool, gpt: Any, shape: LocalShape) -> Tra
         step.run(forward, tracker)  # the first step allocates the global buffers and the rotary tables
         persistent = tracker.allocated + sum(each.nbytes for each in inputs.values() if each is not None)
         step.run(forward, tracker)
-        return Trace(
-            {name: _block_trace(tracker, name, blocks[name], down_scale) for name in blocks}, persistent
-        )
+        traced = {name: _block_trace(tracker, name, blocks[name], down_scale) for name in blocks}
+    return Trace(traced, persistent)
 
 
 def _block_trace(

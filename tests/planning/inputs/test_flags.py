@@ -40,11 +40,11 @@ def test_the_table_is_well_formed():
         ({"moe-intermediate-size": "1408"}, True),  # though Megatron has its newer name
     ],
 )
-def test_a_flag_that_megatron_lacks_tells_the_dialect(given, mindspeed):
+def test_a_flag_that_megatron_lacks_identifies_mindspeed(given, mindspeed):
     assert Flags(given).mindspeed is mindspeed
 
 
-def test_defaults_are_the_dialects():
+def test_defaults_depend_on_the_framework():
     megatron, mindspeed = Flags({}), Flags({}, mindspeed=True)
     assert (megatron.text("transformer-impl"), mindspeed.text("transformer-impl")) == (
         "transformer_engine",
@@ -90,11 +90,11 @@ def test_aliases_resolve_to_the_newest_name():
     assert list(flags.without(["use-ascend-mc2", "qk-rope-head-dim"]).given) == [
         "num-layers-per-virtual-pipeline-stage"
     ]
-    assert Flags({"num-lay": "2"}).costing("large") == ["--num-lay"]  # Megatron takes no abbreviations
+    assert Flags({"num-lay": "2"}).with_cost("large") == ["--num-lay"]  # Megatron takes no abbreviations
 
 
-def test_asking_outside_the_table_is_a_bug():
-    for ask in (Flags({}).on, Flags({}).text, Flags({}).costing):
+def test_an_unlisted_name_raises_key_error():
+    for ask in (Flags({}).on, Flags({}).text, Flags({}).with_cost):
         with pytest.raises(KeyError):
             ask("hiden-size")
 
@@ -109,7 +109,7 @@ def test_an_unknown_value_is_not_guessed():
 
 def test_a_flag_with_an_unknown_value_still_has_a_cost():
     flags = Flags({"qlora": UNKNOWN, "optimizer": UNKNOWN, "save": UNKNOWN})
-    assert flags.costing("large") == ["--qlora", "--optimizer"]
+    assert flags.with_cost("large") == ["--qlora", "--optimizer"]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_check_passes_what_argparse_may():
 )
 def test_a_given_flag_has_one_cost(name, value, cost, spelled):
     flags = Flags({name: value})
-    assert flags.costing(cost) == flags.costing(*COSTS) == [spelled or f"--{name} {value}"]
+    assert flags.with_cost(cost) == flags.with_cost(*COSTS) == [spelled or f"--{name} {value}"]
 
 
 def test_a_strategy_replaces_every_spelling_of_the_old_one():
@@ -176,7 +176,7 @@ def test_all_that_a_strategy_sets_is_replaced_by_the_next(mindspeed):
         assert not Flags(strategy.flags(mindspeed)).with_strategy({}).given
 
 
-def test_flags_are_a_value():
+def test_flags_are_immutable_and_hashable():
     given = {"bf16": ""}
     flags = Flags(given, mindspeed=True)
     given["fp16"] = ""

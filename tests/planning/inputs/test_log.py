@@ -102,7 +102,7 @@ def test_the_last_run_on_a_node_that_prints_no_arguments(read, before):
     assert read(before + REPORTS) == EXPECTED | {"arguments": {"global-batch-size": "64"}}
 
 
-def test_newer_megatron_reports_twice_and_its_second_time_holds_the_warm_up(read):
+def test_newer_megatron_reports_twice_and_its_second_time_includes_warm_up(read):
     found = read(step(1, 9000) + memory(0, 1, 20, 30) + step(2, 5000) + memory(0, 2, 20, 45) + step(3, 1000))
     assert (found["first_step_peak_bytes"], found["peak_bytes"], found["step_ms"]) == (
         30 * MIB,
@@ -133,7 +133,7 @@ def test_which_report_is_of_a_first_step(read, before, iteration, after, is_firs
     assert peaks == ((2 * MIB, None) if is_first else (None, 2 * MIB)) and found["resumed"] == resumed
 
 
-def test_a_step_that_overflowed_says_nothing_of_what_is_held(read):
+def test_held_memory_ignores_a_step_that_overflowed(read):
     found = read(step(1, 9, skipped=1) + memory(0, 1, 1, 2))
     assert (found["held_bytes"], found["first_step_peak_bytes"], found["step_ms"]) == (None, 2 * MIB, None)
 

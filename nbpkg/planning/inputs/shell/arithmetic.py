@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 _TOKEN = re.compile(
     r"\s*(\d[\w#]*|[A-Za-z_]\w*(?:\[[^\]]*\])?|\*\*|\+\+|--|(?:<<|>>|[-+*/%&|^<>=!])=|<<|>>|&&|\|\||[-+*/%&|^<>=!~?:(),])"
@@ -76,22 +77,20 @@ def evaluate(expression: str, read: Callable[[str], int], write: Callable[[str, 
     tokens = _TOKEN.findall(expression)
     if re.sub(r"\s", "", "".join(tokens)) != re.sub(r"\s", "", expression):
         raise CannotEvaluate
-    if not tokens:
-        return 0
     parser = _Parser(tokens[::-1], read, write)
-    value = parser.sequence(live=True)
+    value = parser.sequence(live=True) if tokens else 0
     if parser.tokens:
         raise CannotEvaluate
     return value
 
 
+@dataclass
 class _Parser:
     """Parses and evaluates at once. An operand that is short-circuited is parsed with `live` false."""
 
-    def __init__(
-        self, tokens: list[str], read: Callable[[str], int], write: Callable[[str, int], None]
-    ) -> None:
-        self.tokens, self._read, self._write = tokens, read, write  # the next token is the last
+    tokens: list[str]  # the next one is the last
+    read: Callable[[str], int]
+    write: Callable[[str, int], None]
 
     def _accept(self, *signs: str) -> str:
         return self.tokens.pop() if self.tokens and self.tokens[-1] in signs else ""
@@ -110,11 +109,11 @@ class _Parser:
         if len(self.tokens) < 2 or self.tokens[-2] not in _ASSIGNMENTS:
             return self._ternary(live)
         name, sign = self.tokens.pop(), self.tokens.pop()
-        old = self._read(name) if live and sign != "=" else 0
+        old = self.read(name) if live and sign != "=" else 0
         value = self._assignment(live)
         if live:
             value = value if sign == "=" else _wrapped(_OPERATIONS[sign[:-1]](old, value))
-            self._write(name, value)
+            self.write(name, value)
         return value
 
     def _ternary(self, live: bool) -> int:
@@ -154,8 +153,8 @@ class _Parser:
         if not re.match(r"[A-Za-z_]", name):
             raise CannotEvaluate
         step = before or self._accept("++", "--")
-        old = self._read(name) if live else 0
+        old = self.read(name) if live else 0
         new = _wrapped(old + {"++": 1, "--": -1, "": 0}[step])
         if live and step:
-            self._write(name, new)
+            self.write(name, new)
         return new if before else old

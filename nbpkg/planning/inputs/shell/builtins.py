@@ -67,7 +67,7 @@ def _run_program(shell: Shell, expanded: list[Text], words: list[Text], end: int
     if output := utility_output(shell, names[0], words[1:]):
         shell.stdout += output
         return names[0] != "expr" or f"the exit status of `expr` on {shell.where}"
-    for index, name in enumerate(names):  # a shell may come late, as in `srun bash -c "…"`
+    for index, name in enumerate(names):  # a shell may follow other words, as in `srun bash -c "…"`
         is_shell = name in ("bash", "sh")
         if is_shell or (not index and name.endswith(".sh")):
             status = _child_shell(shell, words[:index], words[index + is_shell :])
@@ -92,18 +92,13 @@ def _child_shell(shell: Shell, wrapper: list[Text], words: list[Text]) -> Status
     program, *arguments = (words[1:] or [known("bash")]) if "c" in options else words
     parent = shell.state
     variables = {name: Variable() for scope in parent.scopes for name in scope} | parent.exported()
-    variables |= {
-        "PWD": parent["PWD"],
-        "OPTIND": Variable({0: known("1")}),
-        ARGUMENTS: Variable.array(arguments),
-    }
+    variables |= {"PWD": parent["PWD"], "OPTIND": Variable({0: known("1")})}
+    variables[ARGUMENTS] = Variable.array(arguments)
     variables |= dict.fromkeys(("0", "BASH_SOURCE"), Variable({0: program}))
     for word in wrapper:  # as in `env A=1 bash -c …`
         if found := _ASSIGNMENT.match(word.string):
             variables[found[1]] = Variable({0: word[found.end() :]}, exported=True)
-    functions = {
-        name: each for name, each in parent.functions.items() if isinstance(each, str) or each.exported
-    }
+    functions = {name: f for name, f in parent.functions.items() if isinstance(f, str) or f.exported}
     state = State([variables], functions, frozenset(options) & {"e", "u"}, unknown=parent.unknown)
     with shell.using(wrapper=[*shell.wrapper, *wrapper], in_condition=False):
         return shell.subshell(partial(shell.run_source, source), state)
@@ -188,7 +183,7 @@ def _cd(shell: Shell, words: list[Text]) -> Status:
 
 
 def _realpath(shell: Shell, words: list[Text]) -> Status:
-    """Does `pwd`, `realpath` and `readlink -f`, assuming that there are no symbolic links."""
+    """Interprets `pwd`, `realpath` and `readlink -f`, assuming that there are no symbolic links."""
     paths = [word for word in words if not word.string.startswith("-")]
     shell.stdout += shell.absolute(paths[0] if paths else known(".")) + known("\n")
     return True

@@ -175,9 +175,9 @@ def _look_up(shell: Shell, name: str, subscript: Text | None = None) -> _Paramet
 
 
 def _ordered(shell: Shell, variable: Variable, texts: list[Text]) -> list[Text]:
-    """Returns a variable's keys or values. Those of a map are unknown, since bash lists them in hash order."""
+    """Returns a variable's keys or values. An associative array's are unknown: bash lists them in hash order."""
     if variable.kind == "map" and len(texts) > 1:
-        return [unknown(f"the order of the map's items on {shell.where}")] * len(texts)
+        return [unknown(f"the order of the associative array's items on {shell.where}")] * len(texts)
     return texts
 
 

@@ -39,9 +39,7 @@ class Shell(ABC):
         self, code: str, path: Path, environment: Mapping[str, str], arguments: Sequence[str] | None
     ) -> None:
         own = {"PWD": path.parent, "0": path, "BASH_SOURCE": path, "IFS": BLANKS, "OPTIND": "1"}
-        variables = {
-            name: Variable({0: _encoded(value)}, exported=True) for name, value in environment.items()
-        }
+        variables = {name: Variable({0: _encoded(text)}, exported=True) for name, text in environment.items()}
         variables |= {name: Variable({0: _encoded(str(value))}) for name, value in own.items()}
         variables[ARGUMENTS] = Variable.array([_encoded(each) for each in arguments or ()])
         self.state = State([variables])
@@ -53,7 +51,7 @@ class Shell(ABC):
         self.wrapper: list[Text] = []  # the words before this shell's name, as in `srun bash -c …`
         self.written: set[str] = set()  # files that the script writes, whose content is therefore unknown
 
-        # The results.
+        # What the script does.
         self.commands: list[Command] = []
         self.assumed: dict[str, None] = {}  # the unset variables that decided a branch, in order
         self.skipped: list[str] = []  # the sourced files that were assumed to set no flags
@@ -157,7 +155,7 @@ class Shell(ABC):
         return self._join([first, second], condition)
 
     def jump(self, kind: str, status: Status, levels: int = 1, why: str = "ends") -> Status:
-        """Does `exit`, `return`, `break` or `continue`. It returns only if there is nothing to leave."""
+        """Interprets `exit`, `return`, `break` or `continue`. It returns only if there is nothing to leave."""
         if kind not in self._targets:
             return status
         self.state.status, target = status, self._targets[kind][:levels][-1]

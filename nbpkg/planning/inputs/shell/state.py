@@ -31,7 +31,7 @@ class Variable:
     """A scalar is an array with the one key 0. A variable without items is unset."""
 
     items: Mapping[Key, Text] = field(default_factory=dict)
-    kind: str = "scalar"  # or "array", or "map"
+    kind: str = "scalar"  # or "array", or "map" for an associative array
     exported: bool = False
     integer: bool = False
     readonly: bool = False
@@ -62,7 +62,7 @@ class Variable:
         return {key: (text.string, bool(text.unknown)) for key, text in self.items.items()}
 
 
-UNDECLARED = Variable()  # by identity: one that the script never sets or unsets, so the environment might
+UNDECLARED = Variable()  # compared by identity: the script never sets or unsets it, but the environment might
 
 
 class Function(NamedTuple):

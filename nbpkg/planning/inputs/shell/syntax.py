@@ -50,9 +50,8 @@ class Source:
                 what = f"{shown!r} is not understood" if node.is_error else f"a {node.type} is missing"
                 raise Error(f"On {self.where(start)}, {what}. Is a quote or a bracket never closed?")
             yield node
-            ignore_errors = (
-                ignore_errors or node.type in _READ_AS_TEXT
-            ) and node.type != "command_substitution"
+            if node.type == "command_substitution" or node.type in _READ_AS_TEXT:
+                ignore_errors = node.type in _READ_AS_TEXT
             pending += [(child, ignore_errors) for child in reversed(node.children)]
 
     def where(self, at: int) -> str:

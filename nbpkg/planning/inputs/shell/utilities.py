@@ -35,10 +35,8 @@ def _printf(words: list[str], _: str) -> str | None:
     output = ""
     while True:
         taken = (values + [""] * len(fields))[: len(fields)]
-        if any(
-            field == "%d" and not re.fullmatch(r"-?[1-9]\d*|0", each)
-            for field, each in zip(fields, taken, strict=True)
-        ):
+        integers = [each for field, each in zip(fields, taken, strict=True) if field == "%d"]
+        if not all(re.fullmatch(r"-?[1-9]\d*|0", each) for each in integers):
             return None
         output += re.sub(r"%[%sd]", lambda found: found[0] if found[0] == "%%" else "%s", form) % tuple(taken)
         values = values[len(fields) :]

@@ -114,7 +114,7 @@ def _with_items(shell: Shell, variable: Variable, words: list[Text], append: boo
 
 
 def declare(shell: Shell, keyword: str, options: str, assignments: list[Assignment]) -> None:
-    """Does `declare`, `typeset`, `local`, `export` or `readonly`. `options` holds the letters of its options."""
+    """Interprets `declare`, `typeset`, `local`, `export` or `readonly`. `options` holds the letters of its options."""
     options += _IMPLIED_OPTIONS.get(keyword, "")
     if set(options) & set("fFp"):  # these print, or are about functions
         for name, *_ in assignments:
