@@ -110,22 +110,22 @@ class Evaluator:
         peak_flops = (self.peak_tflops or math.nan) * 1e12 * strategy.devices
         time_source = "scaled from profile" if self.profile else "estimated"
         key: Any = {name: getattr(strategy, name) for name in StrategyKey.__annotations__}
-        key["layers"] = ",".join(map(str, layers))
-        row = StrategyRow(
+        row: StrategyRow = {
             **key,
-            current=strategy is self.own,
-            micro_batches=strategy.micro_batches,
-            held_bytes=max(stage.held_bytes for stage in memory),
-            first_step_peak_bytes=max(stage.first_step_peak_bytes for stage in memory),
-            peak_bytes=candidate.peak_bytes,
-            step_ms=step.ms,
-            tokens_per_s=sequences_per_s * length,
-            mfu=sequences_per_s * self._flops_per_sequence / peak_flops,
-            time_source="measured parts" if step.measured else time_source,
-            strategy_flags=" ".join(format_flags(flags.strategy_flags() | {"seq-length": str(length)})),
-            dropped="; ".join(f"--{name} {why}" for name, why in start_up.dropped.items()),
-            warning=self._warning(flags, strategy),
-        )
+            "layers": ",".join(map(str, layers)),
+            "current": strategy is self.own,
+            "micro_batches": strategy.micro_batches,
+            "held_bytes": max(stage.held_bytes for stage in memory),
+            "first_step_peak_bytes": max(stage.first_step_peak_bytes for stage in memory),
+            "peak_bytes": candidate.peak_bytes,
+            "step_ms": step.ms,
+            "tokens_per_s": sequences_per_s * length,
+            "mfu": sequences_per_s * self._flops_per_sequence / peak_flops,
+            "time_source": "measured parts" if step.measured else time_source,
+            "strategy_flags": " ".join(format_flags(flags.strategy_flags() | {"seq-length": str(length)})),
+            "dropped": "; ".join(f"--{name} {why}" for name, why in start_up.dropped.items()),
+            "warning": self._warning(flags, strategy),
+        }
         broken = self.recipe.faults + start_up.broken
         dropped = [f"--{name}" for name in start_up.dropped]
         return Evaluation(row, layers, memory, pipeline.stage_ms, broken, dropped)
