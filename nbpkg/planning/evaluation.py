@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from nbpkg.planning import rules, schedule
 from nbpkg.planning.costs.blocks import BlockCosts, ChunkLayout, chunk_layouts
@@ -109,7 +109,7 @@ class Evaluator:
         sequences_per_s = strategy.global_batch / step.ms * 1e3
         peak_flops = (self.peak_tflops or math.nan) * 1e12 * strategy.devices
         time_source = "scaled from profile" if self.profile else "estimated"
-        key: Any = {name: getattr(strategy, name) for name in StrategyKey.__annotations__}
+        key = cast(StrategyKey, {name: getattr(strategy, name) for name in StrategyKey.__annotations__})
         row: StrategyRow = {
             **key,
             "layers": ",".join(map(str, layers)),

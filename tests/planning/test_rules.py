@@ -40,7 +40,8 @@ def start(line="", model=DENSE, layers=(12,), searched=True, old=False, **sizes)
 
 def test_every_need_in_the_table_can_be_read():
     for row in table().values():
-        assert all(need.reason for need in needs.parse(row.needs).each)
+        _, requirements = needs.parse(row.needs)
+        assert all(need.reason for need in requirements)
 
 
 @pytest.mark.parametrize(
