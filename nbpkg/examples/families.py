@@ -1,5 +1,6 @@
 """One small model of each transformers family, with random weights."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,17 +11,31 @@ from nbpkg.errors import require
 transformers = require("transformers", "transformers")
 Example = tuple[nn.Module, dict[str, Any]]
 _WIDTHS = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
-_WORDS = {"vocab_size": 2048}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "mlp_only_layers": [0]}
+_GPT2 = {"n_embd": 256, "n_layer": 4, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
+_T5 = {"d_model": 256, "d_ff": 688, "num_layers": 3, "num_heads": 4, "decoder_start_token_id": 0}
 
 
-def _built(model: str, defaults: dict[str, Any], config: dict[str, Any]) -> Any:
+def _built(model: str, config: dict[str, Any]) -> Any:
     cls = getattr(transformers, model)
-    return cls(cls.config_class(**defaults | config))
+    return cls(cls.config_class(**config))
 
 
-def _text(model: Any, micro_batch: int, seq_length: int) -> Example:
+def _text_model(
+    name: str, sizes: dict[str, Any], /, *, micro_batch: int = 2, seq_length: int = 128, **config: Any
+) -> Example:
+    model = _built(name, {"vocab_size": 2048} | sizes | config)
+    if name == "GPT2LMHeadModel":
+        model.loss_type = "ForCausalLM"  # else transformers warns that it has to assume so
     tokens = torch.randint(model.config.vocab_size, (micro_batch, seq_length))
     return model, {"input_ids": tokens, "labels": tokens.clone()}
+
+
+llama = partial(_text_model, "LlamaForCausalLM", _WIDTHS)
+qwen3_moe = partial(_text_model, "Qwen3MoeForCausalLM", _WIDTHS | _EXPERTS)
+gpt2 = partial(_text_model, "GPT2LMHeadModel", _GPT2)
+bert = partial(_text_model, "BertForMaskedLM", _WIDTHS)
+t5 = partial(_text_model, "T5ForConditionalGeneration", _T5)
 
 
 def _images(model: Any, micro_batch: int, side: int) -> Example:
@@ -28,40 +43,9 @@ def _images(model: Any, micro_batch: int, side: int) -> Example:
     return model, {"pixel_values": pixels, "labels": torch.randint(model.config.num_labels, (micro_batch,))}
 
 
-def llama(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Example:
-    return _text(_built("LlamaForCausalLM", _WIDTHS | _WORDS, config), micro_batch, seq_length)
-
-
-def qwen3_moe(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Example:
-    """Returns a mixture of experts whose first layer is dense."""
-    experts = {
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 128,
-        "mlp_only_layers": [0],
-    }
-    return _text(_built("Qwen3MoeForCausalLM", _WIDTHS | _WORDS | experts, config), micro_batch, seq_length)
-
-
-def gpt2(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Example:
-    sizes = {"n_embd": 256, "n_layer": 4, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
-    model = _built("GPT2LMHeadModel", sizes | _WORDS, config)
-    model.loss_type = "ForCausalLM"  # else transformers warns that it has to assume so
-    return _text(model, micro_batch, seq_length)
-
-
-def bert(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Example:
-    return _text(_built("BertForMaskedLM", _WIDTHS | _WORDS, config), micro_batch, seq_length)
-
-
-def t5(*, micro_batch: int = 2, seq_length: int = 128, **config: Any) -> Example:
-    sizes = {"d_model": 256, "d_ff": 688, "num_layers": 3, "num_heads": 4, "decoder_start_token_id": 0}
-    return _text(_built("T5ForConditionalGeneration", sizes | _WORDS, config), micro_batch, seq_length)
-
-
 def vit(*, micro_batch: int = 4, image_size: int = 64, **config: Any) -> Example:
     sizes = {"image_size": image_size, "patch_size": 8, "num_labels": 10}
-    return _images(_built("ViTForImageClassification", _WIDTHS | sizes, config), micro_batch, image_size)
+    return _images(_built("ViTForImageClassification", _WIDTHS | sizes | config), micro_batch, image_size)
 
 
 def hiera(*, micro_batch: int = 32, image_size: int = 8, **config: Any) -> Example:
@@ -80,4 +64,4 @@ def hiera(*, micro_batch: int = 32, image_size: int = 8, **config: Any) -> Examp
         "masked_unit_attention": [True, False, False],
         "num_labels": 10,
     }
-    return _images(_built("HieraForImageClassification", sizes, config), micro_batch, image_size)
+    return _images(_built("HieraForImageClassification", sizes | config), micro_batch, image_size)

@@ -16,11 +16,8 @@ from nbpkg.results.verdict import Finding, listed
 from nbpkg.step.session import ORIGIN_FINDINGS
 
 Batches = Callable[..., dict[str, Any]]
-RANDOM_WEIGHTS = Finding(
-    "random_weights",
-    "warning",
-    "The weights are random.",
-    "A fault that depends on their values needs the real ones.",
+_RANDOM_WEIGHTS = Finding(
+    "random_weights", "warning", "The weights are random.", "Faults that depend on them need the real ones."
 )
 
 
@@ -54,35 +51,31 @@ def open_model(name: str, random_weights: bool = False) -> tuple[nn.Module, Batc
             cls = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
             if random_weights:
                 model = cls.from_config(config) if cls is transformers.AutoModel else cls(config)
-                findings = [RANDOM_WEIGHTS]
+                findings = [_RANDOM_WEIGHTS]
             else:
                 options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
                 model, loaded = cls.from_pretrained(source, **options)
-                findings = _missing(model, sorted(loaded["missing_keys"]))
+                missing = sorted(loaded["missing_keys"])
+                findings = [_missing_weights(model, missing)] if missing else []
             if model.loss_type is None and "LMHead" in cls.__name__:
                 model.loss_type = "ForCausalLM"  # else transformers warns, and assumes so
             sample = _sample_tokens(source)
             has_text = sample is not None and model.main_input_name == "input_ids"
             batch = "sample English text" if has_text else "random values"
-            vars(model)[ORIGIN_FINDINGS] = [
-                *findings,
-                Finding("batch", "note", f"The default batch is {batch}."),
-            ]
+            findings.append(Finding("batch", "note", f"The default batch is {batch}."))
+            vars(model)[ORIGIN_FINDINGS] = findings
             return model, _batches(model, sample)
-    except Exception as error:
-        raise Error(
-            f"Cannot open {name!r} as a folder or on the hub: {describe(error).splitlines()[0]}"
-        ) from error
+    except Exception as error:  # transformers, the hub and safetensors share no base class
+        cause = describe(error).splitlines()[0]
+        raise Error(f"Cannot open {name!r} as a folder or on the hub: {cause}") from error
 
 
-def _missing(model: nn.Module, names: list[str]) -> list[Finding]:
+def _missing_weights(model: nn.Module, names: list[str]) -> Finding:
     text = f"The checkpoint lacks {listed(names)}, so those weights are random."
     advice = "Check `architectures` in its config.json, or build the model yourself and pass that."
     sizes = {name: each.numel() for name, each in model.named_parameters()}
     is_much = sum(sizes.get(name, 0) for name in names) > 0.01 * sum(sizes.values())  # more than a new head
-    return (
-        [Finding("missing_weights", "inconclusive" if is_much else "warning", text, advice)] if names else []
-    )
+    return Finding("missing_weights", "inconclusive" if is_much else "warning", text, advice)
 
 
 def _hub_name_or_cache(name: str) -> str:
@@ -91,7 +84,7 @@ def _hub_name_or_cache(name: str) -> str:
 
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)
-    except Exception:
+    except Exception:  # its network errors are those of requests or of httpx, by version
         cached = hub.try_to_load_from_cache(name, "model.safetensors")
         if not isinstance(cached, str):
             raise
@@ -101,18 +94,11 @@ def _hub_name_or_cache(name: str) -> str:
 
 def _sample_tokens(source: str | Path) -> torch.Tensor | None:
     """Returns the tokens of real text that every machine has: Python's language reference."""
-    with suppress(Exception):
+    with suppress(Exception):  # tokenizers raises plain Exceptions
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         tokens = torch.tensor(tokenizer(" ".join(topics["execmodel"].split()))["input_ids"])
         return tokens if len(tokens.unique()) > 10 else None
     return None
-
-
-def _tokens(sample: torch.Tensor | None, count: int, config: Any) -> torch.Tensor:
-    """Returns `count` tokens: the sample repeated, or random ones if there is none."""
-    if sample is None:
-        return torch.randint(config.vocab_size, [count])
-    return sample[torch.arange(count) % len(sample)]
 
 
 def _batches(model: Any, sample: torch.Tensor | None) -> Batches:
@@ -126,7 +112,11 @@ def _batches(model: Any, sample: torch.Tensor | None) -> Batches:
             return {main: torch.randn(micro_batch, getattr(config, "num_channels", 3), *sides)}
         if main == "input_values":
             return {main: torch.randn(micro_batch, 320 * seq_length)}
-        tokens = _tokens(sample, micro_batch * seq_length, config).view(micro_batch, seq_length)
+        shape = (micro_batch, seq_length)
+        if sample is None:
+            tokens = torch.randint(config.vocab_size, shape)
+        else:
+            tokens = sample[torch.arange(micro_batch * seq_length) % len(sample)].view(shape)
         inputs = {main: tokens}
         if main == "input_features":
             inputs[main] = torch.randn(micro_batch, config.num_mel_bins, 2 * config.max_source_positions)
@@ -144,12 +134,10 @@ def distilgpt2(*, micro_batch: int = 2, seq_length: int = 128, random_weights: b
     if random_weights:
         sizes = {"n_embd": 768, "n_layer": 6, "n_head": 12, "vocab_size": 50257}
         model, inputs = gpt2(micro_batch=micro_batch, seq_length=seq_length, **sizes)
-        vars(model)[ORIGIN_FINDINGS] = [RANDOM_WEIGHTS]
+        vars(model)[ORIGIN_FINDINGS] = [_RANDOM_WEIGHTS]
         return model, inputs
     try:
         model, batch = open_model("distilbert/distilgpt2")
     except Error as error:
-        raise Error(
-            f"{error} To do without the hub, pass `random_weights=True` or --random-weights."
-        ) from error
+        raise Error(f"{error} Offline, pass `random_weights=True` or --random-weights.") from error
     return model, batch(micro_batch, seq_length)

@@ -12,7 +12,7 @@ from nbpkg.errors import Error, check_count
 from nbpkg.optimizer.depth import Depths, find_depths
 from nbpkg.optimizer.layers import LayerSpec, with_lists
 from nbpkg.optimizer.param_groups import SETTINGS_OF, OptimizerSettings
-from nbpkg.optimizer.result import FINDINGS, Audit, AuditMeta, CurveFields, LayerRate
+from nbpkg.optimizer.result import FINDINGS, Audit, AuditMeta
 from nbpkg.optimizer.schedule import curve_of, preview
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime.devices import CPU
@@ -51,7 +51,7 @@ def audit(
     steps: int | None = None,
     layers: LayerSpec | None = None,
 ) -> Audit:
-    """Shows what an optimizer, ours or not, will do to each parameter. Nothing is changed.
+    """Shows what any optimizer will do to each parameter. Nothing is changed.
 
     Args:
         model: The model that it trains.
@@ -82,8 +82,9 @@ def audit(
         check_count("steps", steps)
     created, curve = SETTINGS_OF.get(optimizer, OptimizerSettings()), curve_of(scheduler)
     depths = find_depths(model, created.layers if layers is None else with_lists(layers))
-    if min_lr is None:
-        min_lr = _final_lr(optimizer, scheduler) if created.min_lr is None else created.min_lr
+    min_lr = created.min_lr if min_lr is None else min_lr
+    if min_lr is None:  # where the scheduler ends, if it tells
+        min_lr = curve.floor * optimizer.defaults["lr"] if curve else getattr(scheduler, "eta_min", 0.0)
     rows = _rows(model, optimizer.param_groups, depths)
     lrs = {} if scheduler is None else preview(scheduler, steps)
     _follow_schedule(rows, optimizer.param_groups, lrs)
@@ -94,13 +95,13 @@ def audit(
         "model": type(model).__name__,
         "optimizer": type(optimizer).__name__,
         "layers": depths.names(),
-        "guesses": [*depths.guesses, depths.remark] if depths.remark else depths.guesses,
+        "guesses": [*depths.guesses, depths.caveat] if depths.caveat else depths.guesses,
         "scheduler": None if scheduler is None else type(scheduler).__name__,
         "powers": {layer.name: layer.exponent for layer in depths.layers},
         "learning_rate": created.learning_rate,
         "layer_decay": created.layer_decay,
         "min_lr": float(min_lr),
-        "curve": cast(CurveFields, asdict(curve)) if curve else None,
+        "curve": asdict(curve) if curve else None,
     }
     return Audit._from_rows(_table(rows), _schedule(rows, lrs), meta)
 
@@ -113,21 +114,14 @@ def _unwrap(optimizer: Any) -> Any:
     return optimizer
 
 
-def _final_lr(optimizer: Optimizer, scheduler: LRScheduler | None) -> float:
-    """Returns the learning rate at which the scheduler ends, or 0 if it does not tell."""
-    if curve := curve_of(scheduler):
-        return curve.floor * optimizer.defaults["lr"]
-    return getattr(scheduler, "eta_min", 0)
-
-
-def _schedule(rows: list[_Row], lrs: dict[int, list[float]]) -> list[LayerRate]:
+def _schedule(rows: list[_Row], lrs: dict[int, list[float]]) -> list[dict[str, Any]]:
     layers = {
         (row.depth, row.group_index, row.layer)
         for row in rows
         if row.depth is not None and row.group_index is not None
     }
     return [
-        LayerRate(layer=layer, depth=depth, step=step, lr=by_group[index])
+        {"layer": layer, "depth": depth, "step": step, "lr": by_group[index]}
         for depth, index, layer in sorted(layers)
         for step, by_group in lrs.items()
     ]
@@ -164,7 +158,8 @@ def _rows(model: nn.Module, groups: list[dict[str, Any]], depths: Depths) -> lis
             group = groups[indices[0]]
             row.group_index = indices[0]
             row.group = str(group.get("name", indices[0]))
-            row.lr = _peak_lr(group)
+            peaks = (group[key] for key in ("max_lr", "initial_lr", "lr") if group.get(key) is not None)
+            row.lr = float(next(peaks, "nan"))
             row.weight_decay = float(group.get("weight_decay", 0))
         row.flags = {
             "left out": tensor.requires_grad and not indices,
@@ -176,13 +171,6 @@ def _rows(model: nn.Module, groups: list[dict[str, Any]], depths: Depths) -> lis
         }
         rows.append(row)
     return rows
-
-
-def _peak_lr(group: dict[str, Any]) -> float:
-    for key in ("max_lr", "initial_lr", "lr"):
-        if group.get(key) is not None:
-            return float(group[key])
-    return float("nan")
 
 
 def _ignores_scale(groups: list[dict[str, Any]], index: int) -> bool:
@@ -217,10 +205,10 @@ def _check_lrs(rows: list[_Row], depths: Depths, min_lr: float) -> None:
             and (row.tower == tower or row.depth == depths.head.depth)
         ]
         lowest = min((lr for _, lr, _ in trained), default=0)
-        # Only a layer with a faster one before it is out of order; a head that is merely slow is a choice.
-        first_faster = min((depth for _, lr, depth in trained if lr > lowest), default=depths.head.depth)
+        # Only a layer with a higher learning rate before it is out of order. A low `head_lr` is a choice.
+        first_higher = min((depth for _, lr, depth in trained if lr > lowest), default=depths.head.depth)
         for row, lr, depth in trained:
-            if lr == lowest and depth > max(first_faster, (last + 1) / 2):
+            if lr == lowest and depth > max(first_higher, (last + 1) / 2):
                 row.flags["late layer at the lowest rate"] = True
             row.flags["zero rate"] = lr == 0
             row.flags["below min_lr"] = lr < min_lr and not row.flags.get("raised by the scheduler")

@@ -1,10 +1,11 @@
-"""The `training` section of a config: its keys, their ranges and their defaults."""
+"""The `training` section of a config: its keys, their ranges, and warnings about keys that have no effect."""
 
 import math
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ def _boolean(key: str, value: Any) -> bool:
 _POSITIVE = _number("above 0", lambda x: x > 0)
 _NOT_NEGATIVE = _number("of 0 or more", lambda x: x >= 0)
 _FRACTION = _number("from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
-OPTIMIZER: dict[str, Key] = {
+_OPTIMIZER: dict[str, Key] = {
     "optimizer": Key(_one_of("optimizer", ["adamw", "sgd"]), "adamw"),
     "learning_rate": Key(_POSITIVE, "1e-4"),
     "weight_decay": Key(_NOT_NEGATIVE, "0.05"),
@@ -88,9 +89,9 @@ OPTIMIZER: dict[str, Key] = {
     "fused": Key(_boolean),
     "include_frozen": Key(_boolean),
 }
-SCHEDULE: dict[str, Key] = {
+_SCHEDULE: dict[str, Key] = {
     "lr_scheduler": Key(_one_of("scheduler", SHAPES), "cosine"),
-    "learning_rate": OPTIMIZER["learning_rate"],
+    "learning_rate": _OPTIMIZER["learning_rate"],
     "max_steps": Key(
         _number("of steps: an integer above 0, or -1", lambda x: x % 1 == 0 and (x > 0 or x == -1))
     ),
@@ -101,7 +102,7 @@ SCHEDULE: dict[str, Key] = {
     "min_lr": Key(_NOT_NEGATIVE, "1e-6"),
     "accum_iter": Key(_number("of batches: an integer above 0", lambda x: x >= 1 and x % 1 == 0)),
 }
-KNOWN = {*OPTIMIZER, *SCHEDULE}
+_KNOWN = {*_OPTIMIZER, *_SCHEDULE}
 # A key that resembles one of these may be the user's own, so it gets a warning and not an error.
 _WARN_ONLY = {"eps", "amsgrad", "nesterov", "include_frozen", "max_steps", "warmup_steps", "warmup_ratio"}
 _IN_STEPS = {"epochs": "max_steps", "warmup_epochs": "warmup_steps"}
@@ -113,6 +114,26 @@ _ALIASES = {
     "lr_scheduler": "scheduler sched lr_scheduler_type",
     "epochs": "num_epochs max_epochs num_train_epochs",
 }
+# An unknown key gets a warning if, in snake case, it has one of these as a whole word.
+_OPTIMIZER_WORDS = (
+    r"opt|optim\w*|adam\w*|sgd|lrs?|blr|learning_rates?|llrd|wd|l2|decay|betas?\d?|eps|epsilon|momentum|"
+    r"nesterov|amsgrad|dampening|maximize|foreach|fused|capturable|differentiable|rho|param\w*_(groups?|cfg)|"
+    r"clip_\w*(grad\w*|norm|value)|grad\w*_(clip\w*|norm)|max_norm|freeze|frozen|filter_bias|"
+    r"clip_mode|caution|ada(factor|grad|delta)|bias_correction|(min|max)_coeff|trust_\w*(ratio|coef\w*|clip)|"
+    r"custom_keys|bypass_duplicate|^layers$"
+)
+_SCHEDULE_WORDS = (
+    r"sched\w*|warm\w*|cooldown|anneal\w*|cosine|cycles?|restarts?|milestones?|gamma|power|patience|plateau|"
+    r"step_size|t_(max|mult|0|initial)|eta_min|pct_start|div_factor|accum\w*|update_freq|lr_policy|"
+    r"(min|end|final)_(lr|learning_rate)|lr_(min|end)|decay_(style|rate)|epochs?|^(steps|iters|iterations)|"
+    r"(max|total|num|n|train|training|decay|stable)_(steps?|iters?|iterations|updates?)|train_samples|"
+    r"(start|end)_factor|min_ratio|^train_cfg"
+)
+_UNRELATED_WORDS = (
+    r"bn|(batch|layer|rms)_?norm|norm_eps\w*|ema|loss|focal|label|eval|val|test|save|log|logging|early|"
+    r"amp|opt_level|noise"
+)
+_RELATED_EXCEPTIONS = r"lr_noise|filter_bias|clip_val"
 
 
 def load_config(path: PathLike) -> dict[str, Any]:
@@ -131,10 +152,10 @@ def load_config(path: PathLike) -> dict[str, Any]:
     """
     document = _with_section(read_document(path))
     scheduled = "lr_scheduler" in document["training"]
-    keys = dict(OPTIMIZER)
-    for name, key in SCHEDULE.items():
+    keys = dict(_OPTIMIZER)
+    for name, key in _SCHEDULE.items():
         keys.setdefault(name, key if scheduled else Key(key.read))
-    return {**document, "training": {**document["training"], **settings(document, keys)}}
+    return {**document, "training": {**document["training"], **_validated(document, keys)}}
 
 
 def _with_section(document: Any) -> dict[str, Any]:
@@ -154,19 +175,32 @@ def _with_section(document: Any) -> dict[str, Any]:
 
 def _misspelling_of(key: str, given: Iterable[Any]) -> str | None:
     others = {
-        str(name).lower().replace("-", "_"): str(name) for name in given if name != key and name not in KNOWN
+        str(name).lower().replace("-", "_"): str(name) for name in given if name != key and name not in _KNOWN
     }
-    known = [name for name in _ALIASES.get(key, "").split() if name in others]
-    found = get_close_matches(key, others, 1, 0.85) + known
+    aliases = [name for name in _ALIASES.get(key, "").split() if name in others]
+    found = get_close_matches(key, others, 1, 0.85) + aliases
     return others[found[0]] if found else None
 
 
-def as_document(config: Config) -> dict[str, Any]:
-    """Returns the config as a mapping that has a `training` section."""
+def optimizer_settings(config: Config) -> Settings:
+    document = _as_document(config)
+    values = _validated(document, _OPTIMIZER | {"min_lr": Key(_NOT_NEGATIVE)})
+    _warn_of_unknown_keys(document, _OPTIMIZER_WORDS, _OPTIMIZER)
+    return values
+
+
+def schedule_settings(config: Config) -> Settings:
+    document = _as_document(config)
+    values = _validated(document, _SCHEDULE)
+    _warn_of_unknown_keys(document, _SCHEDULE_WORDS, _SCHEDULE)
+    return values
+
+
+def _as_document(config: Config) -> dict[str, Any]:
     return _with_section(read_document(config) if isinstance(config, str | os.PathLike) else config)
 
 
-def _is_replaced(key: str, found: dict[str, Any]) -> bool:
+def _is_unnecessary(key: str, found: dict[str, Any]) -> bool:
     """Returns whether the keys found so far make this one unnecessary."""
     return {
         "betas": found.get("optimizer") == "sgd",
@@ -176,12 +210,12 @@ def _is_replaced(key: str, found: dict[str, Any]) -> bool:
     }.get(key, False)
 
 
-def settings(document: dict[str, Any], keys: dict[str, Key]) -> Settings:
+def _validated(document: dict[str, Any], keys: dict[str, Key]) -> Settings:
     """Returns the validated values of those `keys` that the document sets."""
     section = document["training"]
     found: dict[str, Any] = {}
     for key, (read, example) in keys.items():
-        needed = example and not _is_replaced(key, found)
+        needed = example and not _is_unnecessary(key, found)
         if section.get(key) is not None:
             found[key] = read(key, section[key])
         elif key not in _WARN_ONLY and (near := _misspelling_of(key, section)):
@@ -191,10 +225,46 @@ def settings(document: dict[str, Any], keys: dict[str, Key]) -> Settings:
         elif needed:
             other = f", or give `{_IN_STEPS[key]}`" if key in _IN_STEPS else ""
             raise ConfigError(f"`training` is missing `{key}`. Add it, as in `{key}: {example}`{other}.")
-    length = ("warmup_steps", "max_steps") if _is_replaced("epochs", found) else ("warmup_epochs", "epochs")
+    in_steps = _is_unnecessary("epochs", found)
+    length = ("warmup_steps", "max_steps") if in_steps else ("warmup_epochs", "epochs")
     for low, high in [("min_lr", "learning_rate"), length]:
         if found.get(low, 0) > found.get(high, math.inf):
             raise ConfigError(
                 f"`{low}` is {found[low]:g}. It must be at most `{high}`, which is {found[high]:g}."
             )
     return found
+
+
+def _has_word(words: str, key: str) -> bool:
+    return bool(re.search(rf"(^|_)({words})(_|$)", key))
+
+
+def _keys_in(section: Mapping[Any, Any], prefix: str, levels: int) -> Iterator[tuple[str, str]]:
+    """Yields the path of each key that is set, and its name in snake case."""
+    for key, value in section.items():
+        plain = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", str(key)).lower()
+        is_unrelated = _has_word(_UNRELATED_WORDS, plain) and not _has_word(_RELATED_EXCEPTIONS, plain)
+        if value is None or is_unrelated:
+            continue
+        yield f"{prefix}{key}", plain
+        if isinstance(value, Mapping) and levels > 1:
+            yield from _keys_in(value, f"{prefix}{key}.", levels - 1)
+
+
+def _warn_of_unknown_keys(document: Mapping[str, Any], words: str, own: Collection[str]) -> None:
+    """Warns of keys in or beside `training` that have one of `words` or resemble one of `own`."""
+    found = []
+    for path, plain in [*_keys_in(document["training"], "training.", 3), *_keys_in(document, "", 1)]:
+        if path.startswith("training.") and path.removeprefix("training.") in _KNOWN:
+            continue
+        near = get_close_matches(plain, own, 1, 0.8) if len(plain) > 4 else []
+        if near:
+            found.append(f"`{path}` (did you mean `training.{near[0]}`?)")
+        elif _has_word(words, plain):
+            found.append(f"`{path}`")
+    if found:
+        warnings.warn(
+            f"Not applied: {', '.join(found)}. Only these keys of `training` are read here: {', '.join(own)}. "
+            "If your own code applies the others, move them to a section of their own.",
+            stacklevel=4,
+        )

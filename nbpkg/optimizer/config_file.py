@@ -57,7 +57,7 @@ def read_document(path: PathLike) -> Any:
             cause += f": {text.splitlines()[int(line[1]) - 1].strip()[:80]}"
         if "overwrite" in cause or "twice" in cause:
             cause += ". Keep only one"
-        hints = [hint for sign, hint in _HINTS.items() if re.search(sign, text)]
+        hints = [hint for pattern, hint in _HINTS.items() if re.search(pattern, text)]
         hint = hints[0] if hints and suffix != ".json" else ""
         raise Error(f"Cannot read {path}: {cause}. {hint}".strip()) from None
 
@@ -74,7 +74,7 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 def _yaml(text: str) -> Any:
     documents = [node for node in yaml.compose_all(text, _Loader) if node.value != ""]
     if len(documents) > 1:
-        raise Error("it holds several documents, divided by `---`")
+        raise Error("it holds several documents, separated by `---`")
     if not documents:
         return None
     _expanded_size(documents[0], {})

@@ -9,8 +9,17 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from nbpkg.errors import Error, describe
-from nbpkg.optimizer.group_matcher import matched_layers
-from nbpkg.optimizer.layers import LayerPaths, LayerSpec, Stack, explicit_paths, find_layers, is_norm, unwrap
+from nbpkg.optimizer.layers import (
+    LayerPaths,
+    LayerSpec,
+    Stack,
+    explicit_paths,
+    find_layers,
+    is_norm,
+    timm_layers,
+    unwrap,
+)
+from nbpkg.results.verdict import listed
 
 _STEM = re.compile(
     r"embed|token|stem|(^|\.)(wte|wpe|shared|pos\w*_(enc|bias)\w*|norm_pre|ln_pre|pre_laye?rnorm|conv1|bn1)(\.|$)"
@@ -40,14 +49,11 @@ class Depths:
     norms: set[int] = field(default_factory=set)
     final_norms: set[int] = field(default_factory=set)  # these are at depth L, as in timm
     guesses: list[str] = field(default_factory=list)
-    remark: str = ""  # on layers that were found by default, where others are likely meant
+    caveat: str = ""  # why the layers that were found by default may not be the intended ones
 
     @property
     def head(self) -> Layer:
         return self.layers[-1]
-
-    def stem(self, tower: str) -> Layer:
-        return next(layer for layer in self.layers if layer.tower == tower)
 
     def names(self) -> list[str]:
         """Returns the name of each depth, from the stem to the head."""
@@ -75,41 +81,33 @@ def find_depths(model: nn.Module, layers: LayerSpec | None) -> Depths:
     found = find_layers(model, layers)
     stack = _tower_layers(found.paths)
     depths = Depths([*stack, Layer("head", len(stack), 0)], norms=norms)
-    unsure = _assign_stack(model, list(model.named_parameters()), found, stack, depths)
+    guessed = _assign_stack(model, list(model.named_parameters()), found, stack, depths)
     if found.guess:
         depths.guesses.append(found.guess)
-    elif unsure:
-        depths.guesses.append(f"{_some(unsure)}: placed by the order of definition alone.")
+    elif guessed:
+        depths.guesses.append(f"{listed(guessed)}: placed by the order of definition alone.")
     if layers is None:
-        depths.remark = _against_timm(model, depths) or found.remark
+        depths.caveat = _compare_with_timm(model, depths) or found.caveat
     return depths
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (" and others" if len(names) > 3 else "")
 
 
 def _timm_depths(model: nn.Module, group_matcher: Callable[..., Any], norms: set[int]) -> Depths:
-    matched = matched_layers(model, group_matcher)
-    top = max(
-        depth for depth, (_, parameters) in enumerate(matched) if parameters
-    )  # has the base learning rate
+    matched = timm_layers(model, group_matcher)
+    top = max(depth for depth, (_, found) in enumerate(matched) if found)  # it has the base learning rate
     depths = Depths([], norms=norms)
     for depth, (name, parameters) in enumerate(matched):
         depths.layers.append(Layer(name, depth, max(top - depth, 0)))
-        depths.of |= {id(parameter): depths.layers[-1] for parameter in parameters}
+        depths.of |= {id(parameter): depths.layers[-1] for parameter in parameters.values()}
     return depths
 
 
-def _against_timm(model: nn.Module, depths: Depths) -> str:
-    """Returns a remark if the model has a `group_matcher` that gives other learning rates."""
+def _compare_with_timm(model: nn.Module, depths: Depths) -> str:
+    """Returns a caveat if the model has a `group_matcher` that gives other learning rates."""
     if not callable(matcher := getattr(model, "group_matcher", None)):
         return ""
     try:
         theirs = _timm_depths(model, matcher, depths.norms)
-    except (
-        Exception
-    ) as error:  # the model's own code, which nobody asked to run: it must not stop the default
+    except Exception as error:  # the model's own code, which must not break the default
         return f"These learning rates could not be compared with timm's ({describe(error)})."
     for name, parameter in model.named_parameters():
         here, there = depths.of[id(parameter)].exponent, theirs.of[id(parameter)].exponent
@@ -145,39 +143,39 @@ def _towers(model: nn.Module, spec: Mapping[str, Stack], norms: set[int]) -> Dep
             members[min(sole[0])].append((name, parameter))
         else:
             outside.append((name, parameter))
-    unsure = []
+    guessed = []
     for tower, layers in towers.items():
-        unsure += _assign_stack(model, members[tower], layers, stacks[tower], depths)
-    unsure += _assign_outside_towers(outside, stacks, depths)
-    if unsure:
-        depths.guesses.append(f"{_some(unsure)}: placed by name or by the order of definition alone.")
+        guessed += _assign_stack(model, members[tower], layers, stacks[tower], depths)
+    guessed += _assign_outside_towers(outside, stacks, depths)
+    if guessed:
+        depths.guesses.append(f"{listed(guessed)}: placed by name or by the order of definition alone.")
     return depths
 
 
 def _assign_outside_towers(outside: Parameters, stacks: dict[str, list[Layer]], depths: Depths) -> list[str]:
-    """Assigns the parameters that are in no tower's module, and returns the names of those that it is unsure of.
+    """Assigns the parameters that are in no tower's module, and returns the names of those that it guessed.
 
     An embedding or a norm goes to the tower that it names, or else to one that has no stem yet.
     """
     filled = set(depths.of.values())
-    bare = [tower for tower in stacks if stacks[tower][0] not in filled]
-    unsure = []
+    stemless = [tower for tower in stacks if stacks[tower][0] not in filled]
+    guessed = []
     for name, parameter in outside:
         key = id(parameter)
         if key in depths.of:
             continue
         named = [tower for tower in stacks if re.search(rf"(^|[._]){re.escape(tower)}([._]|$)", name)]
-        likely = named or [tower for tower in stacks if tower in name.rpartition(".")[0]] or bare
+        likely = named or [tower for tower in stacks if tower in name.rpartition(".")[0]] or stemless
         depths.of[key] = depths.head
         if _HEAD.search(name) or (_JOINS_TOWERS.search(name) and not _STEM.search(name)):
             continue
-        unsure.append(name)
+        guessed.append(name)
         if _STEM.search(name):
             depths.of[key] = stacks[(likely or list(stacks))[0]][0]
         elif key in depths.norms and likely:
             depths.of[key] = stacks[likely[0]][-1]
             depths.final_norms.add(key)
-    return unsure
+    return guessed
 
 
 def path_prefixes(path: str) -> list[str]:
@@ -193,7 +191,7 @@ def _common_prefix(paths: list[list[str]]) -> list[str]:
 def _assign_stack(
     model: nn.Module, parameters: Parameters, layers: LayerPaths, stack: list[Layer], depths: Depths
 ) -> list[str]:
-    """Assigns the parameters in and around one stack, and returns the names of those that it is unsure of.
+    """Assigns the parameters in and around one stack, and returns the names of those that it guessed.
 
     Outside the layers, it uses the name if that is recognized, and otherwise the order of definition.
     """
@@ -208,7 +206,7 @@ def _assign_stack(
     last, deepest = len(layers.paths), max(inside.values(), default=0)
     trunk = _common_prefix([path.split(".")[:-2] for path in layers.paths])
     found = dict(inside)
-    reached, in_head, unsure = 0, False, []
+    reached, in_head, guessed = 0, False, []
     for index, (name, parameter) in enumerate(parameters):
         key, parts = id(parameter), name.split(".")
         if key in inside:
@@ -240,7 +238,7 @@ def _assign_stack(
             found[key] = last + 1 if after_layers else reached
             in_head = after_layers
             if key not in depths.norms or not reached:
-                unsure.append(name)
+                guessed.append(name)
     for key, depth in found.items():
         depths.of.setdefault(key, stack[depth] if depth <= last else depths.head)
-    return unsure
+    return guessed

@@ -19,7 +19,7 @@ _MAX_LINES = 24
 def explore(trained: pd.DataFrame, schedule: pd.DataFrame, meta: Mapping[str, Any]) -> Explorer:
     """`trained` has the rows of an audit's table whose parameters train."""
     now = _current_lrs(trained, meta)
-    base, decay, remark = _base_and_decay(now, meta)
+    base, decay, caveat = _base_and_decay(now, meta)
     curve = Curve(**meta["curve"]) if meta["curve"] else None
 
     controls = {"layer_decay": Field("Layer decay", decay)}
@@ -37,7 +37,7 @@ def explore(trained: pd.DataFrame, schedule: pd.DataFrame, meta: Mapping[str, An
         rows = now.assign(new=_decayed_lrs(now, base, layer_decay))
         drawn = rows.iloc[:: -1 - len(rows) // _MAX_LINES]
         about = f"What a layer decay of {layer_decay:g} would give, at the peak learning rates. "
-        about += f"The optimizer is not changed. {remark}"
+        about += f"The optimizer is not changed. {caveat}"
         if curve:
             chart = _nbpkg_schedule(drawn, replace(curve, warmup=warmup))
         elif len(schedule):
@@ -51,7 +51,7 @@ def explore(trained: pd.DataFrame, schedule: pd.DataFrame, meta: Mapping[str, An
 
 
 def _current_lrs(rows: pd.DataFrame, meta: Mapping[str, Any]) -> pd.DataFrame:
-    """Returns each distinct learning rate of each layer, with the power of the decay that applies to it."""
+    """Returns each distinct learning rate of each layer, with the exponent of the decay that applies to it."""
     owner, powers = rows.layer, meta["powers"]
     if meta["layer_decay"]:  # nbpkg names a group after the layer whose learning rate it has
         named = rows.group.str.removesuffix(" (no decay)")
@@ -66,7 +66,7 @@ def _decayed_lrs(now: pd.DataFrame, base: float, decay: float) -> pd.Series:
 
 
 def _base_and_decay(now: pd.DataFrame, meta: Mapping[str, Any]) -> tuple[float, float, str]:
-    """Returns the base learning rate and the layer decay that fit `now`, and a remark if they are uncertain."""
+    """Returns the base learning rate and the layer decay that fit `now`, and a caveat if they are uncertain."""
 
     def fits(base: float, decay: float) -> bool:
         return np.allclose(_decayed_lrs(now, base, decay), now.lr, rtol=1e-5, atol=0)
@@ -74,22 +74,22 @@ def _base_and_decay(now: pd.DataFrame, meta: Mapping[str, Any]) -> tuple[float, 
     base, decay = meta["learning_rate"], meta["layer_decay"]
     if base and decay and fits(base, decay):
         return base, decay, ""
-    moving = now[now.lr > 0]
-    below_head = moving[~moving.in_head]
-    for rows, remark in [
+    nonzero = now[now.lr > 0]
+    below_head = nonzero[~nonzero.in_head]
+    for rows, caveat in [
         (below_head[below_head.depth > 0], ""),
         (below_head, ""),
-        (moving, "Only one layer trains, so its decay was read against the head's learning rate."),
+        (nonzero, "Only one layer trains, so its decay was read against the head's learning rate."),
     ]:
-        rates = rows.groupby("power").lr.max()
-        if len(rates) > 1:
-            top, bottom = rates.index[0], rates.index[-1]
-            decay = float(f"{min((rates[bottom] / rates[top]) ** (1 / (bottom - top)), 1.0):.12g}")
-            base = rates[top] / decay**top
+        lrs = rows.groupby("power").lr.max()
+        if len(lrs) > 1:
+            top, bottom = lrs.index[0], lrs.index[-1]
+            decay = float(f"{min((lrs[bottom] / lrs[top]) ** (1 / (bottom - top)), 1.0):.12g}")
+            base = lrs[top] / decay**top
             if not fits(base, decay):
-                remark = "The current learning rates follow no single decay, so the two columns differ from the start."
-            return base, decay, remark
-    base = moving.lr.max() if len(moving) else 0.0
+                caveat = "The current learning rates follow no single decay, so the two columns differ from the start."
+            return base, decay, caveat
+    base = nonzero.lr.max() if len(nonzero) else 0.0
     return base, 1.0, "One depth cannot show the current decay, so its learning rate is taken as the base."
 
 

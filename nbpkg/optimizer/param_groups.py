@@ -11,26 +11,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nbpkg.errors import Error
-from nbpkg.optimizer.config import (
-    KNOWN,
-    OPTIMIZER,
-    SCHEDULE,
-    Config,
-    ConfigError,
-    Key,
-    Settings,
-    as_document,
-    settings,
-)
+from nbpkg.optimizer.config import Config, ConfigError, Settings, optimizer_settings
 from nbpkg.optimizer.depth import Depths, Layer, find_depths, path_prefixes
 from nbpkg.optimizer.layers import LayerSpec, with_lists
-from nbpkg.optimizer.unknown_keys import OPTIMIZER_WORDS, warn_of_unknown_keys
 from nbpkg.runtime import private
 
 _LAYER_DECAY = 0.8
 _MOMENTUM = 0.9
 _OWN_KEYS = {"adamw": ["betas", "eps", "amsgrad"], "sgd": ["momentum", "nesterov"]}
-# What timm's models list, or hold as vectors, by the names that other libraries give it.
+# Other libraries' names for the parameters that get no weight decay in timm's models.
 _USUALLY_NO_DECAY = re.compile(
     r"(^|\.)(\w+_tokens?|class_embedding|relative_position_bias_table|rel_pos_[hw]|layer_scale\w*|grn\.weight|"
     r"(\w+_)?pos(ition|itional)?_emb\w*(\.weight)?|wpe\.weight)$"
@@ -72,16 +61,14 @@ def create_optimizer(model: nn.Module, config: Config, *, layers: LayerSpec | No
         >>> [(group["name"], group["lr"]) for group in optimizer.param_groups]
         [('head', 1.0), ('1', 0.5), ('stem', 0.25)]
     """
-    document = as_document(config)
-    values = settings(document, OPTIMIZER | {"min_lr": Key(SCHEDULE["min_lr"].read)})
-    warn_of_unknown_keys(document, OPTIMIZER_WORDS, OPTIMIZER, KNOWN)
+    values = optimizer_settings(config)
     layers = with_lists(layers)
     depths = find_depths(model, layers)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise Error("The model has no trainable parameter: all are frozen, or there are none.")
     groups = _groups(model, depths, values)
-    for remark in _remarks(values, depths, groups):
-        warnings.warn(remark, stacklevel=2)
+    for text in _warnings(values, depths, groups):
+        warnings.warn(text, stacklevel=2)
     options = _options(values)
     if values.get("fused") and _can_fuse(values["optimizer"], groups):
         options["fused"] = True
@@ -107,21 +94,21 @@ def _options(values: Settings) -> dict[str, Any]:
     return options
 
 
-def _remarks(values: Settings, depths: Depths, groups: list[dict[str, Any]]) -> list[str]:
+def _warnings(values: Settings, depths: Depths, groups: list[dict[str, Any]]) -> list[str]:
     """Returns a sentence for each setting that has no effect, or not the one that is likely meant."""
-    remarks = []
+    texts = []
     for kind, keys in _OWN_KEYS.items():
         if kind != values["optimizer"] and (unused := [f"`{key}`" for key in keys if values.get(key)]):
-            remarks.append(
+            texts.append(
                 f"Not applied: {', '.join(unused)}, which {kind} has and {values['optimizer']} lacks."
             )
     if "head_lr" in values and groups[0]["name"] not in ("head", "head (no decay)"):
-        remarks.append("Not applied: `head_lr`, since no trainable parameter is in the head.")
+        texts.append("Not applied: `head_lr`, since no trainable parameter is in the head.")
     if values.get("mae_assignment") and not depths.final_norms:
-        remarks.append("Not applied: `mae_assignment`, since these layers leave no final norm to move.")
-    if depths.remark and values.get("layer_decay") != 1:
-        remarks.append(depths.remark)
-    return remarks
+        texts.append("Not applied: `mae_assignment`, since there is no norm after the last layer.")
+    if depths.caveat and values.get("layer_decay") != 1:
+        texts.append(depths.caveat)
+    return texts
 
 
 def _groups(model: nn.Module, depths: Depths, values: Settings) -> list[dict[str, Any]]:
@@ -134,7 +121,8 @@ def _groups(model: nn.Module, depths: Depths, values: Settings) -> list[dict[str
             if values.get("mae_assignment"):
                 layer = depths.head
             elif "encoder_norm" in name:
-                layer = depths.stem(layer.tower)  # the convention of Hiera's fine-tuning
+                # It trains with its tower's stem, as in Hiera's fine-tuning.
+                layer = next(each for each in depths.layers if each.tower == layer.tower)
         if parameter.requires_grad or (values.get("include_frozen") and parameter.is_floating_point()):
             members.setdefault(layer, {}).setdefault(id(parameter) in exempt, []).append(parameter)
     groups = []
@@ -145,14 +133,9 @@ def _groups(model: nn.Module, depths: Depths, values: Settings) -> list[dict[str
         else:
             lr = base * values.get("layer_decay", _LAYER_DECAY) ** layer.exponent
         for is_exempt, parameters in sorted(members.pop(layer, {}).items()):
-            groups.append(
-                {
-                    "name": f"{layer.name} (no decay)" if is_exempt else layer.name,
-                    "params": parameters,
-                    "lr": lr,
-                    "weight_decay": 0.0 if is_exempt else values["weight_decay"],
-                }
-            )
+            name = f"{layer.name} (no decay)" if is_exempt else layer.name
+            weight_decay = 0.0 if is_exempt else values["weight_decay"]
+            groups.append({"name": name, "params": parameters, "lr": lr, "weight_decay": weight_decay})
     return groups
 
 
@@ -168,9 +151,8 @@ def _without_weight_decay(model: nn.Module, norms: set[int]) -> set[int]:
             patterns = [each for each in listed if re.search(r"[*?\[]", each)]
             for name, parameter in module.named_parameters():
                 has_a_list.add(id(parameter))
-                if listed.intersection(path_prefixes(name)) or any(
-                    fnmatchcase(name, pattern) for pattern in patterns
-                ):
+                matches = any(fnmatchcase(name, pattern) for pattern in patterns)
+                if matches or listed.intersection(path_prefixes(name)):
                     found.add(id(parameter))
     for name, parameter in model.named_parameters():
         by_name = id(parameter) not in has_a_list and _USUALLY_NO_DECAY.search(name)
@@ -184,7 +166,7 @@ def _can_fuse(name: str, groups: list[dict[str, Any]]) -> bool:
         key = {"cpu": "CPU", "cuda": "CUDA", "npu": "PrivateUse1"}.get(kind)
         if not (key and dtype.is_floating_point and private.has_kernel(f"aten::_fused_{name}_", key)):
             warnings.warn(
-                f"There is no fused {name} for {dtype} on {kind}, so the plain one is used.", stacklevel=3
+                f"There is no fused {name} for {dtype} on {kind}, so it runs unfused.", stacklevel=3
             )
             return False
     return True

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from nbpkg.results.explorer import Explorer
 
-# By their names in the table, the most severe first.
+# The level, text and advice of each finding, by its name in the table. The most severe is first.
 FINDINGS: dict[str, tuple[Level, str, str]] = {
     "left out": (
         "fail",
@@ -34,7 +34,7 @@ FINDINGS: dict[str, tuple[Level, str, str]] = {
     "zero rate": ("warning", "Learning rate 0", "Set one, unless a scheduler raises it later."),
     "raised by the scheduler": (
         "warning",
-        "Scheduled above the group's learning rate",
+        "Scheduled above the group's `lr`",
         "Check the scheduler's limits.",
     ),
     "late layer at the lowest rate": (
@@ -60,15 +60,6 @@ class _ParameterRow(TypedDict):
     size: int
 
 
-class CurveFields(TypedDict):
-    """A `Curve`, as it is saved."""
-
-    shape: str
-    warmup: float
-    total: float
-    floor: float
-
-
 class AuditMeta(Provenance):
     """What an Audit records beside its tables."""
 
@@ -81,12 +72,10 @@ class AuditMeta(Provenance):
     learning_rate: float | None  # this and the decay are known if nbpkg created the optimizer
     layer_decay: float | None
     min_lr: float
-    curve: CurveFields | None  # if nbpkg created the scheduler
+    curve: dict[str, Any] | None  # the fields of a `Curve`, if nbpkg created the scheduler
 
 
-class LayerRate(TypedDict):
-    """A row of `Audit.schedule`."""
-
+class _ScheduleRow(TypedDict):
     layer: str
     depth: int
     step: int
@@ -103,7 +92,7 @@ class Audit(Result):
     _kind = "audit"
     _columns: ClassVar = {
         "table": columns_of(_ParameterRow),
-        "schedule": columns_of(LayerRate),
+        "schedule": columns_of(_ScheduleRow),
         "codes": CODE_COLUMNS,
     }
     _key_columns = ("parameter",)
@@ -111,7 +100,7 @@ class Audit(Result):
     meta: AuditMeta
 
     @classmethod
-    def _from_rows(cls, rows: list[dict[str, Any]], lrs: list[LayerRate], meta: AuditMeta) -> "Audit":
+    def _from_rows(cls, rows: list[dict[str, Any]], lrs: list[dict[str, Any]], meta: AuditMeta) -> "Audit":
         table = typed_table(rows, cls._columns["table"])
         schedule = typed_table(lrs, cls._columns["schedule"]).drop_duplicates(ignore_index=True)
         codes = codes_table(map(_code, row["found"]) for row in rows)
@@ -134,10 +123,8 @@ class Audit(Result):
         else:
             _draw_by_step(ax, self.schedule, self.meta["layers"])
         ax.grid(alpha=0.3)
-        title, x = (
-            f"{self.meta['model']}: learning rate by {by}",
-            "depth" if by == "depth" else "optimizer step",
-        )
+        title = f"{self.meta['model']}: learning rate by {by}"
+        x = "depth" if by == "depth" else "optimizer step"
         return plots.finish(ax, title, x, "learning rate", self.meta, "on")
 
     def explore(self) -> "Explorer":
@@ -172,12 +159,9 @@ class Audit(Result):
 
     def _details(self) -> list[str]:
         groups = _trained(self.table).groupby(["depth", "layer", "lr"], as_index=False)
-        rows = groups.agg(
-            tensors=("size", "size"), params=("size", "sum"), weight_decay=("weight_decay", "max")
-        )
-        return [
-            display.table(rows[["layer", "tensors", "params", "weight_decay", "lr"]], bars=["lr"], limit=60)
-        ]
+        sizes = {"tensors": ("size", "size"), "params": ("size", "sum")}
+        rows = groups.agg(**sizes, weight_decay=("weight_decay", "max"))
+        return [display.table(rows[["layer", *sizes, "weight_decay", "lr"]], bars=["lr"], limit=60)]
 
 
 def _trained(table: pd.DataFrame) -> pd.DataFrame:

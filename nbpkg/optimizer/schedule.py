@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from nbpkg.errors import Error, check_count, describe
-from nbpkg.optimizer.config import KNOWN, SCHEDULE, Config, ConfigError, Settings, as_document, settings
+from nbpkg.optimizer.config import Config, ConfigError, Settings, schedule_settings
 from nbpkg.optimizer.curves import Curve
-from nbpkg.optimizer.unknown_keys import SCHEDULE_WORDS, warn_of_unknown_keys
 
 _POINTS, _MAX_STEPS = 200, 200_000
 
@@ -35,12 +34,8 @@ class Schedule(LambdaLR):
                 "Create it with the same layers frozen, or with `include_frozen: true` in both runs."
             )
         super().load_state_dict(state_dict | {"lr_lambdas": [None] * len(peaks)})
-        if curve and saved and saved != asdict(curve):
-            changes = [
-                f"{key} {saved.get(key)} → {value}"
-                for key, value in asdict(curve).items()
-                if saved.get(key) != value
-            ]
+        if curve and saved and saved != (ours := asdict(curve)):
+            changes = [f"{key} {saved.get(key)} → {ours[key]}" for key in ours if saved.get(key) != ours[key]]
             warnings.warn(
                 f"The config's schedule differs from the checkpoint's ({', '.join(changes)}). "
                 f"The config's is followed from step {self.last_epoch:,}.",
@@ -48,8 +43,7 @@ class Schedule(LambdaLR):
             )
         if peaks != self.base_lrs:
             warnings.warn(
-                "The config's learning rates differ from the checkpoint's, and the checkpoint's are kept.",
-                stacklevel=2,
+                "The learning rates differ from the config's, and the checkpoint's are kept.", stacklevel=2
             )
         pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
         self._last_lr = [peak * factor(self.last_epoch) for peak, factor in pairs]
@@ -81,21 +75,15 @@ def create_lr_scheduler(optimizer: Optimizer, config: Config, steps_per_epoch: i
     if steps_per_epoch is not None:
         is_integer = isinstance(steps_per_epoch, float) and steps_per_epoch % 1 == 0
         check_count("steps_per_epoch", int(steps_per_epoch) if is_integer else steps_per_epoch)
-    document = as_document(config)
-    values = settings(document, SCHEDULE)
-    warn_of_unknown_keys(document, SCHEDULE_WORDS, SCHEDULE, KNOWN)
-    batches = values.get("accum_iter", 1)
-    if batches > 1 and steps_per_epoch is None:
-        warnings.warn(
-            f"accum_iter is {batches:g}, and the steps count optimizer updates, not batches.", stacklevel=2
-        )
-    elif batches > 1:
-        warnings.warn(
-            f"accum_iter is {batches:g}, and steps_per_epoch ({steps_per_epoch}) counts optimizer updates. "
-            f"If it is your number of batches, divide it by {batches:g}, or the run ends 1/{batches:g} of "
-            "the way through the schedule.",
-            stacklevel=2,
-        )
+    values = schedule_settings(config)
+    if (batches := values.get("accum_iter", 1)) > 1:
+        text = f"accum_iter is {batches:g}, and the steps count optimizer updates, not batches."
+        if steps_per_epoch is not None:
+            text += (
+                f" If steps_per_epoch ({steps_per_epoch}) is your number of batches, divide it by {batches:g}, "
+                f"or the run ends 1/{batches:g} of the way through the schedule."
+            )
+        warnings.warn(text, stacklevel=2)
     total = _in_steps(values, {"max_steps": 1, "epochs": steps_per_epoch})
     warmup = _in_steps(values, {"warmup_steps": 1, "warmup_ratio": total, "warmup_epochs": steps_per_epoch})
     if warmup > total:
@@ -134,7 +122,7 @@ def preview(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
         return {step: [float(lr * factor(step)) for lr, factor in pairs] for step in sorted(wanted)}
     if steps > _MAX_STEPS:
         raise Error(
-            f"This scheduler can only be followed step by step. Pass `steps=`, at most {_MAX_STEPS:,}."
+            f"This scheduler can only be previewed step by step. Pass `steps=`, at most {_MAX_STEPS:,}."
         )
     try:
         with warnings.catch_warnings():
@@ -142,12 +130,12 @@ def preview(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
             return _stepped(scheduler, wanted)
     except Exception as error:  # a scheduler may be the user's own code
         raise Error(
-            f"Cannot look ahead at this {type(scheduler).__name__}: {describe(error)}. Audit without it."
+            f"Cannot preview this {type(scheduler).__name__}: {describe(error)}. Audit without it."
         ) from error
 
 
 def _length(scheduler: Any) -> int:
-    """Returns the steps that somebody else's scheduler was made for, or 0 if it does not say."""
+    """Returns the steps that another library's scheduler was made for, or 0 if it does not say."""
     if parts := getattr(scheduler, "_schedulers", None):  # a SequentialLR or a ChainedScheduler
         if milestones := getattr(scheduler, "_milestones", None):
             return _length(parts[-1]) and milestones[-1] + _length(parts[-1])

@@ -52,7 +52,7 @@ def test_a_model_with_nothing_to_train_does_not_pass():
     assert (verdict.status, verdict.findings[0].code) == ("inconclusive", "nothing_trainable")
 
 
-def test_ours_shows_peak_rates_during_warm_up():
+def test_it_shows_peak_learning_rates_during_warm_up():
     model = Classifier()
     optimizer = nbpkg.create_optimizer(model, config(min_lr=0.2))
     peaks = setting(model, optimizer)
@@ -89,7 +89,7 @@ def test_any_scheduler_is_followed_and_left_alone(make):
 
 
 @pytest.mark.parametrize("rate", [0, 0.001])
-def test_a_rate_that_the_scheduler_raises(rate):
+def test_a_learning_rate_that_the_scheduler_raises(rate):
     model = nn.Linear(4, 2)
     optimizer = torch.optim.SGD([{"params": [model.weight], "lr": rate}, {"params": [model.bias]}], 1.0)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10, eta_min=0.01)
@@ -98,7 +98,7 @@ def test_a_rate_that_the_scheduler_raises(rate):
     assert rows.lr["weight"] == pytest.approx(0.01) == max(each[0] for each in run(optimizer, scheduler, 11))
 
 
-def test_a_trainers_wrappers_are_looked_through():
+def test_a_trainers_wrappers_are_unwrapped():
     accelerate = pytest.importorskip("accelerate")
     model = Classifier()
     optimizer = nbpkg.create_optimizer(model, config(), layers=["blocks.1"])
@@ -123,7 +123,7 @@ def test_a_sequence_of_schedulers_is_followed_to_its_end():
     assert sorted(set(audit.schedule.step)) == list(range(11))
 
 
-def test_a_stem_goes_whole_to_the_tower_that_it_names():
+def test_a_whole_stem_goes_to_the_tower_that_it_names():
     def stack(count):
         return torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(count))
 

@@ -29,7 +29,7 @@ def load(tmp_path, text, suffix="yaml", encoding="utf-8"):
         ("TOML", "# 注释\r\n" + TOML),
     ],
 )
-def test_files_as_people_save_them(tmp_path, suffix, text, encoding):
+def test_common_file_variants_are_read(tmp_path, suffix, text, encoding):
     assert load(tmp_path, text, suffix, encoding)["training"] == CLEAN
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import nbpkg
 from tests.optimizer.models import Block, Classifier, config, setting
-from tests.optimizer.test_param_groups import rates, staged
+from tests.optimizer.test_param_groups import learning_rates, staged
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:nbpkg")
 SMALL = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "num_hidden_layers": 3}
@@ -37,14 +37,14 @@ def test_towers_have_their_own_depths(vision_layers):
     assert audit.plot(by="step").lines and "no single decay" not in audit.explore().output.value
     assert "towers" in nbpkg.audit(model, nbpkg.create_optimizer(model, config())).meta["guesses"][0]
     with pytest.raises(nbpkg.Error, match="in the towers a and b"):
-        rates(model, {"a": TOWERS["text"], "b": TOWERS["text"]})
+        learning_rates(model, {"a": TOWERS["text"], "b": TOWERS["text"]})
 
 
 def test_a_tower_spread_over_the_top_level_is_a_stated_guess():
     model = nn.ModuleDict({"visual": Classifier(1), "token_embedding": nn.Embedding(2, 4)})
     model.update({"resblocks": nn.Sequential(Block(), Block()), "ln_final": nn.LayerNorm(4)})
     towers = {"vision": "visual.blocks", "text": "resblocks"}
-    found = rates(model, towers)
+    found = learning_rates(model, towers)
     assert [found[name] for name in ("token_embedding", "ln_final", "visual.patch_embed")] == [
         0.125,
         0.5,
@@ -68,13 +68,13 @@ class EfficientNet(nn.Module):
         return {"stem": r"^conv_stem|bn1", "blocks": blocks}
 
 
-def test_a_group_matcher_gives_timms_rates():
+def test_a_group_matcher_gives_timms_learning_rates():
     model = EfficientNet()
     with pytest.warns(UserWarning, match="not timm's.*layers=model.group_matcher"):
         default = nbpkg.create_optimizer(model, config(layer_decay=0.75))
     assert setting(model, default)["conv_stem.weight"] == 0.75**8
     assert "not timm's" in nbpkg.audit(model, default)._repr_html_().replace("&#x27;", "'")
-    found = rates(model, model.group_matcher, layer_decay=0.75)
+    found = learning_rates(model, model.group_matcher, layer_decay=0.75)
     powers = {
         "conv_stem": 17,
         "bn1": 17,
@@ -85,16 +85,16 @@ def test_a_group_matcher_gives_timms_rates():
     }
     assert {name: found[name] for name in powers} == {name: 0.75**power for name, power in powers.items()}
     model.classifier = nn.Identity()
-    headless = rates(model, model.group_matcher)
+    headless = learning_rates(model, model.group_matcher)
     assert (headless["conv_stem"], headless["conv_head"]) == (0.5**16, 1)
     with pytest.raises(nbpkg.Error, match="without calling it"):
-        rates(model, model.group_matcher())
+        learning_rates(model, model.group_matcher())
 
 
-def test_blocks_that_are_stages_get_a_remark():
+def test_blocks_that_are_stages_get_a_warning():
     model = nn.ModuleDict({"blocks": EfficientNet().blocks})
     with pytest.warns(UserWarning, match="look like stages"):
-        assert rates(model) == rates(model, "blocks")
+        assert learning_rates(model) == learning_rates(model, "blocks")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from tests.optimizer.models import Classifier, config
 
 
 def columns(explorer):
-    """Returns the texts of the rates now, and of those that the controls give."""
+    """Returns the texts of the current learning rates, and of those that the controls give."""
     rows = re.findall(r"<tr.*?</tr>", explorer.output.value, re.DOTALL)[1:]
     cells = [[re.sub("<.*?>", "", cell) for cell in re.findall(r"<td.*?</td>", row)] for row in rows]
     assert cells
@@ -16,7 +16,7 @@ def columns(explorer):
 
 
 @pytest.mark.parametrize("trainable", ["", "blocks.1", "blocks.0", "head"])
-def test_it_opens_at_todays_settings(trainable, tmp_path):
+def test_it_opens_at_the_current_settings(trainable, tmp_path):
     model, settings = Classifier(), config(layer_decay=0.875, warmup_epochs=1.5)
     model.requires_grad_(False).get_submodule(trainable).requires_grad_(True)
     optimizer = nbpkg.create_optimizer(model, settings)
@@ -43,7 +43,7 @@ def test_it_keeps_the_users_scheduler():
     assert "no scheduler" in without and "<polyline" not in without
 
 
-def test_rates_that_follow_no_decay_are_said_to():
+def test_learning_rates_that_fit_no_decay_get_a_caveat():
     model = Classifier(3)
     groups = [{"params": b.parameters(), "lr": lr} for b, lr in zip(model.blocks, (1, 5, 4), strict=True)]
     assert "no single decay" in nbpkg.audit(model, torch.optim.SGD(groups)).explore().output.value

@@ -13,13 +13,13 @@ from nbpkg import create_optimizer
 from tests.optimizer.models import Block, Classifier, config, setting
 
 
-def rates(model, layers=None, **changes):
+def learning_rates(model, layers=None, **changes):
     found = setting(model, create_optimizer(model, config(**changes), layers=layers))
     return {name.removesuffix(".weight"): rate for name, rate in found.items() if not name.endswith("bias")}
 
 
-def test_known_rates():
-    assert rates(Classifier(), head_lr=3) == {
+def test_known_learning_rates():
+    assert learning_rates(Classifier(), head_lr=3) == {
         **dict.fromkeys(["pos_embed", "cls_token", "patch_embed", "encoder_norm"], 0.125),
         **dict.fromkeys(["blocks.0.norm", "blocks.0.multihead_attn"], 0.25),
         **dict.fromkeys(["blocks.1.norm", "blocks.1.multihead_attn", "norm"], 0.5),
@@ -44,10 +44,10 @@ def test_freezing_and_tying_lose_and_shift_nothing(depth, decay, random):
     model = Classifier(depth)
     model.decoder = nn.Linear(4, 4)
     model.decoder.weight = model.patch_embed.weight
-    before = rates(model, layer_decay=decay)
+    before = learning_rates(model, layer_decay=decay)
     for parameter in list(model.parameters())[1:]:
         parameter.requires_grad = random.random() < 0.5
-    assert rates(model, layer_decay=decay).items() <= before.items()
+    assert learning_rates(model, layer_decay=decay).items() <= before.items()
     assert [before[f"blocks.{i}.norm"] for i in range(depth)] == [decay ** (depth - i) for i in range(depth)]
 
 
@@ -56,7 +56,7 @@ def test_options():
     decays = setting(model, create_optimizer(model, config(no_weight_decay=True)), "weight_decay")
     decayed = ["cls_token", "patch_embed", "blocks.0.multihead_attn", "blocks.1.multihead_attn", "head"]
     assert [name.removesuffix(".weight") for name, decay in decays.items() if decay] == decayed
-    mae = rates(model, mae_assignment=True, head_lr=3)
+    mae = learning_rates(model, mae_assignment=True, head_lr=3)
     assert (mae["norm"], mae["encoder_norm"], mae["blocks.1.norm"]) == (3, 3, 0.5)
     assert create_optimizer(model, config(fused=True)).defaults["fused"]
     with pytest.warns(UserWarning, match="no fused adamw"):
@@ -96,7 +96,7 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_depth_without_blocks(family):
     model = family() if callable(family) else nbpkg.example(family)[0]
-    (layers, expected), found = FAMILIES[family], rates(model)
+    (layers, expected), found = FAMILIES[family], learning_rates(model)
     for part, depth in expected.items():
         assert {
             layers + 1 + math.log2(rate)
@@ -110,18 +110,18 @@ def test_wrappers_change_nothing():
     nbpkg.example("megatron-gpt", num_layers=1, hidden_size=8)  # for its process group
     model = Classifier()
     wrapped = torch.compile(nn.parallel.DistributedDataParallel(model))
-    assert list(rates(wrapped).values()) == list(rates(model).values())
+    assert list(learning_rates(wrapped).values()) == list(learning_rates(model).values())
 
 
-def test_a_guess_is_told_and_can_be_overruled():
+def test_a_guess_is_reported_and_can_be_overridden():
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
-    assert list(rates(model).values()) == [0.125, 0.25, 0.5, 1]
+    assert list(learning_rates(model).values()) == [0.125, 0.25, 0.5, 1]
     assert "guess" in repr(nbpkg.audit(model, create_optimizer(model, config())))
     for layers in (["0", "1", "2"], list(model)[:3]):
-        assert list(rates(model, layers).values()) == [0.125, 0.25, 0.5, 1]
+        assert list(learning_rates(model, layers).values()) == [0.125, 0.25, 0.5, 1]
     t5, _ = nbpkg.example("t5")
     assert "guess" in repr(nbpkg.audit(t5, create_optimizer(t5, config())))
     stated = create_optimizer(t5, config(), layers=["encoder.block", "decoder.block"])
     assert "guess" not in repr(nbpkg.audit(t5, stated))
     with pytest.raises(nbpkg.Error, match=r"Did you mean 'encoder\.block'"):
-        rates(t5, "encoder.blocks")
+        learning_rates(t5, "encoder.blocks")

@@ -64,7 +64,7 @@ def test_lengths_that_cannot_be_met():
         *["warmup_lr", "warmupIters", "total_steps", "T_max", "milestones", "gradient_accumulation_steps"],
     ],
 )
-def test_no_setting_is_ignored_in_silence(key):
+def test_no_setting_is_silently_ignored(key):
     with pytest.warns(UserWarning, match=f"Not applied: `training.{key}`"):
         pair(**{key: 1})
 
