@@ -55,7 +55,12 @@ def judge_against_recording(step: Step, here: Recording, file: RecordingFile) ->
 
     outcomes = float64.confirmed(lambda: judge_with({}))
     if fails_on_any_rank([outcome for outcome in outcomes if outcome.site not in float64.sensitivity]):
-        _excuse_sensitive(outcomes, judge_with(_sensitivity_on_device(step, here, both)))
+        # The device's own sensitivity can make a failure inconclusive, but never a pass.
+        lenient = judge_with(_sensitivity_on_device(step, here, both))
+        failing = {outcome.site for outcome in lenient if outcome.status == "fail"}
+        for outcome in outcomes:
+            if outcome.status == "fail" and outcome.site not in failing:
+                outcome.mark("inconclusive", "it differs, and only float64 could tell rounding from a fault")
     for outcome in outcomes:
         if outcome.status == "fail":
             _explain_failure(outcome, here, file, float64)
@@ -63,7 +68,7 @@ def judge_against_recording(step: Step, here: Recording, file: RecordingFile) ->
 
 
 def _account_for_casts(here: Recording, there: Recording) -> None:
-    """Has a module judged by the dtype that its inputs or weights were rounded to, even if it computes in a finer."""
+    """Lowers a module's dtype to the one that its inputs or weights were rounded to, if that is less precise."""
 
     def coarsen(side: Recording, module: str, directions: set[str], dtype: torch.dtype) -> None:
         for row in side.dtypes.keys() & {(module, direction) for direction in directions}:
@@ -152,15 +157,6 @@ def _sensitivity_on_device(step: Step, here: Recording, both: Recording) -> dict
         return converted_like(recorded, own)
 
     return {site: found.error for site, found in rerun(step, here, substitute, both.replay()).items()}
-
-
-def _excuse_sensitive(outcomes: list[Outcome], lenient: list[Outcome]) -> None:
-    """A sensitivity that the device itself measured can excuse a failure, but cannot make it a pass."""
-    failing = {outcome.site for outcome in lenient if outcome.status == "fail"}
-    for outcome in outcomes:
-        if outcome.status == "fail" and outcome.site not in failing:
-            reason = "it differs from the recording, and only float64 could tell rounding from a fault"
-            outcome.mark("inconclusive", reason)
 
 
 def _explain_failure(outcome: Outcome, here: Recording, file: RecordingFile, float64: Reference) -> None:

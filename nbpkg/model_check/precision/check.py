@@ -13,7 +13,6 @@ from torch import nn
 
 from nbpkg.errors import Error, describe
 from nbpkg.model_check.precision.against_recording import judge_against_recording
-from nbpkg.model_check.precision.determinism import DeterminismCheck
 from nbpkg.model_check.precision.difference import coarsest, float_dtypes, rounds_integers
 from nbpkg.model_check.precision.fingerprints import check_fingerprints, fingerprints
 from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE
@@ -21,7 +20,7 @@ from nbpkg.model_check.precision.recording import Recording, record_step
 from nbpkg.model_check.precision.recording_file import RecordingFile, is_recording, on_disk, open_recording
 from nbpkg.model_check.precision.reference import Float64Reference
 from nbpkg.model_check.precision.result import Precision, PrecisionMeta, Recorded
-from nbpkg.model_check.precision.rule import Outcome, judge
+from nbpkg.model_check.precision.rule import DeterminismCheck, Outcome, judge
 from nbpkg.results.provenance import provenance
 from nbpkg.results.verdict import Finding
 from nbpkg.runtime import devices
@@ -34,6 +33,8 @@ from nbpkg.step.prepare import Setup, prepare
 from nbpkg.step.session import open_session
 from nbpkg.step.step import Step
 from nbpkg.step.wrappers import as_module, name_of
+
+_PARALLEL_SIZES = ("tensor_model_parallel_size", "context_parallel_size", "expert_model_parallel_size")
 
 
 def precision(
@@ -112,7 +113,12 @@ def precision(
     rows = [outcome.row() for outcome in outcomes if _is_in(outcome.site.module, part)]
     if not rows:
         raise Error(f"Nothing was checked: this step never calls {', '.join(part)}.")
-    findings = [*recording.findings, *_rounded_inputs(batch, setup.dtype)]
+    findings = list(recording.findings)
+    for name, tensor in batch.tensors().items():
+        if setup.dtype and rounds_integers(tensor, setup.dtype):
+            text = f"The cast rounds the integers in {name}, and that was not judged."
+            advice = "Pass them as integers, or use `autocast=`."
+            findings.append(Finding("rounded_integers", "inconclusive", text, advice))
     gradients = [recording.values[site] for site in recording.gradient_sizes]
     if gradients and not any(each.any() for each in gradients):
         text = "Every parameter's gradient is zero, so a wrong backward would not have shown."
@@ -197,7 +203,10 @@ def record(
 @contextmanager
 def _open_step(setup: Setup, batch: Batch) -> Iterator[Step]:
     with open_session(setup, plain=True) as session:
-        _refuse_split_layers(session.model)
+        configs = [vars(module).get("config") for module in session.model.modules()]
+        is_split = any((getattr(config, size, 1) or 1) > 1 for config in configs for size in _PARALLEL_SIZES)
+        if is_split or any(hasattr(parameter, "device_mesh") for parameter in session.model.parameters()):
+            raise Error("A model whose layers are split over ranks cannot be checked. Build it on one rank.")
         devices.choose_dtype(_weight_dtype(session), session.device)  # raises if the device lacks it
         yield Step(session, batch)
 
@@ -234,14 +243,6 @@ def _describe_step(step: Step, recording: Recording, part: list[str]) -> Recorde
     }
 
 
-def _rounded_inputs(batch: Batch, cast: torch.dtype | None) -> Iterator[Finding]:
-    for name, tensor in batch.tensors().items():
-        if cast and rounds_integers(tensor, cast):
-            text = f"The cast rounds the integers in {name}, and that was not judged."
-            advice = "Pass them as integers, or use `autocast=`."
-            yield Finding("rounded_integers", "inconclusive", text, advice)
-
-
 def _read_part(modules: str | Sequence[str] | None, model: nn.Module) -> list[str]:
     """Returns the paths that `modules` names. A module with several paths gets its first, and the root is ""."""
     if modules is None:
@@ -276,14 +277,6 @@ def _is_in(path: str, part: list[str]) -> bool:
 
 def _nearest(path: str, known: list[str]) -> str:
     return ", ".join(filter(None, get_close_matches(path, known, n=5, cutoff=0)))
-
-
-def _refuse_split_layers(model: nn.Module) -> None:
-    sizes = ("tensor_model_parallel_size", "context_parallel_size", "expert_model_parallel_size")
-    configs = [vars(module).get("config") for module in model.modules()]
-    split = any((getattr(config, size, 1) or 1) > 1 for config in configs for size in sizes)
-    if split or any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
-        raise Error("A model whose layers are split over ranks cannot be checked. Build it on one rank.")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor
 from nbpkg.runtime.float64 import HALVES, as_real, is_inexact, unit_roundoff
 
 MARGIN = 4  # the error allowed to a correct module, in roundings
-MASKED = -3e4  # a mask holds its dtype's lowest number, and float16's is the highest of those
+MASKED = -3e4  # values below this are a mask's fill value, which in float16 is only about -65504
 SKETCH_LENGTH = 1021  # a prime, so that no row or column of a matrix falls into a single sum
 _SKETCH_ROWS = 128  # summed at a time
 _ACCUMULATION = 2**-19  # long sums in float32 lose more than one rounding
@@ -46,7 +46,7 @@ def dense_real(tensor: Tensor) -> Tensor:
 
 
 def cast_keeping_masks(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Casts a tensor, and keeps a mask's huge negative number finite."""
+    """Casts a tensor, and keeps a mask's fill value finite."""
     cast = tensor.to(dtype)
     if torch.finfo(dtype).min <= torch.finfo(tensor.dtype).min:
         return cast
@@ -127,7 +127,7 @@ def difference(expected: Tensor, recorded: Tensor, skip_masks: bool = True) -> D
 
 
 def _masked_in_both(expected: Tensor, recorded: Tensor) -> Tensor:
-    """Returns where both hold a mask's huge negative number, which may depend on the dtype."""
+    """Returns where both hold a mask's fill value, which may depend on the dtype."""
     lowest = expected <= torch.finfo(torch.bfloat16).min / 2
     constant = (expected <= MASKED) & torch.isclose(expected, recorded, rtol=rounding_error(torch.bfloat16))
     return (lowest & (recorded <= MASKED)) | constant

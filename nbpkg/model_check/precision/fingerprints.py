@@ -104,7 +104,7 @@ def _fingerprint(tensor: Tensor) -> Fingerprint:
     projection = random_signs(1, SKETCH_LENGTH, _SUMS) / _SUMS**0.5  # scaled so that it keeps distances
     for dtype in (*HALVES, torch.float32):
         cast = values.to(dtype).to(torch.float32, copy=True)
-        cast.masked_fill_(cast <= MASKED, -1).nan_to_num_(2, 1)  # a mask's number depends on the dtype
+        cast.masked_fill_(cast <= MASKED, -1).nan_to_num_(2, 1)  # a mask's fill value depends on the dtype
         sums = sketch(cast)
         found["sums"][dtype_name(dtype)] = (sums @ projection[: len(sums)]).tolist()
         found["norm"] = float(sums.norm())

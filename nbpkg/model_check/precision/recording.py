@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nbpkg.model_check.dropout import WithoutDropout
 from nbpkg.model_check.precision.difference import (
     MARGIN,
     Difference,
@@ -23,7 +22,7 @@ from nbpkg.model_check.precision.difference import (
 from nbpkg.model_check.precision.dtypes import DtypeTracker
 from nbpkg.model_check.precision.fingerprints import non_tensor_arguments
 from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, BoundaryHooks, Convert, Key, Site
-from nbpkg.model_check.precision.replay import Replay, Tape
+from nbpkg.model_check.precision.replay import Replay, TensorsByKey
 from nbpkg.model_check.precision.upcasting import Float32Fallback
 from nbpkg.results.provenance import provenance, reduced_precision_findings
 from nbpkg.results.verdict import COMPILED, Finding, listed
@@ -44,8 +43,8 @@ class Recording:
 
     paths: list[str]  # the modules that were hooked
     values: MutableMapping[Site, Tensor] = field(default_factory=dict)  # in the order of the step
-    rng_outputs: Tape = field(default_factory=dict)
-    tie_breaks: Tape = field(default_factory=dict)
+    rng_outputs: TensorsByKey = field(default_factory=dict)
+    tie_breaks: TensorsByKey = field(default_factory=dict)
     rng_calls: set[Key] = field(default_factory=set)
     gradient_sizes: dict[Site, int] = field(default_factory=dict)  # of parameters, whose values are sketches
     differentiable: set[Key] = field(default_factory=set)  # the tensors for which a gradient is expected
@@ -66,7 +65,7 @@ class Recording:
         return self.dtypes.get((module, direction)) or coarsest(self.dtypes.values())
 
     def replay(self, dtype_here: Callable[[str], DType] | None = None) -> Replay:
-        """Returns what has another run make this one's choices. `dtype_here` gives that run's dtype by module."""
+        """Returns a Replay of this step for another run. `dtype_here` gives that run's dtype by module."""
 
         def tolerance(module: str) -> float:
             dtype = self.dtype(module)
@@ -96,9 +95,9 @@ def run_hooked(
         for module in step.model.modules():
             if isinstance(module, nn.RMSNorm) and module.eps is None:  # it would depend on the dtype
                 module.eps = torch.finfo(torch.float32).eps
-        for each in [*contexts, replay.active(hooks), WithoutDropout(), hooks.installed()]:
+        for each in [*contexts, replay.active(hooks), hooks.installed()]:
             stack.enter_context(each)
-        loss = step.forward(batch, hooked_loss if "" in hooks.modules else None)  # a part excludes the loss
+        loss = step.forward(batch, hooked_loss if "" in hooks.modules else None)  # only with the root module
         hooks.in_backward = True
         if backward:
             step.backward(loss)
@@ -211,7 +210,7 @@ def _computes(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward or bool(module._parameters)
 
 
-class Follower(BoundaryHooks):
+class Comparer(BoundaryHooks):
     """Compares a run with a recording at each boundary, and continues from the recorded value.
 
     So errors do not propagate, and the difference at a boundary comes from one module's own code.
@@ -247,6 +246,6 @@ class Follower(BoundaryHooks):
 
 def rerun(step: Step, recording: Recording, substitute: Substitute, replay: Replay) -> Differences:
     """Runs the step again on the device under test, and returns how it differs from the recording."""
-    follower = Follower(step.model, recording, substitute)
-    run_hooked(step, follower, replay, Float32Fallback())
-    return follower.differences()
+    comparer = Comparer(step.model, recording, substitute)
+    run_hooked(step, comparer, replay, Float32Fallback())
+    return comparer.differences()

@@ -130,9 +130,9 @@ def _read(reader: TensorReader, version: int) -> RecordingFile:
         _index(recording.values)[site], rerun_errors[site] = tensor_key(stored), error
         if size is not None:
             recording.gradient_sizes[site] = size
-    for tape, name in [(recording.rng_outputs, "draws"), (recording.tie_breaks, "picks")]:
+    for tensors, name in [(recording.rng_outputs, "draws"), (recording.tie_breaks, "picks")]:
         for key, stored in step[name]:
-            _index(tape)[_tuples(key)] = list(map(tensor_key, stored))
+            _index(tensors)[_tuples(key)] = list(map(tensor_key, stored))
     recording.rng_calls = set(_tuples(step["drawn"]))
     recording.differentiable = set(_tuples(step["attached"]))
     recording.dtypes = {

@@ -1,4 +1,4 @@
-"""The float64 reference: the trusted model on the CPU, following a recording."""
+"""The float64 reference: the trusted model on the CPU, fed the recorded values at each module boundary."""
 
 import math
 import zlib
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from nbpkg.model_check.precision.difference import MASKED, cast_keeping_masks, dense_real, rounding_error
 from nbpkg.model_check.precision.hooks import OUTSIDE, Site
-from nbpkg.model_check.precision.recording import Differences, Follower, Recording, Substitute, run_hooked
+from nbpkg.model_check.precision.recording import Comparer, Differences, Recording, Substitute, run_hooked
 from nbpkg.model_check.precision.rule import Outcome, Reference, RoundedBuffer, fails_on_any_rank
-from nbpkg.model_check.precision.upcasting import Float64Constants, LazyFloat64, ReferenceMode
+from nbpkg.model_check.precision.upcasting import Float64Constants, LazyFloat64, ReferenceMode, Source
 from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime.float64 import HALVES, float64_by_default, is_inexact, perturb, to_cpu, to_float64
 from nbpkg.runtime.private import unobserved
@@ -44,7 +44,7 @@ class Float64Reference(Reference):
             self._measure_buffers()
 
     def confirmed(self, judge: Callable[[], list[Outcome]]) -> list[Outcome]:
-        """Returns `judge()`. Before a failure stands, the inputs are perturbed in the other direction too.
+        """Returns `judge()`. Before a failure is reported, the inputs are perturbed in the other direction too.
 
         A point where the derivative jumps, such as a maximum's, may lie on that side.
         """
@@ -98,15 +98,15 @@ class Float64Reference(Reference):
 
         A run `for_buffers` has no backward, and perturbs only the buffers whose original values are unknown.
         """
-        follower = Follower(self.step.model, self.recording, substitute)
-        mode = ReferenceMode(lambda: self.recording.dtype(follower.current_module), rounding_error, sign)
+        comparer = Comparer(self.step.model, self.recording, substitute)
+        mode = ReferenceMode(lambda: self.recording.dtype(comparer.current_module), sign)
         contexts = self._float64_weights(sign, for_buffers), float64_by_default(), Float64Constants(), mode
         replay = self.recording.replay()
-        run_hooked(self.step, follower, replay, *contexts, convert=_float64_copy, backward=not for_buffers)
+        run_hooked(self.step, comparer, replay, *contexts, convert=_float64_copy, backward=not for_buffers)
         if mode.in_float32:
             text = f"The reference ran {listed(sorted(mode.in_float32))} in float32, for lack of a float64 kernel."
             self.recording.findings.append(Finding("reference_in_float32", "note", text))
-        return follower.differences()
+        return comparer.differences()
 
     def _buffers(self) -> dict[str, Tensor]:
         """Returns the user's floating tensors that are not weights, as they were before any cast of ours."""
@@ -148,7 +148,8 @@ class Float64Reference(Reference):
                 by = sign * rounding_error(recording.dtype(name.rpartition(".")[0]))
             upcast = partial(_rounded_and_perturbed, dtype, by, zlib.crc32(name.encode()))
             is_matrix = source.ndim > 1 and source.is_floating_point() and source.layout == torch.strided
-            proxy = _proxy(tensor, LazyFloat64(source, upcast) if is_matrix else upcast(source).clone())
+            data = LazyFloat64(Source(source, upcast)) if is_matrix else upcast(source).clone()
+            proxy = _proxy(tensor, data)
             if name in recording.weight_dtypes and is_inexact(proxy):
                 proxy.requires_grad_(name in recording.trained)
             yield id(tensor), proxy

@@ -1,4 +1,4 @@
-"""Records and replays RNG outputs and near-tie indices, so that runs in different dtypes take the same path."""
+"""Makes runs in different dtypes take the same path: replays RNG outputs and tie breaks, and disables dropout."""
 
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
@@ -18,10 +18,19 @@ from nbpkg.runtime.float64 import INDEX_OUTPUT, selected_values
 from nbpkg.runtime.pooling import POOLS, are_same_indices, chosen_indices, pooled
 from nbpkg.runtime.private import TorchDispatchMode, unobserved
 
-Tape = MutableMapping[Key, list[Tensor]]
+TensorsByKey = MutableMapping[Key, list[Tensor]]
 
 _COPIES = ("_to_copy", "clone", "copy_")  # a run in another dtype, or on another device, makes other copies
 _SELECTIONS = (*INDEX_OUTPUT, "cummax", "cummin")
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+# For each function, the position and the name of its dropout argument, and the value that disables it.
+_DROPOUT_OFF = {
+    **dict.fromkeys([*_DROPOUTS, "feature_dropout", "native_dropout"], (1, "p", 0.0)),
+    "scaled_dot_product_attention": (4, "dropout_p", 0.0),
+    "multi_head_attention_forward": (10, "dropout_p", 0.0),
+    "npu_fusion_attention": (9, "keep_prob", 1.0),
+}
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # their only float argument is the dropout probability
 
 
 @dataclass
@@ -34,18 +43,18 @@ class Replay:
         tolerance: By module, the relative difference between two scores that rounding alone can make. Tie
             breaks are replayed where they are within it. With None, they are recorded.
         replays_rng: Whether RNG outputs are replayed, and not recorded.
-        rng_calls: Gains the key of each random operator that the run calls.
+        rng_calls: The key of each random operator that the run calls is added to it.
     """
 
-    rng_outputs: Tape
-    tie_breaks: Tape
+    rng_outputs: TensorsByKey
+    tie_breaks: TensorsByKey
     tolerance: Callable[[str], float] | None = None
     replays_rng: bool = False
     rng_calls: set[Key] = field(default_factory=set)
 
     @contextmanager
     def active(self, hooks: BoundaryHooks) -> Iterator[None]:
-        with _RngMode(self, hooks), _IndexMode(self, hooks), _NumPyMode(self, hooks):
+        with _RngMode(self, hooks), _IndexMode(self, hooks), _NumPyMode(self, hooks), _WithoutDropout():
             yield
 
     def earlier_tie_break(self, key: Key, value: Tensor) -> Tensor | None:
@@ -62,7 +71,7 @@ class Replay:
 
 
 class _RngMode(TorchDispatchMode):
-    """Has a drop path keep the same samples in every dtype, even where rounding decides its threshold."""
+    """Records or replays RNG outputs and what is computed from them alone, such as a drop path's mask."""
 
     def __init__(self, replay: Replay, hooks: BoundaryHooks) -> None:
         super().__init__()
@@ -92,11 +101,11 @@ class _RngMode(TorchDispatchMode):
 
     @unobserved()
     def _record_or_replay(self, key: Key, outputs: list[Tensor]) -> None:
-        tape = self.replay.rng_outputs
+        recorded = self.replay.rng_outputs
         if not self.replay.replays_rng:
-            tape.setdefault(key, [tensor.to(CPU, copy=True) for tensor in outputs])
-        elif key in tape:
-            for tensor, earlier in zip(outputs, tape[key], strict=True):
+            recorded.setdefault(key, [tensor.to(CPU, copy=True) for tensor in outputs])
+        elif key in recorded:
+            for tensor, earlier in zip(outputs, recorded[key], strict=True):
                 tensor.copy_(earlier)
 
 
@@ -176,3 +185,20 @@ class _NumPyMode(TorchFunctionMode):
                 value = value.float() if value.dtype == torch.bfloat16 else value  # NumPy has no bfloat16
             args = (value, *args[1:])
         return func(*args, **(kwargs or {}))
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Disables dropout in modules, functions and attention kernels, and leaves the rest of training mode on."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        name = getattr(func, "__name__", "").partition(".")[0].rstrip("_")
+        if name in _RECURRENT:
+            args = [0.0 if isinstance(each, float) else each for each in args]
+        elif name in _DROPOUT_OFF:
+            position, keyword, off = _DROPOUT_OFF[name]
+            if position < len(args):
+                args[position] = off
+            else:
+                kwargs[keyword] = off
+        return func(*args, **kwargs)

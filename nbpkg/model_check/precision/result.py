@@ -1,7 +1,7 @@
 """`Precision`, the result of `nbpkg.precision`, and its verdict."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
 import pandas as pd
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nbpkg.results.explorer import Explorer
 
 _SEVERITY = {"pass": 0, "unchecked": 1, "inconclusive": 2, "fail": 3, "nan": 4}
-_LOWEST, _HIGHEST = 1e-4, 1e6  # the ratios that a plot shows
+_MIN_RATIO, _MAX_RATIO = 1e-4, 1e6  # in a plot
 # What to do about a row that does not pass, by its code or else its status.
 _ADVICE = {
     "fail": "`nbpkg.sweep_model` narrows it down to an operator.",
@@ -37,7 +37,7 @@ _ADVICE = {
 }
 
 
-class _TableRow(TypedDict):
+class _Row(TypedDict):
     module: str
     direction: str
     status: str
@@ -47,12 +47,6 @@ class _TableRow(TypedDict):
     tensor: str
     dtype: str
     reason: str
-
-
-class PrecisionRow(_TableRow):
-    """The outcome for one tensor."""
-
-    code: str  # what `reason` says, where the status alone does not
 
 
 class Recorded(Provenance):
@@ -82,25 +76,25 @@ class Precision(Result):
     """Each module's error. `table` has a row for each module and direction, in order, with its worst tensor."""
 
     _kind = "precision"
-    _columns: ClassVar = {"table": columns_of(_TableRow), "codes": CODE_COLUMNS}
+    _columns: ClassVar = {"table": columns_of(_Row), "codes": CODE_COLUMNS}
     _key_columns = ("module", "direction")
     _compared = ("status", "error", "allowed")
     meta: PrecisionMeta
 
     @classmethod
-    def _from_rows(cls, rows: list[PrecisionRow], meta: PrecisionMeta) -> "Precision":
+    def _from_rows(cls, rows: list[dict[str, Any]], meta: PrecisionMeta) -> "Precision":
         """Keeps the worst of each module's tensors. A failing row is ordered by its first failure."""
-        worst: dict[tuple[str, str], PrecisionRow] = {}
-        places: dict[tuple[str, str], int] = {}
-        for place, row in enumerate(rows):
+        worst: dict[tuple[str, str], dict[str, Any]] = {}
+        positions: dict[tuple[str, str], int] = {}
+        for position, row in enumerate(rows):
             row["module"] = row["module"] or meta["model"]
             key = (row["module"], row["direction"])
             so_far = worst.setdefault(key, row)
             if so_far is row or _SEVERITY[so_far["status"]] < _SEVERITY["fail"]:
-                places[key] = place
+                positions[key] = position
             if (_SEVERITY[row["status"]], row["ratio"]) > (_SEVERITY[so_far["status"]], so_far["ratio"]):
                 worst[key] = row
-        ordered = [worst[key] for key in sorted(worst, key=places.__getitem__)]
+        ordered = [worst[key] for key in sorted(worst, key=positions.__getitem__)]
         codes = codes_table(filter(None, [row["code"]]) for row in ordered)
         return cls({"table": typed_table(ordered, cls._columns["table"]), "codes": codes}, meta)
 
@@ -122,7 +116,7 @@ class Precision(Result):
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws each module's error over what is allowed, in the order of the step."""
         ax, table = plots.canvas(ax), self.table
-        ratios = table.ratio.clip(_LOWEST, _HIGHEST).mask(table.status == "nan", _HIGHEST)
+        ratios = table.ratio.clip(_MIN_RATIO, _MAX_RATIO).mask(table.status == "nan", _MAX_RATIO)
         ratios = ratios[(table.ratio > 0) | (table.status == "nan")]
         ratios = ratios.drop(self.undecided.index, errors="ignore")
         for direction, marker, color in [("forward", "o", plots.BLUE), ("backward", "^", plots.ORANGE)]:
@@ -197,8 +191,8 @@ def _failure_headline(row: pd.Series, meta: PrecisionMeta) -> str:
     return f"{row.module} is the first module that {how} ({row.direction}{error})."
 
 
-def _percent(share: float) -> str:
-    return f"{100 * share:,.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
+def _percent(fraction: float) -> str:
+    return f"{100 * fraction:,.0f}%" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
 
 
 def _row_findings(table: pd.DataFrame, codes: pd.DataFrame) -> Iterator[Finding]:
@@ -225,12 +219,9 @@ def _scope_findings(table: pd.DataFrame, meta: PrecisionMeta) -> Iterator[Findin
     if "backward" not in set(table.direction):
         in_part = Finding(NO_BACKWARD.code, "note", "No gradient reaches that part.")
         yield in_part if meta["modules"] else NO_BACKWARD
-    checked = (
-        f"Checked {display.plural(table.module.nunique(), 'module')} of {meta['model']} in {_dtype(meta)}"
-    )
-    yield Finding(
-        "scope", "note", f"{checked}, with dropout off{_against(meta)}. The loss is {meta['loss']}."
-    )
+    count = display.plural(table.module.nunique(), "module")
+    text = f"Checked {count} of {meta['model']} in {_dtype(meta)}, with dropout off{_against(meta)}."
+    yield Finding("scope", "note", f"{text} The loss is {meta['loss']}.")
     if meta["modules"]:
         yield Finding("part", "note", f"Only {listed(meta['modules'])} was checked.")
     if names := meta["never_called"]:

@@ -1,25 +1,31 @@
-"""The pass rule for modules: gives each recorded tensor a status. docs/precision.md states it."""
+"""Gives each recorded tensor a status, by the pass rule of docs/precision.md and a check of determinism."""
 
 import math
+import pickle
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from nbpkg.model_check.precision.difference import MARGIN, DType, coarsest, dense_real, rounding_error
 from nbpkg.model_check.precision.hooks import OUTSIDE, Site
-from nbpkg.model_check.precision.recording import Differences, Recording
-from nbpkg.model_check.precision.result import PrecisionRow
-from nbpkg.runtime import ranks
+from nbpkg.model_check.precision.recording import Differences, Recording, converted_like, rerun
+from nbpkg.model_check.precision.replay import TensorsByKey
+from nbpkg.runtime import ranks, rng
 from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.float64 import is_inexact, smallest_subnormal
 from nbpkg.runtime.private import unobserved
+from nbpkg.step.reachable import reachable
+from nbpkg.step.step import Step
 
 _WRONG = "its error is larger than rounding can explain"
 _DIFFERS = "it differs from the recording by more than the two dtypes explain"
-_MIN_FOR_A_FACTOR = 8  # elements; in fewer, noise can look like a constant factor
+_MIN_FOR_SCALE_ERROR = 8  # elements; in fewer, noise can look like a constant factor
 _FLOAT64_RESIDUE = 1e-10  # the most that float64 leaves of a sum that is mathematically zero
+_EXTRA_RUNS = 2  # before a failure is reported, since two runs may agree by luck
 
 
 @dataclass
@@ -59,19 +65,10 @@ class Outcome:
     def mark(self, status: str, reason: str, code: str | None = None) -> None:
         self.status, self.reason, self.code = status, reason, code or self.code
 
-    def row(self) -> PrecisionRow:
-        return PrecisionRow(
-            module=self.site.module,
-            direction=self.site.direction,
-            status=self.status,
-            error=self.error,
-            allowed=self.allowed,
-            ratio=self.error / self.allowed if self.allowed > 0 else self.error,
-            tensor=self.site.tensor,
-            dtype=dtype_name(self.dtype),
-            reason=self.reason,
-            code=self.code,
-        )
+    def row(self) -> dict[str, Any]:
+        """Returns the cells of its row in `Precision.table`, and its `code`."""
+        ratio = self.error / self.allowed if self.allowed > 0 else self.error
+        return self.site._asdict() | vars(self) | {"ratio": ratio, "dtype": dtype_name(self.dtype)}
 
 
 def fails_on_any_rank(outcomes: list[Outcome]) -> bool:
@@ -105,12 +102,12 @@ def judge(recording: Recording, reference: Reference) -> list[Outcome]:
             outcomes.append(outcome)
     for outcome in outcomes:
         if outcome.site.direction == "forward" and outcome.site.module in reference.rounded_buffers:
-            _blame_buffer(outcome, reference.rounded_buffers[outcome.site.module])
+            _check_rounded_buffer(outcome, reference.rounded_buffers[outcome.site.module])
     return outcomes
 
 
-def _blame_buffer(outcome: Outcome, buffer: RoundedBuffer) -> None:
-    """Marks the forward of a module whose buffer is damaged by its dtype."""
+def _check_rounded_buffer(outcome: Outcome, buffer: RoundedBuffer) -> None:
+    """Marks a module's forward if casting its buffer to half precision changes the result."""
     cap, dtype = math.sqrt(rounding_error(buffer.dtype)), dtype_name(buffer.dtype)
     is_damaged = buffer.effect > cap and outcome.status == "pass"
     if buffer.has_original and (is_damaged or outcome.status == "fail"):
@@ -123,7 +120,7 @@ def _blame_buffer(outcome: Outcome, buffer: RoundedBuffer) -> None:
         outcome.allowed = max(outcome.allowed, buffer.effect)
 
 
-def _smallest(dtype: DType) -> float:
+def _smallest_subnormal(dtype: DType) -> float:
     return smallest_subnormal(FLOAT_TYPES.get(dtype, torch.float32) if isinstance(dtype, str) else dtype)
 
 
@@ -165,8 +162,8 @@ class _Rule:
             allowed += MARGIN * rounding * scale
         if self._numel(site) == 1:  # a scalar's error does not average out
             allowed *= 3
-        narrowest = max(sides, key=_smallest) if theirs else dtype
-        underflow = _smallest(narrowest) * math.sqrt(self._numel(site))
+        narrowest = max(sides, key=_smallest_subnormal) if theirs else dtype
+        underflow = _smallest_subnormal(narrowest) * math.sqrt(self._numel(site))
         cap = math.sqrt(rounding) * scale  # a pass needs half of the dtype's digits
 
         outcome, limit = Outcome(site, dtype), min(allowed + underflow, cap)
@@ -179,7 +176,7 @@ class _Rule:
                 outcome.reason += f", or the fault is in {others}, whose tensors reach it inside an object"
         elif hidden_cast and is_forward and found.error > 2 * rounding * norm + underflow:
             limit = 2 * rounding * norm + underflow
-            reason = f"it computes in {dtype_name(hidden_cast)}, which nothing asked for"
+            reason = f"it casts to {dtype_name(hidden_cast)}, though its weights, inputs and autocast do not"
             outcome.mark("fail", reason, "hidden_cast")
         elif found.rounds_integers and is_forward:
             reason = "it rounds integers, such as positions or timesteps, and later modules may amplify that"
@@ -203,9 +200,9 @@ class _Rule:
         norm, sensitivity = self.reference.differences[site].norm, self.reference.sensitivity.get(site, 0)
         if site.direction == "forward":
             return norm
-        peer, cap = self._largest_rms[site.module] * math.sqrt(self._numel(site)), math.sqrt(rounding)
-        nearly_cancels = MARGIN * norm <= cap * peer and cap * norm <= sensitivity
-        return peer if nearly_cancels or norm <= _FLOAT64_RESIDUE * peer else norm
+        largest, cap = self._largest_rms[site.module] * math.sqrt(self._numel(site)), math.sqrt(rounding)
+        nearly_cancels = MARGIN * norm <= cap * largest and cap * norm <= sensitivity
+        return largest if nearly_cancels or norm <= _FLOAT64_RESIDUE * largest else norm
 
     def _row_sum_error(self, site: Site, rounding: float) -> float:
         """torch's own kernels accumulate a bias's gradient in the dtype, and so round each partial sum."""
@@ -225,7 +222,76 @@ class _Rule:
     def _factor(self, site: Site) -> float | None:
         """Returns the constant factor by which a parameter's gradient is off, if that is most of its error."""
         exact, got = self.reference.differences[site].sketch, self.recording.values.get(site)
-        if got is None or len(exact) < _MIN_FOR_A_FACTOR:
+        if got is None or len(exact) < _MIN_FOR_SCALE_ERROR:
             return None
         factor = float(got @ exact / (exact @ exact))
         return factor if 4 * (got - factor * exact).norm() < (got - exact).norm() else None
+
+
+class DeterminismCheck:
+    """Repeats the recorded step, since a difference proves no fault in a model that is not deterministic.
+
+    It does so once at first, and more often if a module fails. `source` is as in `record_step`.
+    """
+
+    def __init__(self, step: Step, recording: Recording, source: Recording | None = None) -> None:
+        self.step, self.recording, self.source = step, recording, source
+        self.runs: list[Differences] = []
+        self._has_unseeded_rng = False
+        before = self._generator_states()
+        self._repeat()
+        self._has_unseeded_rng |= self._generator_states() != before
+
+    def review(self, outcomes: list[Outcome]) -> str | None:
+        """Returns why the model is not deterministic, if it is not, and then makes its failures inconclusive."""
+        for _ in range(_EXTRA_RUNS if fails_on_any_rank(outcomes) else 0):
+            self._repeat()
+        cause = self._cause(outcomes)
+        for outcome in outcomes:
+            if cause and outcome.status in ("fail", "inconclusive"):
+                outcome.mark("inconclusive", "the model is not deterministic", "not_deterministic")
+        return cause
+
+    def _repeat(self) -> None:
+        recording, source = self.recording, self.source
+
+        def substitute(site: Site, recorded: Tensor, own: Tensor) -> Tensor:
+            return converted_like(source.values.get(site), own) if source else recorded.to(own, copy=True)
+
+        if source:
+            self.runs.append(rerun(self.step, recording, substitute, source.replay(recording.dtype)))
+        else:  # its RNG outputs are recorded anew, to be compared
+            replay = replace(recording.replay(), rng_outputs={}, replays_rng=False)
+            self.runs.append(rerun(self.step, recording, substitute, replay))
+            self._has_unseeded_rng |= not _equal(recording.rng_outputs, replay.rng_outputs)
+
+    def _cause(self, outcomes: list[Outcome]) -> str | None:
+        if self._has_unseeded_rng:
+            return "it uses an RNG of its own, which the seed does not reach"
+        for run in self.runs:
+            if site := _first_difference(outcomes, self.recording, run):
+                where = f"the {site.direction} of {site.module or 'the model'}"
+                return f"two runs from the same seed differ in {where}"
+        return None
+
+    def _generator_states(self) -> list[bytes]:
+        """Returns the states of the generators that the model and the loss hold, in a form that can be compared."""
+        states = map(rng.get_state, reachable([self.step.model, self.step.objective.loss]).generators)
+        return [pickle.dumps(state.tolist() if isinstance(state, Tensor) else state) for state in states]
+
+
+def _first_difference(outcomes: list[Outcome], recording: Recording, run: Differences) -> Site | None:
+    """Returns where a repeated run first differs from the recording by more than the tolerance."""
+    for outcome in outcomes:
+        if outcome.site in recording.values and outcome.site not in run:
+            return outcome.site
+        if outcome.site in run and run[outcome.site].error > outcome.allowed * outcome.scale:
+            return outcome.site
+    return next((site for site in run if site not in recording.values), None)
+
+
+def _equal(one: TensorsByKey, other: TensorsByKey) -> bool:
+    if one.keys() != other.keys():
+        return False
+    pairs = (pair for key in one for pair in zip(one[key], other[key], strict=True))
+    return all(bool(((a == b) | a.isnan()).all()) for a, b in pairs)

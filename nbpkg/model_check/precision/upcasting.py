@@ -9,38 +9,34 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from nbpkg.model_check.precision.difference import DType, float_dtypes, rounding_error
+from nbpkg.model_check.precision.hooks import Convert
 from nbpkg.runtime import private, tf32
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dispatch import tensors_in, written_tensors
 from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.runtime.float64 import HALVES, Float64Mode, float64_dtype, is_inexact, perturb, to_float64
+from nbpkg.runtime.float64 import HALVES, Float64Mode, float64_dtype, perturb, to_float64
 from nbpkg.runtime.private import TorchDispatchMode, tree_map_only
 
-Convert = Callable[[Tensor], Tensor]
-DType = torch.dtype | str  # a string names a format such as "tf32"
 _PARTIAL_SUMS = 64  # a kernel splits a long sum into about this many
 
 
 @dataclass
-class _Base:
-    """What a `LazyFloat64` shares with its views."""
+class Source:
+    """The tensor that a `LazyFloat64` and its views are computed from."""
 
     tensor: Tensor
     convert: Convert
 
 
 class LazyFloat64(Tensor):
-    """A float64 tensor on the CPU that takes no memory: `convert` computes it whenever an operator reads it."""
+    """A float64 tensor on the CPU that takes no memory: it is computed whenever an operator reads it."""
 
-    _source: _Base
+    _source: Source
     _view: Convert  # from the base tensor to this view of it
     __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 
-    def __new__(cls, tensor: Tensor, convert: Convert) -> "LazyFloat64":
-        return cls._view_of(_Base(tensor, convert), lambda base: base)
-
-    @classmethod
-    def _view_of(cls, source: _Base, view: Convert) -> "LazyFloat64":
+    def __new__(cls, source: Source, view: Convert = lambda base: base) -> "LazyFloat64":
         like = view(source.tensor)
         self = cls._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=torch.float64, device=CPU)
         self._source, self._view = source, view
@@ -52,7 +48,7 @@ class LazyFloat64(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self._source, self._view = _Base(value.detach().clone(), to_float64), lambda base: base
+        self._source, self._view = Source(value.detach().clone(), to_float64), lambda base: base
 
     def tolist(self) -> Any:
         return self.clone().tolist()
@@ -68,8 +64,7 @@ class LazyFloat64(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
         if func.is_view and func._opname != "view_as_complex":  # a lazy view keeps this tensor's dtype
-            source, view = first._source, first._view
-            return cls._views(source, lambda base: func(view(base), *args[1:], **kwargs))
+            return first._views(lambda tensor: func(tensor, *args[1:], **kwargs))
         in_place = isinstance(first, cls) and any(first is x for x in written_tensors(func, args, kwargs))
         if in_place:  # from now on it has its own memory
             source = first._source
@@ -78,17 +73,17 @@ class LazyFloat64(Tensor):
         result = func(*args, **kwargs)
         return first if in_place else result
 
-    @classmethod
-    def _views(cls, source: _Base, views: Callable[[Tensor], Any]) -> Any:
+    def _views(self, operator: Callable[[Tensor], Any]) -> Any:
         """Returns the lazy result of a view operator, which may give several tensors, as `split` does."""
+        source, view = self._source, self._view
+        result = operator(view(source.tensor))
+        if isinstance(result, Tensor):
+            return LazyFloat64(source, lambda base: operator(view(base)))
 
         def nth(index: int, base: Tensor) -> Tensor:
-            return views(base)[index]
+            return operator(view(base))[index]
 
-        result = views(source.tensor)
-        if isinstance(result, Tensor):
-            return cls._view_of(source, views)
-        return [cls._view_of(source, partial(nth, index)) for index in range(len(result))]
+        return [LazyFloat64(source, partial(nth, index)) for index in range(len(result))]
 
 
 class ReferenceMode(Float64Mode):
@@ -96,13 +91,12 @@ class ReferenceMode(Float64Mode):
 
     Args:
         dtype: Returns the dtype that the running module was recorded in.
-        roundoff: Returns the relative error of one rounding to a dtype.
         sign: If not 0, values that every correct kernel rounds internally are perturbed in this direction.
     """
 
-    def __init__(self, dtype: Callable[[], DType], roundoff: Callable[[DType], float], sign: int) -> None:
+    def __init__(self, dtype: Callable[[], DType], sign: int) -> None:
         super().__init__()
-        self._dtype, self._roundoff, self._sign = dtype, roundoff, sign
+        self._dtype, self._sign = dtype, sign
         self.in_float32: set[str] = set()  # the operators that have no float64 kernel
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -130,7 +124,7 @@ class ReferenceMode(Float64Mode):
     def _run_perturbed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an operator, perturbing the internal values whose rounding errors it can amplify."""
         name, dtype = func._opname, self._dtype()
-        by, by_float32 = self._sign * self._roundoff(dtype), self._roundoff(torch.float32)
+        by, by_float32 = self._sign * rounding_error(dtype), rounding_error(torch.float32)
         if isinstance(dtype, str) and tf32.format_of(name, {"matmul": dtype, "convolution": dtype}):
             args = [perturb(x, by, seed) if isinstance(x, Tensor) else x for seed, x in enumerate(args)]
         if name in ("sin", "cos", "polar"):  # a large angle has few fractional digits, even in float32
@@ -177,8 +171,7 @@ class Float32Fallback(TorchDispatchMode):
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            dtypes = {each.dtype.to_real() for each in tensors_in((args, kwargs)) if is_inexact(each)}
-            halves = dtypes & set(HALVES)
+            halves = float_dtypes(tensors_in((args, kwargs))) & set(HALVES)
             # Only torch's message tells a missing kernel from other errors.
             is_missing = "not implemented for" in str(error) or "loss" in func._opname
             if not halves or not is_missing or func._schema.is_mutable:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from nbpkg.kernels.checking.sample import Arguments
 from nbpkg.kernels.columns import Code
-from nbpkg.model_check.dropout import DROPOUT_OFF
 from nbpkg.runtime.devices import FLOAT_TYPES
 from nbpkg.runtime.dispatch import arguments_by_name, map_arguments, tensors_in
 from nbpkg.runtime.dtypes import dtype_name
@@ -19,6 +18,10 @@ from nbpkg.runtime.float64 import is_inexact, unit_roundoff
 ATTENTION = "aten.scaled_dot_product_attention.default"  # stands for every device's fused kernel
 # These are judged given the mask that they generate. Each takes its input, and then the dropout probability.
 DROPOUTS = ("aten.native_dropout.default", "npu._npu_dropout.default", "npu._dropout_with_byte_mask.default")
+_DROPOUT_OFF = {
+    "dropout_p": 0.0,
+    "keep_prob": 1.0,
+}  # fused attention's arguments, and the values that disable it
 
 
 class Signature(NamedTuple):
@@ -43,11 +46,11 @@ class OperatorCall:
 
     Attributes:
         operator: Such as "aten.mm.default", or the name of an autograd Function.
-        direction: The pass of the step that made the call.
+        direction: "forward" or "backward".
         outputs: Meta tensors, or None if the call raised an error.
         used: The indices of the outputs to judge. The others are only saved for backward.
         function: An autograd Function's `apply`, or the torch function that a device implements with one.
-        differentiated: If not empty, the call stands for its own backward, to these of its tensors.
+        differentiated: If not empty, it is the call's backward that is judged, with respect to these tensors.
         inner: The calls that this backward makes, which have no row of their own.
     """
 
@@ -67,11 +70,7 @@ class OperatorCall:
 
     @property
     def implementation(self) -> Callable[..., Any]:
-        return self.function or pkgutil.resolve_name(self.importable_name)
-
-    @property
-    def importable_name(self) -> str:
-        return f"torch:ops.{self.operator}"
+        return self.function or pkgutil.resolve_name(f"torch:ops.{self.operator}")
 
     @property
     def aten_name(self) -> str:
@@ -117,12 +116,12 @@ class OperatorCall:
         return arguments_by_name(self.implementation, *self.args_and_kwargs())
 
     def switch_dropout_off(self) -> None:
-        """Has a fused attention judged without its dropout, whose mask cannot be seen."""
+        """Disables a fused attention's dropout, since its mask cannot be read."""
         values, names = self.arguments.values, list(self.by_name())
         for key in values:
             name = names[key] if isinstance(key, int) else key
-            if name in DROPOUT_OFF and values[key] != DROPOUT_OFF[name]:
-                values[key], self.has_dropout = DROPOUT_OFF[name], True
+            if name in _DROPOUT_OFF and values[key] != _DROPOUT_OFF[name]:
+                values[key], self.has_dropout = _DROPOUT_OFF[name], True
 
 
 def signature_of(operator: str, values: dict[Any, Any], direction: str) -> Signature:

@@ -30,7 +30,7 @@ from nbpkg.runtime.rng import seed_everything
 
 _RANDOM_VALUES = {
     Code.RANDOM_VALUES: "with random values in place of an operand of zeros",
-    Code.ALL_RANDOM_VALUES: "with random operands, since the step's own cancel",
+    Code.ALL_RANDOM_VALUES: "with random operands, since the step's values cancel out",
 }
 _RUNNING_STATISTICS = ("running_mean", "running_var")  # batch norms write to these without declaring it
 # torch's own kernels for these accumulate in half precision, so that is not a device's fault.
@@ -40,7 +40,6 @@ _HALF_ACCUMULATORS = re.compile(
 )
 # The outputs that hold vectors of arbitrary sign, each with the dimension of those vectors.
 _SIGNED_VECTORS = {"aten._linalg_svd.default": {0: -2, 2: -1}, "aten._linalg_eigh.default": {1: -2}}
-_INDEX_OUTPUT = INDEX_OUTPUT | {"mode": 1}
 
 
 @dataclass(kw_only=True)
@@ -80,7 +79,7 @@ class CallChecker(Checker):
         if row.status == "fail" and self.accumulate != "input" and _may_accumulate_in_half(self.call):
             row = self._with_half_sums() or row
         code = self.random_values
-        return _with_remark(row, code, _RANDOM_VALUES[code]) if code else row
+        return _with_note(row, code, _RANDOM_VALUES[code]) if code else row
 
     def _with_half_sums(self) -> Row | None:
         """Returns the row of a failed call if sums in half precision can explain its error."""
@@ -93,7 +92,7 @@ class CallChecker(Checker):
             return None
         if with_short_sums == "pass":
             row.codes = [code for code in row.codes if code != Code.LARGE_ERROR]
-        return _with_remark(row, Code.HALF_SUMS, "only as exact as a sum in half precision")
+        return _with_note(row, Code.HALF_SUMS, "only as exact as a sum in half precision")
 
 
 @dataclass
@@ -135,7 +134,7 @@ class ModelChecker:
     def checker_for(
         self, row: int, codes: Sequence[str] = (), implementation: Function | None = None
     ) -> CallChecker:
-        """Returns the checker of a row's call. With that row's `codes`, it is the one that gave its result."""
+        """Returns the checker of a row's call. The row's `codes` restore the settings that gave its result."""
         if (call := self.calls.get(row)) is None:
             raise Error("This process holds no such call.")
         if call.skip:
@@ -148,8 +147,11 @@ class ModelChecker:
         if call.operator in DROPOUTS:
             tested = partial(_seeded, self.seed, self.device, tested)
         reference = partial(_only, used, reference or self._default_reference(call, tested))
-        if normalize := _normalizer(call):
-            reference, tested = partial(normalize, reference), partial(normalize, tested)
+        # torch leaves the order of an unsorted topk open, and the signs of singular vectors and eigenvectors.
+        if call.operator == "aten.topk.default" and not call.by_name()["sorted"]:
+            reference, tested = (partial(_sorted_topk, call.by_name()["dim"], f) for f in (reference, tested))
+        if vectors := _SIGNED_VECTORS.get(call.operator):
+            reference, tested = (partial(_fixed_signs, vectors, f) for f in (reference, tested))
         kernel = Kernel(
             call.operator,
             inputs=lambda: dict(call.arguments.values),
@@ -159,6 +161,7 @@ class ModelChecker:
             ties=_ties(call),
         )
         function = implementation or call.function
+        is_bare_operator = not function and tested.func is _only
         return CallChecker(
             kernel,
             tested,
@@ -167,9 +170,7 @@ class ModelChecker:
             "input" if Code.HALF_SUMS in codes else self.accumulate,
             rules=(),
             deterministic=False,
-            importable_name=importable_name(function)
-            if function or tested.func is not _only
-            else call.importable_name,
+            importable_name=f"torch:ops.{call.operator}" if is_bare_operator else importable_name(function),
             used_outputs=used,
             call=call,
             random_values=next((code for code in _RANDOM_VALUES if code in codes), ""),
@@ -212,8 +213,8 @@ def _skipped(skip: Skip) -> Row:
     return Row("inconclusive", f"not judged: {skip.reason}", codes=[skip.code])
 
 
-def _with_remark(row: Row, code: str, remark: str) -> Row:
-    return replace(row, message="; ".join(filter(None, [row.message, remark])), codes=[*row.codes, code])
+def _with_note(row: Row, code: str, note: str) -> Row:
+    return replace(row, message="; ".join(filter(None, [row.message, note])), codes=[*row.codes, code])
 
 
 def _is_zeros(tensor: Tensor) -> bool:
@@ -238,13 +239,6 @@ def _only(used: list[int], operator: Function, /, *args: Any, **kwargs: Any) -> 
 def _seeded(seed: int, device: torch.device, operator: Function, /, *args: Any, **kwargs: Any) -> Any:
     seed_everything(seed, device)
     return operator(*args, **kwargs)
-
-
-def _normalizer(call: OperatorCall) -> Function | None:
-    """Returns a wrapper that fixes the order or the signs of an operator's outputs, if torch leaves them open."""
-    if call.operator == "aten.topk.default" and not call.by_name()["sorted"]:
-        return partial(_sorted_topk, call.by_name()["dim"])
-    return partial(_fixed_signs, _SIGNED_VECTORS[call.operator]) if call.operator in _SIGNED_VECTORS else None
 
 
 def _sorted_topk(dim: int, topk: Function, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -281,7 +275,7 @@ def _ties(call: OperatorCall) -> dict[int, Function]:
     name = call.aten_name
     if name in POOLS and 1 in call.judged_outputs:
         return {1: lambda indices, x, *_, **__: pooled(x, indices, POOLS[name])}
-    output = _INDEX_OUTPUT.get(name)
+    output = (INDEX_OUTPUT | {"mode": 1}).get(name)
     if output is None or len(call.outputs or ()) <= output or call.by_name().get("stable"):
         return {}
     dim = call.by_name().get("dim")

@@ -27,6 +27,8 @@ from nbpkg.runtime.meters import Meter
 from nbpkg.step.calls import intercepted
 from nbpkg.step.opaque import WriteTracker, allocates_only, intercept_functions
 
+_OPAQUE_KERNEL = "code outside torch's operators"  # its name in the `operator` column
+_UNWRITTEN = Skip("an operator reads values that no operator wrote")
 _COPIES = ("copy", "_to_copy", "clone")
 _PYTHON_VALUES = (bool, int, float, complex, str, type(None))
 _TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -68,7 +70,7 @@ class Collector(Meter, OperatorMode):
         ):
             yield
         if self._outputs.changed_outside():
-            self._add_opaque_kernel()
+            self._add(_OPAQUE_KERNEL, (), {}, _UNWRITTEN)
 
     def _run_module(self, path: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._modules.inside(path):
@@ -91,7 +93,7 @@ class Collector(Meter, OperatorMode):
         read = [each for each in tensors_in((args, kwargs)) if not any(each is x for x in written)]
         if name not in FACTORIES and name not in _COPIES:
             self._outputs.note_read((args, kwargs))
-        if not _returns_or_writes_tensors(func):
+        if not (func._schema.is_mutable or any("Tensor" in str(each.type) for each in func._schema.returns)):
             return func(*args, **kwargs)
         if name not in FACTORIES:  # with beta=0, as Megatron calls baddbmm, the first operand is not read
             self._look_for_opaque_kernel(read[1:] if kwargs.get("beta") == 0 else read)
@@ -175,8 +177,8 @@ class Collector(Meter, OperatorMode):
             with private.without_modes(), torch.no_grad():
                 copies = dispatch.map_arguments(Tensor, _meta_like if skip else _copy_to_cpu, values)
             calls[signature] = OperatorCall(operator, module, direction, Arguments(copies), skip=skip)
-        wanted = tuple(index for index, each in enumerate(tensors_in(values)) if each.requires_grad)
-        return ForwardCall(calls[signature], signature, wanted)
+        requiring_grad = tuple(index for index, each in enumerate(tensors_in(values)) if each.requires_grad)
+        return ForwardCall(calls[signature], signature, requiring_grad)
 
     def _add_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> ForwardCall:
         operator, used = str(func), dispatch.public_outputs(func)
@@ -239,11 +241,7 @@ class Collector(Meter, OperatorMode):
         floats = [each for each in operands if each.numel() and is_inexact(each)]
         for storage in set(self._writes.uninitialized(storages_in(floats))):
             self._writes.written.add(storage)
-            self._add_opaque_kernel()
-
-    def _add_opaque_kernel(self) -> None:
-        skip = Skip("an operator reads values that no operator wrote")
-        self._add("code outside torch's operators", (), {}, skip)
+            self._add(_OPAQUE_KERNEL, (), {}, _UNWRITTEN)
 
 
 def _unrepeatable(call: OperatorCall) -> Skip | None:
@@ -251,10 +249,6 @@ def _unrepeatable(call: OperatorCall) -> Skip | None:
     if call.skip:
         return Skip(call.skip.reason)
     return Skip("it is random") if call.has_dropout else None
-
-
-def _returns_or_writes_tensors(func: Any) -> bool:
-    return func._schema.is_mutable or any("Tensor" in str(each.type) for each in func._schema.returns)
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,11 +1,13 @@
-"""Reads torch_npu's list of operators, without importing it, and says where an NPU would run each."""
+"""Where an NPU would run each call, according to torch_npu's list of operators. torch_npu is not imported."""
 
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,21 @@ import torch
 import yaml
 
 from nbpkg.errors import Error, describe
-from nbpkg.runtime import private
-from nbpkg.runtime.deviations import DIFFERENT, FALLBACK, UNKNOWN, UNSUPPORTED, deviation_of
+from nbpkg.model_check.sweep.call import OperatorCall, Signature
+from nbpkg.runtime import private, ranks
+from nbpkg.runtime.deviations import (
+    DEVIATIONS,
+    DIFFERENT,
+    FALLBACK,
+    UNKNOWN,
+    UNSUPPORTED,
+    Deviation,
+    deviation_of,
+)
 from nbpkg.runtime.files import PathLike, as_path
 
 NATIVE, DECOMPOSED = "native", "decomposed"
-ArgsAndKwargs = tuple[Sequence[Any], Mapping[str, Any]]
+_ArgsAndKwargs = tuple[Sequence[Any], Mapping[str, Any]]
 
 _LIST, _VERSION = "csrc/aten/npu_native_functions_by_codegen.yaml", "version.py"
 _MAX_BYTES = 8 * 2**20
@@ -30,7 +41,7 @@ _SECTIONS = {  # of the list: the namespace of their operators, and where those 
     "tocpu": ("aten", FALLBACK),
     "unsupported": ("aten", UNKNOWN),
 }
-_COMPOSITES = [  # in the order in which the dispatcher prefers them
+_COMPOSITE_KEYS = [  # in the order in which the dispatcher prefers them
     "CompositeExplicitAutogradNonFunctional",
     "CompositeExplicitAutograd",
     "CompositeImplicitAutograd",
@@ -54,21 +65,27 @@ _PARTS = {
     "slice_backward": ["zeros", "copy_"],
     "zeros_like": ["empty_like", "zero_"],
 }
+# Operators that torch uses only under a dispatch mode, or only on the CPU, with those that an NPU gets instead.
+_NPU_EQUIVALENT = {
+    "aten._ctc_loss.Tensor": "aten._ctc_loss.default",
+    "aten._ctc_loss_backward.Tensor": "aten._ctc_loss_backward.default",
+    "aten._weight_norm_interface.default": "aten._weight_norm.default",
+    "aten._weight_norm_interface_backward.default": "aten._weight_norm.default",
+}
+# The composites that torch_npu lists, but one of whose parts it does not. A test tries all the others.
+_PARTLY_LISTED = (
+    "inverse inverse.out linalg_cholesky linalg_cholesky.out slogdet repeat_interleave.self_Tensor"
+)
 
 
 @dataclass(frozen=True)
 class Support:
     """What one release of torch_npu implements. Operators are named as in a schema: `aten::add.Tensor`."""
 
-    source: str
-    caveat: str
+    source: str  # its name and version
     listed: Mapping[str, str]
 
-    @property
-    def description(self) -> str:
-        return f"{self.source} ({self.caveat})" if self.caveat else self.source
-
-    def of(self, operator: str, call: ArgsAndKwargs | None = None) -> str:
+    def of(self, operator: str, call: _ArgsAndKwargs | None = None) -> str:
         """Returns "native", "decomposed", "cpu fallback", "unsupported" or "unknown".
 
         Args:
@@ -84,11 +101,11 @@ class Support:
             try:
                 with torch.autocast("cpu", enabled=False):
                     args, kwargs = private.tree_map(_copy_to_cpu, (tuple(call[0]), dict(call[1])))
-                    return self._watch(overload_named(name), args, kwargs)[0]
+                    return self._trace(overload_named(name), args, kwargs)[0]
             except Exception:  # a custom kernel may raise anything, and the verdict names what is unknown
                 return UNKNOWN
 
-    def _by_name(self, name: str, call: ArgsAndKwargs | None = None) -> str | None:
+    def _by_name(self, name: str, call: _ArgsAndKwargs | None = None) -> str | None:
         """Returns None for a composite that has to be run to see what it calls."""
         if name in self.listed:
             known = deviation_of(overload_named(name), *(call or ()))
@@ -107,20 +124,20 @@ class Support:
             return DECOMPOSED
         parts = [_delegates()[short]] if short in _delegates() else _PARTS.get(short, [])
         answers = [self._by_name(f"aten::{part}", call if short in _delegates() else None) for part in parts]
-        return worst(answers) if answers and None not in answers else None
+        return _worst(answers) if answers and None not in answers else None
 
-    def _watch(self, operator: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
+    def _trace(self, operator: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
         """Runs a composite. Returns where the operators that it calls would run, and its result."""
         name = _schema_name(str(operator))
-        with _Watcher(self) as watcher:
+        with _Tracer(self) as tracer:
             result = private.call_kernel(operator, _composite_key(name) or "", args, kwargs)
-        answers = [answer for _, answer in watcher.seen]
-        if not name.startswith("aten::") and not _computes_with_operators([part for part, _ in watcher.seen]):
+        answers = [answer for _, answer in tracer.seen]
+        if not name.startswith("aten::") and not _computes_with_operators([part for part, _ in tracer.seen]):
             answers.append(UNKNOWN)
-        return worst(answers), result
+        return _worst(answers), result
 
 
-class _Watcher(private.TorchDispatchMode):
+class _Tracer(private.TorchDispatchMode):
     """Lists each operator with where it would run. In inference mode, composites reach it undecomposed."""
 
     def __init__(self, support: Support) -> None:
@@ -135,14 +152,14 @@ class _Watcher(private.TorchDispatchMode):
             raise Error("A collective that one rank runs again would hang.")
         answer = self.support._by_name(name, (args, kwargs))
         if answer is None:
-            answer, result = self.support._watch(func, args, kwargs)
+            answer, result = self.support._trace(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
         self.seen.append((func, answer))
         return result
 
 
-def worst(answers: Collection[str | None]) -> str:
+def _worst(answers: Collection[str | None]) -> str:
     """Returns where a composite would run, given where its parts would."""
     return next((answer for answer in (UNSUPPORTED, FALLBACK, UNKNOWN) if answer in answers), DECOMPOSED)
 
@@ -163,7 +180,7 @@ def overload_named(name: str) -> Any:
 
 
 def _composite_key(name: str) -> str | None:
-    return next((key for key in _COMPOSITES if private.has_kernel(name, key)), None)
+    return next((key for key in _COMPOSITE_KEYS if private.has_kernel(name, key)), None)
 
 
 def _only_views(operator: Any) -> bool:
@@ -219,8 +236,8 @@ def read_support(torch_npu: PathLike | None) -> Support | None:
     if found is None:
         raise Error(f"{path} is damaged: its {_VERSION} names no version.")
     here = ".".join(torch.__version__.split(".")[:2])
-    caveat = "" if found[2] == here else f"it is for torch {found[2]}, and torch {here} chose these operators"
-    return Support(f"torch_npu {found[1]}", caveat, listed)
+    caveat = f" (it is for torch {found[2]}, and torch {here} chose these operators)"
+    return Support(f"torch_npu {found[1]}{caveat if found[2] != here else ''}", listed)
 
 
 def _read_member(path: Path, name: str) -> str:
@@ -260,3 +277,68 @@ def _parse_list(text: str, path: Path) -> dict[str, str]:
         cause = describe(error).splitlines()[0]
         raise Error(f"{path} is damaged: its list of operators cannot be read ({cause}).") from error
     return listed
+
+
+def placement(call: OperatorCall, support: Support | None) -> str:
+    """Returns a call's value in the `npu` column."""
+    if call.inner:
+        found = {placement(each, support) for each in call.inner.values()}
+        return NATIVE if found == {NATIVE} else _worst(found)
+    if (known := deviation(call)) and known.kind in (FALLBACK, UNSUPPORTED):
+        return known.kind
+    if support is None:
+        return UNKNOWN
+    if "." not in call.operator:  # an autograd Function, whose own calls have rows
+        return UNKNOWN if call.skip else DECOMPOSED
+    if call.operator in _NPU_EQUIVALENT:
+        return support.of(_NPU_EQUIVALENT[call.operator])
+    return support.of(call.operator, _arguments(call))
+
+
+def deviation(call: OperatorCall) -> Deviation | None:
+    """Returns the known deviation that a call meets, or that one of its inner calls does."""
+    own = deviation_of(call.operator, *(_arguments(call) or ())) or deviation_of("", call.arguments.tensors)
+    return next(filter(None, map(deviation, call.inner.values())), own)
+
+
+def deviations_met(calls: Iterable[OperatorCall]) -> list[dict[str, Any]]:
+    """Returns each known deviation that a call on any rank meets, with the operators that do."""
+    ours = [(known.code, call.operator) for call in calls if (known := deviation(call))]
+    met = dict.fromkeys(pair for part in ranks.all_gather(ours) for pair in part)
+    return [
+        {key: value for key, value in vars(known).items() if key != "applies"} | {"operators": operators}
+        for known in DEVIATIONS
+        if (operators := [operator for code, operator in met if code == known.code])
+    ]
+
+
+def _arguments(call: OperatorCall) -> _ArgsAndKwargs | None:
+    """Returns None for a call whose tensors were not copied."""
+    return None if call.skip and call.arguments.tensors else call.args_and_kwargs()
+
+
+@contextmanager
+def counting_composite_parts(
+    calls: Mapping[Signature, OperatorCall], support: Support | None, device: torch.device
+) -> Iterator[Counter[Signature]]:
+    """Yields how often each of a collector's `calls` was part of a composite that an NPU has a kernel for.
+
+    An NPU never sees those parts. Autograd decomposes a composite before a dispatch mode sees it, so the
+    composites are intercepted at autograd's dispatch key.
+    """
+    parts: Counter[Signature] = Counter()
+
+    def kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
+        before = Counter({signature: call.count for signature, call in calls.items()})
+        result = private.call_kernel(operator, "CompositeImplicitAutograd", args, kwargs)
+        parts.update(Counter({signature: call.count for signature, call in calls.items()}) - before)
+        return result
+
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for name in (f"aten::{each}" for each in _PARTLY_LISTED.split()):
+            if support and support.listed.get(name) == NATIVE and device.type in ("cpu", "cuda"):
+                library.impl(name, partial(kernel, overload_named(name)), f"Autograd{device.type.upper()}")
+        yield parts
+    finally:
+        del library  # which unregisters its kernels

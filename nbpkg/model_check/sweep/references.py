@@ -55,18 +55,14 @@ def _attention(
     **named: Any,
 ) -> Tensor:
     extras = [pse, padding_mask, prefix, actual_seq_qlen, *later, *named.values()]
-    if (
-        keep_prob < 1
-        or input_layout not in _LAYOUTS
-        or any(isinstance(each, Tensor | list) for each in extras)
-    ):
+    has_extras = any(isinstance(each, Tensor | list) for each in extras)
+    if keep_prob < 1 or input_layout not in _LAYOUTS or has_extras:
         raise Error("it does not support dropout, a position bias, a sink or packed sequences.")
     heads = [query, key, value]
     if query.ndim == 3:
-        size = query.shape[-1] // head_num
+        kv_heads = key.shape[-1] // (query.shape[-1] // head_num)
         heads = [
-            each.unflatten(-1, (key.shape[-1] // size if number else head_num, -1))
-            for number, each in enumerate(heads)
+            each.unflatten(-1, (n, -1)) for each, n in zip(heads, (head_num, kv_heads, kv_heads), strict=True)
         ]
     order = (*_LAYOUTS[input_layout], 3)
     q, k, v = (each.permute(order) for each in heads)
@@ -110,7 +106,7 @@ def _grouped_mm(
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
 ) -> Tensor:
-    """torch's own updates the running statistics where the pass rule cannot see it."""
+    """torch's kernel updates the running statistics where the pass rule cannot see it."""
     if not training:
         return torch.native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)[0]
     if mean is not None:

@@ -1,7 +1,7 @@
 """`ModelSweep`, the result of `nbpkg.sweep_model`, and its verdict."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypedDict, cast
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import pandas as pd
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from nbpkg.kernels.checking.checker import Checker
     from nbpkg.kernels.kernel import Function, Kernel
+    from nbpkg.model_check.sweep.checker import ModelChecker
 
 CALL_AXES = ["operator", "shapes", "dtype", "direction", "arguments"]  # they identify a call
 _ON_NPU = ("native", "decomposed")
@@ -28,7 +29,7 @@ _NOTES = {
     Code.RANDOM: "Random numbers were not judged: {}.",
     Code.COLLECTIVE: "Collectives were not judged: {}.",
     Code.DROPOUT_OFF: "Judged with its dropout off: {}.",
-    Code.HALF_SUMS: "Only as exact as a sum in half precision, as torch's own kernels are: {}.",
+    Code.HALF_SUMS: "Accumulated in half precision, as in torch's own kernels: {}.",
 }
 
 
@@ -46,43 +47,13 @@ class ModelSweepMeta(SweepMeta):
     model: ModelInfo
 
 
-class RecordedCalls(Protocol):
-    """The calls of a step, with their tensors."""
-
-    def checker_for(self, row: int, codes: list[str], implementation: "Function | None") -> "Checker": ...
-
-
 class ModelSweep(Sweep):
     """A model's operators, checked call by call. `table` has a row for each distinct call."""
 
     _case_columns = ("operator", "module", "shapes", "dtype", "direction", "calls", "npu", "arguments")
     _can_shrink = False
-    _calls: RecordedCalls | None = None  # None after loading
+    _calls: "ModelChecker | None" = None  # None after loading
     meta: ModelSweepMeta
-
-    @classmethod
-    def _from_calls(
-        cls,
-        rows: list[dict[str, Any]],
-        meta: Mapping[str, Any],
-        findings: list[Finding],
-        calls: RecordedCalls,
-    ) -> "ModelSweep":
-        """`meta` has the provenance, `kernel`, `accumulate`, `cases`, `timeout` and `model`."""
-        rest = {
-            "implementation": "the model's own operators",
-            "backend": None,
-            "code": "",
-            "record": "",
-            "rules": [],
-            "deterministic": False,
-            "axes": CALL_AXES,
-            "interrupted": len(rows) < meta["cases"],
-        }
-        result = cls._from_rows(rows, cast(ModelSweepMeta, {**meta, **rest}), None)
-        result._add_findings(findings)
-        result._calls = calls
-        return result
 
     def _rerun(
         self,
@@ -117,8 +88,8 @@ class ModelSweep(Sweep):
     def _details(self) -> list[str]:
         """Adds the operators that an NPU may not run itself, or that were not judged."""
         table = self.table
-        is_placed = table.npu.isin(_ON_NPU) | (self.meta["model"]["torch_npu"] is None)
-        rows = table[~is_placed | (table["dtype"] == "float64") | table.status.isin(UNJUDGED)]
+        runs_on_npu = table.npu.isin(_ON_NPU) | (self.meta["model"]["torch_npu"] is None)
+        rows = table[~runs_on_npu | (table["dtype"] == "float64") | table.status.isin(UNJUDGED)]
         shown = rows.drop_duplicates("operator")[["operator", "module", "dtype", "npu", "status", "message"]]
         html = display.measured_table(shown.reset_index(names="case"), limit=10) if len(shown) else ""
         return [*super()._details(), html]
@@ -190,12 +161,12 @@ def _unjudged(table: pd.DataFrame, codes: pd.DataFrame, info: ModelInfo) -> Iter
         text = f"{_listed(own)}: compared only with its own code in float64, so a wrong formula would pass."
         yield Finding("no_reference", "inconclusive", text, _reference_advice(own.iloc[0]))
 
-    is_open = table.status.isin(UNJUDGED) & ~is_skipped & ~is_harmless
-    is_large = is_open & has_code(table, codes, Code.LARGE_ERROR)
+    is_undecided = table.status.isin(UNJUDGED) & ~is_skipped & ~is_harmless
+    is_large = is_undecided & has_code(table, codes, Code.LARGE_ERROR)
     if is_large.any():
         text = f"{_listed(table.operator[is_large])}: the error is large, but rounding in this dtype could explain it."
         yield Finding(Code.LARGE_ERROR, "inconclusive", text, 'Sweep again with `dtype="float32"`.')
-    if (is_small := is_open & ~is_large).any():
+    if (is_small := is_undecided & ~is_large).any():
         text = f"{_listed(table.operator[is_small])}: an error of a few percent would have gone unnoticed."
         yield Finding("coarse_check", "note", text)
     for code, text in _NOTES.items():

@@ -15,15 +15,16 @@ from nbpkg.kernels.result import Sweep
 from nbpkg.model_check.sweep.call import OperatorCall, Signature, Skip
 from nbpkg.model_check.sweep.checker import ModelChecker
 from nbpkg.model_check.sweep.collector import Collector
-from nbpkg.model_check.sweep.npu_placement import (
+from nbpkg.model_check.sweep.npu_support import (
+    NATIVE,
     counting_composite_parts,
     deviation,
     deviations_met,
     placement,
+    read_support,
 )
-from nbpkg.model_check.sweep.npu_support import NATIVE, read_support
 from nbpkg.model_check.sweep.references import reference_for
-from nbpkg.model_check.sweep.result import CALL_AXES, ModelInfo, ModelSweep
+from nbpkg.model_check.sweep.result import CALL_AXES, ModelSweep, ModelSweepMeta
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.results.verdict import COMPILED
@@ -84,18 +85,18 @@ def sweep_model(
     """
     setup = prepare(model, device=device, dtype=dtype, autocast=autocast, loss=loss)
     check_settings(seed, accumulate, timeout)
-    given, chosen, time_limit = dict(references or {}), setup.device, timeout if isolate else None
+    given, device, time_limit = dict(references or {}), setup.device, timeout if isolate else None
     if not all(map(callable, given.values())):
         raise Error("`references` must map operators' names to functions.")
     support, batch = read_support(torch_npu), setup.read_batch(inputs)
 
-    collector = Collector(setup.model, chosen, lambda operator: reference_for(operator, given) is not None)
+    collector = Collector(setup.model, device, lambda operator: reference_for(operator, given) is not None)
     with (
         open_session(setup, plain=True) as session,
-        counting_composite_parts(collector.calls, support, chosen) as composite_parts,
+        counting_composite_parts(collector.calls, support, device) as composite_parts,
         private.record_compiled_calls() as compiled,
     ):
-        seed_everything(seed, chosen)
+        seed_everything(seed, device)
         stopped, finite = _collect(Step(session, batch), collector)
     calls = collector.calls.values()
     called = {name for call in calls for name in (call.operator, call.operator.rpartition(".")[0])}
@@ -105,7 +106,7 @@ def sweep_model(
     count, signatures = _assign_to_ranks(collector.calls)
     ours = {row: collector.calls[signature] for row, signature in signatures.items()}
     imports = sorted({type(each).__module__ for each in setup.model.modules()} - {"__main__"})
-    checker = ModelChecker(ours, given, chosen, seed, accumulate, imports)
+    checker = ModelChecker(ours, given, device, seed, accumulate, imports)
     rows: dict[int, dict[str, Any]] = {}
     with (
         suppress(KeyboardInterrupt),
@@ -116,24 +117,39 @@ def sweep_model(
             found = Row("error", stopped) if call is collector.raised_in else check({"row": row})
             is_only_a_part = composite_parts[signatures[row]] == call.count and not call.differentiated
             npu = NATIVE if is_only_a_part else placement(call, support)
-            rows[row] = _cells(found, call, chosen) | signatures[row]._asdict() | {"npu": npu}
+            rows[row] = _cells(found, call, device) | signatures[row]._asdict() | {"npu": npu}
             bar.update()
     rows = dict(sorted(item for part in ranks.all_gather(rows) for item in part.items()))
     # An interrupted sweep lacks some rows, so the calls are renumbered to match its table.
     checker.calls = {index: ours[row] for index, row in enumerate(rows) if row in ours}
 
     custom = {call.operator for call in calls if not (call.aten_name or call.is_torch_function)}
-    info: ModelInfo = {
-        "torch_npu": support.description if support else None,
-        "stopped": stopped,
-        "finite": finite,
-        "own_reference": sorted(operator for operator in custom if not reference_for(operator, given)),
-        "deviations": deviations_met(calls),
+    meta: ModelSweepMeta = {
+        **provenance(device, seed),
+        "kernel": setup.name,
+        "implementation": "the model's own operators",
+        "backend": None,
+        "code": "",
+        "record": "",
+        "accumulate": accumulate,
+        "rules": [],
+        "deterministic": False,
+        "axes": CALL_AXES,
+        "cases": count,
+        "interrupted": len(rows) < count,
+        "timeout": time_limit,
+        "model": {
+            "torch_npu": support.source if support else None,
+            "stopped": stopped,
+            "finite": finite,
+            "own_reference": sorted(operator for operator in custom if not reference_for(operator, given)),
+            "deviations": deviations_met(calls),
+        },
     }
-    settings = {"kernel": setup.name, "accumulate": accumulate, "cases": count, "timeout": time_limit}
-    meta = {**provenance(chosen, seed), **settings, "model": info}
-    findings = [*session.findings, *[COMPILED] * bool(compiled)]
-    return ModelSweep._from_calls(list(rows.values()), meta, findings, checker)
+    result = ModelSweep._from_rows(list(rows.values()), meta, None)
+    result._add_findings([*session.findings, *[COMPILED] * bool(compiled)])
+    result._calls = checker
+    return result
 
 
 def _collect(step: Step, collector: Collector) -> tuple[str, bool]:
@@ -168,11 +184,8 @@ def _assign_to_ranks(calls: dict[Signature, OperatorCall]) -> tuple[int, dict[in
 
 
 def _cells(row: Row, call: OperatorCall, device: torch.device) -> dict[str, Any]:
-    cells: dict[str, Any] = row.cells(CALL_AXES) | {
-        "module": call.module,
-        "dtype": dtype_name(call.dtype),
-        "calls": call.count,
-    }
+    cells: dict[str, Any] = row.cells(CALL_AXES)
+    cells |= {"module": call.module, "dtype": dtype_name(call.dtype), "calls": call.count}
     known = deviation(call) if device.type == "npu" and row.status in ("fail", "error") else None
     if known and known.kind in (DIFFERENT, UNSUPPORTED):
         cells["message"] += f" Likely cause: {known.text} {known.remedy}"

@@ -62,11 +62,11 @@ class ModuleTracker:
 class OutputTracker(TorchFunctionMode):
     """Adds to a call's `used` each output that is read outside backward.
 
-    The other outputs are only saved for backward, in any form that a device likes.
+    The other outputs are only saved for backward, in a format that depends on the device.
 
     Attributes:
         running: The torch function that the model has called, with its arguments.
-        exported: The floating tensors that left torch, as for NumPy, with their versions and values then.
+        exported: The float tensors that were handed to NumPy or the like, with their versions and values then.
     """
 
     def __init__(self) -> None:
@@ -123,7 +123,7 @@ class ForwardCall:
 
     call: OperatorCall
     signature: Signature
-    wanted: tuple[int, ...]  # which of its tensors get a gradient
+    requiring_grad: tuple[int, ...]  # indices among its tensors
     has_own_backward: bool = True  # one that is not torch's, or a reference for it
     made_the_node: bool = True  # False if it may be just one step inside a Function that cannot be seen
 
@@ -146,11 +146,11 @@ class BackwardTracker:
     def note_operator(self, forward: ForwardCall, result: Any, written: list[Tensor]) -> None:
         if written:  # reading a view's `grad_fn` would hang while autograd is rebuilding it
             result = [each if each._base is None else each._base for each in written]
-        if forward.wanted:
+        if forward.requiring_grad:
             self._unlinked.append((forward, result, torch.is_grad_enabled()))
 
     def note_function(self, forward: ForwardCall, result: Any) -> None:
-        for node in _nodes_of(result) if torch.is_grad_enabled() and forward.wanted else ():
+        for node in _nodes_of(result) if torch.is_grad_enabled() and forward.requiring_grad else ():
             self._link(node, forward)
 
     def link_operators(self) -> None:
@@ -187,10 +187,10 @@ class BackwardTracker:
         metadata = _current_metadata()
         if _BACKWARD not in metadata:
             forward = metadata[_FORWARD]
-            arguments = f"{forward.signature.arguments}; gradients of tensors {list(forward.wanted)}"
+            arguments = f"{forward.signature.arguments}; gradients of tensors {list(forward.requiring_grad)}"
             signature = forward.signature._replace(arguments=arguments, direction="backward")
             first = replace(
-                forward.call, direction="backward", differentiated=forward.wanted, inner={}, count=0
+                forward.call, direction="backward", differentiated=forward.requiring_grad, inner={}, count=0
             )
             metadata[_BACKWARD] = self._calls.setdefault(signature, first)
             metadata[_BACKWARD].count += 1

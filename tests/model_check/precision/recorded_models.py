@@ -1,4 +1,4 @@
-"""Models for the two ends of a recording, some with a fault that only an NPU shows."""
+"""Models for the two ends of a recording, some with a fault that shows only on an NPU."""
 
 import torch
 from torch import nn

@@ -37,7 +37,7 @@ def test_every_loss_in_a_dict_has_its_backward_checked():
     assert "loss_classifier + loss_box_reg" in repr(result)
 
 
-def test_modules_picks_a_part():
+def test_modules_selects_a_part():
     model = around(around(Does(lambda _, x: x.half().to(x.dtype))))
     result = nbpkg.precision(model, batch(), modules=["0", "1.2"])
     assert result.ok and set(result.table.module) == {"0", "1.2"} and "every module" not in repr(result)

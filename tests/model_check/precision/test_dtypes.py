@@ -43,7 +43,7 @@ def test_autocast_inside_one_module_excuses_no_other():
     assert dtypes(result)["1.inner"] == "bfloat16" and set(result.failures.module) == {"2"}
 
 
-def test_a_region_with_autocast_off_is_held_to_float32():
+def test_a_region_with_autocast_off_is_judged_in_float32():
     model = around(under(enabled=False))
     assert nbpkg.precision(model, batch(), autocast="bfloat16").ok
     scaled(model[1].inner, 1.001)
@@ -135,7 +135,7 @@ def test_large_angles_in_float32_are_no_fault():
     assert nbpkg.precision(around(timesteps), batch()).ok
 
 
-def test_an_allowance_too_wide_to_catch_a_fault_is_no_pass():
+def test_a_tolerance_too_wide_to_catch_a_fault_is_no_pass():
     model = around(Does(lambda _, x: (x * 301).sin()))
     result = nbpkg.precision(model, batch(), dtype="bfloat16")
     assert result.verdict.status == "inconclusive" and result.first_failure is None

@@ -52,7 +52,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_named_and_does_not_smear(fault, dtype):
+def test_a_planted_fault_is_named_and_does_not_spread(fault, dtype):
     (model, inputs), (change, direction, status) = tiny(layers=1), FAULTS[fault]
     trusted = copy.deepcopy(model)
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: change(output))

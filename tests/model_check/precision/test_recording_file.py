@@ -95,7 +95,7 @@ def test_a_failure_leaves_the_old_file_and_no_other(tmp_path):
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == SAMPLE.read_bytes()
 
 
-def test_what_is_written_is_not_also_held(tmp_path, monkeypatch):
+def test_written_tensors_are_not_kept_in_memory(tmp_path, monkeypatch):
     held, counts, put = [], [], TensorWriter.put
 
     def counting(writer, tensor):

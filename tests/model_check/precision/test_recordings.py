@@ -122,7 +122,7 @@ def test_what_a_module_writes_to_its_argument_is_compared(path):
     assert wrong(result) == [["writer", "forward", "fail"]]
 
 
-def test_a_gradient_that_comes_on_one_side_only(path):
+def test_a_gradient_that_only_one_side_has(path):
     passing, stopping = around(Does(lambda _, x: x * 1)), around(Does(lambda _, x: x.detach()))
     stopping.load_state_dict(passing.state_dict())
     assert against(passing, stopping, batch(), path).first_failure.module == "1"

@@ -59,7 +59,7 @@ def test_other_random_values_are_the_same_in_the_reference(name):
 
 
 @pytest.mark.parametrize("kind", ["torch", "python", "numpy", "out of reach"])
-def test_a_model_with_a_generator_of_its_own_is_told_so(kind):
+def test_a_model_with_its_own_generator_is_reported_as_nondeterministic(kind):
     hidden = random.Random(0)
     generator, draw = {
         "torch": (torch.Generator(), lambda own: torch.rand((), generator=own)),
@@ -140,7 +140,7 @@ def test_the_checkpoints_of_transformers_and_megatron():
 
 
 @pytest.mark.parametrize("what", ["model", "function"])
-def test_compiled_code_is_said_not_to_have_run(what):
+def test_compiled_code_is_reported_as_not_run(what):
     def backend(graph, _):
         return lambda *args: [each * 1.5 for each in graph(*args)]
 

@@ -147,7 +147,7 @@ def test_gelu_is_exact_once_torch_npu_says_that_it_is_compatible(monkeypatch):
     assert deviation_of("aten.gelu.default", (X,)) is None
 
 
-def test_without_arguments_or_a_schema_only_what_is_certain_is_said():
+def test_without_arguments_or_a_schema_only_certain_deviations_are_reported():
     assert deviation_of("aten.gelu.default") is None
     assert (
         deviation_of("aten._embedding_bag_per_sample_weights_backward.default").code == "per_sample_weights"

@@ -71,7 +71,7 @@ def test_a_call_shows_what_a_composite_is_made_of(support):
     assert support.of("aten.rot90.default", (("wrong",), {})) == "unknown"
 
 
-def test_a_watched_call_leaves_no_trace(support):
+def test_tracing_a_call_has_no_side_effects(support):
     x, state = torch.full((2,), 3.0), torch.get_rng_state()
     assert support.of("aten.deg2rad_.default", ((x,), {})) == "decomposed"
     assert support.of("aten.randn_like.default", ((x,), {})) == "decomposed"
@@ -102,7 +102,7 @@ def test_custom_operators(support):
 
 def test_a_wheel_its_folders_and_an_installation_read_alike(tmp_path, monkeypatch):
     support = read_support(wheel(tmp_path))
-    assert support.source == "torch_npu 1.9.0.post1" and "for torch 1.9" in support.caveat
+    assert support.source.startswith("torch_npu 1.9.0.post1 (it is for torch 1.9")
     names = ["view", "sin", "cos", "nonzero", "tan", "tanh"]
     answers = ["native", "decomposed", "cpu fallback", "cpu fallback", "cpu fallback", "unknown"]
     assert [support.of(f"aten.{name}.default") for name in names] == answers
@@ -118,7 +118,7 @@ def test_a_wheel_its_folders_and_an_installation_read_alike(tmp_path, monkeypatc
 
 
 def test_no_caveat_for_this_torch(tmp_path):
-    assert read_support(wheel(tmp_path, version=torch.__version__)).caveat == ""
+    assert read_support(wheel(tmp_path, version=torch.__version__)).source == f"torch_npu {torch.__version__}"
 
 
 @pytest.mark.parametrize("listing", ["", "supported: []", "supported: [3]", "a: [", "text", "large"])

@@ -1,4 +1,4 @@
-"""The operator calls of a model: which are found, and what is said of each."""
+"""The operator calls of a model: which are found, and the result of each."""
 
 import subprocess
 import sys
@@ -120,7 +120,7 @@ def test_no_false_alarm(family, options):
     assert all(each.grad is None for each in model.parameters())
 
 
-def test_a_fault_is_traced_to_its_operator_and_shape_and_can_be_sent_on(tmp_path):
+def test_a_fault_is_traced_to_its_operator_and_shape_and_can_be_exported(tmp_path):
     result = swept(*faulty())
     assert result.failures[["operator", "module", "shapes"]].to_numpy().tolist() == [
         ["swept.softsign.default", "3", "6×13"]
@@ -151,6 +151,16 @@ def test_a_wrong_formula_needs_a_reference_and_the_verdict_says_so():
     assert result.failures[["operator", "direction"]].to_numpy().tolist() == [["Cube", "backward"]]
     with pytest.raises(nbpkg.Error, match="never calls"):
         swept(net(), references={"Cube": abs})
+
+
+def test_an_attention_operators_argument_named_p_is_not_taken_for_dropout():
+    @torch.library.custom_op("swept::attention_values", mutates_args=())
+    def attention_values(p: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return p @ v
+
+    model = nn.Sequential(Then(lambda x: attention_values((x @ x.T).softmax(-1), x)), nn.Linear(16, 4))
+    result = swept(model, references={"swept.attention_values": torch.matmul})
+    assert result.ok and "dropout_off" not in codes(result), result
 
 
 class Spoiling(TorchDispatchMode):
