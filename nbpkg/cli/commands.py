@@ -149,17 +149,18 @@ def _check_model(check: Callable[..., Any], args: Namespace, loaded: Any, *rest:
     from nbpkg.cli import models
 
     model, inputs = models.with_batch_sizes(loaded, args)
-    batch = models.one_batch(inputs)
+    batch = models.call_with_sizes(inputs)
     return _call(check, args, model, batch, *rest, loss=models.resolve(args.loss), **keywords)
 
 
 def record(args: Namespace) -> int:
     from nbpkg.cli import models
     from nbpkg.model_check.precision.recording_file import is_recording
+    from nbpkg.results.display import size
 
     check_output(args.out, is_recording, inputs=_input_paths(args), overwrite=args.overwrite)
     path = _check_model(nbpkg.record, args, models.load(args.model, args.random_weights), args.out)
-    print(f"Saved {path} ({path.stat().st_size / 2**20:.1f} MiB)")
+    print(f"Saved {path} ({size(path.stat().st_size)})")
     return 0
 
 

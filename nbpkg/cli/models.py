@@ -1,6 +1,5 @@
 """Loading the models, kernels and functions that are named on the command line."""
 
-import inspect
 import pkgutil
 import sys
 from argparse import Namespace
@@ -37,6 +36,8 @@ def resolve(name: str | None) -> Any:
     if not name:
         return None
     module, _, attribute = name.rpartition(":")
+    if not module:
+        raise Error(f"Cannot load {name}: write MODULE:FUNCTION or FILE.py:FUNCTION.")
     folder = Path()
     if module.endswith(".py"):
         folder, module = Path(module).parent, Path(module).stem
@@ -84,18 +85,15 @@ def with_batch_sizes(loaded: ModelAndInputs, args: Namespace) -> ModelAndInputs:
     if not args.batch:
         return loaded
     if not callable(inputs):
-        raise Error("This model comes with one fixed batch, so --batch cannot change it.")
-    try:
-        inspect.signature(inputs).bind_partial(**args.batch)
-    except TypeError as error:
-        raise Error(f"--batch does not fit this model: its batch function {error}.") from None
-    return model, partial(inputs, **args.batch)
+        raise Error("This model has one fixed batch. For --batch, return (model, a function of the sizes).")
+    return model, partial(call_with_sizes, inputs, **args.batch)
 
 
-def one_batch(inputs: Any) -> Any:
+def call_with_sizes(inputs: Any, /, **sizes: Any) -> Any:
+    """Returns a batch, from a function of its sizes or as it is."""
     try:
-        return inputs() if callable(inputs) else inputs
-    except TypeError as error:
+        return inputs(**sizes) if callable(inputs) else inputs
+    except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"Cannot make a batch for this model: {describe(error)}") from error
 
 

@@ -52,7 +52,8 @@ def test_a_profile_takes_a_grid_beside_the_batch():
 
 @pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize(
-    ("model", "size", "cause"), [("build", "row=5", "'row'"), ("fixed", "rows=5", "fixed")]
+    ("model", "size", "cause"),
+    [("build", "row=5", "'row'"), ("build", "rows=-1", "negative"), ("fixed", "rows=5", "fixed")],
 )
 def test_a_size_that_cannot_be_applied_is_refused(command, model, size, cause, capsys):
     assert main([command, f"{__name__}:{model}", "--batch", size]) == 1

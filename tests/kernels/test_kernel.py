@@ -161,6 +161,15 @@ def test_a_tie_does_not_allow_selecting_one_element_twice():
     assert sweep(own, twice, {}).table.message[0].endswith("twice")
 
 
+def test_an_output_that_compiled_code_allocates_does_not_hold_the_reference():
+    own = nbpkg.Kernel(
+        "softmax", inputs=lambda n: torch.randn(1, n), reference=lambda x: x.softmax(-1), axes={"n": [8]}
+    )
+    grid = {"n": list(range(8, 400, 8))}
+    result = nbpkg.sweep(own, implementation=lambda x: torch.ops.aten.empty_like(x), grid=grid)
+    assert set(result.table.status) == {"fail"}
+
+
 def test_a_row_that_is_never_written_fails_whatever_the_memory_held():
     def short(x):
         result = torch.empty_like(x)

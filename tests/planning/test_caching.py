@@ -124,7 +124,8 @@ def test_the_worker_is_replaced_after_an_error_and_after_an_interrupt(tmp_path, 
     assert nbpkg.plan(llama(tmp_path), search=False).meta["params"] == 6_738_415_616
 
 
-def test_without_megatron_it_says_what_to_install(tmp_path):
+def test_without_megatron_it_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBPKG_CACHE", str(tmp_path / "cache"))  # cached dry runs need no Megatron
     (tmp_path / "megatron.py").write_text("raise ImportError('not installed')")
     program = f"import nbpkg; nbpkg.plan({str(TINY)!r}, search=False)"
     printed = subprocess.run(

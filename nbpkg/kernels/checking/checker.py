@@ -101,6 +101,10 @@ class Checker:
             )
         expected = self.expected(case, sample)
 
+        sizes = [
+            each.value.numel() * spec.dtype.itemsize
+            for each, spec in zip(expected, sample.results, strict=True)
+        ]
         runs: list[list[Tensor | None]] = []
         writes: list[str] = []
         # Two calls, the second of which is timed. If a call may overwrite its inputs, each gets its own.
@@ -109,7 +113,7 @@ class Checker:
             before = inputs.checksums()
             for _ in range(calls):
                 is_first = not runs
-                with fill_uninitialized_memory() if is_first else nullcontext():
+                with fill_uninitialized_memory(sizes, self.device) if is_first else nullcontext():
                     execution = inputs.run(self.implementation)
                 runs.append(execution.results_on_cpu(copy=is_first))  # a kernel may reuse its output buffer
                 if is_first:  # a backward case's outputs are not compared, and may be large

@@ -21,6 +21,7 @@ from nbpkg.runtime.float64 import is_inexact
 from nbpkg.runtime.meters import Stopwatch
 
 _MAX_FILL = 2**23  # elements; a larger tensor gets fresh pages from the system
+_FREE_BYTES = 2**22  # of free blocks to fill for each result
 _ALLOCATORS = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (Tensor, "new_empty")]
 
 
@@ -102,10 +103,11 @@ class DeviceInputs:
 
 
 @contextmanager
-def fill_uninitialized_memory() -> Iterator[None]:
+def fill_uninitialized_memory(result_bytes: list[int], device: torch.device) -> Iterator[None]:
     """Makes `torch.empty` and its variants return NaN. Freed memory may well hold the reference's results.
 
-    The functions are patched, since a torch mode would change which code paths the implementation takes.
+    The functions are patched, since a torch mode would change which code paths the implementation takes. For
+    compiled code, and names imported before the patch, the allocator's free blocks of the results' sizes are filled.
     """
 
     def filling(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -122,6 +124,11 @@ def fill_uninitialized_memory() -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name in _ALLOCATORS:
             stack.enter_context(mock.patch.object(owner, name, filling(getattr(owner, name))))
+        sizes = [size for size in result_bytes if size for _ in range(min(64, _FREE_BYTES // size))]
+        blocks = [
+            torch.full([size], 0xFF, dtype=torch.uint8, device=device) for size in sizes
+        ]  # NaN in any dtype
+        blocks.clear()
         yield
 
 
