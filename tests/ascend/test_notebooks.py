@@ -104,7 +104,9 @@ def test_only_planted_and_true_faults_are_found(monkeypatch, tmp_path, path):
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
     results, expected = results_of(path, tmp_path), EXPECTED[path.name[:2]]
-    assert [type(result).__name__ for result in results] == [kind for kind, _ in expected]
+    assert [type(result).__name__.removeprefix("Model") for result in results] == [
+        kind for kind, _ in expected
+    ]
     for result, (kind, faults) in zip(results, expected, strict=True):
         assert len(result.table)
         if kind not in ("Audit", "Plan"):  # these run nothing on the device
