@@ -26,6 +26,10 @@ from .model_check.precision.check import precision as precision
 from .model_check.precision.check import record as record
 from .model_check.precision.result import Precision as Precision
 from .model_check.sweep.sweep import sweep_model as sweep_model
+from .monitoring.compare import compare_runs as compare_runs
+from .monitoring.comparison import RunComparison as RunComparison
+from .monitoring.result import Run as Run
+from .monitoring.watch import watch as watch
 from .optimizer.audit import audit as audit
 from .optimizer.config import load_config as load_config
 from .optimizer.param_groups import create_optimizer as create_optimizer

@@ -6,6 +6,8 @@ from nbpkg.kernels.result import Sweep
 from nbpkg.kernels.timing_result import Timing
 from nbpkg.model_check.precision.result import Precision
 from nbpkg.model_check.sweep.result import ModelSweep
+from nbpkg.monitoring.comparison import RunComparison
+from nbpkg.monitoring.result import Run
 from nbpkg.optimizer.result import Audit
 from nbpkg.planning.result import Plan
 from nbpkg.profiling.kernel_details import load_operators
@@ -14,9 +16,9 @@ from nbpkg.profiling.result import Profile
 from nbpkg.results import store
 from nbpkg.runtime.files import PathLike, as_path
 
-AnyResult = Profile | Operators | Precision | Plan | Sweep | Timing | Audit
+AnyResult = Profile | Operators | Precision | Plan | Sweep | Timing | Audit | Run | RunComparison
 KINDS: dict[str, type[AnyResult]] = {
-    cls._kind: cls for cls in (Profile, Operators, Precision, Plan, Sweep, Timing, Audit)
+    cls._kind: cls for cls in (Profile, Operators, Precision, Plan, Sweep, Timing, Audit, Run, RunComparison)
 }
 
 
@@ -25,16 +27,20 @@ def load(path: PathLike) -> AnyResult:
 
     Args:
         path: A file that `.save` wrote, in this release or an earlier one, or the output of a killed sweep.
+            Or a folder that `watch` wrote, also while its job is running.
             Any other `.csv`, `.tsv` or `.txt` file is read as Ascend's `kernel_details.csv` or `op_summary_*.csv`.
 
     Returns:
-        The result as it was saved: a Profile, Precision, Sweep, Timing, Plan or Audit, or a table of operators.
+        The result as it was saved: a Profile, Precision, Sweep, Timing, Plan, Audit, Run or RunComparison,
+        or a table of operators.
 
     Example:
         >>> result = nbpkg.sweep("group_points", implementation="torch", grid={"C": [3]})
         >>> nbpkg.load(result.save("sweep.json")) == result
         True
     """
+    if as_path(path).is_dir():
+        return Run._from_folder(path, load)
     if as_path(path).suffix.lower() in (".csv", ".tsv", ".txt") and not store.kind_in(path):
         return load_operators(path)
     if is_journal(path):

@@ -197,13 +197,19 @@ def sweep(args: Namespace) -> int:
         return _finish(result, args) if ranks.rank() == 0 else 0
 
 
+def watch(args: Namespace) -> int:
+    from nbpkg.monitoring.watch import exec_watched
+
+    exec_watched(args.job, args.out, args.at, args.check)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot print ✓ must not cost the result
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     commands = {
-        each.__name__: each for each in (report, init, doctor, profile, plan, record, precision, sweep)
+        each.__name__: each for each in (report, init, doctor, profile, plan, record, precision, sweep, watch)
     }
     try:
         return commands[args.command](args)

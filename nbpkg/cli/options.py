@@ -159,12 +159,21 @@ def _sweep(parser: argparse.ArgumentParser) -> None:
     add("--resume", metavar="FILE", help="the output of a sweep that was interrupted or killed")
 
 
+def _watch(parser: argparse.ArgumentParser) -> None:
+    """run a training command unchanged, and record each step for `nbpkg.load` and `nbpkg.compare_runs`"""
+    add = parser.add_argument
+    add("-o", "--out", required=True, metavar="FOLDER", help="where to write the run")
+    add("--at", **_LIST, type=int, default=[], metavar="STEP", help="optimizer steps, from 0, to run checks at")
+    add("--check", **_LIST, default=[], metavar="NAME", help="profile, sweep_model, precision, record or audit")
+    add("job", nargs="+", metavar="-- COMMAND", help="such as: -- torchrun --nproc_per_node 8 train.py")
+
+
 def build_parser() -> argparse.ArgumentParser:
     """Returns the parser. Each function above adds one command's options, and its docstring is the command's help."""
     parser = argparse.ArgumentParser("nbpkg", description=(nbpkg.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"nbpkg {nbpkg.__version__}")
     commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
-    for add_options in (_report, _init, _doctor, _profile, _plan, _record, _precision, _sweep):
+    for add_options in (_report, _init, _doctor, _profile, _plan, _record, _precision, _sweep, _watch):
         name, summary = add_options.__name__.lstrip("_"), add_options.__doc__
         epilog = _EXIT_CODE if name in ("profile", "plan", "precision", "sweep") else None
         add_options(

@@ -12,7 +12,7 @@ import pandas as pd
 
 from nbpkg.errors import Error, describe
 from nbpkg.results.sharing import redact, redact_label
-from nbpkg.runtime.files import PathLike, as_path, check_output, read_prefix, read_text
+from nbpkg.runtime.files import PathLike, as_path, check_output, damage_in, read_prefix, read_text
 
 FORMAT, VERSION = "nbpkg-result", 4
 JOURNAL_OPENING = '{"format": "nbpkg-unfinished-sweep", "meta": '
@@ -110,15 +110,6 @@ def read(path: PathLike) -> Saved:
             raise ValueError(f"format_version is {version!r}, and kind is {kind!r}")
         tables = {name: _table(columns) for name, columns in document["tables"].items()}
         return Saved(kind, version, tables, dict(document["meta"]))
-
-
-@contextmanager
-def damage_in(path: PathLike) -> Iterator[None]:
-    """Reports any exception as damage to the file, whose content can be anything."""
-    try:
-        yield
-    except Exception as error:
-        raise Error(f"{path} is damaged: {describe(error)}.") from error
 
 
 def _table(columns: list[dict[str, Any]]) -> pd.DataFrame:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_dir
 
-from nbpkg.errors import Error
+from nbpkg.errors import Error, describe
 
 PathLike = str | os.PathLike[str]
 _ARCHIVES = {
@@ -157,3 +157,12 @@ def read_prefix(path: PathLike, size: int) -> bytes:
 
 def starts_with(path: PathLike, text: str) -> bool:
     return read_prefix(path, len(text)) == text.encode()
+
+
+@contextmanager
+def damage_in(path: PathLike) -> Iterator[None]:
+    """Reports any exception as damage to the file, whose content can be anything."""
+    try:
+        yield
+    except Exception as error:
+        raise Error(f"{path} is damaged: {describe(error)}.") from error

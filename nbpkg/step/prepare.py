@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbpkg.errors import Error
 from nbpkg.runtime import devices
 from nbpkg.step.batch import Batch, read_batch
 from nbpkg.step.loss import Loss, check_loss
@@ -50,6 +51,11 @@ def prepare(
 
     With `move=False` the model runs where it is, and `device` is ignored.
     """
+    if type(model).__name__.endswith("Trainer") and not isinstance(model, nn.Module):
+        raise Error(
+            "This takes a model, and not a Trainer. To check the step that a Trainer takes, train inside "
+            '`with nbpkg.watch("run", at=[2], checks=["profile"]):`, and then see `nbpkg.load("run").results`.'
+        )
     module = as_module(model)
     chosen = devices.choose_device(device) if move else device_of(module)
     check_loss(loss)

@@ -1,0 +1,1 @@
+"""Watch an unchanged training job, find its faults, and compare two runs."""

@@ -1,0 +1,297 @@
+"""Gathers the statistics of one optimizer step, fetches them in one transfer, and appends them to the rank's file."""
+
+import math
+import resource
+import sys
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from nbpkg.monitoring import nonfinite, sampling, updates
+from nbpkg.monitoring.calls import CallRecorder, ModelCall
+from nbpkg.monitoring.parameters import Named, main_parameters
+from nbpkg.monitoring.run_file import Key, Writer
+from nbpkg.monitoring.sampling import Pending, Shard, can_sample
+from nbpkg.results.provenance import provenance
+from nbpkg.runtime.devices import CPU, backend
+from nbpkg.runtime.dtypes import dtype_name
+from nbpkg.step.tensors import device_of, local
+from nbpkg.step.wrappers import name_of, nesting
+
+Rows = dict[Key, np.ndarray]
+
+
+@dataclass
+class _GroupUpdate:
+    """What is needed to check the update of the parameters of one group that have one dtype."""
+
+    algorithm: str | None  # None if it cannot be checked
+    settings: dict[str, Any]
+    dtype: torch.dtype
+    keys: list[Key] = field(default_factory=list)
+
+
+class StepRecorder:
+    """The watcher calls `after_backward`, `before_update` and `after_update`, in this order, in each step."""
+
+    def __init__(self, folder: Path, calls: CallRecorder, at: list[int]) -> None:
+        self.folder, self.calls, self._at = folder, calls, at
+        self.step = 0
+        self.writer: Writer | None = None
+        self.findings: list[list[str]] = []
+        self.megatron_optimizer: Any = None
+        self._nonfinite = nonfinite.Detector(calls.prefixes)
+        self._clock = time.perf_counter()
+        self._updates: list[_GroupUpdate] = []
+        self._updated: list[Named] = []
+        self._update_values = Pending()
+        self._start_step()
+
+    def _start_step(self) -> None:
+        self.calls.start_step()
+        self.scale: Tensor | None = None  # of the loss, by a GradScaler or Megatron
+        self.has_backward = False
+        self._values, self._unclipped = Pending(), Pending()
+
+    @property
+    def rank(self) -> int:
+        return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+
+    def open(self) -> Writer:
+        self.writer = self.writer or Writer(self.folder, self.rank)
+        return self.writer
+
+    def _tensors(self) -> dict[int, Named]:
+        """Returns the parameters as the optimizer holds them, by `id`."""
+        found = {id(each.tensor): each for each in self.calls.parameters()}
+        for parameter, main, offset in main_parameters(self.megatron_optimizer) if self.megatron_optimizer else ():
+            if (named := found.pop(id(parameter), None)) and main is not None:
+                found[id(main)] = Named(named.name, main, Shard(offset, parameter.numel()))
+        return found
+
+    def after_backward(self, losses: list[Tensor], is_scaled: bool = True) -> None:
+        """Notes the loss, and samples the gradients before anything can clip them."""
+        self.has_backward = True
+        for loss in losses:
+            self._values.add("loss", local(loss).detach().reshape(1).clone())
+        self._unclipped = Pending()
+        if self.scale is not None and is_scaled:
+            self._unclipped.add("gradient scale", self.scale)
+        for name, tensor, shard in self._tensors().values():
+            if tensor.grad is not None and can_sample(tensor.grad):
+                self._unclipped.add(("unclipped", name), sampling.sample(tensor.grad, self.calls.width, shard))
+
+    def before_update(self, optimizers: list[Any], skipped: bool = False) -> list[ModelCall]:
+        """Writes the step's frame, and returns its calls. This is the only time that the device is waited for."""
+        calls, pending = self.calls.finish_step()
+        tensors, width = self._tensors(), self.calls.width
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        group_of = {tensors[id(p)].name: n for n, group in enumerate(groups) for p in group["params"] if id(p) in tensors}
+        parameters = [each for each in self.calls.parameters() if can_sample(each.tensor)]
+        watched = {
+            "weights": [each for each in parameters if each.tensor.requires_grad or not self.step],
+            "gradient": [each._replace(tensor=g) for each in tensors.values() if can_sample(g := _gradient(each.tensor))],
+            "buffers": list(self.calls.buffers()),
+        }
+        for kind, group in watched.items():
+            for name, tensor, shard in group:
+                pending.add((kind, name), sampling.sample(tensor, width, shard))
+                if kind != "weights":
+                    pending.add((kind, name, "norm"), sampling.squared_norm(tensor))
+        for number, group in enumerate(groups):
+            _add_scalar(pending, ("lr", number), group.get("lr"))
+        for optimizer in optimizers:  # a fused optimizer unscales, and skips, by itself
+            _add_scalar(pending, "found_inf", getattr(optimizer, "found_inf", None))
+            _add_scalar(pending, "grad_scale", getattr(optimizer, "grad_scale", None))
+        _add_scalar(pending, "loss scale", self.scale)
+        for other in (self._values, self._unclipped, self._update_values):
+            pending.extend(other)
+        with np.errstate(all="ignore"):
+            found = pending.fetch()
+            rows = self._update_rows(found) | _call_rows(calls, found) | _tensor_rows(watched, found)
+        losses = found.get("loss", found.get("token losses"))
+        values = {
+            "step": self.step,
+            "loss": None if losses is None else float(losses[0] / found.get("loss scale", [1])[0]),
+            "skipped": skipped or bool(found.get("found_inf", [0])[0]),
+            "lrs": [float(found[key][0]) if (key := ("lr", n)) in found else None for n in range(len(groups))],
+            "groups": [updates.hyperparameters(group) for group in groups],
+            "group_of": group_of,
+            "optimizer": ", ".join(dict.fromkeys(map(updates.algorithm_of, optimizers))),
+            "frozen": [each.name for each in parameters if not each.tensor.requires_grad] if not self.step else [],
+            "uncalled": sorted({each.name for each in watched["weights"] if not self._was_called(each.name)}),
+            "shapes": [call.inputs for call in calls],
+            "batch": _batch_values(calls, found),
+            "rng": [[call.rng_before, call.rng_after] for call in calls if call.rng_before != call.rng_after],
+            **self._resources(),
+        }
+        values["nonfinite"] = self._nonfinite.check(values, rows, parameters, calls, self.open().path)
+        self.write(values | ({} if self.step else {"settings": self._settings(calls, optimizers)}), rows)
+        self._updates, self._update_values = [], Pending()
+        return calls
+
+    def _was_called(self, parameter: str) -> bool:
+        return parameter.partition(" (")[0].rpartition(".")[0] in self.calls.called
+
+    def _resources(self) -> dict[str, Any]:
+        device, started, self._clock = self._device(), self._clock, time.perf_counter()
+        if device.type == "cpu":
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        else:
+            peak = backend(device).max_memory_allocated(device)
+        return {"step_ms": 1000 * (self._clock - started) if self.step else None, "peak_bytes": peak}
+
+    def _device(self) -> torch.device:
+        return next(map(device_of, self.calls.models.values()), CPU)
+
+    def _settings(self, calls: list[ModelCall], optimizers: list[Any]) -> dict[str, Any]:
+        """Returns what is recorded once. It leaves out arguments and the environment, which may hold secrets."""
+        models = list(self.calls.models.values())
+        classes = {type(each).__name__ for model in models for each in list(nesting(model).values())[:-1]}
+        classes |= {"FSDP2" for model in models if any(hasattr(each, "reshard") for each in model.modules())}
+        is_distributed = distributed.is_available() and distributed.is_initialized()
+        return {
+            **provenance(self._device(), None),
+            "ranks": distributed.get_world_size() if is_distributed else 1,
+            "model": ", ".join(map(name_of, models)),
+            "wrappers": sorted(classes),
+            "dtypes": sorted({dtype_name(each.dtype) for model in models for each in model.parameters()}),
+            "autocast": next((dtype_name(call.autocast) for call in calls if call.autocast), None),
+            "loss_scaling": self.scale is not None,
+            "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+            "micro_batches": sum(call.module is calls[0].module for call in calls),
+            "optimizer_class": ", ".join(dict.fromkeys(type(each).__name__ for each in optimizers)),
+        }
+
+    def sample_state(self, optimizer: Any) -> None:
+        """Samples what an optimizer is about to update, and the state that it will use."""
+        tensors, algorithm = self._tensors(), updates.algorithm_of(optimizer)
+        _add_scalar(self._update_values, "earlier found_inf", getattr(optimizer, "found_inf", None))
+        _add_scalar(self._update_values, "earlier grad_scale", getattr(optimizer, "grad_scale", None))
+        for group in optimizer.param_groups:
+            parts: dict[Any, _GroupUpdate] = {}
+            for named in (tensors[id(p)] for p in group["params"] if id(p) in tensors and p.grad is not None):
+                name, tensor, shard = named
+                if not can_sample(tensor):
+                    continue
+                state = optimizer.state.get(tensor, {})
+                is_known = can_sample(tensor.grad) and updates.has_known_state(algorithm, group, state)
+                settings = updates.hyperparameters(group)
+                if (is_known, tensor.dtype) not in parts:
+                    parts[is_known, tensor.dtype] = _GroupUpdate(algorithm if is_known else None, settings, tensor.dtype)
+                    _add_scalar(self._update_values, ("update lr", id(parts[is_known, tensor.dtype])), group.get("lr"))
+                part = parts[is_known, tensor.dtype]
+                part.keys.append(Key("update", name, shard.offset, dtype_name(tensor.dtype)))
+                step = state.get("step", group.get("step", state.get("momentum_buffer") is not None)) if state else 0
+                _add_scalar(self._update_values, ("step", name), step if is_known else None)
+                sources = {"before": tensor, "gradient": tensor.grad, **{key: state.get(key) for key in updates.STATE}}
+                for key, source in sources.items():
+                    if (is_known or key == "before") and can_sample(source):
+                        self._update_values.add((key, name, "update"), sampling.sample(source, self.calls.width, shard))
+                self._updated.append(named)
+            self._updates += parts.values()
+
+    def distrust_state(self) -> None:
+        """Marks this step's update as unchecked, since the optimizer's settings do not describe it."""
+        for part in self._updates:
+            part.algorithm = None
+
+    def after_update(self) -> None:
+        for name, tensor, shard in self._updated:
+            self._update_values.add(("after", name, "update"), sampling.sample(tensor, self.calls.width, shard))
+        self._updated = []
+        self.step += 1
+        self._start_step()
+
+    def _update_rows(self, found: dict[Any, np.ndarray]) -> Rows:
+        """Returns the rows of the last step's update."""
+        rows, zeros = {}, np.zeros(self.calls.width)
+        for part in [] if found.get("earlier found_inf", [0])[0] else self._updates:
+            keys = [key for key in part.keys if ("after", key.name, "update") in found]
+            values = {
+                what: np.array([found.get((what, key.name, "update"), zeros) for key in keys])
+                for what in ("before", "after", "gradient", *updates.STATE)
+            }
+            errors = np.full(len(keys), -1.0)
+            if keys and part.algorithm and (lr := found.get(("update lr", id(part)))) is not None:
+                values["step"] = np.array([found["step", key.name] for key in keys])
+                values["gradient"] /= found.get("earlier grad_scale", 1)
+                errors = updates.update_error(part.algorithm, part.settings, lr[0], part.dtype, values)
+            for key, error, change in zip(keys, errors, values["after"] - values["before"], strict=True):
+                rows[key] = np.concatenate([[0, error], change])
+        return rows
+
+    def write(self, values: dict[str, Any], rows: Rows) -> None:
+        self.open().append({**values, "samples": self.calls.width, "at": self._at, "findings": list(self.findings)}, rows)
+
+    def close(self, ending: str) -> None:
+        """Writes the last update, and how the job ended. A step that it broke off is kept if it has a NaN."""
+        if self.writer is None:
+            return
+        values: dict[str, Any] = {"step": None, "ending": ending}
+        calls, pending = self.calls.finish_step(even_without_backward=ending != "finished")
+        pending.extend(self._update_values)
+        pending.extend(self._values)
+        with np.errstate(all="ignore"):
+            found = pending.fetch()
+            rows, partial = self._update_rows(found), _call_rows(calls, found)
+        loss = found.get("loss", [math.nan if calls and ending != "finished" else 0])[0]
+        partial_values = {"step": self.step, "loss": loss, "batch": _batch_values(calls, found)}
+        values["nonfinite"] = self._nonfinite.check_at_end(partial_values, partial, calls, self.writer.path)
+        self.write(values, rows)
+
+
+def _gradient(parameter: Tensor) -> Any:
+    return getattr(parameter, "main_grad", None) if parameter.grad is None else parameter.grad
+
+
+def _add_scalar(pending: Pending, key: Any, value: Any) -> None:
+    if isinstance(value, Tensor):
+        pending.add(key, local(value).detach().reshape(1).clone())
+    elif value is not None:
+        pending.add_number(key, value)
+
+
+def _call_rows(calls: list[ModelCall], found: dict[Any, np.ndarray]) -> Rows:
+    """Returns the rows of modules' outputs and of their gradients, summed over the micro-batches."""
+    numel: dict[tuple[str, str, str], int] = defaultdict(int)
+    for key, count in (item for call in calls for item in call.numel.items()):
+        numel[key] += count
+    rows = {}
+    for (kind, name, dtype), count in numel.items():
+        if (kind, name, dtype, "norm") in found:
+            scale = found.get("loss scale", 1) if kind == "backward" else 1
+            statistics = [np.sqrt(found[kind, name, dtype, "norm"]), found[kind, name, dtype, "samples"]]
+            rows[Key(kind, name, 0, dtype)] = np.concatenate([[count], np.concatenate(statistics) / scale])
+    return rows
+
+
+def _tensor_rows(watched: dict[str, list[Named]], found: dict[Any, np.ndarray]) -> Rows:
+    rows = {}
+    for kind, group in watched.items():
+        scale = found.get("grad_scale", 1) if kind == "gradient" else 1
+        for name, tensor, shard in group:
+            key, norm = Key(kind, name, shard.offset, dtype_name(tensor.dtype)), found.get((kind, name, "norm"), [0])
+            rows[key] = np.concatenate([[shard.numel], np.sqrt(norm) / scale, found[kind, name] / scale])
+            if kind == "gradient" and ("unclipped", name) in found:
+                samples = found["unclipped", name] / found.get("gradient scale", 1)
+                rows[key._replace(kind="unclipped")] = np.concatenate([[shard.numel, 0], samples])
+    return rows
+
+
+def _batch_values(calls: list[ModelCall], found: dict[Any, np.ndarray]) -> dict[str, list[Any]]:
+    """Returns each input's two hashes, and its squared norm or None if it has integers."""
+    batch: dict[str, list[Any]] = {}
+    for call in calls:
+        for name in call.inputs:
+            content, order, squares = batch.get(name, [0.0, 0.0, None])
+            hashes, norm = found["batch", name, id(call), "hashes"], found.get(("batch", name, id(call), "norm"))
+            squares = None if norm is None else (squares or 0) + float(norm[0])
+            batch[name] = [content + float(hashes[0]), order + float(hashes[1]), squares]
+    return batch
