@@ -163,8 +163,21 @@ def _watch(parser: argparse.ArgumentParser) -> None:
     """run a training command unchanged, and record each step for `nbpkg.load` and `nbpkg.compare_runs`"""
     add = parser.add_argument
     add("-o", "--out", required=True, metavar="FOLDER", help="where to write the run")
-    add("--at", **_LIST, type=int, default=[], metavar="STEP", help="optimizer steps, from 0, to run checks at")
-    add("--check", **_LIST, default=[], metavar="NAME", help="profile, sweep_model, precision, record or audit")
+    add(
+        "--at",
+        **_LIST,
+        type=int,
+        default=[],
+        metavar="STEP",
+        help="optimizer steps, from 0, to run checks at",
+    )
+    add(
+        "--check",
+        **_LIST,
+        default=[],
+        metavar="NAME",
+        help="profile, sweep_model, precision, record or audit",
+    )
     add("job", nargs="+", metavar="-- COMMAND", help="such as: -- torchrun --nproc_per_node 8 train.py")
 
 

@@ -49,7 +49,9 @@ class ModelCall:
     statistics: Pending = field(default_factory=Pending)
     numel: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by kind, name and dtype, in order
     awaits_backward: bool = False
-    output_nodes: dict[int, Any] = field(default_factory=dict)  # these two only for a step that will be checked
+    output_nodes: dict[int, Any] = field(
+        default_factory=dict
+    )  # these two only for a step that will be checked
     output_gradients: dict[int, Tensor] = field(default_factory=dict)
 
 
@@ -142,7 +144,9 @@ class CallRecorder:
             for index, tensor in enumerate(tensors_in(value)):
                 is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_complex()
                 if tensor.grad_fn is None and is_dense and tensor.numel():
-                    self._record_input(call, f"{call.name}.{name}{f'[{index}]' * bool(index)}".lstrip("."), tensor)
+                    self._record_input(
+                        call, f"{call.name}.{name}{f'[{index}]' * bool(index)}".lstrip("."), tensor
+                    )
         if self._batch_bytes <= _MAX_BATCH_BYTES or self.keep_gradients:
             call.batch = batch
         for index, output in enumerate(outputs):
@@ -164,16 +168,24 @@ class CallRecorder:
 
     def _reached(self, call: ModelCall, index: int, losses: Tensor | None, gradient: Tensor | None) -> None:
         call.awaits_backward = False
-        if gradient is not None and losses is not None:  # Megatron's loss is a weighted sum of its tokens' losses
+        if (
+            gradient is not None and losses is not None
+        ):  # Megatron's loss is a weighted sum of its tokens' losses
             call.statistics.add("token losses", (losses * gradient.detach()).sum().view(1))
         if gradient is not None and index in call.output_nodes:
             call.output_gradients[index] = gradient.detach().clone()
 
     def _add_model(self, model: nn.Module) -> None:
-        inner = {each for each in model.modules() if each in self.prefixes}  # a model that has since been wrapped
+        inner = {
+            each for each in model.modules() if each in self.prefixes
+        }  # a model that has since been wrapped
         prefix = next((self.prefixes.pop(each) for each in inner), None)
         if prefix is None:
-            names = ["", f"{name_of(model)}.", *(f"{name_of(model)}#{n}." for n in range(2, len(self.prefixes) + 2))]
+            names = [
+                "",
+                f"{name_of(model)}.",
+                *(f"{name_of(model)}#{n}." for n in range(2, len(self.prefixes) + 2)),
+            ]
             prefix = next(name for name in names if name not in self.prefixes.values())
         self.prefixes[model] = prefix
         named = {module: (prefix + clean_name(path)).rstrip(".") for path, module in model.named_modules()}
@@ -194,7 +206,9 @@ class CallRecorder:
 
     def parameters(self) -> Iterator[Named]:
         for prefix, model in self.models.items():
-            yield from (describe_tensor(prefix + clean_name(name), each) for name, each in model.named_parameters())
+            yield from (
+                describe_tensor(prefix + clean_name(name), each) for name, each in model.named_parameters()
+            )
 
     def buffers(self) -> Iterator[Named]:
         for prefix, model in self.models.items():
@@ -209,7 +223,9 @@ def arguments_by_name(module: nn.Module, batch: Batch) -> dict[str, Any]:
         code = getattr(inspect.unwrap(type(inner).forward), "__code__", None)
         if code and code.co_argcount > 1:
             names = code.co_varnames[1 : code.co_argcount]
-            return {names[n] if n < len(names) else f"arg{n}": x for n, x in enumerate(batch.args)} | batch.kwargs
+            return {
+                names[n] if n < len(names) else f"arg{n}": x for n, x in enumerate(batch.args)
+            } | batch.kwargs
     return {f"arg{n}": value for n, value in enumerate(batch.args)} | batch.kwargs
 
 
@@ -235,9 +251,14 @@ def _owner_of(module: nn.Module) -> nn.Module:
 
 def _rng_hash(device: torch.device) -> int:
     """Returns a hash of the state of every global RNG. Reading a card's does not wait for it."""
-    states = [torch.get_rng_state(), *([] if device.type == "cpu" else [backend(device).get_rng_state(device)])]
+    states = [
+        torch.get_rng_state(),
+        *([] if device.type == "cpu" else [backend(device).get_rng_state(device)]),
+    ]
     tracker = private.megatron_rng_tracker()
-    states += [each for each in (tracker.get_states() if tracker else {}).values() if isinstance(each, Tensor)]
+    states += [
+        each for each in (tracker.get_states() if tracker else {}).values() if isinstance(each, Tensor)
+    ]
     numpy: Any = np.random.get_state()
     content = [*(state.numpy().tobytes() for state in states), numpy[1].tobytes()]
     return zlib.crc32(b"".join(content) + repr([numpy[2], hash(random.getstate()[1])]).encode())

@@ -47,7 +47,9 @@ def run_check(
     return Finding("check", result.verdict.status, text, f"See {where}.")
 
 
-def _run(check: str, call: ModelCall, calls: list[ModelCall], models: list[Any], optimizer: Any, path: Path) -> Any:
+def _run(
+    check: str, call: ModelCall, calls: list[ModelCall], models: list[Any], optimizer: Any, path: Path
+) -> Any:
     model: Any = call.module
     if check == "audit":
         result: Any = nbpkg.audit(models[0] if len(models) == 1 else torch.nn.ModuleList(models), optimizer)
@@ -60,12 +62,18 @@ def _run(check: str, call: ModelCall, calls: list[ModelCall], models: list[Any],
     if check == "record":
         nbpkg.record(model, call.batch, path.with_suffix(".safetensors"), **options)
         return None
-    result = getattr(nbpkg, check)(model, call.batch, **options, **({} if check == "precision" else {"progress": False}))
+    result = getattr(nbpkg, check)(
+        model, call.batch, **options, **({} if check == "precision" else {"progress": False})
+    )
     result._add_findings([_OWN_GRADIENT])
     inside = {id(each) for each in call.module.parameters()}
-    if model is not models and any(p.requires_grad and id(p) not in inside for each in models for p in each.parameters()):
+    if model is not models and any(
+        p.requires_grad and id(p) not in inside for each in models for p in each.parameters()
+    ):
         text = f"The trainer calls several modules, and only the largest, {call.name or 'the first'}, was checked."
-        result._add_findings([Finding("part_of_step", "inconclusive", text, "Call them from one module's `forward`.")])
+        result._add_findings(
+            [Finding("part_of_step", "inconclusive", text, "Call them from one module's `forward`.")]
+        )
     result.save(path)
     return result
 
@@ -73,7 +81,9 @@ def _run(check: str, call: ModelCall, calls: list[ModelCall], models: list[Any],
 def _trainer_loss(call: ModelCall) -> Callable[[Any], Tensor]:
     """Returns a loss with the same gradient as the trainer's, whatever code computed that."""
     # An output that another was computed from, as logits are for a loss, got its gradient through that one.
-    pending = [earlier for index in call.output_gradients for earlier, _ in call.output_nodes[index].next_functions]
+    pending = [
+        earlier for index in call.output_gradients for earlier, _ in call.output_nodes[index].next_functions
+    ]
     upstream = set()
     while pending:
         if (node := pending.pop()) is not None and node not in upstream:

@@ -80,13 +80,17 @@ def compare_runs(a: PathLike | Run, b: PathLike | Run) -> RunComparison:
             comparer.see(*pair)
             rows.append(_row(*pair))
     if not rows:
-        raise Error("These runs have no step in common that all their ranks recorded. `nbpkg.load` on each says why.")
+        raise Error(
+            "These runs have no step in common that all their ranks recorded. `nbpkg.load` on each says why."
+        )
     lengths = [len(rows) + sum(1 for _ in each) for each in steps]
     ends = [reader.readers[min(reader.readers)].last for reader in readers]
     comparer.see_ends(len(rows), *ends)
     findings = comparer.findings
     if max(lengths) > len(rows):
-        findings.append(Finding("lengths_differ", "note", f"Only the first {len(rows):,} steps are in both runs."))
+        findings.append(
+            Finding("lengths_differ", "note", f"Only the first {len(rows):,} steps are in both runs.")
+        )
     return RunComparison._from_rows(rows, comparer.first, comparer.layers, settings, findings)
 
 
@@ -120,7 +124,10 @@ class _Comparer:
 
     def see(self, a: JobStep, b: JobStep) -> None:
         same_order = _same_order(a, b)
-        errors = {kind: self._errors(a, b, kind, same_order) for kind in ("forward", "backward", "unclipped", "buffers")}
+        errors = {
+            kind: self._errors(a, b, kind, same_order)
+            for kind in ("forward", "backward", "unclipped", "buffers")
+        }
         self._add_layers(a.number, errors["unclipped"])
         if self.first is None:
             self._check_random_values(a, b, same_order)
@@ -136,12 +143,22 @@ class _Comparer:
 
     def see_ends(self, steps: int, *ends: dict[str, Any]) -> None:
         """Finds a NaN at which one job broke off before its step was written."""
-        found = [each["nonfinite"] if (each.get("nonfinite") or {}).get("skipped") is False else None for each in ends]
+        found = [
+            each["nonfinite"] if (each.get("nonfinite") or {}).get("skipped") is False else None
+            for each in ends
+        ]
         for side, one, other in (("a", *found), ("b", *found[::-1])):
-            is_first = one and one["step"] <= steps and (self.first is None or one["step"] < self.first["step"])
+            is_first = (
+                one and one["step"] <= steps and (self.first is None or one["step"] < self.first["step"])
+            )
             if one and is_first and (other is None or other["step"] > one["step"]):
                 reason = f"only {side} has a NaN or inf"
-                self.first = {"step": one["step"], "stage": one["stage"], "name": one["name"], "reason": reason}
+                self.first = {
+                    "step": one["step"],
+                    "stage": one["stage"],
+                    "name": one["name"],
+                    "reason": reason,
+                }
 
     def _give_up(self, code: str, text: str, advice: str) -> None:
         if self._judges_values:
@@ -178,13 +195,17 @@ class _Comparer:
             return
         changed = [_changed_outside(*steps) for steps in zip(self._previous, (a, b), strict=True)]
         for side, one, other in (("a", *changed), ("b", *changed[::-1])):
-            for name in (name for name, size in one.items() if size > 1e-5 and other.get(name, math.inf) < size / 10):
+            for name in (
+                name for name, size in one.items() if size > 1e-5 and other.get(name, math.inf) < size / 10
+            ):
                 yield "weights", name, f"something other than the optimizer's step changed it in {side}"
 
     def _errors(self, a: JobStep, b: JobStep, kind: str, same_order: bool) -> _Errors:
         x, y = _common(*(_unclipped(step) if kind == "unclipped" else step[kind] for step in (a, b)))
         is_activation = kind in ("forward", "backward")
-        if (kind == "backward" and len(a.ranks) != len(b.ranks)) or not x.keys:  # gradients are averaged over ranks
+        if (
+            kind == "backward" and len(a.ranks) != len(b.ranks)
+        ) or not x.keys:  # gradients are averaged over ranks
             return _Errors([], *np.zeros((3, 0)))
         size = np.maximum(x.norm / np.sqrt(x.numel), y.norm / np.sqrt(y.numel))
         least = self._floors(a, b).noise * np.nanmedian(size) * (kind != "forward") + 1e-30
@@ -200,7 +221,11 @@ class _Comparer:
     def _floors(self, a: JobStep, b: JobStep) -> _Floors:
         for step in (a, b):
             settings = step.first.values["settings"]
-            dtypes = {settings["autocast"], *settings["dtypes"], *(key.dtype for key in step.first["forward"].keys)}
+            dtypes = {
+                settings["autocast"],
+                *settings["dtypes"],
+                *(key.dtype for key in step.first["forward"].keys),
+            }
             if settings["reduced_precision"] or dtypes & EPSILON.keys():
                 return _HALF
         x, y = _common(a["weights"], b["weights"])
@@ -224,35 +249,62 @@ class _Comparer:
             for name, typical, rms, norm in zip(*found, strict=True):
                 usual = max(history[kind, name, "typical"], history[kind, "", "typical"], upstream)
                 allowed = max(floor, _JUMP * usual)
-                allowed_norm = max(floors.norm, _JUMP * max(history[kind, name, "norm"], history[kind, "", "norm"]))
-                allowed_norm = max(allowed_norm, 3 * (usual if kind != "loss" else drift), is_gradient * math.sqrt(drift))
+                allowed_norm = max(
+                    floors.norm, _JUMP * max(history[kind, name, "norm"], history[kind, "", "norm"])
+                )
+                allowed_norm = max(
+                    allowed_norm, 3 * (usual if kind != "loss" else drift), is_gradient * math.sqrt(drift)
+                )
                 if not alarm and (typical > allowed or norm > allowed_norm):
                     alarm = kind, name, max(typical, norm)
-                if not suspect and max(rms, norm) > max(_JUMP * max(usual, history[kind, name, "rms"]), floor / 10):
+                if not suspect and max(rms, norm) > max(
+                    _JUMP * max(usual, history[kind, name, "rms"]), floor / 10
+                ):
                     suspect = (kind, name, max(rms, norm)) if a.number and not alarm else None
                 upstream = max(upstream, typical) if kind != "buffers" else 0
         if alarm:
             kind, name, error = suspect or alarm
-            what = {"forward": "its output", "loss": "it", "backward": "its output's gradient", "unclipped": "its gradient"}
+            what = {
+                "forward": "its output",
+                "loss": "it",
+                "backward": "its output's gradient",
+                "unclipped": "its gradient",
+            }
             stage = {"loss": "forward", "unclipped": "backward"}.get(kind, kind)
-            return [(stage, name, f"{what.get(kind, 'it')} differs by {error:.1%}, more than rounding explains")]
+            return [
+                (stage, name, f"{what.get(kind, 'it')} differs by {error:.1%}, more than rounding explains")
+            ]
         for kind, found in chain.items():
             for measure in ("typical", "rms", "norm"):
                 values = getattr(found, measure)
-                for name, value in [*zip(found.names, values, strict=True), ("", np.median(values) if len(values) else 0)]:
+                for name, value in [
+                    *zip(found.names, values, strict=True),
+                    ("", np.median(values) if len(values) else 0),
+                ]:
                     history[kind, name, measure] = max(history[kind, name, measure], value)
-        if _JUMP * history["unclipped", "", "norm"] > _TOO_LARGE or _JUMP * history["forward", "", "typical"] > _TOO_LARGE:
+        if (
+            _JUMP * history["unclipped", "", "norm"] > _TOO_LARGE
+            or _JUMP * history["forward", "", "typical"] > _TOO_LARGE
+        ):
             text = f"From step {a.number + 1}, the runs have drifted too far apart to tell a fault from rounding."
-            self._give_up("drift", text, "To look further, start both runs from one checkpoint near that step.")
+            self._give_up(
+                "drift", text, "To look further, start both runs from one checkpoint near that step."
+            )
         return []
 
     def _add_layers(self, step: int, errors: _Errors) -> None:
         """Adds the error of each layer's gradients, for the heat map."""
         by_layer = defaultdict(list)
         for name, rms, norm in zip(errors.names, errors.rms, errors.norm, strict=True):
-            layer = found[0] if (found := re.match(r"(.*?\.)?\d+(?=\.)", name)) else name.rpartition(".")[0] or name
+            layer = (
+                found[0]
+                if (found := re.match(r"(.*?\.)?\d+(?=\.)", name))
+                else name.rpartition(".")[0] or name
+            )
             by_layer[layer].append(max(rms, norm))
-        self.layers += [{"step": step, "layer": layer, "error": max(each)} for layer, each in by_layer.items()]
+        self.layers += [
+            {"step": step, "layer": layer, "error": max(each)} for layer, each in by_layer.items()
+        ]
 
 
 def _common(x: Statistics, y: Statistics) -> tuple[Statistics, Statistics]:
@@ -288,7 +340,9 @@ def _hyperparameters(a: JobStep, b: JobStep) -> Iterator[Difference]:
             continue
         for key in (key for key in x if x[key] != y.get(key, x[key]) and None not in (x[key], y[key])):
             if np.shape(x[key]) != np.shape(y[key]) or not np.allclose(x[key], y[key], rtol=1e-5, atol=0):
-                one, other = (f"{each[key]:.6g}" if isinstance(each[key], float) else each[key] for each in (x, y))
+                one, other = (
+                    f"{each[key]:.6g}" if isinstance(each[key], float) else each[key] for each in (x, y)
+                )
                 yield stage, name, f"{_NAMES.get(key, key)} is {one} in a, and {other} in b"
                 return
 
@@ -305,7 +359,13 @@ def _batches(step: JobStep) -> dict[str, np.ndarray]:
 def _hashes_differ(a: JobStep, b: JobStep, which: int) -> list[str]:
     x, y = _batches(a), _batches(b)
     shapes = [step.values("shapes") for step in (a, b)]
-    dtypes = {(name, each[0]) for ranks in shapes for calls in ranks for call in calls for name, each in call.items()}
+    dtypes = {
+        (name, each[0])
+        for ranks in shapes
+        for calls in ranks
+        for call in calls
+        for name, each in call.items()
+    }
     names, found = [name for name in x if name in y], []
     # An input that every micro-batch shares, such as a mask, does not add up when they are split otherwise.
     for name in names if _sizes(a) == _sizes(b) else names[:1]:
@@ -355,13 +415,26 @@ def _clipping(a: JobStep, b: JobStep) -> Iterator[Difference]:
     (before_a, after_a), (before_b, after_b) = a.gradient_norms(), b.gradient_norms()
     is_half = any(key.dtype in EPSILON for step in (a, b) for key in step.first["gradient"].keys)
     if min(after_a, after_b) > 0 and math.isfinite(before_a * before_b):
-        factors, norms = abs(math.log(after_a / before_a * before_b / after_b)), abs(math.log(before_a / before_b))
+        factors, norms = (
+            abs(math.log(after_a / before_a * before_b / after_b)),
+            abs(math.log(before_a / before_b)),
+        )
         if factors > 1.5 * norms + (0.02 if is_half else 1e-3):
-            reason = f"clipping scales them by {after_a / before_a:.3g} in a, and by {after_b / before_b:.3g} in b"
+            reason = (
+                f"clipping scales them by {after_a / before_a:.3g} in a, and by {after_b / before_b:.3g} in b"
+            )
             yield "update", "the gradients", reason
-    elif math.isfinite(after_a * after_b) and np.isnan(a.clipping).mean() > 0.1 and not np.isnan(b.clipping).any():
+    elif (
+        math.isfinite(after_a * after_b)
+        and np.isnan(a.clipping).mean() > 0.1
+        and not np.isnan(b.clipping).any()
+    ):
         yield "update", "the gradients", "only a clips them by value"
-    elif math.isfinite(after_a * after_b) and np.isnan(b.clipping).mean() > 0.1 and not np.isnan(a.clipping).any():
+    elif (
+        math.isfinite(after_a * after_b)
+        and np.isnan(b.clipping).mean() > 0.1
+        and not np.isnan(a.clipping).any()
+    ):
         yield "update", "the gradients", "only b clips them by value"
 
 
@@ -370,10 +443,17 @@ def _wrong_updates(a: JobStep, b: JobStep) -> Iterator[Difference]:
     x, y = _common(a["update"], b["update"])
     for side, one, other in (("a", x, y), ("b", y, x)):
         if (one.norm > 1).any() and not (other.norm > 1).any():
-            yield "update", one.keys[int(one.norm.argmax())].name, f"in {side}, it is not what the optimizer's settings give"
+            yield (
+                "update",
+                one.keys[int(one.norm.argmax())].name,
+                f"in {side}, it is not what the optimizer's settings give",
+            )
     is_float32 = not any(key.dtype in EPSILON for key in x.keys + y.keys)
     if is_float32 and x.keys and (min(*x.norm, *y.norm) < 0 or min(max(x.norm), max(y.norm)) > 1):
-        sizes, gradients = [np.abs(each.samples).sum() for each in (x, y)], _common(a["gradient"], b["gradient"])
+        sizes, gradients = (
+            [np.abs(each.samples).sum() for each in (x, y)],
+            _common(a["gradient"], b["gradient"]),
+        )
         drift = np.abs(gradients[0].samples - gradients[1].samples).sum() / np.abs(gradients[0].samples).sum()
         if np.abs(x.samples - y.samples).sum() > (0.05 + _JUMP * drift) * max(sizes):
             row = int(np.abs(x.samples - y.samples).sum(1).argmax())

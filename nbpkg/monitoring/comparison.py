@@ -81,11 +81,24 @@ class RunComparison(Result):
         findings: list[Finding],
     ) -> "RunComparison":
         a, b = ({**each, **each["versions"], "versions": None} for each in settings)
-        differing = [{"setting": key, "a": str(a.get(key)), "b": str(b.get(key))} for key in a | b if a.get(key) != b.get(key)]
-        tables: dict[str, Any] = {"table": rows, "difference": [first] * bool(first), "settings": differing, "layers": layers}
-        meta = {key: " and ".join(dict.fromkeys([a[key], b[key]])) for key in ("device", "device_name", "model")}
+        differing = [
+            {"setting": key, "a": str(a.get(key)), "b": str(b.get(key))}
+            for key in a | b
+            if a.get(key) != b.get(key)
+        ]
+        tables: dict[str, Any] = {
+            "table": rows,
+            "difference": [first] * bool(first),
+            "settings": differing,
+            "layers": layers,
+        }
+        meta = {
+            key: " and ".join(dict.fromkeys([a[key], b[key]])) for key in ("device", "device_name", "model")
+        }
         meta |= {"seed": None, "versions": settings[1]["versions"]}
-        result = cls({name: typed_table(tables[name], columns) for name, columns in cls._columns.items()}, meta)
+        result = cls(
+            {name: typed_table(tables[name], columns) for name, columns in cls._columns.items()}, meta
+        )
         result._add_findings(findings)
         return result
 
@@ -113,7 +126,9 @@ class RunComparison(Result):
         else:
             ax, title, y = plots.canvas(ax), f"{_VIEWS[view]} of both runs", _VIEWS[view]
             for side, color, style in (("a", plots.BLUE, "-"), ("b", plots.ORANGE, "--")):
-                ax.plot(self.table.step, self.table[f"{view}_{side}"], style, color=color, label=f"run {side}")
+                ax.plot(
+                    self.table.step, self.table[f"{view}_{side}"], style, color=color, label=f"run {side}"
+                )
         if (first := self.first_difference) is not None:
             label = None if view == "layers" else f"first difference,\nstep {first.step}"
             ax.axvline(first.step - 0.5 * (view == "layers"), color=plots.RED, linestyle=":", label=label)
@@ -148,14 +163,26 @@ class RunComparison(Result):
         steps, first = display.plural(len(self.table), "step"), self.first_difference
         if len(self.settings):
             text = f"These settings differ: {listed(self.settings.setting, 6)}."
-            findings.insert(0, Finding("settings_differ", "warning", text, "If that is not meant, see `.settings`."))
+            findings.insert(
+                0, Finding("settings_differ", "warning", text, "If that is not meant, see `.settings`.")
+            )
         if first is not None:
             text = f"At step {first.step}, {first['name']}: {first.reason}."
-            findings.append(Finding("runs_differ", "fail", text, _ADVICE[first.stage].format(step=first.step)))
-            return Verdict(f"The runs first differ at step {first.step}, in {first['name']} ({first.stage}).", findings)
+            findings.append(
+                Finding("runs_differ", "fail", text, _ADVICE[first.stage].format(step=first.step))
+            )
+            return Verdict(
+                f"The runs first differ at step {first.step}, in {first['name']} ({first.stage}).", findings
+            )
         if status_of(findings) == "inconclusive":
-            return Verdict(f"No difference was found in {steps}, but not everything could be compared.", findings)
+            return Verdict(
+                f"No difference was found in {steps}, but not everything could be compared.", findings
+            )
         return Verdict(f"The runs agree over {steps}, as far as rounding lets them.", findings)
 
     def _details(self) -> list[str]:
-        return [display.note("Settings that differ:"), display.table(self.settings)] if len(self.settings) else []
+        return (
+            [display.note("Settings that differ:"), display.table(self.settings)]
+            if len(self.settings)
+            else []
+        )

@@ -35,16 +35,29 @@ class Fault(NamedTuple):
 def nonfinite(first_by_rank: dict[int, dict[str, Any] | None]) -> Iterator[Fault]:
     """Yields the first NaN or inf. Other ranks receive it later in the step, through their collectives."""
     stages = ["weights", "batch", "forward", "backward", "buffers", "update"]
-    found = [(each["skipped"], each["step"], stages.index(each["stage"]), rank) for rank, each in first_by_rank.items() if each]
+    found = [
+        (each["skipped"], each["step"], stages.index(each["stage"]), rank)
+        for rank, each in first_by_rank.items()
+        if each
+    ]
     if found:
         skipped, step, number, rank = min(found)
         stage, name = stages[number], (first_by_rank[rank] or {})["name"]
-        source = {"batch": "the batch's", "weights": "the initial", "buffers": "the buffer", "update": "the update of"}
+        source = {
+            "batch": "the batch's",
+            "weights": "the initial",
+            "buffers": "the buffer",
+            "update": "the update of",
+        }
         text = f"The first NaN or inf is at step {step}, in {source.get(stage, f'the {stage} of')} {name}"
         text += f", on rank {rank}." if len(first_by_rank) > 1 else "."
-        advice = _ADVICE.get(stage, f"Run the job again with `--at {step} --check precision`, or use `run.nan_batch()`.")
+        advice = _ADVICE.get(
+            stage, f"Run the job again with `--at {step} --check precision`, or use `run.nan_batch()`."
+        )
         if skipped:
-            finding = Finding("nonfinite_skipped", "warning", f"{text} The loss scaler skipped that step.", advice)
+            finding = Finding(
+                "nonfinite_skipped", "warning", f"{text} The loss scaler skipped that step.", advice
+            )
         else:
             finding = Finding("nonfinite", "fail", text, advice)
         yield Fault(finding, step, rank, stage, name)
@@ -66,7 +79,9 @@ class Updates:
                 name = update.keys[int(update.norm.argmax())].name
                 text = f"At step {step.number}, the update of {name} is not what {algorithm} gives with its settings."
                 advice = "Compare the optimizer's code or fused kernel with torch's, and look for hooks on its step."
-                self._first = Fault(Finding("wrong_update", "fail", text, advice), step.number, rank, "update", name)
+                self._first = Fault(
+                    Finding("wrong_update", "fail", text, advice), step.number, rank, "update", name
+                )
 
     def report(self) -> Iterator[Fault]:
         yield from filter(None, [self._first])
@@ -87,7 +102,9 @@ class Replicas:
             return
         copies: dict[Any, dict[bytes, list[int]]] = defaultdict(lambda: defaultdict(list))
         for rank, each in step.ranks.items():
-            for key, samples in zip(each["weights"].keys, np.nan_to_num(each["weights"].samples), strict=True):
+            for key, samples in zip(
+                each["weights"].keys, np.nan_to_num(each["weights"].samples), strict=True
+            ):
                 copies[key][samples.tobytes()].append(rank)
         key = next((key for key, ranks in copies.items() if len(ranks) > 1), None)
         if key is None:
@@ -116,7 +133,9 @@ class OutlierRank:
         for kind in ("forward", "backward") if len(step.ranks) > 1 else ():
             logs: dict[str, dict[int, float]] = defaultdict(dict)
             for rank, each in step.ranks.items():
-                for name, numel, norm in zip(each[kind].names, each[kind].numel, each[kind].norm, strict=True):
+                for name, numel, norm in zip(
+                    each[kind].names, each[kind].numel, each[kind].norm, strict=True
+                ):
                     if 0 < norm < math.inf:
                         logs[name][rank] = math.log(norm / math.sqrt(numel))
             for name, by_rank in logs.items():
@@ -155,13 +174,33 @@ class _Unchanged:
 
 
 _CAUSES: dict[str, tuple[Level, str, str]] = {
-    "no optimizer": ("fail", "no optimizer holds it", "Create the optimizer after the model is complete, or freeze it."),
-    "not copied": ("fail", "its main copy's updates do not reach it", "Check the copy from main to model parameters."),
-    "no gradient": ("fail", "it gets no gradient", "Look for `detach`, `no_grad`, or a reentrant checkpoint whose inputs need no gradient."),
-    "zero gradient": ("fail", "its gradient is always zero", "Check its initialization, and the backward of what follows it."),
+    "no optimizer": (
+        "fail",
+        "no optimizer holds it",
+        "Create the optimizer after the model is complete, or freeze it.",
+    ),
+    "not copied": (
+        "fail",
+        "its main copy's updates do not reach it",
+        "Check the copy from main to model parameters.",
+    ),
+    "no gradient": (
+        "fail",
+        "it gets no gradient",
+        "Look for `detach`, `no_grad`, or a reentrant checkpoint whose inputs need no gradient.",
+    ),
+    "zero gradient": (
+        "fail",
+        "its gradient is always zero",
+        "Check its initialization, and the backward of what follows it.",
+    ),
     "unused": ("warning", "the loss does not depend on it", "If that is meant, freeze it."),
     "zero lr": ("warning", "its learning rate is 0", "If that is meant, freeze it."),
-    "rounded": ("warning", "its updates are too small for its dtype", "Keep float32 weights, and use autocast."),
+    "rounded": (
+        "warning",
+        "its updates are too small for its dtype",
+        "Keep float32 weights, and use autocast.",
+    ),
 }
 
 
@@ -174,14 +213,24 @@ class UnchangedParameters:
 
     def see(self, step: JobStep) -> None:
         weights, frozen = step["weights"], {name for names in step.values("frozen") for name in names}
-        rows = [row for row, name in enumerate(weights.names) if name not in self._changed and name not in frozen]
+        rows = [
+            row for row, name in enumerate(weights.names) if name not in self._changed and name not in frozen
+        ]
         if not rows or step.skipped:
             return
-        gradients = dict(zip(step["gradient"].names, zip(step["gradient"].norm, step["gradient"].samples, strict=True), strict=True))
+        gradients = dict(
+            zip(
+                step["gradient"].names,
+                zip(step["gradient"].norm, step["gradient"].samples, strict=True),
+                strict=True,
+            )
+        )
         updates = dict(zip(step["update"].names, step["update"].samples, strict=True))
         uncalled = set.intersection(*map(set, step.values("uncalled")))
         for key, samples in ((weights.keys[row], weights.samples[row]) for row in rows):
-            seen = self._unchanged.setdefault(key.name, _Unchanged(samples, EPSILON.get(key.dtype, FLOAT32_EPSILON)))
+            seen = self._unchanged.setdefault(
+                key.name, _Unchanged(samples, EPSILON.get(key.dtype, FLOAT32_EPSILON))
+            )
             if (samples != seen.samples).any():
                 self._changed.add(key.name)
                 del self._unchanged[key.name]
@@ -209,7 +258,11 @@ class UnchangedParameters:
         if not seen.is_in_optimizer:
             return "no optimizer"
         if np.any(seen.moved) or np.any(seen.latest):
-            return "not copied" if (np.abs(seen.moved) > 2 * seen.epsilon * np.abs(seen.samples) + 1e-7).any() else None
+            return (
+                "not copied"
+                if (np.abs(seen.moved) > 2 * seen.epsilon * np.abs(seen.samples) + 1e-7).any()
+                else None
+            )
         if not seen.has_lr:
             return "zero lr"
         return "rounded" if seen.has_sampled_gradient else None
@@ -221,7 +274,9 @@ class UnchangedParameters:
         names_by_cause = defaultdict(list)
         for name, seen in judged.items():
             names_by_cause[self._cause(name, seen, are_many)].append(name)
-        nothing_moves = not self._changed and not any(np.any(seen.latest) for seen in self._unchanged.values())
+        nothing_moves = not self._changed and not any(
+            np.any(seen.latest) for seen in self._unchanged.values()
+        )
         for cause, (level, why, advice) in _CAUSES.items():
             if names := names_by_cause[cause]:
                 level = "fail" if nothing_moves else level

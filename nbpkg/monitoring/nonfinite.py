@@ -6,12 +6,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from nbpkg.monitoring.calls import CallRecorder, ModelCall, arguments_by_name
+from nbpkg.monitoring.calls import ModelCall, arguments_by_name
 from nbpkg.monitoring.parameters import Named, clean_name
 from nbpkg.monitoring.run_file import Key
 from nbpkg.monitoring.sampling import can_sample
@@ -25,7 +24,9 @@ class Detector:
     """Only a loss, gradient, weight or buffer counts. A healthy model's masks and logits may be infinite."""
 
     def __init__(self, models: Mapping[torch.nn.Module, str]) -> None:
-        self.first: dict[str, Any] | None = None  # its `step`, `stage` and `name`, and whether it was `skipped`
+        self.first: dict[str, Any] | None = (
+            None  # its `step`, `stage` and `name`, and whether it was `skipped`
+        )
         self._usual: set[tuple[str, str]] | None = None  # what was not finite in healthy steps
         self._models = models
 
@@ -52,7 +53,11 @@ class Detector:
         """Checks the weights after the last update, and a step that the job broke off, as Megatron does at a NaN."""
         if self.first and not self.first["skipped"]:
             return self.first
-        named = [(prefix + clean_name(name), p) for m, prefix in self._models.items() for name, p in m.named_parameters()]
+        named = [
+            (prefix + clean_name(name), p)
+            for m, prefix in self._models.items()
+            for name, p in m.named_parameters()
+        ]
         weights = [name for name, each in named if can_sample(each) and not local(each).isfinite().all()]
         found = _not_finite(values | {"loss": 0}, rows)
         found = {each: is_nan for each, is_nan in found.items() if each not in (self._usual or ())}
@@ -73,8 +78,11 @@ class Detector:
             step, stage, name = (step - 1, "update", weights[0]) if step else (0, "weights", weights[0])
         else:
             # With no healthy step to go by, an infinite mask or logit may be meant.
-            likely = [each for each, is_nan in found.items() if is_nan or self._usual is not None or
-                      (each[0] == "batch" and "mask" not in each[1])]
+            likely = [
+                each
+                for each, is_nan in found.items()
+                if is_nan or self._usual is not None or (each[0] == "batch" and "mask" not in each[1])
+            ]
             kind, name = (likely or list(found))[0]
             stage = {"loss": "forward", "gradient": "backward"}.get(kind, kind)
         self.first = {"step": step, "stage": stage, "name": name, "skipped": values["skipped"]}
@@ -101,7 +109,11 @@ def _save_batch(calls: list[ModelCall], path: Path) -> None:
         saved = []
         for call in calls:
             arguments = arguments_by_name(call.module, call.batch) if call.batch else {}
-            tensors = {name: writer.put(local(x)) for name, x in arguments.items() if isinstance(x, torch.Tensor)}
-            plain = {name: x for name, x in arguments.items() if x is None or isinstance(x, bool | int | float)}
+            tensors = {
+                name: writer.put(local(x)) for name, x in arguments.items() if isinstance(x, torch.Tensor)
+            }
+            plain = {
+                name: x for name, x in arguments.items() if x is None or isinstance(x, bool | int | float)
+            }
             saved += [{"tensors": tensors, "plain": plain}] * bool(arguments)
         writer.metadata = {"calls": json.dumps(saved)}

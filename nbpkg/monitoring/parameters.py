@@ -43,7 +43,9 @@ def describe_tensor(name: str, tensor: Tensor) -> Named:
     is_split = is_expert or getattr(tensor, "tensor_model_parallel", not isinstance(tensor, nn.Parameter))
     name += megatron_ranks(*["tp"] * is_split, "pp", *["ep"] * is_expert)
     mesh: Any = getattr(tensor, "device_mesh", None)
-    split = [(axis, each) for axis, each in enumerate(getattr(tensor, "placements", ())) if not each.is_replicate()]
+    split = [
+        (axis, each) for axis, each in enumerate(getattr(tensor, "placements", ())) if not each.is_replicate()
+    ]
     if len(split) == 1 and split[0][1].is_shard(0):  # as FSDP2 shards
         axis = split[0][0]
         rows = math.ceil(len(tensor) / mesh.size(axis)) * mesh.get_local_rank(axis)
@@ -55,7 +57,9 @@ def describe_tensor(name: str, tensor: Tensor) -> Named:
 
 def megatron_parts(optimizer: Any) -> list[Any]:
     """Returns the optimizers in one of Megatron's, each of which wraps one of torch's."""
-    return [each for each in getattr(optimizer, "chained_optimizers", [optimizer]) if each.optimizer is not None]
+    return [
+        each for each in getattr(optimizer, "chained_optimizers", [optimizer]) if each.optimizer is not None
+    ]
 
 
 def main_parameters(optimizer: Any) -> Iterator[tuple[Tensor, Tensor, int]]:

@@ -70,11 +70,18 @@ class Run(Result):
     def _from_folder(cls, folder: PathLike, load: Callable[[Path], Any]) -> "Run":
         reader, rows = JobReader(folder), []
         meta: dict[str, Any] = dict(_UNKNOWN_ORIGIN)
-        finders: list[Any] = [faults.Updates(), faults.Replicas(), faults.OutlierRank(), faults.UnchangedParameters()]
+        finders: list[Any] = [
+            faults.Updates(),
+            faults.Replicas(),
+            faults.OutlierRank(),
+            faults.UnchangedParameters(),
+        ]
         for step in reader:
             meta = meta if step.number else step.first.values["settings"]
             rows += _rows(step, reader.is_complete(step))
-            if reader.is_complete(step) and not any(each and not each["skipped"] for each in step.values("nonfinite")):
+            if reader.is_complete(step) and not any(
+                each and not each["skipped"] for each in step.values("nonfinite")
+            ):
                 for finder in finders:
                     finder.see(step)
         last = {rank: each.last for rank, each in reader.readers.items()}
@@ -107,7 +114,9 @@ class Run(Result):
         rank = next(iter(first["rank"]), None) if rank is None else rank
         files = JobReader(self._folder).files.get(rank, []) if self._folder and rank is not None else []
         if not files or not (path := files[0].with_suffix(".batch.safetensors")).exists():
-            raise Error("No batch was saved. One is, in the run's folder, at a NaN or inf in forward or backward.")
+            raise Error(
+                "No batch was saved. One is, in the run's folder, at a NaN or inf in forward or backward."
+            )
         with closing(TensorReader(path)) as reader:
             for name in reader.names:
                 reader.verify(name)
@@ -126,8 +135,17 @@ class Run(Result):
         ranks = self.table.dropna(subset=metric).groupby("rank")
         for number, (rank, rows) in enumerate(ranks):
             label = f"rank {rank}" if 1 < len(ranks) <= len(plots.PALETTE) else None
-            ax.plot(rows.step, rows[metric].astype(float), color=plots.PALETTE[number % len(plots.PALETTE)], label=label)
-        for fault in self.faults[self.faults.code.isin(["nonfinite", "wrong_update", "replicas_differ"])].head(1).itertuples():
+            ax.plot(
+                rows.step,
+                rows[metric].astype(float),
+                color=plots.PALETTE[number % len(plots.PALETTE)],
+                label=label,
+            )
+        for fault in (
+            self.faults[self.faults.code.isin(["nonfinite", "wrong_update", "replicas_differ"])]
+            .head(1)
+            .itertuples()
+        ):
             ax.axvline(fault.step, color=plots.RED, linestyle="--", label=f"first fault, step {fault.step}")
         ax.locator_params(axis="x", integer=True)
         return plots.finish(ax, f"{self.meta.get('model')}: {metric}", "step", metric, self.meta)
@@ -137,7 +155,13 @@ class Run(Result):
         from nbpkg.results.explorer import choice, table_explorer
 
         ranks = choice("Rank", sorted({*self.table["rank"].tolist()}) or [0])
-        return table_explorer("Explorer of a run", lambda rank: self.table[self.table["rank"] == rank], self.meta, "loss", rank=ranks)
+        return table_explorer(
+            "Explorer of a run",
+            lambda rank: self.table[self.table["rank"] == rank],
+            self.meta,
+            "loss",
+            rank=ranks,
+        )
 
     def _judge(self, findings: list[Finding]) -> Verdict:
         status = status_of(findings)
@@ -181,11 +205,23 @@ def _gaps(reader: JobReader, table: pd.DataFrame, meta: dict[str, Any], folder: 
         advice = "It must be a Python with nbpkg installed, which keeps PYTHONPATH: not `python -I`, `ssh` or a container."
         add("no_steps", "No process of the command has imported torch.", advice)
     elif table.empty and not reader.files:
-        add("no_steps", "No model has been called with gradients enabled.", "Check that the job trains, and has started to.")
+        add(
+            "no_steps",
+            "No model has been called with gradients enabled.",
+            "Check that the job trains, and has started to.",
+        )
     elif table.empty:
-        add("no_steps", "A model was called, but no optimizer has stepped.", "It must be a torch.optim.Optimizer, or Megatron's.")
+        add(
+            "no_steps",
+            "A model was called, but no optimizer has stepped.",
+            "It must be a torch.optim.Optimizer, or Megatron's.",
+        )
     elif missing := [str(rank) for rank in range(meta["ranks"]) if rank not in set(table["rank"])]:
-        add("missing_ranks", f"No step was recorded on rank {listed(missing)}.", "Copy each node's files into one folder.")
+        add(
+            "missing_ranks",
+            f"No step was recorded on rank {listed(missing)}.",
+            "Copy each node's files into one folder.",
+        )
     if rank := next((str(rank) for rank, files in reader.files.items() if len(files) > 1), None):
         text = f"Several processes trained as rank {rank}, and only the longest record was read."
         add("several_records", text, "Watch one job at a time, or move the other `.steps` files away.")
@@ -196,10 +232,31 @@ def _gaps(reader: JobReader, table: pd.DataFrame, meta: dict[str, Any], folder: 
         add("unfinished", text, "If it is running, load it again later.")
     updated = table.step[~table.skipped].nunique()
     if steps and (not updated or steps - 1 - table.step[~table.skipped].max() >= 30):
-        text = "The loss scaler skips every step, so the model does not train." if updated else "Every step was skipped."
-        found.append(Finding("all_skipped", "fail" if steps >= 30 else "inconclusive", text, "Look for an overflow in float16."))
+        text = (
+            "The loss scaler skips every step, so the model does not train."
+            if updated
+            else "Every step was skipped."
+        )
+        found.append(
+            Finding(
+                "all_skipped",
+                "fail" if steps >= 30 else "inconclusive",
+                text,
+                "Look for an overflow in float16.",
+            )
+        )
     elif 0 < updated < faults.MIN_STEPS:
-        add("too_short", "The run is too short to show parameters that never change.", f"Run at least {faults.MIN_STEPS} steps.")
-    if not_reached := [str(step) for values in last.values() for step in values.get("at", []) if step >= steps]:
-        add("check_not_run", f"The checks at step {listed(not_reached)} have not run.", "Choose a step that the job reaches.")
+        add(
+            "too_short",
+            "The run is too short to show parameters that never change.",
+            f"Run at least {faults.MIN_STEPS} steps.",
+        )
+    if not_reached := [
+        str(step) for values in last.values() for step in values.get("at", []) if step >= steps
+    ]:
+        add(
+            "check_not_run",
+            f"The checks at step {listed(not_reached)} have not run.",
+            "Choose a step that the job reaches.",
+        )
     return found

@@ -50,7 +50,9 @@ class Statistics:
     def select(self, names: list[str]) -> "Statistics":
         index = {key.name: row for row, key in enumerate(self.keys)}
         rows = [index[name] for name in names]
-        return Statistics([self.keys[row] for row in rows], self.numel[rows], self.norm[rows], self.samples[rows])
+        return Statistics(
+            [self.keys[row] for row in rows], self.numel[rows], self.norm[rows], self.samples[rows]
+        )
 
 
 @dataclass
@@ -62,7 +64,9 @@ class RankStep:
     width: int  # samples for each tensor
 
     def __getitem__(self, kind: str) -> Statistics:
-        return self.statistics.get(kind) or Statistics([], np.empty(0), np.empty(0), np.empty((0, self.width)))
+        return self.statistics.get(kind) or Statistics(
+            [], np.empty(0), np.empty(0), np.empty((0, self.width))
+        )
 
 
 def create_folder(path: PathLike, ranks: range | None = None) -> Path:
@@ -79,7 +83,9 @@ def create_folder(path: PathLike, ranks: range | None = None) -> Path:
 
 def _move_aside(file: Path, archive: Path) -> None:
     """Moves a file into the first numbered folder of the archive that has none of its name."""
-    target = next(archive / str(n) / file.name for n in count(1) if not (archive / str(n) / file.name).exists())
+    target = next(
+        archive / str(n) / file.name for n in count(1) if not (archive / str(n) / file.name).exists()
+    )
     write_text(target.parent / MANIFEST, read_text(file.parent / MANIFEST, 2**16))
     try:
         file.rename(target)
@@ -118,7 +124,9 @@ def rank_files(path: PathLike) -> dict[int, list[Path]]:
     """Returns each rank's files, the largest first. Raises if the folder holds no run that this version can read."""
     folder = as_path(path)
     if not (folder / MANIFEST).is_file():
-        raise Error(f"{path} is not a watched run: it has no {MANIFEST}. Make one with `nbpkg watch -o FOLDER`.")
+        raise Error(
+            f"{path} is not a watched run: it has no {MANIFEST}. Make one with `nbpkg watch -o FOLDER`."
+        )
     with damage_in(folder / MANIFEST):
         manifest = json.loads(read_text(folder / MANIFEST, 2**16))
         is_run, is_newer = manifest["format"] == FORMAT, manifest["format_version"] > VERSION
@@ -136,7 +144,9 @@ def _frames(path: Path) -> Iterator[RankStep]:
     values: dict[str, Any] = {}
     offset = 0
     while True:
-        with path.open("rb") as file:  # not kept open, since a run may have more ranks than open files are allowed
+        with path.open(
+            "rb"
+        ) as file:  # not kept open, since a run may have more ranks than open files are allowed
             file.seek(offset)
             if len(header := file.read(_HEADER.size)) < _HEADER.size:
                 return
@@ -172,7 +182,9 @@ class Reader:
 
     def __iter__(self) -> Iterator[RankStep]:
         step = None
-        for frame in _frames(self.path):  # a frame is written before its update, which comes with the next frame
+        for frame in _frames(
+            self.path
+        ):  # a frame is written before its update, which comes with the next frame
             self.last = frame.values
             if step:
                 step.statistics["update"] = frame["update"]

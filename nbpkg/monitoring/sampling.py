@@ -80,7 +80,9 @@ def batch_hashes(tensor: Tensor) -> Tensor:
     weights, order = _column_weights(rows.shape[1], rows.device), _column_weights(len(rows), rows.device)
     if rows.is_floating_point():
         unit = math.sqrt(3) / 32_760
-        sums = (rows.float().nan_to_num(0, 0, 0).clamp(-1e9, 1e9) * (weights * unit)).sum(1)  # a mask may be -inf
+        sums = (rows.float().nan_to_num(0, 0, 0).clamp(-1e9, 1e9) * (weights * unit)).sum(
+            1
+        )  # a mask may be -inf
         return torch.stack([sums.sum(), (sums * (order * unit)).sum()])
     sums = (rows.long() % HASH_MODULUS * weights).sum(1) % HASH_MODULUS
     sums = (sums * sums + sums) % HASH_MODULUS  # not linear, so that the rows 1 and 4 differ from 2 and 3

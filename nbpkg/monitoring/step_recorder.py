@@ -70,7 +70,9 @@ class StepRecorder:
     def _tensors(self) -> dict[int, Named]:
         """Returns the parameters as the optimizer holds them, by `id`."""
         found = {id(each.tensor): each for each in self.calls.parameters()}
-        for parameter, main, offset in main_parameters(self.megatron_optimizer) if self.megatron_optimizer else ():
+        for parameter, main, offset in (
+            main_parameters(self.megatron_optimizer) if self.megatron_optimizer else ()
+        ):
             if (named := found.pop(id(parameter), None)) and main is not None:
                 found[id(main)] = Named(named.name, main, Shard(offset, parameter.numel()))
         return found
@@ -85,18 +87,29 @@ class StepRecorder:
             self._unclipped.add("gradient scale", self.scale)
         for name, tensor, shard in self._tensors().values():
             if tensor.grad is not None and can_sample(tensor.grad):
-                self._unclipped.add(("unclipped", name), sampling.sample(tensor.grad, self.calls.width, shard))
+                self._unclipped.add(
+                    ("unclipped", name), sampling.sample(tensor.grad, self.calls.width, shard)
+                )
 
     def before_update(self, optimizers: list[Any], skipped: bool = False) -> list[ModelCall]:
         """Writes the step's frame, and returns its calls. This is the only time that the device is waited for."""
         calls, pending = self.calls.finish_step()
         tensors, width = self._tensors(), self.calls.width
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        group_of = {tensors[id(p)].name: n for n, group in enumerate(groups) for p in group["params"] if id(p) in tensors}
+        group_of = {
+            tensors[id(p)].name: n
+            for n, group in enumerate(groups)
+            for p in group["params"]
+            if id(p) in tensors
+        }
         parameters = [each for each in self.calls.parameters() if can_sample(each.tensor)]
         watched = {
             "weights": [each for each in parameters if each.tensor.requires_grad or not self.step],
-            "gradient": [each._replace(tensor=g) for each in tensors.values() if can_sample(g := _gradient(each.tensor))],
+            "gradient": [
+                each._replace(tensor=g)
+                for each in tensors.values()
+                if can_sample(g := _gradient(each.tensor))
+            ],
             "buffers": list(self.calls.buffers()),
         }
         for kind, group in watched.items():
@@ -120,11 +133,15 @@ class StepRecorder:
             "step": self.step,
             "loss": None if losses is None else float(losses[0] / found.get("loss scale", [1])[0]),
             "skipped": skipped or bool(found.get("found_inf", [0])[0]),
-            "lrs": [float(found[key][0]) if (key := ("lr", n)) in found else None for n in range(len(groups))],
+            "lrs": [
+                float(found[key][0]) if (key := ("lr", n)) in found else None for n in range(len(groups))
+            ],
             "groups": [updates.hyperparameters(group) for group in groups],
             "group_of": group_of,
             "optimizer": ", ".join(dict.fromkeys(map(updates.algorithm_of, optimizers))),
-            "frozen": [each.name for each in parameters if not each.tensor.requires_grad] if not self.step else [],
+            "frozen": [each.name for each in parameters if not each.tensor.requires_grad]
+            if not self.step
+            else [],
             "uncalled": sorted({each.name for each in watched["weights"] if not self._was_called(each.name)}),
             "shapes": [call.inputs for call in calls],
             "batch": _batch_values(calls, found),
@@ -142,7 +159,9 @@ class StepRecorder:
     def _resources(self) -> dict[str, Any]:
         device, started, self._clock = self._device(), self._clock, time.perf_counter()
         if device.type == "cpu":
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+                1 if sys.platform == "darwin" else 1024
+            )
         else:
             peak = backend(device).max_memory_allocated(device)
         return {"step_ms": 1000 * (self._clock - started) if self.step else None, "peak_bytes": peak}
@@ -184,16 +203,30 @@ class StepRecorder:
                 is_known = can_sample(tensor.grad) and updates.has_known_state(algorithm, group, state)
                 settings = updates.hyperparameters(group)
                 if (is_known, tensor.dtype) not in parts:
-                    parts[is_known, tensor.dtype] = _GroupUpdate(algorithm if is_known else None, settings, tensor.dtype)
-                    _add_scalar(self._update_values, ("update lr", id(parts[is_known, tensor.dtype])), group.get("lr"))
+                    parts[is_known, tensor.dtype] = _GroupUpdate(
+                        algorithm if is_known else None, settings, tensor.dtype
+                    )
+                    _add_scalar(
+                        self._update_values, ("update lr", id(parts[is_known, tensor.dtype])), group.get("lr")
+                    )
                 part = parts[is_known, tensor.dtype]
                 part.keys.append(Key("update", name, shard.offset, dtype_name(tensor.dtype)))
-                step = state.get("step", group.get("step", state.get("momentum_buffer") is not None)) if state else 0
+                step = (
+                    state.get("step", group.get("step", state.get("momentum_buffer") is not None))
+                    if state
+                    else 0
+                )
                 _add_scalar(self._update_values, ("step", name), step if is_known else None)
-                sources = {"before": tensor, "gradient": tensor.grad, **{key: state.get(key) for key in updates.STATE}}
+                sources = {
+                    "before": tensor,
+                    "gradient": tensor.grad,
+                    **{key: state.get(key) for key in updates.STATE},
+                }
                 for key, source in sources.items():
                     if (is_known or key == "before") and can_sample(source):
-                        self._update_values.add((key, name, "update"), sampling.sample(source, self.calls.width, shard))
+                        self._update_values.add(
+                            (key, name, "update"), sampling.sample(source, self.calls.width, shard)
+                        )
                 self._updated.append(named)
             self._updates += parts.values()
 
@@ -204,7 +237,9 @@ class StepRecorder:
 
     def after_update(self) -> None:
         for name, tensor, shard in self._updated:
-            self._update_values.add(("after", name, "update"), sampling.sample(tensor, self.calls.width, shard))
+            self._update_values.add(
+                ("after", name, "update"), sampling.sample(tensor, self.calls.width, shard)
+            )
         self._updated = []
         self.step += 1
         self._start_step()
@@ -228,7 +263,9 @@ class StepRecorder:
         return rows
 
     def write(self, values: dict[str, Any], rows: Rows) -> None:
-        self.open().append({**values, "samples": self.calls.width, "at": self._at, "findings": list(self.findings)}, rows)
+        self.open().append(
+            {**values, "samples": self.calls.width, "at": self._at, "findings": list(self.findings)}, rows
+        )
 
     def close(self, ending: str) -> None:
         """Writes the last update, and how the job ended. A step that it broke off is kept if it has a NaN."""
@@ -277,7 +314,10 @@ def _tensor_rows(watched: dict[str, list[Named]], found: dict[Any, np.ndarray]) 
     for kind, group in watched.items():
         scale = found.get("grad_scale", 1) if kind == "gradient" else 1
         for name, tensor, shard in group:
-            key, norm = Key(kind, name, shard.offset, dtype_name(tensor.dtype)), found.get((kind, name, "norm"), [0])
+            key, norm = (
+                Key(kind, name, shard.offset, dtype_name(tensor.dtype)),
+                found.get((kind, name, "norm"), [0]),
+            )
             rows[key] = np.concatenate([[shard.numel], np.sqrt(norm) / scale, found[kind, name] / scale])
             if kind == "gradient" and ("unclipped", name) in found:
                 samples = found["unclipped", name] / found.get("gradient scale", 1)
@@ -291,7 +331,10 @@ def _batch_values(calls: list[ModelCall], found: dict[Any, np.ndarray]) -> dict[
     for call in calls:
         for name in call.inputs:
             content, order, squares = batch.get(name, [0.0, 0.0, None])
-            hashes, norm = found["batch", name, id(call), "hashes"], found.get(("batch", name, id(call), "norm"))
+            hashes, norm = (
+                found["batch", name, id(call), "hashes"],
+                found.get(("batch", name, id(call), "norm")),
+            )
             squares = None if norm is None else (squares or 0) + float(norm[0])
             batch[name] = [content + float(hashes[0]), order + float(hashes[1]), squares]
     return batch

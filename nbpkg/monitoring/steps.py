@@ -12,7 +12,10 @@ import numpy as np
 from nbpkg.monitoring.run_file import Key, RankStep, Reader, Statistics, rank_files
 from nbpkg.runtime.files import PathLike
 
-EPSILON = {"bfloat16": 2**-7, "float16": 2**-10}  # any other dtype counts as float32, in which samples are saved
+EPSILON = {
+    "bfloat16": 2**-7,
+    "float16": 2**-10,
+}  # any other dtype counts as float32, in which samples are saved
 FLOAT32_EPSILON = 2**-23
 
 
@@ -67,7 +70,9 @@ class JobStep:
         factors = np.full(len(after.keys), np.nan)
         with np.errstate(all="ignore"):
             found = (new * old).sum(1) / (old * old).sum(1)
-            is_uneven = np.abs(new - found[:, None] * old).max(1, initial=0) > 0.02 * np.abs(new).max(1, initial=0)
+            is_uneven = np.abs(new - found[:, None] * old).max(1, initial=0) > 0.02 * np.abs(new).max(
+                1, initial=0
+            )
         factors[rows] = found
         usual = np.nanmedian(factors) if np.isfinite(factors).any() else math.nan
         factors[np.isnan(factors)] = usual  # where all samples are zero
@@ -92,7 +97,9 @@ def _merge(kind: str, parts: list[Statistics]) -> Statistics:
             if is_activation or (key.name, key.offset) not in seen:
                 seen.add((key.name, key.offset))
                 keys.setdefault(key.name, key)
-                row = rows.setdefault(key.name, np.concatenate([[0, norm if kind == "update" else 0], 0 * samples]))
+                row = rows.setdefault(
+                    key.name, np.concatenate([[0, norm if kind == "update" else 0], 0 * samples])
+                )
                 row[0] = row[0] + numel if is_activation else numel
                 row[1] = max(row[1], norm) if kind == "update" else math.hypot(row[1], norm)
                 row[2:] += samples
@@ -109,7 +116,9 @@ class JobReader:
 
     def __iter__(self) -> Iterator[JobStep]:
         for number, steps in enumerate(zip_longest(*self.readers.values())):
-            yield JobStep(number, {rank: step for rank, step in zip(self.readers, steps, strict=True) if step})
+            yield JobStep(
+                number, {rank: step for rank, step in zip(self.readers, steps, strict=True) if step}
+            )
 
     def is_complete(self, step: JobStep) -> bool:
         return len(step.ranks) == step.first.values["settings"]["ranks"]

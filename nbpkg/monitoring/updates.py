@@ -11,7 +11,11 @@ STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 _NOT_HYPERPARAMETERS = re.compile(  # these change from step to step, or only choose between equivalent kernels
     r"params|param_names|name|step|(initial_)?lr|foreach|fused|capturable|differentiable|decoupled_weight_decay"
 )
-_VARIANTS = {"correct_bias", "caution", "kahan_sum"}  # keys of optimizers with a known name and another formula
+_VARIANTS = {
+    "correct_bias",
+    "caution",
+    "kahan_sum",
+}  # keys of optimizers with a known name and another formula
 
 
 def algorithm_of(optimizer: Any) -> str:
@@ -29,7 +33,9 @@ def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     found = {}
     for key, value in group.items():
         parts = value if isinstance(value, tuple | list) else [value]
-        if not _NOT_HYPERPARAMETERS.fullmatch(str(key)) and all(isinstance(part, int | float) for part in parts):
+        if not _NOT_HYPERPARAMETERS.fullmatch(str(key)) and all(
+            isinstance(part, int | float) for part in parts
+        ):
             found[str(key)] = list(value) if isinstance(value, tuple | list) else value
     return found
 
@@ -38,7 +44,9 @@ def has_known_state(algorithm: str, group: dict[str, Any], state: dict[str, Any]
     """Returns whether a parameter's state is what `update_error` needs. It is empty before the first step."""
     if algorithm == "SGD":
         return "momentum" in group and state.keys() <= {"momentum_buffer"}
-    has_moments = not state or (isinstance(state.get("exp_avg"), Tensor) and ("step" in state or "step" in group))
+    has_moments = not state or (
+        isinstance(state.get("exp_avg"), Tensor) and ("step" in state or "step" in group)
+    )
     return algorithm in ("Adam", "AdamW") and has_moments and {"betas", "eps"} <= group.keys()
 
 
@@ -57,7 +65,9 @@ def update_error(
     direction, size = (_sgd if algorithm == "SGD" else _adam)(group, values, gradient, size)
     expected = before * (1 - lr * decay if algorithm == "AdamW" else 1) - lr * direction
     info = torch.finfo(torch.float32 if dtype == torch.float64 else dtype)  # samples are fetched as float32
-    allowed = 2 * info.eps * np.abs(before) + max(1e-3, 8 * info.eps) * lr * size + info.eps * info.smallest_normal
+    allowed = (
+        2 * info.eps * np.abs(before) + max(1e-3, 8 * info.eps) * lr * size + info.eps * info.smallest_normal
+    )
     return np.nan_to_num(np.abs(values["after"] - expected) / allowed, posinf=0).max(1)
 
 
@@ -68,7 +78,9 @@ def _sgd(group: dict[str, Any], values: dict[str, np.ndarray], gradient: np.ndar
     return gradient + momentum * buffer if group.get("nesterov") else buffer, 2 * size + np.abs(old)
 
 
-def _adam(group: dict[str, Any], values: dict[str, np.ndarray], gradient: np.ndarray, size: np.ndarray) -> Any:
+def _adam(
+    group: dict[str, Any], values: dict[str, np.ndarray], gradient: np.ndarray, size: np.ndarray
+) -> Any:
     (beta1, beta2), step = group["betas"], values["step"] + 1
     first, second = (1 - beta**step if group.get("bias_correction", True) else 1 for beta in (beta1, beta2))
     mean = beta1 * values["exp_avg"] + (1 - beta1) * gradient

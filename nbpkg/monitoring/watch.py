@@ -53,7 +53,9 @@ def watch(folder: PathLike, at: int | Iterable[int] = (), checks: str | Iterable
 
     steps, names = _validated(at, checks)
     if _watchers:
-        raise Error("This process is being watched already. Use either `nbpkg watch` or one `with nbpkg.watch`.")
+        raise Error(
+            "This process is being watched already. Use either `nbpkg watch` or one `with nbpkg.watch`."
+        )
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if distributed.is_available() and distributed.is_initialized():
         rank, size = distributed.get_rank(), distributed.get_world_size()
@@ -83,17 +85,25 @@ def _validated(at: int | Iterable[int], checks: str | Iterable[str]) -> tuple[li
     return [int(step) for step in steps], list(dict.fromkeys(names))
 
 
-def exec_watched(command: Sequence[str], folder: PathLike, at: Iterable[int], checks: Iterable[str]) -> NoReturn:
+def exec_watched(
+    command: Sequence[str], folder: PathLike, at: Iterable[int], checks: Iterable[str]
+) -> NoReturn:
     """Replaces this process by the command, so that its output, signals and exit code are its own."""
     steps, names = _validated(at, checks)
     if not shutil.which(command[0]):
-        raise Error(f"Cannot run {command[0]!r}: there is no such program. For a script, put `python` or `bash` first.")
+        raise Error(
+            f"Cannot run {command[0]!r}: there is no such program. For a script, put `python` or `bash` first."
+        )
     search_path = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = json.dumps([str(create_folder(folder)), steps, names])
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the command would inherit that
         signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:
-        os.execvpe(command[0], list(command), os.environ | {"PYTHONPATH": os.pathsep.join(search_path), _VARIABLE: settings})
+        os.execvpe(
+            command[0],
+            list(command),
+            os.environ | {"PYTHONPATH": os.pathsep.join(search_path), _VARIABLE: settings},
+        )
     except OSError as error:
         raise Error(f"Cannot run {command[0]!r}: {error.strerror}.") from error
 

@@ -36,7 +36,9 @@ class Watcher:
         self._handles = [
             register_module_forward_pre_hook(self._guard(lambda *args: self._calls.before_forward(*args))),
             register_module_forward_hook(
-                self._guard(lambda *args: self._calls.after_forward(*args)), with_kwargs=True, always_call=True
+                self._guard(lambda *args: self._calls.after_forward(*args)),
+                with_kwargs=True,
+                always_call=True,
             ),
             register_optimizer_step_pre_hook(self._guard(self._before_step)),
             register_optimizer_step_post_hook(self._guard(self._after_step)),
@@ -68,15 +70,19 @@ class Watcher:
     def _stop(self, error: Exception) -> None:
         self._is_active = False
         with suppress(OSError):
-            print(f"nbpkg: stopped watching at step {self._steps.step}, and the job goes on: {describe(error)}",
-                  file=sys.stderr)
+            print(
+                f"nbpkg: stopped watching at step {self._steps.step}, and the job goes on: {describe(error)}",
+                file=sys.stderr,
+            )
             if not isinstance(error, OSError):  # after which the file may end in a part of a frame
                 self._steps.write({"step": None, "ending": f"watching stopped: {describe(error)[:300]}"}, {})
         self._calls.start_step()
 
     def close(self, error: BaseException | None = None) -> None:
         """Writes the end of the record, and removes the hooks."""
-        self._guard(self._steps.close)("finished" if error is None else f"the job raised {type(error).__name__}")
+        self._guard(self._steps.close)(
+            "finished" if error is None else f"the job raised {type(error).__name__}"
+        )
         self._is_active = False
         for handle in self._handles:
             handle.remove()
@@ -179,7 +185,9 @@ class Watcher:
 
     def _before_update(self, optimizer: Any) -> None:
         megatron = self._steps.megatron_optimizer
-        if not self._calls.models or self._stepping.count(optimizer) > 1:  # a subclass's step calls its base's
+        if (
+            not self._calls.models or self._stepping.count(optimizer) > 1
+        ):  # a subclass's step calls its base's
             return
         if not self._is_written:
             if not megatron:

@@ -3,14 +3,14 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from nbpkg.errors import Error, describe
+from nbpkg.errors import Error
 from nbpkg.results.sharing import redact, redact_label
 from nbpkg.runtime.files import PathLike, as_path, check_output, damage_in, read_prefix, read_text
 

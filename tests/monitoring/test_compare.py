@@ -1,0 +1,120 @@
+"""Each planted fault is named at the step where it begins, and runs that differ only in rounding raise no alarm."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import nbpkg
+from tests.monitoring.jobs import Language, Vision, at, codes, train
+
+
+def short_window(model):
+    model.layers[1].attention.window = 16  # wider than all but the long batch
+
+
+def halve_the_embeddings_gradient(model, _):
+    model.embedding.weight.register_hook(lambda gradient: gradient / 2)
+
+
+class HiddenEps(torch.optim.AdamW):
+    """Reports the usual eps, and uses another."""
+
+    def step(self, closure=None):
+        self.param_groups[0]["eps"] = 1e-3
+        super().step()
+        self.param_groups[0]["eps"] = 1e-8
+
+
+def other_momentum(model):
+    model[5].momentum = 0.01
+
+
+def decay_by_hand(model, _):
+    model.head.weight.data.mul_(0.999)
+
+
+# The options of run b, and the step, stage and name of the first difference.
+FAULTS = {
+    "eps": ({"settings": {"eps": 1e-6}}, 0, "settings", "embedding.weight"),
+    "hidden eps": ({"optimizer": HiddenEps}, 0, "update", None),
+    "weight decay": ({"settings": {"weight_decay": 0.1}}, 0, "settings", "embedding.weight"),
+    "Adam for AdamW": ({"optimizer": torch.optim.Adam}, 0, "settings", "the optimizer"),
+    "clipping": ({"clip": 0.5}, 0, "update", "the gradients"),
+    "schedule": ({"schedule": lambda step: min(1, (step + 1) / 5) * (1 if step < 12 else 0.99)}, 12, "update", None),
+    "data order": ({"data": lambda step: {9: 10, 10: 9}.get(step, step)}, 9, "batch", "tokens"),
+    "a rare long batch": ({"prepare": short_window}, 23, "forward", "layers.1.attention"),
+    "loss divided twice": ({"micro_batches": 2, "loss_divisor": 4}, 0, "forward", "the loss"),
+    "an embedding's gradient": ({"each_step": at(17, halve_the_embeddings_gradient)}, 17, "backward", "embedding.weight"),
+    "initial weights": ({"seed": 1}, 0, "weights", "embedding.weight"),
+    "decay by hand": ({"each_step": at(6, decay_by_hand)}, 6, "weights", "head.weight"),
+    "running statistics": ({"kind": Vision, "prepare": other_momentum}, 0, "buffers", "5.running_mean"),
+}
+ROUNDINGS = {"the same rounding": {}, "bfloat16": {"autocast": torch.bfloat16}}
+HEALTHY = {
+    "fused attention and shuffled rows": {"model_options": {"fused": True}, "shuffle_rows": True},
+    "accumulation": {"micro_batches": 4},
+    "autocast": {"autocast": torch.bfloat16},
+    "vision, shuffled rows": {"kind": Vision, "shuffle_rows": True},
+    "vision, autocast": {"kind": Vision, "autocast": torch.bfloat16},
+}
+
+
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    folders = {}
+
+    def folder(kind=Language, steps=25):
+        if (kind, steps) not in folders:
+            folders[kind, steps] = tmp_path_factory.mktemp("baseline")
+            train(folders[kind, steps], steps, kind)
+        return folders[kind, steps]
+
+    return folder
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_named_where_it_begins(fault, rounding, baseline, tmp_path):
+    options, step, stage, name = FAULTS[fault]
+    train(tmp_path, step + 2, **options, **ROUNDINGS[rounding])
+    result = nbpkg.compare_runs(baseline(options.get("kind", Language)), tmp_path)
+    first = result.first_difference
+    assert first is not None and (first.step, first.stage) == (step, stage), result
+    assert first["name"].startswith(name or "") and codes(result) == {"runs_differ"}
+
+
+@pytest.mark.parametrize("pair", HEALTHY)
+def test_rounding_raises_no_alarm_in_200_steps(pair, baseline, tmp_path):
+    train(tmp_path, 200, **HEALTHY[pair])
+    result = nbpkg.compare_runs(baseline(HEALTHY[pair].get("kind", Language), 200), tmp_path)
+    assert result.first_difference is None and codes(result) <= {"drift"}, result
+    assert (result.table.loss_a != result.table.loss_b).any()
+
+
+def test_dropout_is_compared_only_while_its_random_values_are_the_same(tmp_path):
+    with_dropout = partial(train, steps=8, model_options={"dropout": 0.1})
+    with_dropout(tmp_path / "a")
+    with_dropout(tmp_path / "b")
+    assert nbpkg.compare_runs(tmp_path / "a", tmp_path / "b").ok
+    with_dropout(tmp_path / "c", each_step=at(5, lambda *_: torch.rand(1)))
+    result = nbpkg.compare_runs(tmp_path / "a", tmp_path / "c")
+    assert codes(result) == {"random_values_differ"} and "step 5" in result.verdict.findings[0].text
+
+
+def test_settings_are_listed_and_the_result_is_saved_and_drawn(baseline, tmp_path):
+    train(tmp_path / "b", 4, autocast=torch.bfloat16)
+    result = nbpkg.compare_runs(nbpkg.load(baseline()), nbpkg.load(tmp_path / "b"))
+    assert result.ok and result.settings.to_numpy().tolist() == [["autocast", "None", "bfloat16"]]
+    assert nbpkg.load(result.save(tmp_path / "comparison.json")) == result
+    labels = [each.get_text() for each in result.plot(view="layers").get_yticklabels()]
+    assert labels == ["head", "layers.1", "layers.0", "embedding"]
+    assert len(result.plot().lines) == 2 and result.explore()
+
+
+def test_runs_without_steps_are_refused(baseline, tmp_path):
+    train(tmp_path, 0)
+    with pytest.raises(nbpkg.Error, match="no step in common"):
+        nbpkg.compare_runs(baseline(), tmp_path)
+    with pytest.raises(nbpkg.Error, match="not a watched run"):
+        nbpkg.compare_runs(baseline(), tmp_path / "absent")
