@@ -102,7 +102,7 @@ def _codes_in(kind: str, table: pd.DataFrame) -> list[list[str]]:
 
 def _default_meta(kind: str, meta: dict[str, Any]) -> dict[str, Any]:
     """Returns the keys that some release lacked, with the values that their absence means."""
-    if kind == "operators":
+    if kind in ("operators", "run", "comparison"):
         return {}
     if kind == "plan":
         return {
