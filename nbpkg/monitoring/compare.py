@@ -261,7 +261,9 @@ class _Comparer:
                     _JUMP * max(usual, history[kind, name, "rms"]), floor / 10
                 ):
                     suspect = (kind, name, max(rms, norm)) if a.number and not alarm else None
-                if kind != "buffers" and typical > 2 * history[kind, name, "typical"]:  # this batch rounds worse
+                if (
+                    kind != "buffers" and typical > 2 * history[kind, name, "typical"]
+                ):  # this batch rounds worse
                     upstream = max(upstream, typical)
         if alarm:
             kind, name, error = suspect or alarm

@@ -22,7 +22,7 @@ ENVIRONMENT = {"NBPKG_DEVICE": "npu", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 @pytest.mark.parametrize(
     "names",
     [
-        ["on_the_simulator.py", "model_on_the_simulator.py"],
+        ["on_the_simulator.py", "model_on_the_simulator.py", "watch_on_the_simulator.py"],
         ["fused_on_the_simulator.py", "differences_on_the_simulator.py", "families_on_the_simulator.py"],
     ],
 )

@@ -6,6 +6,8 @@ import sys
 for name in sys.argv[1:] or [
     "profile",
     "precision",
+    "watch",
+    "watch_faults",
     "group_points",
     "sweep",
     "opinfo",

@@ -4,10 +4,12 @@ import json
 import os
 import sys
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 from torch import distributed
 
+import nbpkg
 from tests.mindspeed import job
 from tests.step.training import assert_peak_on_all_ranks, assert_unharmed, run_checks
 
@@ -31,7 +33,19 @@ def blocks_and_losses():
         assert profile.table.flops.tolist() == [0, 3 * args.num_layers * layer, 0, 3 * head]
 
 
-CHECKS = {"training peak": training_peak, "blocks and losses": blocks_and_losses}
+def watched():
+    losses = []
+    for watching in (nullcontext(), nbpkg.watch("run", at=[1], checks=["profile"])):
+        training = job.build()
+        with watching:
+            losses.append([training.step(lambda _: None) for _ in range(4)])
+    distributed.barrier()
+    run = nbpkg.load("run")
+    assert losses[0] == losses[1] and run.ok and run.table.step.nunique() == 4, repr(run)
+    assert run.results[1]["profile"].table.block.tolist() == BLOCKS
+
+
+CHECKS = {"training peak": training_peak, "blocks and losses": blocks_and_losses, "watched": watched}
 
 if __name__ == "__main__":
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()  # ends with pytest

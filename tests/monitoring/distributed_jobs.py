@@ -62,7 +62,11 @@ def data_parallel(wrapper, fault=None):
 def megatron(*_):
     """Megatron's own pipeline schedule and optimizer, with tp 2 and pp 2."""
     from nbpkg.runtime.megatron.gpt import parallel_state  # isort: split
-    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+    from megatron.core.distributed import (
+        DistributedDataParallel,
+        DistributedDataParallelConfig,
+        finalize_model_grads,
+    )
     from megatron.core.enums import ModelType
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -73,9 +77,23 @@ def megatron(*_):
     from nbpkg.runtime.megatron.shims import cuda_shims, optimizer_shims
 
     parallel_state.initialize_model_parallel(2, 2)
-    stages = {"pre_process": parallel_state.is_pipeline_first_stage(), "post_process": parallel_state.is_pipeline_last_stage()}
-    sizes = {"num_layers": 2, "hidden_size": 32, "seq_length": 8, "max_seq_length": 8, "vocab_size": 64, "tied": False}
-    parallel = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2, "pipeline_dtype": torch.bfloat16}
+    stages = {
+        "pre_process": parallel_state.is_pipeline_first_stage(),
+        "post_process": parallel_state.is_pipeline_last_stage(),
+    }
+    sizes = {
+        "num_layers": 2,
+        "hidden_size": 32,
+        "seq_length": 8,
+        "max_seq_length": 8,
+        "vocab_size": 64,
+        "tied": False,
+    }
+    parallel = {
+        "tensor_model_parallel_size": 2,
+        "pipeline_model_parallel_size": 2,
+        "pipeline_dtype": torch.bfloat16,
+    }
     model, inputs = nbpkg.example("megatron-gpt", bf16=True, **stages, **sizes, **parallel)
     model.model_type, config = ModelType.encoder_or_decoder, model.config
     config.finalize_model_grads_func, config.deallocate_pipeline_outputs = finalize_model_grads, True
@@ -103,7 +121,11 @@ def megatron(*_):
             )
             optimizer.step()
             if losses:
-                print(f"rank {distributed.get_rank()} step {step} loss {(sum(losses) / 3).hex()}\n", end="", flush=True)
+                print(
+                    f"rank {distributed.get_rank()} step {step} loss {(sum(losses) / 3).hex()}\n",
+                    end="",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__" and sys.argv[1] == "torchrun":

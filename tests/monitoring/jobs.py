@@ -130,4 +130,6 @@ def at(when, change):
 
 
 def codes(result, *levels):
-    return {each.code for each in result.verdict.findings if each.level in (levels or ["fail", "inconclusive"])}
+    return {
+        each.code for each in result.verdict.findings if each.level in (levels or ["fail", "inconclusive"])
+    }

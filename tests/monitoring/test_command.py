@@ -38,7 +38,16 @@ def run(folder, *command, path=ROOT, options=()):
 def torchrun(folder, *job, ranks=2, options=()):
     """Returns the loss that each rank printed for each step."""
     script = ["-m", "tests.monitoring.distributed_jobs"]
-    done = run(folder, sys.executable, *script, "torchrun", f"--nproc-per-node={ranks}", *script, *job, options=options)
+    done = run(
+        folder,
+        sys.executable,
+        *script,
+        "torchrun",
+        f"--nproc-per-node={ranks}",
+        *script,
+        *job,
+        options=options,
+    )
     assert done.returncode == 0 and "nbpkg:" not in done.stderr, done.stderr[-3000:]
     found = re.findall(r"rank (\d) step (\d+) loss (\S+)", done.stdout)
     return {(int(step), int(rank)): float.fromhex(loss) for rank, step, loss in found}
@@ -79,7 +88,9 @@ def test_two_ranks_are_unharmed_and_agree_with_one(wrapper, tmp_path):
     train(tmp_path / "one", 16)
     comparison = nbpkg.compare_runs(tmp_path / "one", result)
     assert comparison.ok and {"ranks", "wrappers"} <= set(comparison.settings.setting), comparison
-    assert comparison.table.grad_norm_b.tolist() == pytest.approx(comparison.table.grad_norm_a.tolist(), rel=1e-3)
+    assert comparison.table.grad_norm_b.tolist() == pytest.approx(
+        comparison.table.grad_norm_a.tolist(), rel=1e-3
+    )
 
 
 @pytest.mark.slow

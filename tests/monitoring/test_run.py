@@ -28,7 +28,9 @@ def where(run):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_healthy_run_passes_and_is_bit_identical(name, dtype, tmp_path):
     optimizer, settings = OPTIMIZERS[name]
-    job = partial(train, steps=12, optimizer=optimizer, settings=settings, dtype=dtype, model_options={"dropout": 0.1})
+    job = partial(
+        train, steps=12, optimizer=optimizer, settings=settings, dtype=dtype, model_options={"dropout": 0.1}
+    )
     (losses, model), (plain_losses, plain) = job(tmp_path), job(None)
     assert losses == plain_losses and all(map(torch.equal, model.parameters(), plain.parameters()))
     run = nbpkg.load(tmp_path)
@@ -62,10 +64,18 @@ def poison_the_gradient(model, _):
 
 
 NANS = {
-    "batch": ({"kind": Vision, "each_step": at(7, lambda _, batch: batch[0][2, 1, 5].fill_(torch.inf))}, 7, "input"),
+    "batch": (
+        {"kind": Vision, "each_step": at(7, lambda _, batch: batch[0][2, 1, 5].fill_(torch.inf))},
+        7,
+        "input",
+    ),
     "forward": ({"each_step": at(7, poison_the_output)}, 7, "layers.1.mlp.1"),
     "backward": ({"each_step": at(7, poison_the_gradient)}, 7, "layers.1.norm"),
-    "update": ({"settings": {"eps": 0}}, 0, "embedding.weight"),  # 0 / 0, for tokens that are not in the batch
+    "update": (
+        {"settings": {"eps": 0}},
+        0,
+        "embedding.weight",
+    ),  # 0 / 0, for tokens that are not in the batch
 }
 
 
@@ -119,13 +129,19 @@ class WithoutBiasCorrection(optim.AdamW):
 
 def add_lora(model, detach=False):
     model.head.lora = nn.Linear(32, 48)
-    model.head.register_forward_hook(lambda head, x, y: y + (head.lora(*x).detach() if detach else head.lora(*x)))
+    model.head.register_forward_hook(
+        lambda head, x, y: y + (head.lora(*x).detach() if detach else head.lora(*x))
+    )
 
 
 UPDATES = {
     "an optimizer that does nothing": ({"optimizer": Idle}, "wrong_update", 0),
     "no bias correction": ({"optimizer": WithoutBiasCorrection}, "wrong_update", 1),
-    "LoRA added after the optimizer": ({"each_step": at(0, lambda model, _: add_lora(model))}, "never_updated", 0),
+    "LoRA added after the optimizer": (
+        {"each_step": at(0, lambda model, _: add_lora(model))},
+        "never_updated",
+        0,
+    ),
     "a detached LoRA": ({"prepare": partial(add_lora, detach=True)}, "never_updated", 0),
     "a learning rate of 0": ({"schedule": lambda _: 0}, "never_updated", 0),
     "an optimizer with no formula": ({"optimizer": optim.RMSprop}, "update_not_checked", None),
@@ -137,7 +153,9 @@ def test_a_fault_in_the_updates(name, tmp_path):
     options, code, step = UPDATES[name]
     train(tmp_path, 6, **options)
     run = nbpkg.load(tmp_path)
-    assert code in codes(run) and run.faults.step[run.faults.code == code].tolist() == [step] * (step is not None), run
+    assert code in codes(run) and run.faults.step[run.faults.code == code].tolist() == [step] * (
+        step is not None
+    ), run
 
 
 def test_an_unused_module_is_only_a_warning_and_evaluation_is_left_out(tmp_path):
@@ -208,7 +226,9 @@ def test_a_check_that_is_never_reached_is_not_a_pass(tmp_path):
     assert codes(nbpkg.load(tmp_path)) == {"check_not_run"}
 
 
-@pytest.mark.parametrize("options", [{"at": [1]}, {"at": [-1], "checks": ["audit"]}, {"at": [1], "checks": ["prof"]}])
+@pytest.mark.parametrize(
+    "options", [{"at": [1]}, {"at": [-1], "checks": ["audit"]}, {"at": [1], "checks": ["prof"]}]
+)
 def test_bad_arguments_are_refused_before_anything_is_written(options, tmp_path):
     with pytest.raises(nbpkg.Error), nbpkg.watch(tmp_path / "run", **options):
         pass

@@ -9,7 +9,13 @@ from torch.nn import functional
 import nbpkg
 from tests.monitoring.jobs import Language, codes
 
-SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64, "seq_length": 8}
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "vocab_size": 64,
+    "seq_length": 8,
+}
 
 
 def rows(count=32):
@@ -46,7 +52,9 @@ def transformers_trainer(folder):
     torch.manual_seed(0)
     model = peft.get_peft_model(nbpkg.example("llama", **SIZES)[0], lora())
     data = [{"input_ids": each, "labels": each} for each in rows()]
-    arguments = transformers.TrainingArguments(**settings(folder), bf16=True, eval_strategy="steps", eval_steps=2)
+    arguments = transformers.TrainingArguments(
+        **settings(folder), bf16=True, eval_strategy="steps", eval_steps=2
+    )
     return transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4])
 
 
@@ -77,7 +85,10 @@ def test_a_trainer_with_lora_accumulation_and_checkpointing(build, tmp_path):
             trainer.train()
         weights.append(list(trainer.model.parameters()))
     assert all(map(torch.equal, *weights))
-    run, logs = nbpkg.load(tmp_path / "run"), [each for each in trainer.state.log_history if "grad_norm" in each]
+    run, logs = (
+        nbpkg.load(tmp_path / "run"),
+        [each for each in trainer.state.log_history if "grad_norm" in each],
+    )
     assert run.ok and run.meta["micro_batches"] == 2, run
     for ours, theirs in [("loss", "loss"), ("grad_norm", "grad_norm"), ("lr", "learning_rate")]:
         assert run.table[ours].tolist() == pytest.approx([float(each[theirs]) for each in logs], rel=1e-3)
@@ -105,7 +116,12 @@ def test_lightning(tmp_path):
 
     def fit(watching):
         torch.manual_seed(0)
-        options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+        options = {
+            "logger": False,
+            "enable_checkpointing": False,
+            "enable_progress_bar": False,
+            "accelerator": "cpu",
+        }
         trainer = lightning.Trainer(max_steps=4, accumulate_grad_batches=2, gradient_clip_val=0.5, **options)
         with watching:
             trainer.fit(task := Task(), (Language.batch(step) for step in range(8)))
@@ -115,4 +131,7 @@ def test_lightning(tmp_path):
     run = nbpkg.load(tmp_path)
     assert losses == fit(nullcontext()) and not codes(run), run
     assert run.table.loss.tolist() == pytest.approx(torch.tensor(losses).view(4, 2).mean(1).tolist())
-    assert run.table.clipped_grad_norm.tolist() == pytest.approx([0.5] * 4, rel=1e-3) and run.meta["model"] == "Task"
+    assert (
+        run.table.clipped_grad_norm.tolist() == pytest.approx([0.5] * 4, rel=1e-3)
+        and run.meta["model"] == "Task"
+    )
