@@ -109,12 +109,12 @@ class Replicas:
         key = next((key for key, ranks in copies.items() if len(ranks) > 1), None)
         if key is None:
             return
-        *_, others, most = sorted(reversed(copies[key].values()), key=len)
+        *_, others, most = sorted(copies[key].values(), key=lambda ranks: (len(ranks), -ranks[0]))
         text = f"From step {step.number}, {key.name} differs between rank {most[0]} and rank {others[0]}."
         advice = "Check that its gradient is all-reduced, and that all ranks clip and update it alike."
         finding = Finding("replicas_differ", "fail", text, advice)
         if not step.number and _REPLICATING.isdisjoint(step.first.values["settings"]["wrappers"]):
-            advice = "If the ranks should share it, wrap the model in DDP. If it is sharded by hand, replicas are not checked."
+            advice = "Unless you shard it yourself, wrap the model in DDP."
             finding = Finding("replicas_unknown", "inconclusive", text, advice)
         self._first = Fault(finding, step.number, others[0], "weights", key.name)
 
@@ -150,7 +150,7 @@ class OutlierRank:
             deviation = math.sqrt(max(squares / count - mean**2, 0))
             if count >= 10 and abs(mean) > max(0.03, 1.5 * deviation, 8 * deviation / math.sqrt(count)):
                 what = "output" if kind == "forward" else "gradient"
-                text = f"On rank {rank}, the {what} of {name} is steadily {math.exp(mean):.2f}× that of the other ranks."
+                text = f"On rank {rank}, the {what} of {name} is steadily {math.exp(mean):.2f}× the others'."
                 advice = "Unless the ranks get different kinds of data, run `--check sweep_model`, or swap that card."
                 yield Fault(Finding("outlier_rank", "inconclusive", text, advice), 0, rank, kind, name)
                 return

@@ -175,7 +175,7 @@ class Run(Result):
         elif status == "inconclusive":
             headline = f"No fault was found in {steps}, but not everything could be checked."
         else:
-            headline = f"In {steps}, no NaN or inf spoiled the training, and the updates follow the optimizer's settings."
+            headline = f"No fault was found in {steps}: the weights stay finite, and are updated as set."
         return Verdict(headline, findings)
 
     def _details(self) -> list[str]:
@@ -202,7 +202,7 @@ def _gaps(reader: JobReader, table: pd.DataFrame, meta: dict[str, Any], folder: 
         found.append(Finding(code, "inconclusive", text, advice))
 
     if table.empty and not (folder / TORCH_IMPORTED).exists():
-        advice = "It must be a Python with nbpkg installed, which keeps PYTHONPATH: not `python -I`, `ssh` or a container."
+        advice = "Its Python needs nbpkg and PYTHONPATH, which `python -I`, ssh and containers drop."
         add("no_steps", "No process of the command has imported torch.", advice)
     elif table.empty and not reader.files:
         add(

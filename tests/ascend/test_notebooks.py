@@ -3,6 +3,7 @@
 import os
 
 import nbformat
+import pandas as pd
 import pytest
 
 import nbpkg
@@ -37,6 +38,7 @@ SMALLER = {
     "02": {"grid": {"B": [2, 4], "C": [8, 31], "N": [16], "direction": ["backward"]}},
     "03": {"layer_decays": [0.6], "seeds": [0]},
     "04": {"model_name": "gpt2", "seq_length": 16},
+    "07": {"model_name": "gpt2", "steps": 10},
 }
 # These two are true: an A2 ignores `approximate`.
 TANH_GELU = ["operator == 'aten.gelu.default'", "operator == 'aten.gelu_backward.default'"]
@@ -73,6 +75,7 @@ EXPECTED = {
         ("Precision", []),
     ],
     "06": [("Plan", [])] * 4,
+    "07": [("Run", []), ("RunComparison", ["step == 8 and name == 'transformer.h.2.mlp.act'"]), ("RunComparison", [])],
 }
 
 
@@ -93,7 +96,9 @@ def failures(result):
         return result.table[result.table.uncounted != ""]
     if isinstance(result, nbpkg.Audit):
         return result.table[result.table.status == "left out"]
-    return result.failures
+    if isinstance(result, nbpkg.RunComparison):
+        return pd.DataFrame([] if result.first_difference is None else [result.first_difference])
+    return result.faults if isinstance(result, nbpkg.Run) else result.failures
 
 
 @needs_simulator

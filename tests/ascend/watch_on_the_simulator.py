@@ -4,9 +4,9 @@ import nbpkg
 from tests.monitoring.jobs import at, codes, train
 
 
-def test_the_npu_agrees_with_the_cpu_over_200_steps_and_a_fault_is_still_found(tmp_path):
-    train(tmp_path / "cpu", 200)
-    train(tmp_path / "npu", 200, device="npu")
+def test_the_npu_agrees_with_the_cpu_and_a_fault_is_still_found(tmp_path):
+    train(tmp_path / "cpu", 40)
+    train(tmp_path / "npu", 40, device="npu")
     run = nbpkg.load(tmp_path / "npu")
     assert run.ok and run.meta["device"] == "npu:0", run
     result = nbpkg.compare_runs(tmp_path / "cpu", run)

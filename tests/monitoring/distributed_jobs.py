@@ -3,7 +3,6 @@
 `… torchrun ARGUMENT…` is torchrun, with its store on loopback.
 """
 
-import os
 import socket
 import sys
 from functools import partial

@@ -108,7 +108,7 @@ def test_a_step_that_the_scaler_skips_is_no_fault(fused, tmp_path):
     losses, _ = job(tmp_path, scaler=scaler)
     run = nbpkg.load(tmp_path)
     assert run.ok and run.table.loss.tolist() == pytest.approx(losses), run
-    assert 0 < run.table.skipped.sum() and 2.0 ** (23 - run.table.skipped.sum()) == scaler.get_scale()
+    assert run.table.skipped.any() and 2.0 ** (23 - run.table.skipped.sum()) == scaler.get_scale()
     assert losses == job(None, scaler=torch.amp.GradScaler("cpu", init_scale=2.0**23))[0]
     assert run.table.grad_norm[~run.table.skipped].between(0.1, 10).all()
 
