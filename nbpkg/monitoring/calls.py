@@ -7,9 +7,10 @@ import threading
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -31,7 +32,7 @@ from nbpkg.step.wrappers import name_of, nesting
 MAX_MODULES = 100  # of a model, whose outputs are recorded
 _SAMPLES_PER_STEP = 23_000  # float32 values, which keeps a step under 100 KiB
 _MAX_OPEN_CALLS = 64  # that wait for their backward; a pipeline stage holds fewer
-_MAX_BATCH_BYTES = 256 * 2**20  # kept alive until the end of the step, in case it has a NaN
+_MAX_BATCH_BYTES = 256 * 2**20  # of a step, that are copied in case it has a NaN
 
 
 @dataclass(eq=False)
@@ -44,14 +45,15 @@ class ModelCall:
     autocast: torch.dtype | None
     rng_before: int
     rng_after: int = 0
-    batch: Batch | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)  # copies, in case the step has a NaN
+    copied_bytes: int = 0
     inputs: dict[str, list[Any]] = field(default_factory=dict)  # the dtype and the shape of each input
     statistics: Pending = field(default_factory=Pending)
     numel: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by kind, name and dtype, in order
     awaits_backward: bool = False
-    output_nodes: dict[int, Any] = field(
-        default_factory=dict
-    )  # these two only for a step that will be checked
+    # These three are only for a step that will be checked.
+    batch: Batch | None = None
+    output_nodes: dict[int, Any] = field(default_factory=dict)
     output_gradients: dict[int, Tensor] = field(default_factory=dict)
 
 
@@ -72,6 +74,7 @@ class CallRecorder:
     def start_step(self) -> None:
         self.called: set[str] = set()
         self.models: dict[str, nn.Module] = {}  # those that this step has called, by prefix
+        self._loose: dict[str, Tensor] = {}  # parameters that belong to no known model
         self._calls: list[ModelCall] = []
         self._open: list[ModelCall] = []
         self._statistics, self._batch_bytes = Pending(), 0
@@ -89,7 +92,8 @@ class CallRecorder:
             self._open.remove(call)
             self._statistics.extend(call.statistics)
             self._calls.append(call)
-        del self._open[: max(0, len(self._open) - most_open)]
+        while len(self._open) > most_open:
+            self._batch_bytes -= self._open.pop(0).copied_bytes
 
     def before_forward(self, module: nn.Module, _: Any) -> None:
         if self._outermost is not None or private.backward_task() != -1:  # nested, or recomputed in backward
@@ -140,15 +144,12 @@ class CallRecorder:
 
     def _finish_call(self, call: ModelCall, batch: Batch, outputs: list[Tensor]) -> None:
         call.rng_after = _rng_hash(call.device)
-        for name, value in arguments_by_name(call.module, batch).items():
-            for index, tensor in enumerate(tensors_in(value)):
-                is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_complex()
-                if tensor.grad_fn is None and is_dense and tensor.numel():
-                    self._record_input(
-                        call, f"{call.name}.{name}{f'[{index}]' * bool(index)}".lstrip("."), tensor
-                    )
-        if self._batch_bytes <= _MAX_BATCH_BYTES or self.keep_gradients:
-            call.batch = batch
+        for name, value in _leaves(_arguments_by_name(call.module, batch)):
+            if isinstance(value, Tensor):
+                self._record_input(call, name, local(value))
+            elif value is None or isinstance(value, bool | int | float):
+                call.arguments[name] = value
+        call.batch = batch if self.keep_gradients else None
         for index, output in enumerate(outputs):
             if output.requires_grad and not output.is_leaf:
                 call.awaits_backward = True
@@ -159,7 +160,14 @@ class CallRecorder:
         self._open.append(call)
 
     def _record_input(self, call: ModelCall, name: str, tensor: Tensor) -> None:
-        self._batch_bytes += tensor.nbytes
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_complex()
+        if tensor.grad_fn is not None or not is_dense or not tensor.numel():
+            return
+        if self._batch_bytes + tensor.nbytes <= _MAX_BATCH_BYTES:
+            call.arguments[name] = tensor.detach().clone()  # a data loader may reuse its buffer
+            call.copied_bytes += tensor.nbytes
+            self._batch_bytes += tensor.nbytes
+        name = f"{call.name}.{name}".lstrip(".")
         call.inputs[name] = [dtype_name(tensor.dtype), list(tensor.shape)]
         # Each call has its own key, since the host must add them: float32 could not hold their sum.
         call.statistics.add(("batch", name, id(call), "hashes"), sampling.batch_hashes(tensor))
@@ -168,17 +176,15 @@ class CallRecorder:
 
     def _reached(self, call: ModelCall, index: int, losses: Tensor | None, gradient: Tensor | None) -> None:
         call.awaits_backward = False
-        if (
-            gradient is not None and losses is not None
-        ):  # Megatron's loss is a weighted sum of its tokens' losses
+        # Megatron's loss is a weighted sum of its tokens' losses.
+        if gradient is not None and losses is not None:
             call.statistics.add("token losses", (losses * gradient.detach()).sum().view(1))
         if gradient is not None and index in call.output_nodes:
             call.output_gradients[index] = gradient.detach().clone()
 
     def _add_model(self, model: nn.Module) -> None:
-        inner = {
-            each for each in model.modules() if each in self.prefixes
-        }  # a model that has since been wrapped
+        # A known model may have been wrapped since.
+        inner = {each for each in model.modules() if each in self.prefixes}
         prefix = next((self.prefixes.pop(each) for each in inner), None)
         if prefix is None:
             names = [
@@ -200,15 +206,39 @@ class CallRecorder:
             self._modules[module] = name, is_recorded and name != prefix.rstrip("."), weakref.ref(model)
             seen.add(name)
         rows = 4 * sum(each.requires_grad for each in model.parameters()) + 2 * min(len(ordered), MAX_MODULES)
-        rows += len(list(nn.Module.buffers(model)))
-        self.width = self.width or max(2, min(sampling.MAX_SAMPLES, _SAMPLES_PER_STEP // rows - 3))
+        self._choose_width(rows + len(list(nn.Module.buffers(model))))
         self._on_new_model()
+
+    def _choose_width(self, rows: int) -> None:
+        self.width = self.width or max(2, min(sampling.MAX_SAMPLES, _SAMPLES_PER_STEP // max(rows, 1) - 3))
+
+    def add_parameters_of(self, optimizer: Any) -> None:
+        """Adds what an optimizer holds and no call of this step has shown, as when two share one backward."""
+        missing = {id(each): each for group in optimizer.param_groups for each in group["params"]}
+        numbers = {key: number for number, key in enumerate(missing)}
+        for model, prefix in sorted(self.prefixes.items(), key=lambda item: item[1] not in self.models):
+            if missing and [missing.pop(id(each)) for each in model.parameters() if id(each) in missing]:
+                self.models[prefix] = model
+        self._loose = {f"parameter {numbers[key]} of the optimizer": each for key, each in missing.items()}
+        self._choose_width(4 * len(numbers))
+
+    def auxiliary_parameters(self, held: Collection[str]) -> set[str]:
+        """Returns those of a teacher or a loss network: in eval mode and not `held`, while others train."""
+        modes = {
+            prefix + clean_name(f"{path}.{name}".lstrip(".")): module.training
+            for prefix, model in self.models.items()
+            for path, module in model.named_modules()
+            for name in module._parameters
+        }
+        is_training = any(modes.get(name) for name in held)
+        return {name for name, training in modes.items() if is_training and not training and name not in held}
 
     def parameters(self) -> Iterator[Named]:
         for prefix, model in self.models.items():
             yield from (
                 describe_tensor(prefix + clean_name(name), each) for name, each in model.named_parameters()
             )
+        yield from (describe_tensor(name, each) for name, each in self._loose.items())
 
     def buffers(self) -> Iterator[Named]:
         for prefix, model in self.models.items():
@@ -217,10 +247,25 @@ class CallRecorder:
                     yield describe_tensor(prefix + clean_name(name), each)
 
 
-def arguments_by_name(module: nn.Module, batch: Batch) -> dict[str, Any]:
+def _leaves(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """Yields what nested dicts, lists and plain objects hold, under names such as `batch.images.0`."""
+    if not depth or callable(value) or isinstance(value, Tensor):
+        items = None
+    elif isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    else:
+        items = vars(value).items() if hasattr(value, "__dict__") else None
+    if items is None:
+        yield path, value
+    for key, each in islice(items or (), 256):
+        yield from _leaves(each, f"{path}.{key}".lstrip("."), depth - 1)
+
+
+def _arguments_by_name(module: nn.Module, batch: Batch) -> dict[str, Any]:
     """Names positional arguments after the signature of the model inside any wrappers."""
     for inner in nesting(module).values():
-        code = getattr(inspect.unwrap(type(inner).forward), "__code__", None)
+        forward = inspect.getattr_static(type(inner), "forward")  # TorchScript's is no function
+        code = getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None
         if code and code.co_argcount > 1:
             names = code.co_varnames[1 : code.co_argcount]
             return {

@@ -49,7 +49,7 @@ def nonfinite(first_by_rank: dict[int, dict[str, Any] | None]) -> Iterator[Fault
             "buffers": "the buffer",
             "update": "the update of",
         }
-        text = f"The first NaN or inf is at step {step}, in {source.get(stage, f'the {stage} of')} {name}"
+        text = f"The first NaN or inf is at step {step}, in {source.get(stage, f'the {stage} of' + ' module' * name[0].isdigit())} {name}"
         text += f", on rank {rank}." if len(first_by_rank) > 1 else "."
         advice = _ADVICE.get(
             stage, f"Run the job again with `--at {step} --check precision`, or use `run.nan_batch()`."
@@ -73,7 +73,7 @@ class Updates:
     def see(self, step: JobStep) -> None:
         for rank, each in step.ranks.items():
             update, algorithm = each["update"], each.values["optimizer"]
-            if (update.norm < 0).any():
+            if (update.norm < 0).any() or each.values["has_unsampled_gradients"]:
                 self._unchecked.add(algorithm)
             if self._first is None and (update.norm > 1).any():
                 name = update.keys[int(update.norm.argmax())].name

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbpkg.monitoring.calls import ModelCall, arguments_by_name
+from nbpkg.monitoring.calls import ModelCall
 from nbpkg.monitoring.parameters import Named, clean_name
-from nbpkg.monitoring.run_file import Key
+from nbpkg.monitoring.run_file import Key, producer_of
 from nbpkg.monitoring.sampling import can_sample
 from nbpkg.runtime.tensor_store import writing
 from nbpkg.step.tensors import local
@@ -24,9 +24,8 @@ class Detector:
     """Only a loss, gradient, weight or buffer counts. A healthy model's masks and logits may be infinite."""
 
     def __init__(self, models: Mapping[torch.nn.Module, str]) -> None:
-        self.first: dict[str, Any] | None = (
-            None  # its `step`, `stage` and `name`, and whether it was `skipped`
-        )
+        # Its `step`, `stage` and `name`, and whether the step was `skipped`.
+        self.first: dict[str, Any] | None = None
         self._usual: set[tuple[str, str]] | None = None  # what was not finite in healthy steps
         self._models = models
 
@@ -44,7 +43,8 @@ class Detector:
             self._usual = usual if values["skipped"] else usual | set(found)
             return self.first
         weights = [each.name for each in parameters if not local(each.tensor).isfinite().all()]
-        self._report(values, weights, {each: found[each] for each in found if each not in usual}, calls, path)
+        found = {each: is_nan for each, is_nan in found.items() if each not in usual}
+        self._report(values, weights, found, rows, calls, path)
         return self.first
 
     def check_at_end(
@@ -62,7 +62,7 @@ class Detector:
         found = _not_finite(values | {"loss": 0}, rows)
         found = {each: is_nan for each, is_nan in found.items() if each not in (self._usual or ())}
         if weights or (any(found.values()) and not math.isfinite(values["loss"])):
-            self._report(values | {"skipped": False}, weights, found, calls, path)
+            self._report(values | {"skipped": False}, weights, found, rows, calls, path)
         return self.first
 
     def _report(
@@ -70,6 +70,7 @@ class Detector:
         values: dict[str, Any],
         weights: list[str],
         found: dict[tuple[str, str], bool],
+        rows: Rows,
         calls: list[ModelCall],
         path: Path,
     ) -> None:
@@ -84,6 +85,9 @@ class Detector:
                 if is_nan or self._usual is not None or (each[0] == "batch" and "mask" not in each[1])
             ]
             kind, name = (likely or list(found))[0]
+            if kind == "backward":
+                norms = {key.name: row[1] for key, row in rows.items() if key.kind == kind}
+                name = producer_of(name, norms)
             stage = {"loss": "forward", "gradient": "backward"}.get(kind, kind)
         self.first = {"step": step, "stage": stage, "name": name, "skipped": values["skipped"]}
         print(f"nbpkg: the first NaN or inf is at step {step}, in {name} ({stage}).", file=sys.stderr)
@@ -108,12 +112,8 @@ def _save_batch(calls: list[ModelCall], path: Path) -> None:
     with writing(path) as writer:
         saved = []
         for call in calls:
-            arguments = arguments_by_name(call.module, call.batch) if call.batch else {}
             tensors = {
-                name: writer.put(local(x)) for name, x in arguments.items() if isinstance(x, torch.Tensor)
+                name: writer.put(x) for name, x in call.arguments.items() if isinstance(x, torch.Tensor)
             }
-            plain = {
-                name: x for name, x in arguments.items() if x is None or isinstance(x, bool | int | float)
-            }
-            saved += [{"tensors": tensors, "plain": plain}] * bool(arguments)
+            saved += [{"tensors": tensors, "plain": call.arguments | dict.fromkeys(tensors)}] * bool(tensors)
         writer.metadata = {"calls": json.dumps(saved)}

@@ -69,7 +69,7 @@ def main_parameters(optimizer: Any) -> Iterator[tuple[Tensor, Tensor, int]]:
         ("model_float16_groups", "shard_fp32_from_float16_groups"),
         ("model_fp32_groups", "shard_fp32_groups"),
     ]
-    for part in megatron_parts(optimizer):
+    for part in megatron_parts(optimizer) if optimizer else ():
         ranges = getattr(part, "_get_model_param_range_map", None)
         for models, mains in pairs:
             for groups in zip(getattr(part, models, []), getattr(part, mains, []), strict=False):

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
+import numpy as np
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
@@ -108,7 +109,7 @@ class Run(Result):
     def nan_batch(self, rank: int | None = None) -> list[dict[str, Any]]:
         """Returns the arguments of each model call in the step of the first NaN or inf, on the CPU.
 
-        By default they are those of the rank on which it arose.
+        Nested ones have names such as "batch.images". By default they are those of the rank on which it arose.
         """
         first = self.faults[self.faults.code.isin(["nonfinite", "nonfinite_skipped"])]
         rank = next(iter(first["rank"]), None) if rank is None else rank
@@ -121,7 +122,7 @@ class Run(Result):
             for name in reader.names:
                 reader.verify(name)
             return [
-                {name: reader.get(TensorKey(*key)) for name, key in call["tensors"].items()} | call["plain"]
+                call["plain"] | {name: reader.get(TensorKey(*key)) for name, key in call["tensors"].items()}
                 for call in json.loads(reader.metadata["calls"])
             ]
 
@@ -207,14 +208,14 @@ def _gaps(reader: JobReader, table: pd.DataFrame, meta: dict[str, Any], folder: 
     elif table.empty and not reader.files:
         add(
             "no_steps",
-            "No model has been called with gradients enabled.",
+            "No optimizer has stepped, and no model has been called with gradients enabled.",
             "Check that the job trains, and has started to.",
         )
     elif table.empty:
         add(
             "no_steps",
             "A model was called, but no optimizer has stepped.",
-            "It must be a torch.optim.Optimizer, or Megatron's.",
+            "It must be torch's or Megatron's, and not be compiled.",
         )
     elif missing := [str(rank) for rank in range(meta["ranks"]) if rank not in set(table["rank"])]:
         add(
@@ -231,25 +232,30 @@ def _gaps(reader: JobReader, table: pd.DataFrame, meta: dict[str, Any], folder: 
         text = "The record has no end: the job is running or was killed, or the disk was full."
         add("unfinished", text, "If it is running, load it again later.")
     updated = table.step[~table.skipped].nunique()
-    if steps and (not updated or steps - 1 - table.step[~table.skipped].max() >= 30):
+    trailing = table[
+        table.step > max(table.step[~table.skipped], default=-1)
+    ]  # skipped since the last update
+    has_no_loss = (
+        trailing.step.nunique() >= 3 and not np.isfinite(trailing.loss).groupby(trailing.step).any().any()
+    )
+    if trailing.step.nunique() >= 20 or has_no_loss:  # a scaler has halved its scale to under 1 by then
         text = (
-            "The loss scaler skips every step, so the model does not train."
-            if updated
-            else "Every step was skipped."
+            f"From step {trailing.step.min()}, the loss scaler skips every step, so the model does not train."
         )
         found.append(
-            Finding(
-                "all_skipped",
-                "fail" if steps >= 30 else "inconclusive",
-                text,
-                "Look for an overflow in float16.",
-            )
+            Finding("all_skipped", "fail", text, "Look for a NaN in the data, or an overflow in float16.")
         )
-    elif 0 < updated < faults.MIN_STEPS:
+    elif steps and updated < faults.MIN_STEPS:
         add(
             "too_short",
             "The run is too short to show parameters that never change.",
             f"Run at least {faults.MIN_STEPS} steps.",
+        )
+    if steps and not meta["micro_batches"]:
+        add(
+            "no_model_call",
+            "No module call was seen, so batches and outputs are not recorded.",
+            "Call the model outside compiled functions.",
         )
     if not_reached := [
         str(step) for values in last.values() for step in values.get("at", []) if step >= steps

@@ -69,6 +69,16 @@ class RankStep:
         )
 
 
+def producer_of(module: str, norms: dict[str, float]) -> str:
+    """Returns the module whose backward ran just before the gradient of this one's output was complete.
+
+    `norms` has those of the outputs' gradients, in the order of backward. Nested modules that return one tensor have
+    the same norm, and the innermost comes first.
+    """
+    earlier = list(norms)[: list(norms).index(module)]
+    return next((name for name in earlier if norms[name] == norms[earlier[-1]]), "the loss")
+
+
 def create_folder(path: PathLike, ranks: range | None = None) -> Path:
     """Prepares a folder for a run. The files of an earlier one, or of these of its ranks, move to `previous/`."""
     folder = as_path(path).absolute()

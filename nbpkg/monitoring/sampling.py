@@ -100,8 +100,12 @@ class Pending:
     def add(self, key: Hashable, values: Tensor) -> None:
         self._loose.append((key, values))
 
-    def add_number(self, key: Hashable, value: float) -> None:
-        self._numbers[key] = np.array([value], float)
+    def add_scalar(self, key: Hashable, value: Tensor | float | None) -> None:
+        """Adds the present value of a number that may be a tensor, unless it is None."""
+        if isinstance(value, Tensor) and not value.is_cpu:
+            self.add(key, local(value).detach().reshape(1).clone())
+        elif value is not None:
+            self._numbers[key] = np.array([value.item() if isinstance(value, Tensor) else value], float)
 
     def extend(self, other: "Pending") -> None:
         """Takes over another's tensors, packed into one for each device and dtype."""

@@ -5,7 +5,6 @@ import resource
 import sys
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +20,10 @@ from nbpkg.monitoring.sampling import Pending, Shard, can_sample
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime.devices import CPU, backend
 from nbpkg.runtime.dtypes import dtype_name
-from nbpkg.step.tensors import device_of, local
+from nbpkg.step.tensors import local
 from nbpkg.step.wrappers import name_of, nesting
 
 Rows = dict[Key, np.ndarray]
-
-
-@dataclass
-class _GroupUpdate:
-    """What is needed to check the update of the parameters of one group that have one dtype."""
-
-    algorithm: str | None  # None if it cannot be checked
-    settings: dict[str, Any]
-    dtype: torch.dtype
-    keys: list[Key] = field(default_factory=list)
 
 
 class StepRecorder:
@@ -48,16 +37,15 @@ class StepRecorder:
         self.megatron_optimizer: Any = None
         self._nonfinite = nonfinite.Detector(calls.prefixes)
         self._clock = time.perf_counter()
-        self._updates: list[_GroupUpdate] = []
-        self._updated: list[Named] = []
-        self._update_values = Pending()
+        self.update = updates.UpdateRecorder()
+        self._unclipped = Pending()  # a second optimizer may step on the same backward
         self._start_step()
 
     def _start_step(self) -> None:
         self.calls.start_step()
         self.scale: Tensor | None = None  # of the loss, by a GradScaler or Megatron
         self.has_backward = False
-        self._values, self._unclipped = Pending(), Pending()
+        self._values = Pending()
 
     @property
     def rank(self) -> int:
@@ -70,9 +58,7 @@ class StepRecorder:
     def _tensors(self) -> dict[int, Named]:
         """Returns the parameters as the optimizer holds them, by `id`."""
         found = {id(each.tensor): each for each in self.calls.parameters()}
-        for parameter, main, offset in (
-            main_parameters(self.megatron_optimizer) if self.megatron_optimizer else ()
-        ):
+        for parameter, main, offset in main_parameters(self.megatron_optimizer):
             if (named := found.pop(id(parameter), None)) and main is not None:
                 found[id(main)] = Named(named.name, main, Shard(offset, parameter.numel()))
         return found
@@ -91,11 +77,12 @@ class StepRecorder:
                     ("unclipped", name), sampling.sample(tensor.grad, self.calls.width, shard)
                 )
 
-    def before_update(self, optimizers: list[Any], skipped: bool = False) -> list[ModelCall]:
-        """Writes the step's frame, and returns its calls. This is the only time that the device is waited for."""
+    def before_update(self, optimizers: list[Any], skipped: bool = False) -> None:
+        """Writes the step's frame. This is the only time that the device is waited for."""
         calls, pending = self.calls.finish_step()
         tensors, width = self._tensors(), self.calls.width
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        held = [each for group in groups for each in group["params"]]
         group_of = {
             tensors[id(p)].name: n
             for n, group in enumerate(groups)
@@ -103,8 +90,11 @@ class StepRecorder:
             if id(p) in tensors
         }
         parameters = [each for each in self.calls.parameters() if can_sample(each.tensor)]
+        frozen = {each.name for each in parameters if not each.tensor.requires_grad}
+        if len(frozen) + len(group_of) < len(parameters) and not self.megatron_optimizer:
+            frozen |= self.calls.auxiliary_parameters(group_of)
         watched = {
-            "weights": [each for each in parameters if each.tensor.requires_grad or not self.step],
+            "weights": [each for each in parameters if each.name not in frozen or not self.step],
             "gradient": [
                 each._replace(tensor=g)
                 for each in tensors.values()
@@ -118,16 +108,20 @@ class StepRecorder:
                 if kind != "weights":
                     pending.add((kind, name, "norm"), sampling.squared_norm(tensor))
         for number, group in enumerate(groups):
-            _add_scalar(pending, ("lr", number), group.get("lr"))
+            pending.add_scalar(("lr", number), group.get("lr"))
         for optimizer in optimizers:  # a fused optimizer unscales, and skips, by itself
-            _add_scalar(pending, "found_inf", getattr(optimizer, "found_inf", None))
-            _add_scalar(pending, "grad_scale", getattr(optimizer, "grad_scale", None))
-        _add_scalar(pending, "loss scale", self.scale)
-        for other in (self._values, self._unclipped, self._update_values):
+            pending.add_scalar("found_inf", getattr(optimizer, "found_inf", None))
+            pending.add_scalar("grad_scale", getattr(optimizer, "grad_scale", None))
+        pending.add_scalar("loss scale", self.scale)
+        for other in (self._values, self._unclipped, self.update.values):
             pending.extend(other)
         with np.errstate(all="ignore"):
             found = pending.fetch()
-            rows = self._update_rows(found) | _call_rows(calls, found) | _tensor_rows(watched, found)
+            rows = (
+                self.update.rows(found, self.calls.width)
+                | _call_rows(calls, found)
+                | _tensor_rows(watched, found)
+            )
         losses = found.get("loss", found.get("token losses"))
         values = {
             "step": self.step,
@@ -139,9 +133,11 @@ class StepRecorder:
             "groups": [updates.hyperparameters(group) for group in groups],
             "group_of": group_of,
             "optimizer": ", ".join(dict.fromkeys(map(updates.algorithm_of, optimizers))),
-            "frozen": [each.name for each in parameters if not each.tensor.requires_grad]
-            if not self.step
-            else [],
+            "frozen": sorted(frozen) if not self.step else [],
+            "has_unsampled_gradients": any(
+                each.grad is not None and local(each).numel() > 0 and not can_sample(each.grad)
+                for each in held
+            ),
             "uncalled": sorted({each.name for each in watched["weights"] if not self._was_called(each.name)}),
             "shapes": [call.inputs for call in calls],
             "batch": _batch_values(calls, found),
@@ -150,8 +146,7 @@ class StepRecorder:
         }
         values["nonfinite"] = self._nonfinite.check(values, rows, parameters, calls, self.open().path)
         self.write(values | ({} if self.step else {"settings": self._settings(calls, optimizers)}), rows)
-        self._updates, self._update_values = [], Pending()
-        return calls
+        self.update = updates.UpdateRecorder()
 
     def _was_called(self, parameter: str) -> bool:
         return parameter.partition(" (")[0].rpartition(".")[0] in self.calls.called
@@ -159,15 +154,14 @@ class StepRecorder:
     def _resources(self) -> dict[str, Any]:
         device, started, self._clock = self._device(), self._clock, time.perf_counter()
         if device.type == "cpu":
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-                1 if sys.platform == "darwin" else 1024
-            )
+            unit = 1 if sys.platform == "darwin" else 1024
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         else:
             peak = backend(device).max_memory_allocated(device)
         return {"step_ms": 1000 * (self._clock - started) if self.step else None, "peak_bytes": peak}
 
     def _device(self) -> torch.device:
-        return next(map(device_of, self.calls.models.values()), CPU)
+        return next((each.tensor.device for each in self.calls.parameters()), CPU)
 
     def _settings(self, calls: list[ModelCall], optimizers: list[Any]) -> dict[str, Any]:
         """Returns what is recorded once. It leaves out arguments and the environment, which may hold secrets."""
@@ -189,78 +183,12 @@ class StepRecorder:
         }
 
     def sample_state(self, optimizer: Any) -> None:
-        """Samples what an optimizer is about to update, and the state that it will use."""
-        tensors, algorithm = self._tensors(), updates.algorithm_of(optimizer)
-        _add_scalar(self._update_values, "earlier found_inf", getattr(optimizer, "found_inf", None))
-        _add_scalar(self._update_values, "earlier grad_scale", getattr(optimizer, "grad_scale", None))
-        for group in optimizer.param_groups:
-            parts: dict[Any, _GroupUpdate] = {}
-            for named in (tensors[id(p)] for p in group["params"] if id(p) in tensors and p.grad is not None):
-                name, tensor, shard = named
-                if not can_sample(tensor):
-                    continue
-                state = optimizer.state.get(tensor, {})
-                is_known = can_sample(tensor.grad) and updates.has_known_state(algorithm, group, state)
-                settings = updates.hyperparameters(group)
-                if (is_known, tensor.dtype) not in parts:
-                    parts[is_known, tensor.dtype] = _GroupUpdate(
-                        algorithm if is_known else None, settings, tensor.dtype
-                    )
-                    _add_scalar(
-                        self._update_values, ("update lr", id(parts[is_known, tensor.dtype])), group.get("lr")
-                    )
-                part = parts[is_known, tensor.dtype]
-                part.keys.append(Key("update", name, shard.offset, dtype_name(tensor.dtype)))
-                step = (
-                    state.get("step", group.get("step", state.get("momentum_buffer") is not None))
-                    if state
-                    else 0
-                )
-                _add_scalar(self._update_values, ("step", name), step if is_known else None)
-                sources = {
-                    "before": tensor,
-                    "gradient": tensor.grad,
-                    **{key: state.get(key) for key in updates.STATE},
-                }
-                for key, source in sources.items():
-                    if (is_known or key == "before") and can_sample(source):
-                        self._update_values.add(
-                            (key, name, "update"), sampling.sample(source, self.calls.width, shard)
-                        )
-                self._updated.append(named)
-            self._updates += parts.values()
-
-    def distrust_state(self) -> None:
-        """Marks this step's update as unchecked, since the optimizer's settings do not describe it."""
-        for part in self._updates:
-            part.algorithm = None
+        self.update.sample_before(optimizer, self._tensors(), self.calls.width)
 
     def after_update(self) -> None:
-        for name, tensor, shard in self._updated:
-            self._update_values.add(
-                ("after", name, "update"), sampling.sample(tensor, self.calls.width, shard)
-            )
-        self._updated = []
+        self.update.sample_after(self.calls.width)
         self.step += 1
         self._start_step()
-
-    def _update_rows(self, found: dict[Any, np.ndarray]) -> Rows:
-        """Returns the rows of the last step's update."""
-        rows, zeros = {}, np.zeros(self.calls.width)
-        for part in [] if found.get("earlier found_inf", [0])[0] else self._updates:
-            keys = [key for key in part.keys if ("after", key.name, "update") in found]
-            values = {
-                what: np.array([found.get((what, key.name, "update"), zeros) for key in keys])
-                for what in ("before", "after", "gradient", *updates.STATE)
-            }
-            errors = np.full(len(keys), -1.0)
-            if keys and part.algorithm and (lr := found.get(("update lr", id(part)))) is not None:
-                values["step"] = np.array([found["step", key.name] for key in keys])
-                values["gradient"] /= found.get("earlier grad_scale", 1)
-                errors = updates.update_error(part.algorithm, part.settings, lr[0], part.dtype, values)
-            for key, error, change in zip(keys, errors, values["after"] - values["before"], strict=True):
-                rows[key] = np.concatenate([[0, error], change])
-        return rows
 
     def write(self, values: dict[str, Any], rows: Rows) -> None:
         self.open().append(
@@ -273,11 +201,11 @@ class StepRecorder:
             return
         values: dict[str, Any] = {"step": None, "ending": ending}
         calls, pending = self.calls.finish_step(even_without_backward=ending != "finished")
-        pending.extend(self._update_values)
+        pending.extend(self.update.values)
         pending.extend(self._values)
         with np.errstate(all="ignore"):
             found = pending.fetch()
-            rows, partial = self._update_rows(found), _call_rows(calls, found)
+            rows, partial = self.update.rows(found, self.calls.width), _call_rows(calls, found)
         loss = found.get("loss", [math.nan if calls and ending != "finished" else 0])[0]
         partial_values = {"step": self.step, "loss": loss, "batch": _batch_values(calls, found)}
         values["nonfinite"] = self._nonfinite.check_at_end(partial_values, partial, calls, self.writer.path)
@@ -286,13 +214,6 @@ class StepRecorder:
 
 def _gradient(parameter: Tensor) -> Any:
     return getattr(parameter, "main_grad", None) if parameter.grad is None else parameter.grad
-
-
-def _add_scalar(pending: Pending, key: Any, value: Any) -> None:
-    if isinstance(value, Tensor):
-        pending.add(key, local(value).detach().reshape(1).clone())
-    elif value is not None:
-        pending.add_number(key, value)
 
 
 def _call_rows(calls: list[ModelCall], found: dict[Any, np.ndarray]) -> Rows:

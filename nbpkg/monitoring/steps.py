@@ -81,6 +81,8 @@ class JobStep:
 
     def gradient_norms(self) -> tuple[float, float]:
         """Returns the norm of the optimizer's gradients before and after clipping."""
+        if any(self.values("has_unsampled_gradients")):
+            return math.nan, math.nan
         gradient = self["gradient"]
         held = np.array([name in self.hyperparameters for name in gradient.names], bool)
         with np.errstate(all="ignore"):

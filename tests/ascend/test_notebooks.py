@@ -75,7 +75,11 @@ EXPECTED = {
         ("Precision", []),
     ],
     "06": [("Plan", [])] * 4,
-    "07": [("Run", []), ("RunComparison", ["step == 8 and name == 'transformer.h.2.mlp.act'"]), ("RunComparison", [])],
+    "07": [
+        ("Run", []),
+        ("RunComparison", ["step == 8 and name == 'transformer.h.2.mlp.act'"]),
+        ("RunComparison", []),
+    ],
 }
 
 
