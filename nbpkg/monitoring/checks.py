@@ -51,6 +51,7 @@ def _run(
     check: str, call: ModelCall, calls: list[ModelCall], models: list[Any], optimizer: Any, path: Path
 ) -> Any:
     model: Any = call.module
+    batch: Any = call.batch
     if check == "audit":
         result: Any = nbpkg.audit(models[0] if len(models) == 1 else torch.nn.ModuleList(models), optimizer)
         return result.save(path) and result
@@ -60,10 +61,10 @@ def _run(
         last = next(each for each in calls if each.module is models[-1])
     options: dict[str, Any] = {"device": call.device, "autocast": call.autocast, "loss": _trainer_loss(last)}
     if check == "record":
-        nbpkg.record(model, call.batch, path.with_suffix(".safetensors"), **options)
+        nbpkg.record(model, batch, path.with_suffix(".safetensors"), **options)
         return None
     result = getattr(nbpkg, check)(
-        model, call.batch, **options, **({} if check == "precision" else {"progress": False})
+        model, batch, **options, **({} if check == "precision" else {"progress": False})
     )
     result._add_findings([_OWN_GRADIENT])
     inside = {id(each) for each in call.module.parameters()}

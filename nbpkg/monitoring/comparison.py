@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from nbpkg.errors import Error, suggest
+from nbpkg.monitoring.faults import readable
 from nbpkg.results import display, plots
 from nbpkg.results.base import Result
 from nbpkg.results.tables import columns_of, typed_table
@@ -80,7 +81,11 @@ class RunComparison(Result):
         settings: list[dict[str, Any]],
         findings: list[Finding],
     ) -> "RunComparison":
-        a, b = ({**each, **each["versions"], "versions": None} for each in settings)
+        packages = [name for name in settings[0]["versions"] if name in settings[1]["versions"]]
+        a, b = (
+            each | {name: each["versions"][name] for name in packages} | {"versions": None}
+            for each in settings
+        )
         differing = [
             {"setting": key, "a": str(a.get(key)), "b": str(b.get(key))}
             for key in a | b
@@ -92,8 +97,9 @@ class RunComparison(Result):
             "settings": differing,
             "layers": layers,
         }
-        meta = {
-            key: " and ".join(dict.fromkeys([a[key], b[key]])) for key in ("device", "device_name", "model")
+        meta: dict[str, Any] = {
+            key: " and ".join(dict.fromkeys(each[key] for each in settings))
+            for key in ("device", "device_name", "model")
         }
         meta |= {"seed": None, "versions": settings[1]["versions"]}
         result = cls(
@@ -105,7 +111,8 @@ class RunComparison(Result):
     @property
     def first_difference(self) -> pd.Series | None:
         """Its `step`, `stage`, `name` and `reason`, or None if none was found."""
-        return self._tables["difference"].iloc[0] if len(self._tables["difference"]) else None
+        table = self._tables["difference"]
+        return table.set_axis(table["name"]).iloc[0] if len(table) else None  # so that `.name` is that too
 
     @property
     def settings(self) -> pd.DataFrame:
@@ -167,12 +174,13 @@ class RunComparison(Result):
                 0, Finding("settings_differ", "warning", text, "If that is not meant, see `.settings`.")
             )
         if first is not None:
-            text = f"At step {first.step}, {first['name']}: {first.reason}."
+            text = f"At step {first.step}, {readable(first['name'])}: {first.reason}."
             findings.append(
                 Finding("runs_differ", "fail", text, _ADVICE[first.stage].format(step=first.step))
             )
             return Verdict(
-                f"The runs first differ at step {first.step}, in {first['name']} ({first.stage}).", findings
+                f"The runs first differ at step {first.step}, in {readable(first['name'])} ({first.stage}).",
+                findings,
             )
         if status_of(findings) == "inconclusive":
             return Verdict(

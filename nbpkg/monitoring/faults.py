@@ -15,6 +15,14 @@ from nbpkg.results.verdict import Finding, Level, listed
 MIN_STEPS = 3  # that a parameter must stay unchanged for
 _MIN_STEPS_OF_ZEROS = 10  # LoRA's A has a zero gradient until B has moved
 _REPLICATING = {"DistributedDataParallel", "FSDP2"}
+_SOURCES = {  # in the order of a step
+    "weights": "the initial",
+    "batch": "the batch's",
+    "forward": "the forward of",
+    "backward": "the backward of",
+    "buffers": "the buffer",
+    "update": "the update of",
+}
 _ADVICE = {
     "batch": "Check the data pipeline. That batch is in `run.nan_batch()`.",
     "weights": "Check how the weights are initialized or loaded.",
@@ -32,9 +40,14 @@ class Fault(NamedTuple):
     name: str
 
 
+def readable(name: str) -> str:
+    """Returns a name for a sentence, in which a Sequential's "3" alone would read as a count."""
+    return f"module {name}" if name.isdigit() else name
+
+
 def nonfinite(first_by_rank: dict[int, dict[str, Any] | None]) -> Iterator[Fault]:
     """Yields the first NaN or inf. Other ranks receive it later in the step, through their collectives."""
-    stages = ["weights", "batch", "forward", "backward", "buffers", "update"]
+    stages = list(_SOURCES)
     found = [
         (each["skipped"], each["step"], stages.index(each["stage"]), rank)
         for rank, each in first_by_rank.items()
@@ -43,13 +56,7 @@ def nonfinite(first_by_rank: dict[int, dict[str, Any] | None]) -> Iterator[Fault
     if found:
         skipped, step, number, rank = min(found)
         stage, name = stages[number], (first_by_rank[rank] or {})["name"]
-        source = {
-            "batch": "the batch's",
-            "weights": "the initial",
-            "buffers": "the buffer",
-            "update": "the update of",
-        }
-        text = f"The first NaN or inf is at step {step}, in {source.get(stage, f'the {stage} of' + ' module' * name[0].isdigit())} {name}"
+        text = f"The first NaN or inf is at step {step}, in {_SOURCES[stage]} {readable(name)}"
         text += f", on rank {rank}." if len(first_by_rank) > 1 else "."
         advice = _ADVICE.get(
             stage, f"Run the job again with `--at {step} --check precision`, or use `run.nan_batch()`."
@@ -106,9 +113,10 @@ class Replicas:
                 each["weights"].keys, np.nan_to_num(each["weights"].samples), strict=True
             ):
                 copies[key][samples.tobytes()].append(rank)
-        key = next((key for key, ranks in copies.items() if len(ranks) > 1), None)
-        if key is None:
+        differing = [key for key, ranks in copies.items() if len(ranks) > 1]
+        if not differing:
             return
+        key = differing[0]
         *_, others, most = sorted(copies[key].values(), key=lambda ranks: (len(ranks), -ranks[0]))
         text = f"From step {step.number}, {key.name} differs between rank {most[0]} and rank {others[0]}."
         advice = "Check that its gradient is all-reduced, and that all ranks clip and update it alike."

@@ -25,7 +25,12 @@ if TYPE_CHECKING:
 
     from nbpkg.results.explorer import Explorer
 
-_UNKNOWN_ORIGIN = {"device": "unknown", "device_name": "no step was seen", "seed": None, "versions": {}}
+_UNKNOWN_ORIGIN: dict[str, Any] = {
+    "device": "unknown",
+    "device_name": "no step was seen",
+    "seed": None,
+    "versions": {},
+}
 _METRICS = ("loss", "grad_norm", "clipped_grad_norm", "lr", "step_ms", "peak_bytes")
 
 

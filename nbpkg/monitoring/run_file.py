@@ -39,7 +39,7 @@ class Statistics:
     """The statistics of the tensors of one kind in one step, a row for each."""
 
     keys: list[Key]
-    numel: np.ndarray
+    numel: np.ndarray  # for an update, the step count in the optimizer's state
     norm: np.ndarray  # for an update, its error as a multiple of the tolerance, or -1 if it was not checked
     samples: np.ndarray  # elements at positions that depend only on the tensor's size
 

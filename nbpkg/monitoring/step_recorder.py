@@ -44,7 +44,6 @@ class StepRecorder:
     def _start_step(self) -> None:
         self.calls.start_step()
         self.scale: Tensor | None = None  # of the loss, by a GradScaler or Megatron
-        self.has_backward = False
         self._values = Pending()
 
     @property
@@ -65,7 +64,6 @@ class StepRecorder:
 
     def after_backward(self, losses: list[Tensor], is_scaled: bool = True) -> None:
         """Notes the loss, and samples the gradients before anything can clip them."""
-        self.has_backward = True
         for loss in losses:
             self._values.add("loss", local(loss).detach().reshape(1).clone())
         self._unclipped = Pending()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,11 @@ EPSILON = {
     "float16": 2**-10,
 }  # any other dtype counts as float32, in which samples are saved
 FLOAT32_EPSILON = 2**-23
+
+
+class Clipping(NamedTuple):
+    factors: np.ndarray  # for each row of "gradient"; NaN if its elements were not scaled alike
+    exceptions: list[str]  # the parameters whose gradients were not scaled by the usual factor
 
 
 @dataclass
@@ -54,30 +59,31 @@ class JobStep:
     @cached_property
     def hyperparameters(self) -> dict[str, dict[str, Any]]:
         """The learning rate and the other settings of each parameter that the optimizer holds."""
-        found = {}
+        found: dict[str, dict[str, Any]] = {}
         for values in (each.values for each in self.ranks.values()):
             groups = [{"lr": lr, **group} for lr, group in zip(values["lrs"], values["groups"], strict=True)]
             found |= {name: groups[number] for name, number in values["group_of"].items()}
         return found
 
     @cached_property
-    def clipping(self) -> np.ndarray:
-        """For each row of "gradient", the factor that clipping applied. It is NaN if that was not one factor."""
+    def clipping(self) -> Clipping:
+        """What changed the gradients between backward and the update, as the sampled elements show."""
         after, before = self["gradient"], self["unclipped"]
         known = set(before.names)
         rows = [row for row, name in enumerate(after.names) if name in known]
         new, old = after.samples[rows], before.select([after.keys[row].name for row in rows]).samples
-        factors = np.full(len(after.keys), np.nan)
+        factors, is_uneven = np.full(len(after.keys), np.nan), np.zeros(len(after.keys), bool)
         with np.errstate(all="ignore"):
-            found = (new * old).sum(1) / (old * old).sum(1)
-            is_uneven = np.abs(new - found[:, None] * old).max(1, initial=0) > 0.02 * np.abs(new).max(
-                1, initial=0
-            )
-        factors[rows] = found
-        usual = np.nanmedian(factors) if np.isfinite(factors).any() else math.nan
+            factors[rows] = (new * old).sum(1) / (old * old).sum(1)
+            residual = np.abs(new - factors[rows, None] * old).max(1, initial=0)
+            # float16 holds little of a gradient below 1e-5.
+            is_uneven[rows] = residual > 0.02 * np.abs(new).max(1, initial=0) + 1e-6
+        even = factors[np.isfinite(factors) & ~is_uneven]
+        usual = float(np.median(even)) if len(even) else math.nan
         factors[np.isnan(factors)] = usual  # where all samples are zero
-        factors[np.array(rows, int)[is_uneven & (np.abs(old).max(1, initial=0) > 1e-5)]] = np.nan
-        return factors
+        is_changed = is_uneven | (np.abs(factors - usual) > 0.05 * usual)
+        factors[is_uneven] = np.nan
+        return Clipping(factors, [after.keys[row].name for row in np.flatnonzero(is_changed)])
 
     def gradient_norms(self) -> tuple[float, float]:
         """Returns the norm of the optimizer's gradients before and after clipping."""
@@ -86,7 +92,9 @@ class JobStep:
         gradient = self["gradient"]
         held = np.array([name in self.hyperparameters for name in gradient.names], bool)
         with np.errstate(all="ignore"):
-            return math.hypot(*(gradient.norm / self.clipping)[held]), math.hypot(*gradient.norm[held])
+            return math.hypot(*(gradient.norm / self.clipping.factors)[held]), math.hypot(
+                *gradient.norm[held]
+            )
 
 
 def _merge(kind: str, parts: list[Statistics]) -> Statistics:
@@ -124,6 +132,15 @@ class JobReader:
 
     def is_complete(self, step: JobStep) -> bool:
         return len(step.ranks) == step.first.values["settings"]["ranks"]
+
+
+def common(x: Statistics, y: Statistics) -> tuple[Statistics, Statistics]:
+    """Returns the rows and the samples that both have."""
+    known = set(y.names)
+    names = [name for name in x.names if name in known]
+    x, y, width = x.select(names), y.select(names), min(x.samples.shape[1], y.samples.shape[1])
+    x.samples, y.samples = x.samples[:, :width], y.samples[:, :width]
+    return x, y
 
 
 def epsilons(statistics: Statistics) -> np.ndarray:

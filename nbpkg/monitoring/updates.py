@@ -113,7 +113,7 @@ class UpdateRecorder:
             group.algorithm = None
 
     def rows(self, found: dict[Any, np.ndarray], width: int) -> dict[Key, np.ndarray]:
-        """Returns each parameter's error and change, from the fetched `values`."""
+        """Returns each parameter's step count, error and change, from the fetched `values`."""
         rows, zeros = {}, np.zeros(width)
         for group in [] if found.get(("found_inf", "update"), [0])[0] else self._groups:
             keys = [key for key in group.keys if ("after", key.name, "update") in found]
@@ -125,8 +125,9 @@ class UpdateRecorder:
             if keys and group.algorithm and (lr := found.get(("lr", id(group), "update"))) is not None:
                 values["gradient"] /= found.get(("grad_scale", "update"), 1)
                 errors = _update_error(group.algorithm, group.settings, lr[0], group.dtype, values)
-            for key, error, change in zip(keys, errors, values["after"] - values["before"], strict=True):
-                rows[key] = np.concatenate([[0, error], change])
+            changes = values["after"] - values["before"]
+            for key, step, error, change in zip(keys, values["step"], errors, changes, strict=True):
+                rows[key] = np.concatenate([[step[0], error], change])
         return rows
 
 

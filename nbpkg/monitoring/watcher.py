@@ -15,7 +15,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from nbpkg.errors import describe
+from nbpkg.errors import Error, describe
 from nbpkg.monitoring.calls import CallRecorder
 from nbpkg.monitoring.checks import run_check
 from nbpkg.monitoring.parameters import megatron_parts
@@ -106,7 +106,7 @@ class Watcher:
         """Opens the file, and hooks the loss scalers and Megatron's optimizers that the job has imported by now."""
         self._steps.open()
         megatron = getattr(sys.modules.get("megatron.core.optimizer.optimizer"), "MegatronOptimizer", None)
-        methods = {
+        methods: dict[Any, dict[str, Any]] = {
             torch.amp.GradScaler: {"scale": self._around_scale, "step": self._around_scaler_step},
             megatron: {
                 "scale_loss": self._around_megatron_scale,
@@ -123,7 +123,7 @@ class Watcher:
     def _around_backward(self, tensors: Any = None, *_: Any, **__: Any) -> Iterator[None]:
         is_outermost = private.backward_task() == -1  # a reentrant checkpoint calls it too
         yield
-        if is_outermost and self._calls.models and not private.is_traced():
+        if is_outermost and not private.is_traced():
             if not self._in_closure:
                 self._stepping, self._is_written = [], False  # in case the last `step` raised
             self._steps.after_backward([each for each in tensors_in(tensors) if each.numel() == 1])
@@ -136,7 +136,8 @@ class Watcher:
     def _around_scaler_step(self, _: Any, optimizer: Any, *__: Any, **___: Any) -> Iterator[None]:
         step = self._steps.step
         yield
-        if self._steps.step == step and self._steps.has_backward:
+        if self._steps.step == step:
+            self._calls.add_parameters_of(optimizer)
             self._skip([optimizer])
 
     def _around_megatron_scale(self, optimizer: Any, *_: Any, **__: Any) -> Iterator[None]:
@@ -185,18 +186,19 @@ class Watcher:
 
     def _before_update(self, optimizer: Any) -> None:
         megatron = self._steps.megatron_optimizer
-        if (
-            not self._calls.models or self._stepping.count(optimizer) > 1
-        ):  # a subclass's step calls its base's
+        if self._stepping.count(optimizer) > 1:  # a subclass's step calls its base's
             return
+        if private.backward_task() != -1:
+            raise Error("An optimizer that steps inside backward cannot be watched.")
         if not self._is_written:
             if not megatron:
+                self._calls.add_parameters_of(optimizer)
                 self._run_checks(optimizer)
             parts = [part.optimizer for part in megatron_parts(megatron)] if megatron else [optimizer]
             self._steps.before_update(parts)
             self._is_written = True
         elif not megatron:  # one optimizer inside another, as in ZeroRedundancyOptimizer
-            self._steps.distrust_state()
+            self._steps.update.leave_unchecked()
             return
         self._steps.sample_state(optimizer)
 
@@ -229,7 +231,7 @@ class Watcher:
             self._is_active = True
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     yield cls
     for each in cls.__subclasses__():
         yield from _subclasses(each)

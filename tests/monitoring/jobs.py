@@ -94,6 +94,7 @@ def train(
     scaler=None,
     prepare=lambda model: None,
     each_step=lambda step, model, batch: None,
+    after_backward=lambda step, model, batch: None,
     **watching,
 ):
     """Trains under `nbpkg.watch`, or with no folder unwatched, and returns the losses and the model."""
@@ -115,6 +116,7 @@ def train(
                 loss = functional.cross_entropy(logits.float().flatten(0, -2), y.flatten())
                 scaler.scale(loss / (loss_divisor or micro_batches)).backward()
                 losses[-1] += loss.item() / micro_batches
+            after_backward(step, model, batch)
             scaler.unscale_(optimizer)
             if clip:
                 nn.utils.clip_grad_norm_(model.parameters(), clip)

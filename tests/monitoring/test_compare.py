@@ -26,6 +26,21 @@ class HiddenEps(torch.optim.AdamW):
         self.param_groups[0]["eps"] = 1e-8
 
 
+class Forgetful(torch.optim.AdamW):
+    def zero_grad(self):
+        super().zero_grad()
+        if any(state["step"] == 7 for state in self.state.values()):
+            self.state.clear()
+
+
+def double_the_heads_gradient(model, _):
+    model.head.weight.grad *= 2
+
+
+def wrong_gelu_backward(model, _):
+    model.layers[1].mlp[2].forward = lambda x: 2 * (y := torch.nn.functional.gelu(x)) - y.detach()
+
+
 def other_momentum(model):
     model[5].momentum = 0.01
 
@@ -55,6 +70,20 @@ FAULTS = {
         17,
         "backward",
         "embedding.weight",
+    ),
+    "a gradient changed after backward": (
+        {"after_backward": at(8, double_the_heads_gradient)},
+        8,
+        "backward",
+        "head.weight",
+    ),
+    "a wrong backward": ({"each_step": at(4, wrong_gelu_backward)}, 4, "backward", "layers.1.mlp.2"),
+    "optimizer state lost": ({"optimizer": Forgetful}, 7, "update", None),
+    "frozen midway": (
+        {"each_step": at(5, lambda model, _: model.head.requires_grad_(False))},
+        5,
+        "backward",
+        "head",
     ),
     "initial weights": ({"seed": 1}, 0, "weights", "embedding.weight"),
     "decay by hand": ({"each_step": at(6, decay_by_hand)}, 6, "weights", "head.weight"),
@@ -91,7 +120,7 @@ def test_a_fault_is_named_where_it_begins(fault, rounding, baseline, tmp_path):
     result = nbpkg.compare_runs(baseline(options.get("kind", Language)), tmp_path)
     first = result.first_difference
     assert first is not None and (first.step, first.stage) == (step, stage), result
-    assert first["name"].startswith(name or "") and codes(result) == {"runs_differ"}
+    assert first.name.startswith(name or "") and codes(result) == {"runs_differ"}
 
 
 @pytest.mark.parametrize("pair", HEALTHY)
@@ -118,7 +147,7 @@ def test_settings_are_listed_and_the_result_is_saved_and_drawn(baseline, tmp_pat
     assert result.ok and result.settings.to_numpy().tolist() == [["autocast", "None", "bfloat16"]]
     assert nbpkg.load(result.save(tmp_path / "comparison.json")) == result
     labels = [each.get_text() for each in result.plot(view="layers").get_yticklabels()]
-    assert labels == ["head", "layers.1", "layers.0", "embedding"]
+    assert labels == ["embedding", "layers.0", "layers.1", "head"]
     assert len(result.plot().lines) == 2 and result.explore()
 
 

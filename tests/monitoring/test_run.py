@@ -70,7 +70,7 @@ NANS = {
         "input",
     ),
     "forward": ({"each_step": at(7, poison_the_output)}, 7, "layers.1.mlp.1"),
-    "backward": ({"each_step": at(7, poison_the_gradient)}, 7, "layers.1.norm"),
+    "backward": ({"each_step": at(7, poison_the_gradient)}, 7, "layers.1.attention.q"),
     "update": (
         {"settings": {"eps": 0}},
         0,
@@ -170,6 +170,48 @@ def test_an_unused_module_is_only_a_warning_and_evaluation_is_left_out(tmp_path)
     run = nbpkg.load(tmp_path / "a")
     assert run.ok and where(run) == [["unchanged", 0, "update", "pooler.weight"]]
     assert nbpkg.compare_runs(run, tmp_path / "b").ok
+
+
+def test_a_nested_batch_is_kept_even_if_its_buffer_is_reused(tmp_path):
+    class Net(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["views"][0]).sum()
+
+    model, buffer = Net(2, 2), torch.ones(2)
+    with nbpkg.watch(tmp_path):
+        for value in (torch.nan, 1):
+            model({"views": [buffer.fill_(value)]}).backward()
+        optim.SGD(model.parameters()).step()
+    run = nbpkg.load(tmp_path)
+    assert where(run) == [["nonfinite", 0, "batch", "batch.views.0"]]
+    assert [call["batch.views.0"].isnan().all().item() for call in run.nan_batch()] == [True, False]
+
+
+def test_a_scaler_that_skips_every_step_is_a_fault(tmp_path):
+    def poison(step, _, batch):
+        batch[0].mul_(torch.nan if step >= 3 else 1)
+
+    train(tmp_path, 8, Vision, scaler=torch.amp.GradScaler("cpu"), each_step=poison)
+    assert "all_skipped" in codes(nbpkg.load(tmp_path), "fail")
+
+
+def test_a_second_optimizer_on_the_same_backward_is_checked_and_a_teacher_is_no_fault(tmp_path):
+    student, teacher = nn.Linear(2, 2), nn.Linear(2, 1).eval()
+    optimizers = [optim.AdamW([student.weight]), Idle([student.bias])]
+    with nbpkg.watch(tmp_path):
+        for _ in range(4):
+            teacher(student(torch.ones(2))).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    run = nbpkg.load(tmp_path)
+    assert len(run.table) == 8 and ["wrong_update", 1, "update", "bias"] in where(run)
+    assert not run.faults.name.str.startswith("Linear.").any()
+
+
+def test_the_sample_of_format_1_opens():
+    run = nbpkg.load(Path(__file__).with_name("samples") / "run-1")
+    assert run.table.step.tolist() == [0, 1, 2, 3] and where(run) == [["nonfinite", 3, "batch", "input"]]
+    assert run.nan_batch()[0]["input"].isnan().sum() == 1 and run.results[1]["audit"].ok
 
 
 def test_a_full_disk_stops_the_watching_and_not_the_job(tmp_path, monkeypatch, capsys):

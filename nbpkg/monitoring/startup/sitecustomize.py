@@ -22,7 +22,7 @@ class _AfterTorch:
             spec.loader.exec_module = lambda module: (execute(module), self._start())
         return spec
 
-    def _start(self) -> None:
+    def _start(self) -> Any:
         sys.meta_path.remove(self)
         try:
             from nbpkg.monitoring.watch import watch_this_process
