@@ -22,7 +22,7 @@ _VIEWS = {"loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate", "
 _ADVICE = {
     "settings": "Give both runs the same optimizer settings.",
     "weights": "Start both runs from one checkpoint, and look for code that writes to the weights.",
-    "batch": "Check the sampler's seed, the number of workers and the tokenizer.",
+    "batch": "Check the data pipeline: its seed, its number of workers and its preprocessing.",
     "forward": "Watch a with `--at {step} --check record`, or b with `--at {step} --check sweep_model`.",
     "backward": "Watch b with `--at {step} --check sweep_model`, and check how the loss is scaled and reduced.",
     "update": "Compare the clipping, the scheduler and the optimizer of the two runs.",

@@ -73,8 +73,9 @@ class Drift:
         size = np.maximum(rms_x, rms_y)
         usual = float(np.median(size[np.isfinite(size)])) if np.isfinite(size).any() else 0
         # Once the loss is near 0, all gradients may be rounding error.
-        usual = max(usual, self._remember((kind, "", "size"), usual) / 10)
-        least = noise * usual * (kind != "forward") + 1e-30
+        least = (
+            max(noise * usual, 1e-4 * self._remember((kind, "", "size"), usual)) * (kind != "forward") + 1e-30
+        )
         norm = np.abs(rms_x - rms_y) / np.maximum(size, least)
         sampled = np.sqrt(np.maximum((x.samples**2).mean(1), (y.samples**2).mean(1)))
         differences = np.abs(x.samples - y.samples) / np.fmax(np.fmax(size, sampled), least)[:, None]

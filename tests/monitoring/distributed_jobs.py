@@ -75,6 +75,7 @@ def megatron(*_):
     from nbpkg.runtime.devices import CPU
     from nbpkg.runtime.megatron.shims import cuda_shims, optimizer_shims
 
+    torch.manual_seed(0)
     parallel_state.initialize_model_parallel(2, 2)
     stages = {
         "pre_process": parallel_state.is_pipeline_first_stage(),
