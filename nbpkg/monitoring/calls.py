@@ -74,6 +74,7 @@ class CallRecorder:
     def start_step(self) -> None:
         self.called: set[str] = set()
         self.models: dict[str, nn.Module] = {}  # those that this step has called, by prefix
+        self.listed: list[Named] | None = None
         self._loose: dict[str, Tensor] = {}  # parameters that belong to no known model
         self._calls: list[ModelCall] = []
         self._open: list[ModelCall] = []
@@ -112,6 +113,7 @@ class CallRecorder:
         else:
             return
         self._collect(_MAX_OPEN_CALLS)
+        self.listed = None
         self._call = ModelCall(module, name, device, active_autocast(device), _rng_hash(device))
 
     def after_forward(self, module: nn.Module, args: Any, *rest: Any) -> None:
@@ -215,7 +217,9 @@ class CallRecorder:
     def add_parameters_of(self, optimizer: Any) -> None:
         """Adds what an optimizer holds and no call of this step has shown, as when two share one backward."""
         missing = {id(each): each for group in optimizer.param_groups for each in group["params"]}
-        numbers = {key: number for number, key in enumerate(missing)}
+        if missing.keys() <= {id(each.tensor) for each in self.parameters()} and self.width:
+            return
+        self.listed, numbers = None, {key: number for number, key in enumerate(missing)}
         for model, prefix in sorted(self.prefixes.items(), key=lambda item: item[1] not in self.models):
             if missing and [missing.pop(id(each)) for each in model.parameters() if id(each) in missing]:
                 self.models[prefix] = model
@@ -233,12 +237,16 @@ class CallRecorder:
         is_training = any(modes.get(name) for name in held)
         return {name for name, training in modes.items() if is_training and not training and name not in held}
 
-    def parameters(self) -> Iterator[Named]:
-        for prefix, model in self.models.items():
-            yield from (
-                describe_tensor(prefix + clean_name(name), each) for name, each in model.named_parameters()
-            )
-        yield from (describe_tensor(name, each) for name, each in self._loose.items())
+    def parameters(self) -> list[Named]:
+        """Returns those of this step's models. Only a model call or a backward can replace them, as FSDP2's do."""
+        if self.listed is None:
+            self.listed = [
+                describe_tensor(prefix + clean_name(name), each)
+                for prefix, model in self.models.items()
+                for name, each in model.named_parameters()
+            ]
+            self.listed += [describe_tensor(name, each) for name, each in self._loose.items()]
+        return self.listed
 
     def buffers(self) -> Iterator[Named]:
         for prefix, model in self.models.items():

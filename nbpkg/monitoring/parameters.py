@@ -4,6 +4,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ class Named(NamedTuple):
     shard: Shard
 
 
+@lru_cache(maxsize=2**14)
 def clean_name(path: str) -> str:
     return _WRAPPERS.sub("", path).rstrip(".")
 
@@ -39,6 +41,8 @@ def megatron_ranks(*kinds: str) -> str:
 
 def describe_tensor(name: str, tensor: Tensor) -> Named:
     """Ranks that hold different values of a tensor get another offset, or if that cannot be found another name."""
+    if type(tensor) is nn.Parameter and "megatron.core.parallel_state" not in sys.modules:
+        return Named(name, tensor, Shard(0, tensor.numel()))
     is_expert = not getattr(tensor, "allreduce", True)
     is_split = is_expert or getattr(tensor, "tensor_model_parallel", not isinstance(tensor, nn.Parameter))
     name += megatron_ranks(*["tp"] * is_split, "pp", *["ep"] * is_expert)

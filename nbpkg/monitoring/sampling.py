@@ -40,14 +40,15 @@ def _positions(width: int, shard: Shard, size: int, device: torch.device) -> tup
 
 def can_sample(tensor: Tensor | None) -> bool:
     """Returns whether this is a dense, real tensor with values."""
-    if tensor is None or tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+    if tensor is None or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         return False
     return tensor.is_floating_point() and tensor.itemsize > 1 and local(tensor).numel() > 0
 
 
 def sample(tensor: Tensor, width: int, shard: Shard | None = None) -> Tensor:
     """Returns elements at fixed random positions, with 0 for those on other ranks."""
-    tensor = local(tensor).detach()
+    tensor = local(tensor)
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     size = tensor.numel()
     indices, mask = _positions(width, shard or Shard(0, size), size, tensor.device)
     values = tensor.take(indices)
@@ -56,6 +57,8 @@ def sample(tensor: Tensor, width: int, shard: Shard | None = None) -> Tensor:
 
 def squared_norm(tensor: Tensor) -> Tensor:
     tensor = local(tensor).detach()
+    if not tensor.is_contiguous():  # a transposed tensor is read faster in the order of its memory
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():
         flat = tensor.view(-1)
         return flat.dot(flat).view(1)  # several times faster than `vector_norm`, and more accurate
@@ -118,7 +121,7 @@ class Pending:
         for key, values in self._loose:
             groups[values.device, values.dtype].append((key, values))
         for group in groups.values():
-            sizes = [(key, len(values)) for key, values in group]
+            sizes = [(key, values.numel()) for key, values in group]
             self._packed.append((sizes, torch.cat([values for _, values in group]).float()))
         self._loose = []
 

@@ -37,7 +37,7 @@ class StepRecorder:
         self.megatron_optimizer: Any = None
         self._nonfinite = nonfinite.Detector(calls.prefixes)
         self._clock = time.perf_counter()
-        self.update = updates.UpdateRecorder()
+        self.update = updates.UpdateRecorder({})
         self._unclipped = Pending()  # a second optimizer may step on the same backward
         self._start_step()
 
@@ -66,7 +66,7 @@ class StepRecorder:
         """Notes the loss, and samples the gradients before anything can clip them."""
         for loss in losses:
             self._values.add("loss", local(loss).detach().reshape(1).clone())
-        self._unclipped = Pending()
+        self._unclipped, self.calls.listed = Pending(), None
         if self.scale is not None and is_scaled:
             self._unclipped.add("gradient scale", self.scale)
         for name, tensor, shard in self._tensors().values():
@@ -100,9 +100,11 @@ class StepRecorder:
             ],
             "buffers": list(self.calls.buffers()),
         }
+        sampled = {}
         for kind, group in watched.items():
             for name, tensor, shard in group:
-                pending.add((kind, name), sampling.sample(tensor, width, shard))
+                sampled[id(tensor)] = sampling.sample(tensor, width, shard)
+                pending.add((kind, name), sampled[id(tensor)])
                 if kind != "weights":
                     pending.add((kind, name, "norm"), sampling.squared_norm(tensor))
         for number, group in enumerate(groups):
@@ -144,7 +146,7 @@ class StepRecorder:
         }
         values["nonfinite"] = self._nonfinite.check(values, rows, parameters, calls, self.open().path)
         self.write(values | ({} if self.step else {"settings": self._settings(calls, optimizers)}), rows)
-        self.update = updates.UpdateRecorder()
+        self.update = updates.UpdateRecorder({} if self.megatron_optimizer else sampled)
 
     def _was_called(self, parameter: str) -> bool:
         return parameter.partition(" (")[0].rpartition(".")[0] in self.calls.called
@@ -229,18 +231,20 @@ def _call_rows(calls: list[ModelCall], found: dict[Any, np.ndarray]) -> Rows:
 
 
 def _tensor_rows(watched: dict[str, list[Named]], found: dict[Any, np.ndarray]) -> Rows:
-    rows = {}
-    for kind, group in watched.items():
-        scale = found.get("grad_scale", 1) if kind == "gradient" else 1
-        for name, tensor, shard in group:
-            key, norm = (
-                Key(kind, name, shard.offset, dtype_name(tensor.dtype)),
-                found.get((kind, name, "norm"), [0]),
+    """Returns the rows of weights, gradients and buffers, without loss scaling."""
+    unclipped = [each for each in watched["gradient"] if ("unclipped", each.name) in found]
+    scales = {"gradient": found.get("grad_scale", 1), "unclipped": found.get("gradient scale", 1)}
+    rows: Rows = {}
+    for kind, group in {**watched, "unclipped": unclipped}.items():
+        if group:
+            keys = [Key(kind, name, shard.offset, dtype_name(tensor.dtype)) for name, tensor, shard in group]
+            norms = np.sqrt([found.get((kind, each.name, "norm"), [0])[0] for each in group])
+            values = np.column_stack([norms, [found[kind, each.name] for each in group]]) / scales.get(
+                kind, 1
             )
-            rows[key] = np.concatenate([[shard.numel], np.sqrt(norm) / scale, found[kind, name] / scale])
-            if kind == "gradient" and ("unclipped", name) in found:
-                samples = found["unclipped", name] / found.get("gradient scale", 1)
-                rows[key._replace(kind="unclipped")] = np.concatenate([[shard.numel, 0], samples])
+            rows.update(
+                zip(keys, np.column_stack([[each.shard.numel for each in group], values]), strict=True)
+            )
     return rows
 
 

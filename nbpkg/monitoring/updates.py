@@ -69,7 +69,8 @@ class _Group:
 class UpdateRecorder:
     """Samples one update. Its `values` stay on the device until the next step fetches them."""
 
-    def __init__(self) -> None:
+    def __init__(self, sampled: dict[int, Tensor]) -> None:
+        self._sampled = sampled  # of the weights and gradients that were just recorded, by `id`
         self.values = Pending()
         self._groups: list[_Group] = []
         self._updated: list[Named] = []
@@ -98,10 +99,13 @@ class UpdateRecorder:
                     step = state.get("step", group.get("step", sources["momentum_buffer"] is not None))
                     self.values.add_scalar(("step", name, "update"), step if state else 0)
                 for key, source in sources.items():
-                    if can_sample(source):
+                    if id(source) in self._sampled:
+                        self.values.add((key, name, "update"), self._sampled[id(source)])
+                    elif can_sample(source):
                         self.values.add((key, name, "update"), sample(source, width, shard))
                 self._updated.append(named)
             self._groups += parts.values()
+        self._sampled = {}
 
     def sample_after(self, width: int) -> None:
         for name, tensor, shard in self._updated:

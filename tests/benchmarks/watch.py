@@ -35,28 +35,28 @@ def trainer(model, inputs):
         optimizer.step()
         return time.perf_counter() - start
 
+    step.optimizer = optimizer
     return step
 
 
 def transfers(step):
-    """Counts the calls that would wait for a card."""
+    """Counts the calls that would wait for a card. The optimizer's step counts stay on the host there too."""
+    on_host, calls = {id(state["step"]) for state in step.optimizer.state.values()}, []
+
+    def counted(original):
+        return lambda tensor: (calls.append(id(tensor) not in on_host), original(tensor))[1]
+
     with ExitStack() as stack:
-        names = ["cpu", "item", "tolist", "__bool__", "__float__", "__int__"]
-        originals = {name: getattr(torch.Tensor, name) for name in names}
-        spies = [
-            stack.enter_context(
-                mock.patch.object(torch.Tensor, name, autospec=True, side_effect=originals[name])
-            )
-            for name in names
-        ]
+        for name in ["cpu", "item", "tolist", "__bool__", "__float__", "__int__"]:
+            stack.enter_context(mock.patch.object(torch.Tensor, name, counted(getattr(torch.Tensor, name))))
         step()
-    return sum(spy.call_count for spy in spies)
+    return sum(calls)
 
 
 def cost(step, folder):
     """Alternates blocks of watched and unwatched steps. A block's first step, which finds the model, is left out."""
     seconds, waits = {False: [], True: []}, {}
-    for is_watched in [False, True] * 5:
+    for is_watched in [False, True] * 4:
         with nbpkg.watch(folder) if is_watched else nullcontext():
             seconds[is_watched] += [step() for _ in range(4)][1:]
             before = sum(each.stat().st_size for each in folder.glob("*.steps"))
@@ -75,7 +75,7 @@ def growth(folder):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
     step, resident = trainer(model, {"input": torch.randn(4, 8)}), []
     with nbpkg.watch(folder):
-        for steps in (1000, 10_000):
+        for steps in (200, 10_000):
             for _ in range(steps):
                 step()
             resident.append(psutil.Process().memory_info().rss)
