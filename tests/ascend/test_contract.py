@@ -84,7 +84,7 @@ def test_the_profiler(version):
     assert all(word in source for word in ("_ascend_pt", "ASCEND_PROFILER_OUTPUT", "kernel_details.csv"))
     headers = re.findall(r'"(.+?)"', read(version, r".*/_csv_headers\.py").decode())
     assert set(kernel_details._COLUMNS) - {"inputshapes"} <= set(
-        map(kernel_details._plain, headers)
+        map(kernel_details._normalized, headers)
     )  # shapes are optional
 
 

@@ -34,7 +34,7 @@ POSITIONAL = {
     "cross_entropy": {"logits": "input", "target": "target"},
 }
 POSITIONAL_IN_A_GPT = {
-    "npu_rotary_mul": {"turned.contiguous()": "self", "cos": "r1", "sin": "r2"},
+    "npu_rotary_mul": {"rotated.contiguous()": "self", "cos": "r1", "sin": "r2"},
     "npu_fusion_attention": {
         "query": "query",
         "key": "key",
