@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 import nbpkg
+from tests.model_check.precision.recorded_models import Skewed
 from tests.planning.files import DATA, LLAMA_7B, LLAMA_70B, TINY, b200_script, llama
 
 PINNED = Path(__file__).with_name("pinned")
@@ -47,24 +48,13 @@ def written(path, text):
     return path
 
 
-class Scaled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, forward, backward):
-        ctx.backward = backward
-        return x * forward
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * ctx.backward, None, None
-
-
 class WrongSiLU(nn.Module):
     def __init__(self, forward, backward):
         super().__init__()
         self.factors = forward, backward
 
     def forward(self, x):
-        return Scaled.apply(nn.functional.silu(x), *self.factors)
+        return Skewed.apply(nn.functional.silu(x), *self.factors)
 
 
 def example(name, fault=None):

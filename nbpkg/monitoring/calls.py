@@ -1,25 +1,24 @@
-"""Finds a job's models as they are called, and records each training call's batch, outputs and gradients."""
+"""Records each training call's batch, outputs and gradients."""
 
 import inspect
 import random
-import sys
 import threading
-import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nbpkg.monitoring import sampling
-from nbpkg.monitoring.parameters import Named, clean_name, describe_tensor, megatron_ranks
+from nbpkg.monitoring.models import MAX_MODULES, Models
+from nbpkg.monitoring.parameters import megatron_ranks
+from nbpkg.monitoring.run_file import Key
 from nbpkg.monitoring.sampling import Pending
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import active_autocast, backend
@@ -29,8 +28,7 @@ from nbpkg.step.batch import Batch
 from nbpkg.step.tensors import device_of, local
 from nbpkg.step.wrappers import name_of, nesting
 
-MAX_MODULES = 100  # of a model, whose outputs are recorded
-_SAMPLES_PER_STEP = 23_000  # float32 values, which keeps a step under 100 KiB
+_MAX_ELEMENTS = 2**24  # of the outputs of one call, unless those of the layers alone have more
 _MAX_OPEN_CALLS = 64  # that wait for their backward; a pipeline stage holds fewer
 _MAX_BATCH_BYTES = 256 * 2**20  # of a step, that are copied in case it has a NaN
 
@@ -49,7 +47,8 @@ class ModelCall:
     copied_bytes: int = 0
     inputs: dict[str, list[Any]] = field(default_factory=dict)  # the dtype and the shape of each input
     statistics: Pending = field(default_factory=Pending)
-    numel: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by kind, name and dtype, in order
+    numel: Counter[Key] = field(default_factory=Counter)  # in the order of their computation
+    numel_by_level: Counter[int] = field(default_factory=Counter)
     awaits_backward: bool = False
     # These three are only for a step that will be checked.
     batch: Batch | None = None
@@ -61,10 +60,10 @@ class CallRecorder:
     """The bodies of the global module hooks. `guard` wraps a hook, so that its errors cannot reach the job."""
 
     def __init__(self, guard: Callable[..., Any], on_new_model: Callable[[], None]) -> None:
-        self.width = 0  # samples for each tensor, chosen by the size of the first model
+        self.models = Models()
         self.keep_gradients = False
-        self.prefixes: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # of each model's names
-        self._modules: WeakKeyDictionary[nn.Module, tuple[str, bool, Any]] = WeakKeyDictionary()
+        self._deepest = MAX_MODULES  # the level down to which outputs are recorded
+        self._calls: list[ModelCall] = []
         self._guard, self._on_new_model = guard, on_new_model
         self._outermost: nn.Module | None = None
         self._thread = 0
@@ -72,11 +71,12 @@ class CallRecorder:
         self.start_step()
 
     def start_step(self) -> None:
+        for sizes in (call.numel_by_level for call in self._calls):
+            while self._deepest and sum(sizes[level] for level in range(self._deepest + 1)) > _MAX_ELEMENTS:
+                self._deepest -= 1
         self.called: set[str] = set()
-        self.models: dict[str, nn.Module] = {}  # those that this step has called, by prefix
-        self.listed: list[Named] | None = None
-        self._loose: dict[str, Tensor] = {}  # parameters that belong to no known model
-        self._calls: list[ModelCall] = []
+        self.models.start_step()
+        self._calls = []
         self._open: list[ModelCall] = []
         self._statistics, self._batch_bytes = Pending(), 0
         self._outermost = self._call = None
@@ -102,18 +102,20 @@ class CallRecorder:
         self._outermost, self._thread = module, threading.get_ident()
         if not torch.is_grad_enabled() or private.is_traced():
             return
-        if module not in self._modules and next(module.parameters(), None) is not None:
-            self._add_model(_owner_of(module))
-        if module in self._modules:
-            name, _, model = self._modules[module]
-            self.models[self.prefixes[model()]] = model()
+        models = self.models
+        if module not in models.modules and next(module.parameters(), None) is not None:
+            models.add(module)
+            self._on_new_model()
+        if module in models.modules:
+            name, _, model = models.modules[module]
+            models.in_step[models.prefixes[model()]] = model()
             device = device_of(module)
-        elif self.models and "Loss" in type(module).__name__:  # its target is part of the batch
-            name, device = type(module).__name__, device_of(next(iter(self.models.values())))
+        elif models.in_step and "Loss" in type(module).__name__:  # its target is part of the batch
+            name, device = type(module).__name__, device_of(next(iter(models.in_step.values())))
         else:
             return
         self._collect(_MAX_OPEN_CALLS)
-        self.listed = None
+        models.list_parameters_again()
         self._call = ModelCall(module, name, device, active_autocast(device), _rng_hash(device))
 
     def after_forward(self, module: nn.Module, args: Any, *rest: Any) -> None:
@@ -125,12 +127,14 @@ class CallRecorder:
             self._outermost = self._call = None
         if call is None or len(rest) < 2 or private.backward_task() != -1:
             return
-        name, is_recorded, _ = self._modules.get(module, (call.name, False, None))
+        name, level, _ = self.models.modules.get(module) or (call.name, None, None)
         self.called.add(name)
+        is_recorded = level is not None and level <= self._deepest
         if (is_recorded or module is call.module) and not private.is_traced():
             outputs = tensors_in(rest[1])
-            if (output := _main_output(outputs)) is not None and module in self._modules:
+            if (output := _main_output(outputs)) is not None and module in self.models.modules:
                 label = (name or name_of(module)) + megatron_ranks("tp", "pp")
+                call.numel_by_level[level or 0] += output.numel()
                 self._record(call, "forward", label, output)
                 if output.requires_grad and not output.is_leaf:
                     output.register_hook(self._guard(partial(self._record, call, "backward", label)))
@@ -139,10 +143,10 @@ class CallRecorder:
 
     def _record(self, call: ModelCall, kind: str, name: str, tensor: Tensor | None) -> None:
         if tensor is not None and sampling.can_sample(tensor) and not private.is_traced():
-            key = kind, name, dtype_name(tensor.dtype)
-            call.numel[key] += local(tensor).numel()
-            call.statistics.add((*key, "norm"), sampling.squared_norm(tensor))
-            call.statistics.add((*key, "samples"), sampling.sample(tensor, self.width))
+            key, tensor = Key(kind, name, 0, dtype_name(tensor.dtype)), local(tensor).detach()
+            call.numel[key] += tensor.numel()
+            call.statistics.add((key, "norm"), sampling.squared_norm(tensor))
+            call.statistics.add((key, "samples"), sampling.sample(tensor, self.models.width))
 
     def _finish_call(self, call: ModelCall, batch: Batch, outputs: list[Tensor]) -> None:
         call.rng_after = _rng_hash(call.device)
@@ -174,7 +178,7 @@ class CallRecorder:
         # Each call has its own key, since the host must add them: float32 could not hold their sum.
         call.statistics.add(("batch", name, id(call), "hashes"), sampling.batch_hashes(tensor))
         if sampling.can_sample(tensor):
-            call.statistics.add(("batch", name, id(call), "norm"), sampling.squared_norm(tensor))
+            call.statistics.add(("batch", name, id(call), "norm"), sampling.squared_norm(tensor.detach()))
 
     def _reached(self, call: ModelCall, index: int, losses: Tensor | None, gradient: Tensor | None) -> None:
         call.awaits_backward = False
@@ -183,76 +187,6 @@ class CallRecorder:
             call.statistics.add("token losses", (losses * gradient.detach()).sum().view(1))
         if gradient is not None and index in call.output_nodes:
             call.output_gradients[index] = gradient.detach().clone()
-
-    def _add_model(self, model: nn.Module) -> None:
-        # A known model may have been wrapped since.
-        inner = {each for each in model.modules() if each in self.prefixes}
-        prefix = next((self.prefixes.pop(each) for each in inner), None)
-        if prefix is None:
-            names = [
-                "",
-                f"{name_of(model)}.",
-                *(f"{name_of(model)}#{n}." for n in range(2, len(self.prefixes) + 2)),
-            ]
-            prefix = next(name for name in names if name not in self.prefixes.values())
-        self.prefixes[model] = prefix
-        named = {module: (prefix + clean_name(path)).rstrip(".") for path, module in model.named_modules()}
-        wrappers = set(list(nesting(model).values())[:-1])
-        skipped = (nn.ModuleList, nn.ModuleDict, nn.Identity, private.Dropout)
-        depths = {name: name.count(".") for module, name in named.items() if not isinstance(module, skipped)}
-        ordered = sorted(depths.values())
-        limit = ordered[MAX_MODULES] if len(ordered) > MAX_MODULES else ordered[-1] + 1
-        seen = set()
-        for module, name in named.items():
-            is_recorded = depths.get(name, limit) < limit and name not in seen and module not in wrappers
-            self._modules[module] = name, is_recorded and name != prefix.rstrip("."), weakref.ref(model)
-            seen.add(name)
-        rows = 4 * sum(each.requires_grad for each in model.parameters()) + 2 * min(len(ordered), MAX_MODULES)
-        self._choose_width(rows + len(list(nn.Module.buffers(model))))
-        self._on_new_model()
-
-    def _choose_width(self, rows: int) -> None:
-        self.width = self.width or max(2, min(sampling.MAX_SAMPLES, _SAMPLES_PER_STEP // max(rows, 1) - 3))
-
-    def add_parameters_of(self, optimizer: Any) -> None:
-        """Adds what an optimizer holds and no call of this step has shown, as when two share one backward."""
-        missing = {id(each): each for group in optimizer.param_groups for each in group["params"]}
-        if missing.keys() <= {id(each.tensor) for each in self.parameters()} and self.width:
-            return
-        self.listed, numbers = None, {key: number for number, key in enumerate(missing)}
-        for model, prefix in sorted(self.prefixes.items(), key=lambda item: item[1] not in self.models):
-            if missing and [missing.pop(id(each)) for each in model.parameters() if id(each) in missing]:
-                self.models[prefix] = model
-        self._loose = {f"parameter {numbers[key]} of the optimizer": each for key, each in missing.items()}
-        self._choose_width(4 * len(numbers))
-
-    def auxiliary_parameters(self, held: Collection[str]) -> set[str]:
-        """Returns those of a teacher or a loss network: in eval mode and not `held`, while others train."""
-        modes = {
-            prefix + clean_name(f"{path}.{name}".lstrip(".")): module.training
-            for prefix, model in self.models.items()
-            for path, module in model.named_modules()
-            for name in module._parameters
-        }
-        is_training = any(modes.get(name) for name in held)
-        return {name for name, training in modes.items() if is_training and not training and name not in held}
-
-    def parameters(self) -> list[Named]:
-        """Returns those of this step's models. Only a model call or a backward can replace them, as FSDP2's do."""
-        if self.listed is None:
-            self.listed = [
-                describe_tensor(prefix + clean_name(name), each)
-                for prefix, model in self.models.items()
-                for name, each in model.named_parameters()
-            ]
-            self.listed += [describe_tensor(name, each) for name, each in self._loose.items()]
-        return self.listed
-
-    def buffers(self) -> Iterator[Named]:
-        for prefix, model in self.models.items():
-            for name, each in nn.Module.named_buffers(model):
-                if sampling.can_sample(each):
-                    yield describe_tensor(prefix + clean_name(name), each)
 
 
 def _leaves(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
@@ -290,16 +224,6 @@ def _main_output(outputs: list[Tensor]) -> Tensor | None:
 
 def _is_last_stage(module: nn.Module) -> bool:
     return any(vars(each).get("post_process") is True for each in nesting(module).values())
-
-
-def _owner_of(module: nn.Module) -> nn.Module:
-    """Returns the outermost module whose method is calling this one, such as a LightningModule's `training_step`."""
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
-        if isinstance(owner, nn.Module) and any(each is module for each in owner.modules()):
-            module = owner
-    return module
 
 
 def _rng_hash(device: torch.device) -> int:

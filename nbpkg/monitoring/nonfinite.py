@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from nbpkg.monitoring.calls import ModelCall
-from nbpkg.monitoring.parameters import Named, clean_name
-from nbpkg.monitoring.run_file import Key, producer_of
-from nbpkg.monitoring.sampling import can_sample
+from nbpkg.monitoring.parameters import clean_name
+from nbpkg.monitoring.run_file import Statistics, producer_of
+from nbpkg.monitoring.sampling import Named, can_sample
 from nbpkg.runtime.tensor_store import writing
 from nbpkg.step.tensors import local
 
-Rows = dict[Key, np.ndarray]
+Rows = dict[str, Statistics]  # by kind
 
 
 class Detector:
@@ -85,9 +85,12 @@ class Detector:
                 if is_nan or self._usual is not None or (each[0] == "batch" and "mask" not in each[1])
             ]
             kind, name = (likely or list(found))[0]
+            if kind == "forward":  # but not one that goes straight on to that NaN
+                earlier = rows[kind].names[: rows[kind].names.index(name)]
+                while earlier and (kind, earlier[-1]) in found:
+                    name = earlier.pop()
             if kind == "backward":
-                norms = {key.name: row[1] for key, row in rows.items() if key.kind == kind}
-                name = producer_of(name, norms)
+                name = producer_of(name, dict(zip(rows[kind].names, rows[kind].norm, strict=True)))
             stage = {"loss": "forward", "gradient": "backward"}.get(kind, kind)
         self.first = {"step": step, "stage": stage, "name": name, "skipped": values["skipped"]}
         print(f"nbpkg: the first NaN or inf is at step {step}, in {name} ({stage}).", file=sys.stderr)
@@ -101,9 +104,11 @@ def _not_finite(values: dict[str, Any], rows: Rows) -> dict[tuple[str, str], boo
     for kind in ("weights", "forward", "loss", "backward", "gradient", "buffers"):
         if kind == "loss":
             norms[kind, "the loss"] = values["loss"] or 0
-        elif of_kind := {key.name: row for key, row in rows.items() if key.kind == kind}:
-            sums = np.abs(np.array(list(of_kind.values()))).sum(1)
-            norms |= {(kind, name): total for name, total in zip(of_kind, sums.tolist(), strict=True)}
+        elif kind in rows:
+            sums = rows[kind].norm + np.abs(rows[kind].samples).sum(1)
+            norms |= {
+                (kind, rows[kind].keys[row].name): sums[row] for row in np.flatnonzero(~np.isfinite(sums))
+            }
     return {key: math.isnan(norm) for key, norm in norms.items() if not math.isfinite(norm)}
 
 

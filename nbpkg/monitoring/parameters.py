@@ -5,22 +5,15 @@ import re
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
-from nbpkg.monitoring.sampling import Shard
+from nbpkg.monitoring.sampling import Named
+from nbpkg.runtime import private
 from nbpkg.step.tensors import local
 
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)")
-
-
-class Named(NamedTuple):
-    """A tensor with its name, and the part of it that this rank holds."""
-
-    name: str
-    tensor: Tensor
-    shard: Shard
 
 
 @lru_cache(maxsize=2**14)
@@ -42,7 +35,7 @@ def megatron_ranks(*kinds: str) -> str:
 def describe_tensor(name: str, tensor: Tensor) -> Named:
     """Ranks that hold different values of a tensor get another offset, or if that cannot be found another name."""
     if type(tensor) is nn.Parameter and "megatron.core.parallel_state" not in sys.modules:
-        return Named(name, tensor, Shard(0, tensor.numel()))
+        return Named(name, tensor, 0, tensor.numel())
     is_expert = not getattr(tensor, "allreduce", True)
     is_split = is_expert or getattr(tensor, "tensor_model_parallel", not isinstance(tensor, nn.Parameter))
     name += megatron_ranks(*["tp"] * is_split, "pp", *["ep"] * is_expert)
@@ -53,10 +46,10 @@ def describe_tensor(name: str, tensor: Tensor) -> Named:
     if len(split) == 1 and split[0][1].is_shard(0):  # as FSDP2 shards
         axis = split[0][0]
         rows = math.ceil(len(tensor) / mesh.size(axis)) * mesh.get_local_rank(axis)
-        return Named(name, tensor, Shard(rows * math.prod(tensor.shape[1:]), tensor.numel()))
+        return Named(name, tensor, rows * math.prod(tensor.shape[1:]), tensor.numel())
     if split:
         name += f" (shard {', '.join(str(mesh.get_local_rank(axis)) for axis, _ in split)})"
-    return Named(name, tensor, Shard(0, local(tensor).numel()))
+    return Named(name, tensor, 0, local(tensor).numel())
 
 
 def megatron_parts(optimizer: Any) -> list[Any]:
@@ -74,8 +67,7 @@ def main_parameters(optimizer: Any) -> Iterator[tuple[Tensor, Tensor, int]]:
         ("model_fp32_groups", "shard_fp32_groups"),
     ]
     for part in megatron_parts(optimizer) if optimizer else ():
-        ranges = getattr(part, "_get_model_param_range_map", None)
         for models, mains in pairs:
             for groups in zip(getattr(part, models, []), getattr(part, mains, []), strict=False):
                 for parameter, main in zip(*groups, strict=True):
-                    yield parameter, main, ranges(parameter)["param"].start if ranges else 0
+                    yield parameter, main, private.megatron_shard_offset(part, parameter)

@@ -5,7 +5,7 @@ import re
 import struct
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -117,14 +117,19 @@ class Writer:
         self._numbers: dict[Key, int] = {}
         self._values: dict[str, Any] = {}
 
-    def append(self, values: dict[str, Any], rows: dict[Key, np.ndarray]) -> None:
-        """Each row is a tensor's number of elements, its norm, and its samples."""
+    def append(self, values: dict[str, Any], statistics: Iterable[Statistics] = ()) -> None:
         changed = {name: value for name, value in values.items() if self._values.get(name, ...) != value}
         self._values |= changed
-        new = [key for key in rows if key not in self._numbers]
-        self._numbers |= {key: number for number, key in enumerate(new, len(self._numbers))}
+        numbers, known = self._numbers, len(self._numbers)
+        blocks = [
+            np.column_stack(
+                [[numbers.setdefault(key, len(numbers)) for key in x.keys], x.numel, x.norm, x.samples]
+            )
+            for x in statistics
+        ]
+        new = list(numbers)[known:]
         text = json.dumps({"keys": new, "values": redact(changed)}, separators=(",", ":")).encode()
-        array = np.column_stack([[self._numbers[key] for key in rows], list(rows.values())]).astype("<f4")
+        array = np.concatenate(blocks or [np.empty(0)]).astype("<f4")
         content = text + array.tobytes()
         with self.path.open("ab") as file:
             file.write(_HEADER.pack(len(text), array.nbytes, zlib.crc32(content)) + content)

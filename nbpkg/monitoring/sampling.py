@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,18 +10,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbpkg.monitoring.run_file import HASH_MODULUS
+from nbpkg.monitoring.run_file import HASH_MODULUS, Key
+from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.step.tensors import local
 
 MAX_SAMPLES = 64
+_FLOATS = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
 _RANDOM = np.random.RandomState(0).randint(2**62, size=MAX_SAMPLES, dtype=np.int64)  # frozen by NumPy
 
 
-class Shard(NamedTuple):
-    """Where a rank's elements are in a flattened tensor."""
+class Named(NamedTuple):
+    """A tensor with its name, and where this rank's elements are in it."""
 
-    offset: int
+    name: str
+    tensor: Tensor
+    offset: int  # in the flattened tensor
     numel: int  # of the whole tensor
+
+    def holding(self, tensor: Any) -> "Named":
+        """Returns the same for this parameter's gradient or optimizer state."""
+        return Named(self.name, tensor, self.offset, self.numel)
+
+
+def keys_of(kind: str, tensors: list[Named]) -> list[Key]:
+    return [_key(kind, name, offset, tensor.dtype) for name, tensor, offset, _ in tensors]
+
+
+@lru_cache(maxsize=2**16)
+def _key(kind: str, name: str, offset: int, dtype: torch.dtype) -> Key:
+    return Key(kind, name, offset, dtype_name(dtype))
 
 
 @lru_cache
@@ -30,10 +47,12 @@ def _random_on(device: torch.device) -> Tensor:
 
 
 @lru_cache(maxsize=1024)
-def _positions(width: int, shard: Shard, size: int, device: torch.device) -> tuple[Tensor, Tensor | None]:
+def _positions(
+    width: int, offset: int, numel: int, size: int, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
     """Returns the indices to sample in a shard, and a mask of those that it holds, or None if it holds all."""
-    indices = _random_on(device)[:width] % shard.numel - shard.offset
-    if size == shard.numel:
+    indices = _random_on(device)[:width] % numel - offset
+    if size == numel:
         return indices, None
     return indices.clamp(0, size - 1), (indices >= 0) & (indices < size)
 
@@ -42,28 +61,50 @@ def can_sample(tensor: Tensor | None) -> bool:
     """Returns whether this is a dense, real tensor with values."""
     if tensor is None or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         return False
-    return tensor.is_floating_point() and tensor.itemsize > 1 and local(tensor).numel() > 0
+    return tensor.dtype in _FLOATS and local(tensor).numel() > 0
 
 
-def sample(tensor: Tensor, width: int, shard: Shard | None = None) -> Tensor:
-    """Returns elements at fixed random positions, with 0 for those on other ranks."""
+def sample(tensor: Tensor, width: int, offset: int = 0, numel: int = 0) -> Tensor:
+    """Returns elements at fixed random positions, with 0 for those on other ranks. Needs what `squared_norm` needs."""
     tensor = local(tensor)
-    tensor = tensor.detach() if tensor.requires_grad else tensor
     size = tensor.numel()
-    indices, mask = _positions(width, shard or Shard(0, size), size, tensor.device)
+    indices, mask = _positions(width, offset, numel or size, size, tensor.device)
     values = tensor.take(indices)
     return values if mask is None else values.where(mask, 0)
 
 
+def _joined(join: Callable[[list[Tensor]], Tensor], parts: list[Tensor]) -> Tensor:
+    """Concatenates or stacks, in float32. If parts are on several devices, a card gets them all."""
+    if len(devices := {each.device for each in parts}) > 1:
+        card = next(each for each in devices if each.type != "cpu")
+        parts = [each.to(card, non_blocking=True) for each in parts]
+    return join(parts).float()
+
+
+@torch.no_grad()
+def samples(tensors: list[Named], width: int) -> Tensor:
+    """Returns a row of samples for each tensor."""
+    rows = [sample(tensor, width, offset, numel) for _, tensor, offset, numel in tensors]
+    return _joined(torch.cat, rows).view(-1, width) if rows else torch.empty(0, width)
+
+
+@torch.no_grad()
+def squared_norms(tensors: list[Named]) -> Tensor:
+    return (
+        _joined(torch.stack, [squared_norm(each.tensor) for each in tensors]) if tensors else torch.empty(0)
+    )
+
+
 def squared_norm(tensor: Tensor) -> Tensor:
-    tensor = local(tensor).detach()
+    """Needs a detached tensor, or `no_grad`."""
+    tensor = local(tensor)
     if not tensor.is_contiguous():  # a transposed tensor is read faster in the order of its memory
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():
-        flat = tensor.view(-1)
-        return flat.dot(flat).view(1)  # several times faster than `vector_norm`, and more accurate
+    if tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous():
+        flat = tensor.ravel()
+        return flat.dot(flat)  # several times faster than `vector_norm`, and more accurate
     dtype = torch.float32 if tensor.dtype == torch.float16 else None  # whose norm would overflow
-    return torch.linalg.vector_norm(tensor, dtype=dtype).float().square().view(1)
+    return torch.linalg.vector_norm(tensor, dtype=dtype).float().square()
 
 
 @lru_cache(maxsize=16)
@@ -97,21 +138,24 @@ class Pending:
 
     def __init__(self) -> None:
         self._loose: list[tuple[Hashable, Tensor]] = []
-        self._packed: list[tuple[list[tuple[Hashable, int]], Tensor]] = []
-        self._numbers: dict[Any, np.ndarray] = {}
+        self._packed: list[tuple[list[tuple[Hashable, torch.Size]], Tensor]] = []
+        self._numbers: dict[Any, Any] = {}
 
     def add(self, key: Hashable, values: Tensor) -> None:
         self._loose.append((key, values))
 
-    def add_scalar(self, key: Hashable, value: Tensor | float | None) -> None:
-        """Adds the present value of a number that may be a tensor, unless it is None."""
-        if isinstance(value, Tensor) and not value.is_cpu:
-            self.add(key, local(value).detach().reshape(1).clone())
-        elif value is not None:
-            self._numbers[key] = np.array([value.item() if isinstance(value, Tensor) else value], float)
+    def add_numbers(self, key: Hashable, *values: Tensor | float | None) -> None:
+        """Adds the present values of numbers that may be tensors, unless one is None."""
+        if any(each is None for each in values):
+            return
+        if any(isinstance(each, Tensor) and not each.is_cpu for each in values):
+            tensors = [local(x) if isinstance(x, Tensor) else torch.tensor(x) for x in values]
+            self.add(key, _joined(torch.cat, [each.detach().reshape(1) for each in tensors]))
+        else:
+            self._numbers[key] = np.array([x.item() if isinstance(x, Tensor) else x for x in values], float)
 
     def extend(self, other: "Pending") -> None:
-        """Takes over another's tensors, packed into one for each device and dtype."""
+        """Takes over another's tensors, packed into one for each device."""
         other._pack()
         self._packed += other._packed
         self._numbers |= other._numbers
@@ -119,20 +163,21 @@ class Pending:
     def _pack(self) -> None:
         groups = defaultdict(list)
         for key, values in self._loose:
-            groups[values.device, values.dtype].append((key, values))
+            groups[values.device].append((key, values))
         for group in groups.values():
-            sizes = [(key, values.numel()) for key, values in group]
-            self._packed.append((sizes, torch.cat([values for _, values in group]).float()))
+            shapes = [(key, values.shape) for key, values in group]
+            self._packed.append((shapes, torch.cat([values.ravel().float() for _, values in group])))
         self._loose = []
 
+    @np.errstate(all="ignore")
     def fetch(self) -> dict[Any, np.ndarray]:
         """Returns the values by key. It waits once for each device."""
         self._pack()
         found = dict(self._numbers)
         for device in dict.fromkeys(values.device for _, values in self._packed):
-            parts = [(sizes, values) for sizes, values in self._packed if values.device == device]
+            parts = [(shapes, values) for shapes, values in self._packed if values.device == device]
             array, start = torch.cat([values for _, values in parts]).cpu().numpy().astype(float), 0
-            for key, size in (each for sizes, _ in parts for each in sizes):
-                part, start = array[start : start + size], start + size
+            for key, shape in (each for shapes, _ in parts for each in shapes):
+                part, start = array[start : start + shape.numel()].reshape(shape), start + shape.numel()
                 found[key] = found[key] + part if key in found else part
         return found

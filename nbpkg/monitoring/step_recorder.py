@@ -4,41 +4,44 @@ import math
 import resource
 import sys
 import time
-from collections import defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from nbpkg.monitoring import nonfinite, sampling, updates
 from nbpkg.monitoring.calls import CallRecorder, ModelCall
-from nbpkg.monitoring.parameters import Named, main_parameters
-from nbpkg.monitoring.run_file import Key, Writer
-from nbpkg.monitoring.sampling import Pending, Shard, can_sample
+from nbpkg.monitoring.nonfinite import Rows
+from nbpkg.monitoring.parameters import main_parameters
+from nbpkg.monitoring.run_file import Key, Statistics, Writer
+from nbpkg.monitoring.sampling import Named, Pending, can_sample
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime.devices import CPU, backend
 from nbpkg.runtime.dtypes import dtype_name
+from nbpkg.runtime.ranks import rank_and_size
 from nbpkg.step.tensors import local
 from nbpkg.step.wrappers import name_of, nesting
 
-Rows = dict[Key, np.ndarray]
+Found = dict[Any, np.ndarray]  # what `Pending` has fetched
 
 
 class StepRecorder:
     """The watcher calls `after_backward`, `before_update` and `after_update`, in this order, in each step."""
 
     def __init__(self, folder: Path, calls: CallRecorder, at: list[int]) -> None:
-        self.folder, self.calls, self._at = folder, calls, at
+        self.folder, self.calls, self.models, self._at = folder, calls, calls.models, at
         self.step = 0
         self.writer: Writer | None = None
         self.findings: list[list[str]] = []
         self.megatron_optimizer: Any = None
-        self._nonfinite = nonfinite.Detector(calls.prefixes)
+        self._nonfinite = nonfinite.Detector(self.models.prefixes)
         self._clock = time.perf_counter()
         self.update = updates.UpdateRecorder({})
         self._unclipped = Pending()  # a second optimizer may step on the same backward
+        self._unclipped_names: list[str] = []
         self._start_step()
 
     def _start_step(self) -> None:
@@ -48,7 +51,7 @@ class StepRecorder:
 
     @property
     def rank(self) -> int:
-        return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+        return rank_and_size()[0]
 
     def open(self) -> Writer:
         self.writer = self.writer or Writer(self.folder, self.rank)
@@ -56,87 +59,55 @@ class StepRecorder:
 
     def _tensors(self) -> dict[int, Named]:
         """Returns the parameters as the optimizer holds them, by `id`."""
-        found = {id(each.tensor): each for each in self.calls.parameters()}
+        found = {id(each.tensor): each for each in self.models.parameters()}
         for parameter, main, offset in main_parameters(self.megatron_optimizer):
             if (named := found.pop(id(parameter), None)) and main is not None:
-                found[id(main)] = Named(named.name, main, Shard(offset, parameter.numel()))
+                found[id(main)] = Named(named.name, main, offset, parameter.numel())
         return found
 
     def after_backward(self, losses: list[Tensor], is_scaled: bool = True) -> None:
         """Notes the loss, and samples the gradients before anything can clip them."""
         for loss in losses:
             self._values.add("loss", local(loss).detach().reshape(1).clone())
-        self._unclipped, self.calls.listed = Pending(), None
+        self.models.list_parameters_again()
+        self._unclipped = Pending()
         if self.scale is not None and is_scaled:
-            self._unclipped.add("gradient scale", self.scale)
-        for name, tensor, shard in self._tensors().values():
-            if tensor.grad is not None and can_sample(tensor.grad):
-                self._unclipped.add(
-                    ("unclipped", name), sampling.sample(tensor.grad, self.calls.width, shard)
-                )
+            self._unclipped.add(("unclipped", "scale"), self.scale)
+        gradients = [x.holding(g) for x in self._tensors().values() if can_sample(g := x.tensor.grad)]
+        self._unclipped.add(("unclipped", "samples"), sampling.samples(gradients, self.models.width))
+        self._unclipped_names = [each.name for each in gradients]
 
     def before_update(self, optimizers: list[Any], skipped: bool = False) -> None:
         """Writes the step's frame. This is the only time that the device is waited for."""
         calls, pending = self.calls.finish_step()
-        tensors, width = self._tensors(), self.calls.width
+        tensors = self._tensors()
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        held = [each for group in groups for each in group["params"]]
-        group_of = {
-            tensors[id(p)].name: n
-            for n, group in enumerate(groups)
-            for p in group["params"]
-            if id(p) in tensors
-        }
-        parameters = [each for each in self.calls.parameters() if can_sample(each.tensor)]
+        held = [(number, each) for number, group in enumerate(groups) for each in group["params"]]
+        group_of = {tensors[id(each)].name: number for number, each in held if id(each) in tensors}
+        parameters = [each for each in self.models.parameters() if can_sample(each.tensor)]
         frozen = {each.name for each in parameters if not each.tensor.requires_grad}
         if len(frozen) + len(group_of) < len(parameters) and not self.megatron_optimizer:
-            frozen |= self.calls.auxiliary_parameters(group_of)
+            frozen |= self.models.auxiliary_parameters(group_of)
         watched = {
             "weights": [each for each in parameters if each.name not in frozen or not self.step],
-            "gradient": [
-                each._replace(tensor=g)
-                for each in tensors.values()
-                if can_sample(g := _gradient(each.tensor))
-            ],
-            "buffers": list(self.calls.buffers()),
+            "gradient": [x.holding(g) for x in tensors.values() if can_sample(g := _gradient(x.tensor))],
+            "buffers": self.models.buffers(),
         }
-        sampled = {}
-        for kind, group in watched.items():
-            for name, tensor, shard in group:
-                sampled[id(tensor)] = sampling.sample(tensor, width, shard)
-                pending.add((kind, name), sampled[id(tensor)])
-                if kind != "weights":
-                    pending.add((kind, name, "norm"), sampling.squared_norm(tensor))
-        for number, group in enumerate(groups):
-            pending.add_scalar(("lr", number), group.get("lr"))
-        for optimizer in optimizers:  # a fused optimizer unscales, and skips, by itself
-            pending.add_scalar("found_inf", getattr(optimizer, "found_inf", None))
-            pending.add_scalar("grad_scale", getattr(optimizer, "grad_scale", None))
-        pending.add_scalar("loss scale", self.scale)
-        for other in (self._values, self._unclipped, self.update.values):
-            pending.extend(other)
-        with np.errstate(all="ignore"):
-            found = pending.fetch()
-            rows = (
-                self.update.rows(found, self.calls.width)
-                | _call_rows(calls, found)
-                | _tensor_rows(watched, found)
-            )
+        found = self._fetch(pending, watched, optimizers, groups)
+        rows = self._call_and_update_rows(calls, found) | self._tensor_rows(watched, found)
         losses = found.get("loss", found.get("token losses"))
         values = {
             "step": self.step,
             "loss": None if losses is None else float(losses[0] / found.get("loss scale", [1])[0]),
             "skipped": skipped or bool(found.get("found_inf", [0])[0]),
-            "lrs": [
-                float(found[key][0]) if (key := ("lr", n)) in found else None for n in range(len(groups))
-            ],
+            "lrs": [found["lr", n].item() if ("lr", n) in found else None for n in range(len(groups))],
             "groups": [updates.hyperparameters(group) for group in groups],
             "group_of": group_of,
             "optimizer": ", ".join(dict.fromkeys(map(updates.algorithm_of, optimizers))),
             "frozen": sorted(frozen) if not self.step else [],
             "has_unsampled_gradients": any(
-                each.grad is not None and local(each).numel() > 0 and not can_sample(each.grad)
-                for each in held
+                each.grad is not None and not can_sample(each.grad) and local(each).numel()
+                for _, each in held
             ),
             "uncalled": sorted({each.name for each in watched["weights"] if not self._was_called(each.name)}),
             "shapes": [call.inputs for call in calls],
@@ -146,7 +117,59 @@ class StepRecorder:
         }
         values["nonfinite"] = self._nonfinite.check(values, rows, parameters, calls, self.open().path)
         self.write(values | ({} if self.step else {"settings": self._settings(calls, optimizers)}), rows)
-        self.update = updates.UpdateRecorder({} if self.megatron_optimizer else sampled)
+        self.update = updates.UpdateRecorder({} if self.megatron_optimizer else rows)
+
+    def _fetch(
+        self, pending: Pending, watched: dict[str, list[Named]], optimizers: list[Any], groups: list[Any]
+    ) -> Found:
+        """Samples the watched tensors, and fetches all that the step has gathered."""
+        for kind, tensors in watched.items():
+            pending.add((kind, "samples"), sampling.samples(tensors, self.models.width))
+            if kind != "weights":
+                pending.add((kind, "norms"), sampling.squared_norms(tensors))
+        for number, group in enumerate(groups):
+            pending.add_numbers(("lr", number), group.get("lr"))
+        for optimizer in optimizers:  # a fused optimizer unscales, and skips, by itself
+            pending.add_numbers("found_inf", getattr(optimizer, "found_inf", None))
+            pending.add_numbers(("gradient", "scale"), getattr(optimizer, "grad_scale", None))
+        pending.add_numbers("loss scale", self.scale)
+        for other in (self._values, self._unclipped, self.update.values):
+            pending.extend(other)
+        return pending.fetch()
+
+    @np.errstate(all="ignore")
+    def _call_and_update_rows(self, calls: list[ModelCall], found: Found) -> Rows:
+        """Returns the last update, and the modules' outputs and their gradients summed over the micro-batches."""
+        rows = {"update": self.update.statistics(found, self.models.width)}
+        numel = sum((call.numel for call in calls), Counter[Key]())
+        for kind, scale in [("forward", 1), ("backward", found.get("loss scale", 1))]:
+            if keys := [key for key in numel if key.kind == kind and (key, "norm") in found]:
+                rows[kind] = Statistics(
+                    keys,
+                    np.array([numel[key] for key in keys]),
+                    np.sqrt([found[key, "norm"] for key in keys]) / scale,
+                    np.array([found[key, "samples"] for key in keys]) / scale,
+                )
+        return rows
+
+    @np.errstate(all="ignore")
+    def _tensor_rows(self, watched: dict[str, list[Named]], found: Found) -> Rows:
+        """Returns the weights, gradients and buffers, without loss scaling."""
+        rows = {}
+        positions = {name: row for row, name in enumerate(self._unclipped_names)}
+        unclipped = [each for each in watched["gradient"] if each.name in positions]
+        for kind, tensors in {**watched, "unclipped": unclipped}.items():
+            if tensors:
+                scale, samples = found.get((kind, "scale"), 1), found[kind, "samples"]
+                samples = (
+                    samples[[positions[each.name] for each in tensors]] if kind == "unclipped" else samples
+                )
+                norms = np.sqrt(found.get((kind, "norms"), np.zeros(len(tensors))))
+                numel = np.array([each.numel for each in tensors])
+                rows[kind] = Statistics(
+                    sampling.keys_of(kind, tensors), numel, norms / scale, samples / scale
+                )
+        return rows
 
     def _was_called(self, parameter: str) -> bool:
         return parameter.partition(" (")[0].rpartition(".")[0] in self.calls.called
@@ -161,17 +184,16 @@ class StepRecorder:
         return {"step_ms": 1000 * (self._clock - started) if self.step else None, "peak_bytes": peak}
 
     def _device(self) -> torch.device:
-        return next((each.tensor.device for each in self.calls.parameters()), CPU)
+        return next((each.tensor.device for each in self.models.parameters()), CPU)
 
     def _settings(self, calls: list[ModelCall], optimizers: list[Any]) -> dict[str, Any]:
         """Returns what is recorded once. It leaves out arguments and the environment, which may hold secrets."""
-        models = list(self.calls.models.values())
+        models = list(self.models.in_step.values())
         classes = {type(each).__name__ for model in models for each in list(nesting(model).values())[:-1]}
         classes |= {"FSDP2" for model in models if any(hasattr(each, "reshard") for each in model.modules())}
-        is_distributed = distributed.is_available() and distributed.is_initialized()
         return {
             **provenance(self._device(), None),
-            "ranks": distributed.get_world_size() if is_distributed else 1,
+            "ranks": rank_and_size()[1],
             "model": ", ".join(map(name_of, models)),
             "wrappers": sorted(classes),
             "dtypes": sorted({dtype_name(each.dtype) for model in models for each in model.parameters()}),
@@ -183,16 +205,17 @@ class StepRecorder:
         }
 
     def sample_state(self, optimizer: Any) -> None:
-        self.update.sample_before(optimizer, self._tensors(), self.calls.width)
+        self.update.sample_before(optimizer, self._tensors(), self.models.width)
 
     def after_update(self) -> None:
-        self.update.sample_after(self.calls.width)
+        self.update.sample_after(self.models.width)
         self.step += 1
         self._start_step()
 
     def write(self, values: dict[str, Any], rows: Rows) -> None:
         self.open().append(
-            {**values, "samples": self.calls.width, "at": self._at, "findings": list(self.findings)}, rows
+            {**values, "samples": self.models.width, "at": self._at, "findings": list(self.findings)},
+            rows.values(),
         )
 
     def close(self, ending: str) -> None:
@@ -203,52 +226,19 @@ class StepRecorder:
         calls, pending = self.calls.finish_step(even_without_backward=ending != "finished")
         pending.extend(self.update.values)
         pending.extend(self._values)
-        with np.errstate(all="ignore"):
-            found = pending.fetch()
-            rows, partial = self.update.rows(found, self.calls.width), _call_rows(calls, found)
+        found = pending.fetch()
+        rows = self._call_and_update_rows(calls, found)
         loss = found.get("loss", [math.nan if calls and ending != "finished" else 0])[0]
         partial_values = {"step": self.step, "loss": loss, "batch": _batch_values(calls, found)}
-        values["nonfinite"] = self._nonfinite.check_at_end(partial_values, partial, calls, self.writer.path)
-        self.write(values, rows)
+        values["nonfinite"] = self._nonfinite.check_at_end(partial_values, rows, calls, self.writer.path)
+        self.write(values, {"update": rows["update"]})
 
 
 def _gradient(parameter: Tensor) -> Any:
     return getattr(parameter, "main_grad", None) if parameter.grad is None else parameter.grad
 
 
-def _call_rows(calls: list[ModelCall], found: dict[Any, np.ndarray]) -> Rows:
-    """Returns the rows of modules' outputs and of their gradients, summed over the micro-batches."""
-    numel: dict[tuple[str, str, str], int] = defaultdict(int)
-    for key, count in (item for call in calls for item in call.numel.items()):
-        numel[key] += count
-    rows = {}
-    for (kind, name, dtype), count in numel.items():
-        if (kind, name, dtype, "norm") in found:
-            scale = found.get("loss scale", 1) if kind == "backward" else 1
-            statistics = [np.sqrt(found[kind, name, dtype, "norm"]), found[kind, name, dtype, "samples"]]
-            rows[Key(kind, name, 0, dtype)] = np.concatenate([[count], np.concatenate(statistics) / scale])
-    return rows
-
-
-def _tensor_rows(watched: dict[str, list[Named]], found: dict[Any, np.ndarray]) -> Rows:
-    """Returns the rows of weights, gradients and buffers, without loss scaling."""
-    unclipped = [each for each in watched["gradient"] if ("unclipped", each.name) in found]
-    scales = {"gradient": found.get("grad_scale", 1), "unclipped": found.get("gradient scale", 1)}
-    rows: Rows = {}
-    for kind, group in {**watched, "unclipped": unclipped}.items():
-        if group:
-            keys = [Key(kind, name, shard.offset, dtype_name(tensor.dtype)) for name, tensor, shard in group]
-            norms = np.sqrt([found.get((kind, each.name, "norm"), [0])[0] for each in group])
-            values = np.column_stack([norms, [found[kind, each.name] for each in group]]) / scales.get(
-                kind, 1
-            )
-            rows.update(
-                zip(keys, np.column_stack([[each.shard.numel for each in group], values]), strict=True)
-            )
-    return rows
-
-
-def _batch_values(calls: list[ModelCall], found: dict[Any, np.ndarray]) -> dict[str, list[Any]]:
+def _batch_values(calls: list[ModelCall], found: Found) -> dict[str, list[Any]]:
     """Returns each input's two hashes, and its squared norm or None if it has integers."""
     batch: dict[str, list[Any]] = {}
     for call in calls:
@@ -258,6 +248,6 @@ def _batch_values(calls: list[ModelCall], found: dict[Any, np.ndarray]) -> dict[
                 found["batch", name, id(call), "hashes"],
                 found.get(("batch", name, id(call), "norm")),
             )
-            squares = None if norm is None else (squares or 0) + float(norm[0])
+            squares = None if norm is None else (squares or 0) + float(norm)
             batch[name] = [content + float(hashes[0]), order + float(hashes[1]), squares]
     return batch

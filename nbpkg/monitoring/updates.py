@@ -1,27 +1,23 @@
 """Checks an optimizer's update against the one that its settings should give, in float64 on sampled elements."""
 
 import re
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nbpkg.monitoring.parameters import Named
-from nbpkg.monitoring.run_file import Key
-from nbpkg.monitoring.sampling import Pending, can_sample, sample
-from nbpkg.runtime.dtypes import dtype_name
+from nbpkg.monitoring.run_file import Statistics
+from nbpkg.monitoring.sampling import Named, Pending, can_sample, keys_of, samples
 
 _STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 _NOT_HYPERPARAMETERS = re.compile(  # these change from step to step, or only choose between equivalent kernels
     r"params|param_names|name|step|(initial_)?lr|foreach|fused|capturable|differentiable|decoupled_weight_decay"
 )
-_VARIANTS = {
-    "correct_bias",
-    "caution",
-    "kahan_sum",
-}  # keys of optimizers with a known name and another formula
+# The keys of optimizers that have a known name and another formula.
+_VARIANTS = {"correct_bias", "caution", "kahan_sum"}
 
 
 def algorithm_of(optimizer: Any) -> str:
@@ -56,83 +52,93 @@ def _has_known_state(algorithm: str, group: dict[str, Any], state: dict[str, Any
     return algorithm in ("Adam", "AdamW") and has_moments and {"betas", "eps"} <= group.keys()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Group:
-    """The parameters of one group that have one dtype, and whose updates can all be checked or all cannot."""
+    """The parameters of one group that have one dtype and the same tensors in their state."""
 
-    algorithm: str | None  # None if they cannot
+    algorithm: str | None  # None if their updates cannot be checked
     settings: dict[str, Any]
     dtype: torch.dtype
-    keys: list[Key] = field(default_factory=list)
+    parameters: list[Named]
 
 
 class UpdateRecorder:
     """Samples one update. Its `values` stay on the device until the next step fetches them."""
 
-    def __init__(self, sampled: dict[int, Tensor]) -> None:
-        self._sampled = sampled  # of the weights and gradients that were just recorded, by `id`
+    def __init__(self, recorded: dict[str, Statistics]) -> None:
+        # The step's "weights" and "gradient", if those are the very tensors that the optimizer uses.
+        self._recorded = recorded
         self.values = Pending()
         self._groups: list[_Group] = []
-        self._updated: list[Named] = []
+        self._known: dict[Any, np.ndarray] = {}
 
     def sample_before(self, optimizer: Any, tensors: dict[int, Named], width: int) -> None:
         """Samples the parameters that an optimizer is about to update, their gradients and its state."""
         algorithm = algorithm_of(optimizer)
         for name in ("found_inf", "grad_scale"):  # a fused optimizer unscales, and skips, by itself
-            self.values.add_scalar((name, "update"), getattr(optimizer, name, None))
+            self.values.add_numbers((name, "update"), getattr(optimizer, name, None))
         for group in optimizer.param_groups:
-            parts: dict[Any, _Group] = {}
+            alike = defaultdict(list)
             for tensor in group["params"]:
-                if id(tensor) not in tensors or tensor.grad is None or not can_sample(tensor):
-                    continue
-                name, _, shard = named = tensors[id(tensor)]
-                state = optimizer.state.get(tensor, {})
-                is_known = can_sample(tensor.grad) and _has_known_state(algorithm, group, state)
-                if not (part := parts.get((is_known, tensor.dtype))):
-                    part = _Group(algorithm if is_known else None, hyperparameters(group), tensor.dtype)
-                    parts[is_known, tensor.dtype] = part
-                    self.values.add_scalar(("lr", id(part), "update"), group.get("lr"))
-                part.keys.append(Key("update", name, shard.offset, dtype_name(tensor.dtype)))
-                sources = {"before": tensor}
+                if id(tensor) in tensors and tensor.grad is not None and can_sample(tensor):
+                    state = optimizer.state.get(tensor, {})
+                    names = tuple(name for name, value in state.items() if value is not None)
+                    alike[tensor.dtype, can_sample(tensor.grad), names].append((tensors[id(tensor)], state))
+            for (dtype, is_dense, _), pairs in alike.items():
+                is_known = is_dense and _has_known_state(algorithm, group, pairs[0][1])
+                parameters = [parameter for parameter, _ in pairs]
+                part = _Group(algorithm if is_known else None, hyperparameters(group), dtype, parameters)
+                self._groups.append(part)
+                self._sample(part, "weights", parameters, width)
                 if is_known:
-                    sources |= {"gradient": tensor.grad, **{key: state.get(key) for key in _STATE}}
-                    step = state.get("step", group.get("step", sources["momentum_buffer"] is not None))
-                    self.values.add_scalar(("step", name, "update"), step if state else 0)
-                for key, source in sources.items():
-                    if id(source) in self._sampled:
-                        self.values.add((key, name, "update"), self._sampled[id(source)])
-                    elif can_sample(source):
-                        self.values.add((key, name, "update"), sample(source, width, shard))
-                self._updated.append(named)
-            self._groups += parts.values()
-        self._sampled = {}
+                    self._sample_state(part, group, [state for _, state in pairs], width)
+
+    def _sample_state(self, part: _Group, group: dict[str, Any], states: list[Any], width: int) -> None:
+        self._sample(part, "gradient", [each.holding(each.tensor.grad) for each in part.parameters], width)
+        for name in (name for name in _STATE if can_sample(states[0].get(name))):
+            pairs = zip(part.parameters, states, strict=True)
+            self._sample(part, name, [each.holding(state[name]) for each, state in pairs], width)
+        usual = group.get("step", states[0].get("momentum_buffer") is not None) if states[0] else 0
+        self.values.add_numbers((part, "step"), *(state.get("step", usual) for state in states))
+        self.values.add_numbers((part, "lr"), group.get("lr"))
+
+    def _sample(self, part: _Group, what: str, tensors: list[Named], width: int) -> None:
+        names = [each.name for each in tensors]
+        if what in self._recorded and set(names) <= set(self._recorded[what].names):
+            self._known[part, what] = self._recorded[what].select(names).samples
+        else:
+            self.values.add((part, what), samples(tensors, width))
 
     def sample_after(self, width: int) -> None:
-        for name, tensor, shard in self._updated:
-            self.values.add(("after", name, "update"), sample(tensor, width, shard))
-        self._updated = []
+        for part in self._groups:
+            self._sample(part, "after", part.parameters, width)
 
     def leave_unchecked(self) -> None:
         for group in self._groups:
             group.algorithm = None
 
-    def rows(self, found: dict[Any, np.ndarray], width: int) -> dict[Key, np.ndarray]:
+    def statistics(self, found: dict[Any, np.ndarray], width: int) -> Statistics:
         """Returns each parameter's step count, error and change, from the fetched `values`."""
-        rows, zeros = {}, np.zeros(width)
-        for group in [] if found.get(("found_inf", "update"), [0])[0] else self._groups:
-            keys = [key for key in group.keys if ("after", key.name, "update") in found]
+        keys, blocks = [], [np.empty((0, 2 + width))]
+        for part in [] if found.get(("found_inf", "update"), [0])[0] else self._groups:
+            if (part, "after") not in found:  # the optimizer raised
+                continue
+            zeros = np.zeros_like(found[part, "after"])
             values = {
-                what: np.array([found.get((what, key.name, "update"), zeros) for key in keys])
-                for what in ("before", "after", "gradient", "step", *_STATE)
+                what: found.get((part, what), zeros) for what in ("weights", "after", "gradient", *_STATE)
             }
-            errors = np.full(len(keys), -1.0)
-            if keys and group.algorithm and (lr := found.get(("lr", id(group), "update"))) is not None:
-                values["gradient"] /= found.get(("grad_scale", "update"), 1)
-                errors = _update_error(group.algorithm, group.settings, lr[0], group.dtype, values)
-            changes = values["after"] - values["before"]
-            for key, step, error, change in zip(keys, values["step"], errors, changes, strict=True):
-                rows[key] = np.concatenate([[step[0], error], change])
-        return rows
+            values["gradient"] = values["gradient"] / found.get(("grad_scale", "update"), 1)
+            values |= {what: self._known[part, what] for what in values if (part, what) in self._known}
+            values["step"] = found.get((part, "step"), zeros[:, 0])[:, None]
+            errors = np.full(len(zeros), -1.0)
+            if part.algorithm and (part, "lr") in found:
+                errors = _update_error(
+                    part.algorithm, part.settings, found[part, "lr"][0], part.dtype, values
+                )
+            keys += keys_of("update", part.parameters)
+            blocks.append(np.column_stack([values["step"], errors, values["after"] - values["weights"]]))
+        array = np.concatenate(blocks)
+        return Statistics(keys, array[:, 0], array[:, 1], array[:, 2:])
 
 
 def _update_error(
@@ -140,9 +146,9 @@ def _update_error(
 ) -> np.ndarray:
     """Returns each parameter's largest error, as a multiple of what rounding explains.
 
-    `values` has a row for each parameter: `before`, `after` and `gradient`, and `step` and the state before the update.
+    `values` has a row for each parameter: `after`, and the `weights`, `gradient`, `step` and state before the update.
     """
-    before, decay = values["before"], group.get("weight_decay", 0)
+    before, decay = values["weights"], group.get("weight_decay", 0)
     gradient = -values["gradient"] if group.get("maximize") else values["gradient"]
     size = np.abs(gradient)  # `size` follows `gradient` without cancellation, and scales the tolerance
     if algorithm != "AdamW":

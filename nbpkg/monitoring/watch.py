@@ -47,9 +47,8 @@ def watch(folder: PathLike, at: int | Iterable[int] = (), checks: str | Iterable
         >>> run.ok, run.table.step.tolist()
         (True, [0, 1, 2])
     """
-    from torch import distributed
-
     from nbpkg.monitoring.watcher import Watcher
+    from nbpkg.runtime.ranks import is_distributed, rank_and_size
 
     steps, names = _validated(at, checks)
     if _watchers:
@@ -57,8 +56,8 @@ def watch(folder: PathLike, at: int | Iterable[int] = (), checks: str | Iterable
             "This process is being watched already. Use either `nbpkg watch` or one `with nbpkg.watch`."
         )
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    if distributed.is_available() and distributed.is_initialized():
-        rank, size = distributed.get_rank(), distributed.get_world_size()
+    if is_distributed():
+        rank, size = rank_and_size()
     path = create_folder(folder, range(rank, sys.maxsize, size))  # another rank may have started already
     (path / TORCH_IMPORTED).touch()
     _watchers.append(watcher := Watcher(path, steps, names))

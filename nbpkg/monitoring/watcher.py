@@ -33,6 +33,7 @@ class Watcher:
         self._patched: set[type] = set()
         self._reset()
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+        self._patches.callback(_remove_filter, warnings.filters[0])
         self._handles = [
             register_module_forward_pre_hook(self._guard(lambda *args: self._calls.before_forward(*args))),
             register_module_forward_hook(
@@ -69,7 +70,7 @@ class Watcher:
 
     def _stop(self, error: Exception) -> None:
         self._is_active = False
-        with suppress(OSError):
+        with suppress(Exception):
             print(
                 f"nbpkg: stopped watching at step {self._steps.step}, and the job goes on: {describe(error)}",
                 file=sys.stderr,
@@ -131,13 +132,13 @@ class Watcher:
     def _around_scale(self, scaler: Any, *_: Any, **__: Any) -> Iterator[None]:
         yield
         if scaler.is_enabled():
-            self._steps.scale = scaler._scale.detach().reshape(1).clone()
+            self._steps.scale = private.loss_scale(scaler).detach().reshape(1).clone()
 
     def _around_scaler_step(self, _: Any, optimizer: Any, *__: Any, **___: Any) -> Iterator[None]:
         step = self._steps.step
         yield
         if self._steps.step == step:
-            self._calls.add_parameters_of(optimizer)
+            self._calls.models.add_parameters_of(optimizer)
             self._skip([optimizer])
 
     def _around_megatron_scale(self, optimizer: Any, *_: Any, **__: Any) -> Iterator[None]:
@@ -150,7 +151,7 @@ class Watcher:
         self._steps.after_backward([], is_scaled=False)
 
     def _around_megatron_step(self, optimizer: Any, *_: Any, **__: Any) -> Iterator[None]:
-        if self._stepping or not self._calls.models:
+        if self._stepping or not self._calls.models.in_step:
             yield
             return
         self._run_checks(optimizer)
@@ -192,7 +193,7 @@ class Watcher:
             raise Error("An optimizer that steps inside backward cannot be watched.")
         if not self._is_written:
             if not megatron:
-                self._calls.add_parameters_of(optimizer)
+                self._calls.models.add_parameters_of(optimizer)
                 self._run_checks(optimizer)
             parts = [part.optimizer for part in megatron_parts(megatron)] if megatron else [optimizer]
             self._steps.before_update(parts)
@@ -225,10 +226,17 @@ class Watcher:
         try:
             for check in self._checks:
                 path = self._folder / f"step{step}" / f"{check}{f'-rank{rank}' * bool(rank)}.json"
-                finding = run_check(check, calls, list(self._calls.models.values()), optimizer, path, step)
+                finding = run_check(
+                    check, calls, list(self._calls.models.in_step.values()), optimizer, path, step
+                )
                 self._steps.findings.append(list(astuple(finding)))
         finally:
             self._is_active = True
+
+
+def _remove_filter(added: Any) -> None:
+    """Unlike `catch_warnings`, this keeps the filters that the job has added since."""
+    warnings.filters = [each for each in warnings.filters if each != added]
 
 
 def _subclasses(cls: Any) -> Iterator[type]:

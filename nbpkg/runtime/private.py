@@ -105,6 +105,11 @@ def without_global_optimizer_hooks() -> AbstractContextManager[Any]:
     return mock.patch.multiple(module, _global_optimizer_pre_hooks={}, _global_optimizer_post_hooks={})
 
 
+def loss_scale(scaler: Any) -> torch.Tensor:
+    """Returns a GradScaler's scale. Unlike `get_scale`, it does not wait for the device."""
+    return scaler._scale
+
+
 def default_store() -> Any:
     """Returns the key-value store through which the ranks of this job found each other."""
     return torch.distributed.distributed_c10d._get_default_store()
@@ -265,6 +270,12 @@ def megatron_rng_tracker() -> Any:
     """Returns the tracker of Megatron's model-parallel RNG states, or None if Megatron is not loaded."""
     get_tracker = in_megatron("get_cuda_rng_tracker")
     return get_tracker() if get_tracker else None
+
+
+def megatron_shard_offset(optimizer: Any, parameter: torch.Tensor) -> int:
+    """Returns where a distributed optimizer's shard starts in a flattened parameter, and 0 for any other optimizer."""
+    ranges = getattr(optimizer, "_get_model_param_range_map", None)
+    return ranges(parameter)["param"].start if ranges else 0
 
 
 def patch_megatron(name: str, value: Any) -> AbstractContextManager[Any]:

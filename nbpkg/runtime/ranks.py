@@ -67,6 +67,11 @@ def is_distributed() -> bool:
     return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
+def rank_and_size() -> tuple[int, int]:
+    """Returns this rank and the number of ranks, in any job."""
+    return (distributed.get_rank(), distributed.get_world_size()) if is_distributed() else (0, 1)
+
+
 def all_gather(value: Any) -> list[Any]:
     """Returns every rank's value, on every rank. Inside `rank_group` it must be JSON-serializable."""
     if _group:

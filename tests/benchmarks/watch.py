@@ -1,9 +1,10 @@
 """What watching costs a job: time, disk, waits for the device, and memory over 10,000 steps."""
 
+import ctypes
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ import psutil
 import torch
 
 import nbpkg
+from nbpkg.monitoring.watcher import Watcher
 
 MODELS = {
     "Llama, 4 layers of 512": ("llama", {"hidden_size": 512, "intermediate_size": 1376, "seq_length": 512}),
@@ -53,22 +55,56 @@ def transfers(step):
     return sum(calls)
 
 
+@contextmanager
+def timed_hooks():
+    """Yields a list that gains the seconds of each call of a hook."""
+    seconds, guard = [], Watcher._guard
+
+    def timed_guard(watcher, hook):
+        guarded = guard(watcher, hook)
+
+        def timed(*args):
+            start = time.perf_counter()
+            result = guarded(*args)
+            seconds.append(time.perf_counter() - start)
+            return result
+
+        return timed
+
+    with mock.patch.object(Watcher, "_guard", timed_guard):
+        yield seconds
+
+
 def cost(step, folder):
     """Alternates blocks of watched and unwatched steps. A block's first step, which finds the model, is left out."""
-    seconds, waits = {False: [], True: []}, {}
-    for is_watched in [False, True] * 4:
+    seconds = {False: [], True: []}
+    for is_watched in [False, True, True, False] * 3:
         with nbpkg.watch(folder) if is_watched else nullcontext():
             seconds[is_watched] += [step() for _ in range(4)][1:]
-            before = sum(each.stat().st_size for each in folder.glob("*.steps"))
-            waits[is_watched] = transfers(step)
-            size = sum(each.stat().st_size for each in folder.glob("*.steps")) - before
     plain, watched = (statistics.median(seconds[each]) for each in (False, True))
+    with timed_hooks() as in_hooks, nbpkg.watch(folder):
+        shares = []
+        for _ in range(8):
+            in_hooks.clear()
+            total = step()
+            shares.append(sum(in_hooks) / (total - sum(in_hooks)))
+        size, waits = (folder / "rank0.steps").stat().st_size, transfers(step)
+        size = (folder / "rank0.steps").stat().st_size - size
     return {
         "step s": plain,
         "watched ÷ plain": watched / plain,
+        "hooks, % of the step": 100 * statistics.median(shares),
         "KiB a step": size / 1024,
-        "added waits": waits[True] - waits[False],
+        "added waits": waits - transfers(step),
     }
+
+
+def keep_freed_memory():
+    """Stops glibc from returning memory, since the page faults that follow vary by more than watching costs."""
+    trim_threshold, mmap_max = -1, -4
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
 
 
 def growth(folder):
@@ -83,6 +119,7 @@ def growth(folder):
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         rows = {
             title: cost(trainer(*nbpkg.example(name, **options)), Path(folder))

@@ -1,6 +1,7 @@
 """What one watched run shows, and that watching changes nothing."""
 
 import errno
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -208,6 +209,16 @@ def test_a_second_optimizer_on_the_same_backward_is_checked_and_a_teacher_is_no_
     assert not run.faults.name.str.startswith("Linear.").any()
 
 
+def test_large_outputs_are_recorded_by_layer_and_a_deep_models_layers_all_are(tmp_path, monkeypatch):
+    monkeypatch.setattr("nbpkg.monitoring.calls._MAX_ELEMENTS", 20_000)
+    monkeypatch.setattr("nbpkg.monitoring.models.MAX_MODULES", 3)
+    train(tmp_path / "deep", 2, each_step=at(0, poison_the_output))
+    monkeypatch.setattr("nbpkg.monitoring.models.MAX_MODULES", 100)
+    train(tmp_path / "large", 3, each_step=at(1, poison_the_output))
+    assert where(nbpkg.load(tmp_path / "deep")) == [["nonfinite", 0, "forward", "layers.1"]]
+    assert where(nbpkg.load(tmp_path / "large")) == [["nonfinite", 1, "forward", "layers.1"]]
+
+
 def test_the_sample_of_format_1_opens():
     run = nbpkg.load(Path(__file__).with_name("samples") / "run-1")
     assert run.table.step.tolist() == [0, 1, 2, 3] and where(run) == [["nonfinite", 3, "batch", "input"]]
@@ -243,12 +254,14 @@ def test_a_record_opens_wherever_it_is_cut_and_damage_is_found(tmp_path):
 
 
 def test_an_earlier_run_is_kept_and_the_hooks_are_removed(tmp_path):
-    backward = torch.autograd.backward
+    train(None, 1, Vision)  # an optimizer's first step imports code that adds warning filters
+    backward, filters = torch.autograd.backward, list(warnings.filters)
     for steps in (3, 4):
         train(tmp_path, steps, Vision)
     train(None, 1, Vision)
     assert [len(nbpkg.load(each).table) for each in (tmp_path / "previous/1", tmp_path)] == [3, 4]
     assert torch.autograd.backward is backward and not nn.modules.module._global_forward_hooks
+    assert not [each for each in warnings.filters if each not in filters and "torch.compile" in str(each)]
 
 
 def test_checks_run_on_the_trainers_call_and_change_nothing(tmp_path):
