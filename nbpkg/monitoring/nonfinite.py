@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from nbpkg.monitoring.calls import ModelCall
 from nbpkg.monitoring.parameters import clean_name
 from nbpkg.monitoring.run_file import Statistics, producer_of
 from nbpkg.monitoring.sampling import Named, can_sample
+from nbpkg.runtime.megatron.shims import is_megatron
 from nbpkg.runtime.tensor_store import writing
 from nbpkg.step.tensors import local
 
@@ -30,7 +31,12 @@ class Detector:
         self._models = models
 
     def check(
-        self, values: dict[str, Any], rows: Rows, parameters: list[Named], calls: list[ModelCall], path: Path
+        self,
+        values: dict[str, Any],
+        rows: Rows,
+        parameters: Iterable[Named],
+        calls: list[ModelCall],
+        path: Path,
     ) -> dict[str, Any] | None:
         """Returns the first NaN or inf so far. The weights must not have been updated yet."""
         if self.first and (not self.first["skipped"] or values["skipped"]):
@@ -42,7 +48,7 @@ class Detector:
         if not any(kind in decisive for kind, name in found if (kind, name) not in usual):
             self._usual = usual if values["skipped"] else usual | set(found)
             return self.first
-        weights = [each.name for each in parameters if not local(each.tensor).isfinite().all()]
+        weights = _with_nan((each.name, each.tensor) for each in parameters)
         found = {each: is_nan for each, is_nan in found.items() if each not in usual}
         self._report(values, weights, found, rows, calls, path)
         return self.first
@@ -56,9 +62,12 @@ class Detector:
         named = [
             (prefix + clean_name(name), p)
             for m, prefix in self._models.items()
+            if not is_megatron(m)  # whose weights may not be gathered until its next forward
             for name, p in m.named_parameters()
         ]
-        weights = [name for name, each in named if can_sample(each) and not local(each).isfinite().all()]
+        update = rows["update"]
+        sampled = [update.keys[row].name for row in np.flatnonzero(~np.isfinite(update.samples).all(1))]
+        weights = _with_nan(named) or sampled
         found = _not_finite(values | {"loss": 0}, rows)
         found = {each: is_nan for each, is_nan in found.items() if each not in (self._usual or ())}
         if weights or (any(found.values()) and not math.isfinite(values["loss"])):
@@ -96,6 +105,10 @@ class Detector:
         print(f"nbpkg: the first NaN or inf is at step {step}, in {name} ({stage}).", file=sys.stderr)
         if stage != "update":
             _save_batch(calls, path.with_suffix(".batch.safetensors"))
+
+
+def _with_nan(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
+    return [name for name, each in tensors if can_sample(each) and not local(each).isfinite().all()]
 
 
 def _not_finite(values: dict[str, Any], rows: Rows) -> dict[tuple[str, str], bool]:

@@ -77,6 +77,16 @@ class StepRecorder:
         self._unclipped.add(("unclipped", "samples"), sampling.samples(gradients, self.models.width))
         self._unclipped_names = [each.name for each in gradients]
 
+    def before_megatron_step(self, optimizer: Any) -> None:
+        """Samples the weights early. With MindSpeed's `--reuse-fp32-param`, the update uses their memory."""
+        self.megatron_optimizer = optimizer
+        self._values.add(("weights", "samples"), sampling.samples(self._weights(), self.models.width))
+
+    def _weights(self) -> list[Named]:
+        """Returns all parameters in the first step, and then the trainable ones."""
+        parameters = self.models.parameters()
+        return [x for x in parameters if (x.tensor.requires_grad or not self.step) and can_sample(x.tensor)]
+
     def before_update(self, optimizers: list[Any], skipped: bool = False) -> None:
         """Writes the step's frame. This is the only time that the device is waited for."""
         calls, pending = self.calls.finish_step()
@@ -84,12 +94,12 @@ class StepRecorder:
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         held = [(number, each) for number, group in enumerate(groups) for each in group["params"]]
         group_of = {tensors[id(each)].name: number for number, each in held if id(each) in tensors}
-        parameters = [each for each in self.models.parameters() if can_sample(each.tensor)]
-        frozen = {each.name for each in parameters if not each.tensor.requires_grad}
-        if len(frozen) + len(group_of) < len(parameters) and not self.megatron_optimizer:
+        weights = self._weights()
+        frozen = {each.name for each in weights if not each.tensor.requires_grad}
+        if len(frozen) + len(group_of) < len(weights) and not self.megatron_optimizer:
             frozen |= self.models.auxiliary_parameters(group_of)
         watched = {
-            "weights": [each for each in parameters if each.name not in frozen or not self.step],
+            "weights": [each for each in weights if each.name not in frozen or not self.step],
             "gradient": [x.holding(g) for x in tensors.values() if can_sample(g := _gradient(x.tensor))],
             "buffers": self.models.buffers(),
         }
@@ -115,7 +125,7 @@ class StepRecorder:
             "rng": [[call.rng_before, call.rng_after] for call in calls if call.rng_before != call.rng_after],
             **self._resources(),
         }
-        values["nonfinite"] = self._nonfinite.check(values, rows, parameters, calls, self.open().path)
+        values["nonfinite"] = self._nonfinite.check(values, rows, tensors.values(), calls, self.open().path)
         self.write(values | ({} if self.step else {"settings": self._settings(calls, optimizers)}), rows)
         self.update = updates.UpdateRecorder({} if self.megatron_optimizer else rows)
 
@@ -124,7 +134,8 @@ class StepRecorder:
     ) -> Found:
         """Samples the watched tensors, and fetches all that the step has gathered."""
         for kind, tensors in watched.items():
-            pending.add((kind, "samples"), sampling.samples(tensors, self.models.width))
+            if kind != "weights" or not self.megatron_optimizer:
+                pending.add((kind, "samples"), sampling.samples(tensors, self.models.width))
             if kind != "weights":
                 pending.add((kind, "norms"), sampling.squared_norms(tensors))
         for number, group in enumerate(groups):

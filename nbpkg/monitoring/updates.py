@@ -70,6 +70,7 @@ class UpdateRecorder:
         self._recorded = recorded
         self.values = Pending()
         self._groups: list[_Group] = []
+        self._finished = 0  # how many of those have been sampled after their update
         self._known: dict[Any, np.ndarray] = {}
 
     def sample_before(self, optimizer: Any, tensors: dict[int, Named], width: int) -> None:
@@ -110,8 +111,9 @@ class UpdateRecorder:
             self.values.add((part, what), samples(tensors, width))
 
     def sample_after(self, width: int) -> None:
-        for part in self._groups:
+        for part in self._groups[self._finished :]:
             self._sample(part, "after", part.parameters, width)
+        self._finished = len(self._groups)
 
     def leave_unchecked(self) -> None:
         for group in self._groups:

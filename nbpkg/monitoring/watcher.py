@@ -155,7 +155,8 @@ class Watcher:
             yield
             return
         self._run_checks(optimizer)
-        self._stepping, self._steps.megatron_optimizer = [optimizer], optimizer
+        self._stepping = [optimizer]
+        self._steps.before_megatron_step(optimizer)
         yield
         self._stepping = []
         if self._is_written:
@@ -207,6 +208,8 @@ class Watcher:
         del self._stepping[-1:]
         if not self._stepping and self._is_written:
             self._end_step()
+        elif self._stepping == [self._steps.megatron_optimizer]:  # which may repack its main parameters next
+            self._steps.update.sample_after(self._calls.models.width)
 
     def _skip(self, optimizers: list[Any]) -> None:
         self._run_checks(optimizers[0])
