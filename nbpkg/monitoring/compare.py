@@ -97,8 +97,15 @@ class _Comparer:
             self._add_layers(a.number, errors["unclipped"])
         if self.first is None:
             self._check_comparable(a, b)
-            jump = self._drift.jump(a, b, errors) if self._judges_values else None
-            if found := [*exact_rules.differences(a, b, self._previous), *filter(None, [jump])]:
+            found = list(exact_rules.differences(a, b, self._previous))
+            jump, is_fault = self._drift.jump(a, b, errors) if self._judges_values else (None, False)
+            if jump and is_fault:
+                found.append((*jump[:2], f"{jump[2]}, more than rounding explains"))
+            elif jump and not found and all(each.code != "possible_difference" for each in self.findings):
+                text = f"At step {a.number}, {faults.readable(jump[1])}: {jump[2]}, which may be a fault."
+                advice = "To tell, run both in float32, from a checkpoint just before that step."
+                self.findings.append(Finding("possible_difference", "inconclusive", text, advice))
+            if found:
                 stage, name, reason = min(found, key=lambda each: STAGES.index(each[0]))
                 self.first = {"step": a.number, "stage": stage, "name": name, "reason": reason}
         self._previous = a, b

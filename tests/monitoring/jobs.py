@@ -54,11 +54,11 @@ class Language(nn.Module):
         return self.head(x)
 
     @staticmethod
-    def batch(step):
+    def batch(step, length=12):
         """Each token is the last plus a stride. Step 23 has the only long batch."""
         generator = torch.Generator().manual_seed(step)
         start, stride = (torch.randint(high, (8, 1), generator=generator) for high in (VOCABULARY, 3))
-        tokens = (start + (1 + stride) * torch.arange(49 if step == 23 else 13)) % VOCABULARY
+        tokens = (start + (1 + stride) * torch.arange(49 if step == 23 else length + 1)) % VOCABULARY
         return tokens[:, :-1], tokens[:, 1:]
 
 
@@ -71,6 +71,40 @@ class Vision(nn.Sequential):
     def batch(step):
         images = torch.randn(16, 3, 8, 8, generator=torch.Generator().manual_seed(step))
         return images, images[:, :, :4, :4].mean((2, 3)).argmax(1)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.lstm = nn.LSTM(WIDTH, WIDTH, 2, batch_first=True)
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.embedding(tokens))[0])
+
+    @staticmethod
+    def batch(step):
+        return Language.batch(step, 32)
+
+
+class Experts(Language):
+    """Sends each token to two of four experts."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([Layer(False, 0.0)])
+        self.router = nn.Linear(WIDTH, 4)
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(4))
+
+    def forward(self, tokens):
+        x = self.layers[0](self.embedding(tokens))
+        weights, chosen = self.router(x).softmax(-1).topk(2)
+        mixed = x.clone()
+        for number, expert in enumerate(self.experts):
+            where = torch.where(chosen == number)
+            mixed[where[:2]] += expert(x[where[:2]]) * weights[where][:, None]
+        return self.head(mixed)
 
 
 def train(

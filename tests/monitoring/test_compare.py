@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nbpkg
-from tests.monitoring.jobs import Language, Vision, at, codes, train
+from tests.monitoring.jobs import Experts, Language, Recurrent, Vision, at, codes, train
 
 
 def short_window(model):
@@ -49,6 +49,15 @@ def decay_by_hand(model, _):
     model.head.weight.data.mul_(0.999)
 
 
+def inflate_the_variance(step, model, _):
+    model[5].running_var.mul_(1.02)
+
+
+def scale_the_logits(model, _):
+    linear = model.head.forward
+    model.head.forward = lambda x: 1.03 * linear(x)
+
+
 # The options of run b, and the step, stage and name of the first difference.
 FAULTS = {
     "eps": ({"settings": {"eps": 1e-6}}, 0, "settings", "embedding.weight"),
@@ -64,6 +73,7 @@ FAULTS = {
     ),
     "data order": ({"data": lambda step: {9: 10, 10: 9}.get(step, step)}, 9, "batch", "tokens"),
     "a rare long batch": ({"prepare": short_window}, 23, "forward", "layers.1.attention"),
+    "logits 3% too large": ({"each_step": at(3, scale_the_logits)}, 3, "forward", "head"),
     "loss divided twice": ({"micro_batches": 2, "loss_divisor": 4}, 0, "forward", "the loss"),
     "an embedding's gradient": (
         {"each_step": at(17, halve_the_embeddings_gradient)},
@@ -88,6 +98,12 @@ FAULTS = {
     "initial weights": ({"seed": 1}, 0, "weights", "embedding.weight"),
     "decay by hand": ({"each_step": at(6, decay_by_hand)}, 6, "weights", "head.weight"),
     "running statistics": ({"kind": Vision, "prepare": other_momentum}, 0, "buffers", "5.running_mean"),
+    "a growing variance": (
+        {"kind": Vision, "each_step": inflate_the_variance},
+        0,
+        "buffers",
+        "5.running_var",
+    ),
 }
 ROUNDINGS = {"the same rounding": {}, "bfloat16": {"autocast": torch.bfloat16}}
 HEALTHY = {
@@ -129,6 +145,72 @@ def test_rounding_raises_no_alarm_in_200_steps(pair, baseline, tmp_path):
     result = nbpkg.compare_runs(baseline(HEALTHY[pair].get("kind", Language), 200), tmp_path)
     assert result.first_difference is None and codes(result) <= {"drift"}, result
     assert (result.table.loss_a != result.table.loss_b).any()
+
+
+@pytest.mark.parametrize("rounding", [{"autocast": torch.bfloat16}, {"dtype": torch.bfloat16}])
+def test_gelu_for_silu_is_found_where_their_inputs_are_as_small_as_a_new_llamas(rounding, tmp_path):
+    def prepare(activation, model):
+        model.layers[1].mlp[1].weight.data.mul_(0.15)
+        model.layers[1].mlp[1].bias.data.zero_()
+        model.layers[1].mlp[2] = activation
+
+    train(tmp_path / "a", 2, prepare=partial(prepare, torch.nn.SiLU()))
+    train(tmp_path / "b", 2, prepare=partial(prepare, torch.nn.GELU()), **rounding)
+    first = nbpkg.compare_runs(tmp_path / "a", tmp_path / "b").first_difference
+    assert (first.step, first.name) == (0, "layers.1.mlp.2")
+
+
+def test_a_variance_that_begins_to_grow_within_the_drift_is_found_later(baseline, tmp_path):
+    def inflate(step, *rest):
+        return step >= 12 and inflate_the_variance(step, *rest)
+
+    train(tmp_path, 20, Vision, dtype=torch.bfloat16, each_step=inflate)
+    first = nbpkg.compare_runs(baseline(Vision), tmp_path).first_difference
+    assert first.step >= 12 and first.name == "5.running_var"
+
+
+def test_a_jump_that_rounding_might_explain_is_inconclusive(baseline, tmp_path):
+    def add_noise(model):
+        linear, generator = model.head.forward, torch.Generator().manual_seed(0)
+        model.head.forward = lambda x: linear(x + 0.025 * torch.randn(x.shape, generator=generator))
+
+    train(tmp_path, 2, autocast=torch.bfloat16, prepare=add_noise)
+    result = nbpkg.compare_runs(baseline(), tmp_path)
+    assert codes(result) == {"possible_difference"} and "At step 0, head" in str(result.verdict)
+
+
+@pytest.mark.parametrize("seed", [0, 7])
+def test_chaotic_training_raises_no_alarm(seed, tmp_path):
+    chaotic = partial(
+        train,
+        steps=55,
+        kind=Recurrent,
+        optimizer=torch.optim.SGD,
+        settings={"lr": 3, "momentum": 0.95},
+        seed=seed,
+    )
+    chaotic(tmp_path / "a")
+    chaotic(tmp_path / "b", micro_batches=2)
+    result = nbpkg.compare_runs(tmp_path / "a", tmp_path / "b")
+    assert result.first_difference is None and result.layers.error.max() > 0.1, result
+
+
+def test_rounding_that_grows_with_depth_raises_no_alarm_in_the_loss_or_the_buffers(tmp_path):
+    def deepen(model):
+        for width in [4] + [16] * 29:
+            model.extend([torch.nn.Linear(width, 16), torch.nn.BatchNorm1d(16), torch.nn.ReLU()])
+        model[-2].weight.data.fill_(8)  # confident predictions, which the loss is sensitive to
+
+    train(tmp_path / "a", 2, Vision, prepare=deepen)
+    train(tmp_path / "b", 2, Vision, prepare=deepen, autocast=torch.bfloat16)
+    result = nbpkg.compare_runs(tmp_path / "a", tmp_path / "b")
+    assert result.first_difference is None and not result.ok, result
+
+
+def test_a_router_that_chooses_otherwise_raises_no_alarm(baseline, tmp_path):
+    train(tmp_path, 25, Experts, dtype=torch.bfloat16)
+    result = nbpkg.compare_runs(baseline(Experts), tmp_path)
+    assert result.first_difference is None, result
 
 
 def test_dropout_is_compared_only_while_its_random_values_are_the_same(tmp_path):
