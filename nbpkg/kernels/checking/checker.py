@@ -148,6 +148,15 @@ class Checker:
         return differs
 
     def judge(self, sample: Sample, spec: ResultSpec, got: Tensor | None, expected: Expected) -> Judgement:
+        """Judges one result. If it overwrites an argument, leaving that unchanged must not pass as well."""
+        judgement, before = self._by_rule(sample, spec, got, expected), spec.before
+        if before is None or judgement.failure or not _is_changed(before, expected.value):
+            return judgement
+        if not self._by_rule(sample, spec, before, expected).failure:
+            judgement.inconclusive = f"leaving {spec.name} unchanged would also have been accepted"
+        return judgement
+
+    def _by_rule(self, sample: Sample, spec: ResultSpec, got: Tensor | None, expected: Expected) -> Judgement:
         """Judges one result, by the rule that the Kernel asks for."""
         name, exact = spec.name, expected.value
         if got is None:
@@ -204,6 +213,10 @@ class Checker:
         row.worst = [element for each in judgements for element in each.worst]
         row.verdicts = {rule: other_rules.verdict(rule, pairs) for rule in self.rules}
         return row
+
+
+def _is_changed(before: Tensor, exact: Tensor) -> bool:
+    return before.shape != exact.shape or not before.to(exact.dtype).allclose(exact, 0, 0, equal_nan=True)
 
 
 def _has_large_error(got: Tensor | None, exact: Tensor) -> bool:

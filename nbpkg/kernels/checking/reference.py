@@ -14,7 +14,14 @@ from nbpkg.kernels.checking import error_model
 from nbpkg.kernels.checking.bounds import BoundTracker
 from nbpkg.kernels.checking.error_model import Expected
 from nbpkg.kernels.checking.rounding import RoundingMode, step_error, sum_error, tf32_error
-from nbpkg.kernels.checking.sample import Sample, float64_copy, gradients_of, in_float64, outputs_of
+from nbpkg.kernels.checking.sample import (
+    ResultSpec,
+    Sample,
+    float64_copy,
+    gradients_of,
+    in_float64,
+    outputs_of,
+)
 from nbpkg.kernels.columns import Code
 from nbpkg.kernels.golden.cache import cached_reference
 from nbpkg.kernels.golden.keys import digest
@@ -88,7 +95,8 @@ class Reference:
         run_count = effort * max(_MIN_RUNS, min(_MAX_RUNS, _ELEMENT_BUDGET // max(tracker.elements, 1)))
         emulate = cache(lambda: self._emulate(run_count, values, numpy.detected))
 
-        def expected_of(index: int, value: Tensor, dtype: torch.dtype) -> Expected:
+        def expected_of(index: int, value: Tensor, spec: ResultSpec) -> Expected:
+            dtype = spec.dtype
             if not is_inexact(dtype) or not value.numel():
                 return Expected(value)
             is_bounded = tracker.is_bounded(value) and not numpy.detected
@@ -97,14 +105,15 @@ class Reference:
             if is_bounded and (strict is None or _is_tight(strict, value, dtype)):
                 return Expected(value, strict)
             runs, perturbed, fallback = emulate()
-            model = error_model.from_runs(value, [run[index] for run in runs], dtype, self.dtype, tf32)
+            results = [run[index] for run in runs]
+            model = error_model.from_runs(value, results, dtype, self.dtype, tf32, spec.before)
             if strict is not None and model.bound is not None:
                 model = model._replace(bound=strict.where(strict.isinf(), strict.minimum(model.bound)))
             codes = (Code.REDUCED,) * (tf32 > 0) + (Code.PERTURBED_INPUTS,) * perturbed
             return model._replace(codes=codes, fallback=fallback)
 
         pairs = enumerate(zip(values, sample.results, strict=True))
-        return [expected_of(index, value, spec.dtype) for index, (value, spec) in pairs]
+        return [expected_of(index, value, spec) for index, (value, spec) in pairs]
 
     def _run(self, tensors: list[Tensor], incoming: list[Tensor]) -> list[Tensor]:
         """Returns the reference's results or gradients. It may modify the tensors."""

@@ -80,6 +80,7 @@ class ResultSpec(NamedTuple):
     name: str
     dtype: torch.dtype
     output: int | None = None  # its index, if it is an output
+    before: Tensor | None = None  # its value before the call, if it is an overwritten argument
 
 
 @dataclass(frozen=True)
@@ -94,11 +95,11 @@ class Sample:
 
     @property
     def results(self) -> list[ResultSpec]:
-        names, dtypes = self.arguments.names, [each.dtype for each in self.arguments.tensors]
+        names, tensors = self.arguments.names, self.arguments.tensors
         if self.differentiated is not None:
             only = len(self.differentiated) == 1
             return [
-                ResultSpec("the gradient" if only else f"gradient {names[index]}", dtypes[index])
+                ResultSpec("the gradient" if only else f"gradient {names[index]}", tensors[index].dtype)
                 for index in self.differentiated
             ]
         outputs = [
@@ -106,7 +107,10 @@ class Sample:
             for index, output in enumerate(self.outputs)
             if output is not None
         ]
-        return outputs + [ResultSpec(f"argument {names[index]}", dtypes[index]) for index in self.written]
+        return outputs + [
+            ResultSpec(f"argument {names[index]}", tensors[index].dtype, before=tensors[index])
+            for index in self.written
+        ]
 
 
 def seed_for(seed: int, case: str) -> None:
