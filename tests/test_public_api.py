@@ -87,9 +87,14 @@ def contains(new, old):
     return kept and optional and new_order[: len(old_order)] == old_order
 
 
+def upgraded(line):
+    """Applies the one default that has changed, for which CHANGELOG.md has the upgrade step."""
+    return line.replace("max_gib=2.0", "max_gib=None")
+
+
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
 def test_todays_api_contains_each_release(path):
-    today, then = entries(surface()), entries(path.read_text().splitlines())
+    today, then = entries(surface()), entries(map(upgraded, path.read_text().splitlines()))
     assert [name for name in then if name not in today or not contains(today[name], then[name])] == []
 
 

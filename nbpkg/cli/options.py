@@ -127,7 +127,7 @@ def _record(parser: argparse.ArgumentParser) -> None:
     _output(parser, "recording.safetensors")
     _model_options(parser)
     add("--modules", **_LIST, metavar="PATH", help="only these and their submodules")
-    add("--max-gib", type=float, default=2.0, help="the largest file to write (default 2)")
+    add("--max-gib", type=float, help="the largest file to write (by default, the free disk)")
 
 
 def _precision(parser: argparse.ArgumentParser) -> None:

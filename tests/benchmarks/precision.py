@@ -1,4 +1,4 @@
-"""How much host memory does `precision` take beyond the model, at 1 and at 10 times the depth?"""
+"""How much host memory does `precision` take beyond the model, at 2 layers and at 20?"""
 
 import json
 import os
@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 import nbpkg
-from nbpkg.model_check.precision import check
+from nbpkg.model_check.precision import needs
 
 MIB = 2**20
 
@@ -23,32 +23,22 @@ def resident(field):
 
 
 def measure(model, inputs):
-    """Returns the growth of the process's peak resident memory during a check, and what it recorded."""
+    """Returns the growth of the process's peak resident memory during a check, and what the check estimated."""
     nbpkg.precision(torch.nn.Linear(64, 64), torch.randn(4, 64))  # loads what torch imports late
-    recordings = []
-
-    def record(*args, real=check.record_step):
-        recordings.append(args[1])
-        return real(*args)
-
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = resident("VmRSS"), time.perf_counter()
-    with mock.patch.object(check, "record_step", record):
+    with mock.patch.object(needs, "_announce") as announce:
         assert nbpkg.precision(model, inputs, device="cpu").ok
-    peak, parameters = resident("VmHWM") - before, list(model.parameters())
-    recorded = sum({id(value): value.nbytes for value in recordings[0].values.values()}.values())
     return {
-        "weights MiB": sum(each.nbytes for each in parameters) / MIB,
-        "peak MiB": peak / MIB,
-        "recorded MiB": recorded / MIB,
-        "rest MiB": (peak - recorded) / MIB,
-        "bytes/parameter": peak / sum(each.numel() for each in parameters),
+        "weights MiB": sum(each.nbytes for each in model.parameters()) / MIB,
+        "peak MiB": (resident("VmHWM") - before) / MIB,
         "seconds": time.perf_counter() - start,
+        "estimate": announce.call_args.args[1] if announce.called else None,
     }
 
 
 def llama(layers, tokens):
-    sizes = {"hidden_size": 1024, "intermediate_size": 2752, "num_attention_heads": 8}
+    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8}
     return nbpkg.example("llama", num_hidden_layers=layers, micro_batch=1, seq_length=tokens, **sizes)
 
 
@@ -70,7 +60,7 @@ if __name__ == "__main__" and sys.argv[1:]:
 elif __name__ == "__main__":
     rows = {
         f"depth {layers}, {tokens} tokens": in_a_new_process("llama", layers, tokens)
-        for tokens in (16, 128)
-        for layers in (1, 10)
+        for tokens in (512,)
+        for layers in (2, 20)
     }
     print(pd.DataFrame(rows).T.round(1).to_string())

@@ -10,22 +10,23 @@ import torch
 from torch import Tensor
 
 from nbpkg.errors import describe
-from nbpkg.model_check.precision.difference import MARGIN, MASKED, coarsest, difference, rounding_error
+from nbpkg.model_check.precision.difference import MARGIN, MASKED, DType, coarsest, difference, rounding_error
 from nbpkg.model_check.precision.fingerprints import OPAQUE
-from nbpkg.model_check.precision.hooks import OUTSIDE, Key, Site
+from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, Key, Site
+from nbpkg.model_check.precision.parts import nearest_in
 from nbpkg.model_check.precision.recording import Differences, Recording, converted_like, rerun
 from nbpkg.model_check.precision.recording_file import RecordingFile
 from nbpkg.model_check.precision.reference import Float64Reference
-from nbpkg.model_check.precision.rule import Outcome, Reference, fails_on_any_rank, judge
+from nbpkg.model_check.precision.rule import ONE_SIDED, Outcome, Reference, fails_on_any_rank, judge
+from nbpkg.model_check.precision.runs import CheckedStep
 from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime.float64 import is_inexact, perturb, to_float64
 from nbpkg.runtime.private import unobserved
-from nbpkg.step.step import Step
 
 _FLOAT64_NOISE = 1e-6  # float64's rounding noise is at most this fraction of float32's
 
 
-def judge_against_recording(step: Step, here: Recording, file: RecordingFile) -> list[Outcome]:
+def judge_against_recording(step: CheckedStep, here: Recording, file: RecordingFile) -> list[Outcome]:
     """Returns the outcomes of a step, and adds to its findings."""
     there = file.recording
     _account_for_casts(here, there)
@@ -51,7 +52,7 @@ def judge_against_recording(step: Step, here: Recording, file: RecordingFile) ->
 
     def judge_with(fallback: dict[Site, float]) -> list[Outcome]:
         sensitivity = dict.fromkeys(differences, 0.0) | fallback | float64.sensitivity
-        return judge(here, Reference(differences, sensitivity, buffers, there.dtypes))
+        return judge(here, Reference(differences, sensitivity, buffers, there))
 
     outcomes = float64.confirmed(lambda: judge_with({}))
     if fails_on_any_rank([outcome for outcome in outcomes if outcome.site not in float64.sensitivity]):
@@ -62,7 +63,7 @@ def judge_against_recording(step: Step, here: Recording, file: RecordingFile) ->
             if outcome.status == "fail" and outcome.site not in failing:
                 outcome.mark("inconclusive", "it differs, and only float64 could tell rounding from a fault")
     for outcome in outcomes:
-        if outcome.status == "fail":
+        if outcome.status == "fail" and not outcome.code:
             _explain_failure(outcome, here, file, float64)
     return outcomes + _only_recorded(here, there)
 
@@ -70,10 +71,16 @@ def judge_against_recording(step: Step, here: Recording, file: RecordingFile) ->
 def _account_for_casts(here: Recording, there: Recording) -> None:
     """Lowers a module's dtype to the one that its inputs or weights were rounded to, if that is less precise."""
 
-    def coarsen(side: Recording, module: str, directions: set[str], dtype: torch.dtype) -> None:
+    def coarsen(side: Recording, module: str, directions: set[str], dtype: DType) -> None:
         for row in side.dtypes.keys() & {(module, direction) for direction in directions}:
             side.dtypes[row] = coarsest([side.dtypes[row], dtype])
 
+    hooked = {*here.paths, LOSS}
+    for (path, direction), inner in list(there.dtypes.items()):
+        if (
+            path not in hooked and (outer := nearest_in(path, hooked)) is not None
+        ):  # it is that module's code here
+            coarsen(there, outer, {direction}, inner)
     for site, value in here.values.items():
         if value.is_floating_point() and site in there.values and site not in here.gradient_sizes:
             theirs = there.values[site]
@@ -94,7 +101,10 @@ def _in_coarser_dtypes(here: Recording, there: Recording) -> Recording:
     for name, dtype in there.weight_dtypes.items():
         if name in weights and dtype.is_floating_point and weights[name].is_floating_point:
             weights[name] = coarsest([weights[name], dtype])
-    ours = {name: getattr(here, name) for name in ("paths", "trained", "downcast", "findings")}
+    ours = {
+        name: getattr(here, name)
+        for name in ("paths", "trained", "downcast", "findings", "changed_choices", "is_self_contained")
+    }
     return replace(there, dtypes=dtypes, weight_dtypes=weights, **ours)
 
 
@@ -127,13 +137,14 @@ def _expects_gradient(side: Recording, site: Site) -> bool:
 def _only_recorded(here: Recording, there: Recording) -> list[Outcome]:
     reason = "the recording has this tensor, and this step does not compute it"
     return [
-        Outcome(site, there.dtype(site.module, site.direction), "unchecked", reason)
+        Outcome(site, there.dtype(site.module, site.direction), "unchecked", reason, ONE_SIDED)
         for site in there.values
-        if site.module != OUTSIDE and site not in here.values and not _expects_gradient(here, site)
+        if site not in here.values and not _expects_gradient(here, site) and not site.is_buffer
+        if site.module != OUTSIDE
     ]
 
 
-def _float64_if_possible(step: Step, both: Recording) -> Float64Reference:
+def _float64_if_possible(step: CheckedStep, both: Recording) -> Float64Reference:
     """Returns an empty reference, and adds a finding, if the model does not run on the CPU in float64."""
     reference = Float64Reference(step, both)
     try:
@@ -146,7 +157,7 @@ def _float64_if_possible(step: Step, both: Recording) -> Float64Reference:
     return reference
 
 
-def _sensitivity_on_device(step: Step, here: Recording, both: Recording) -> dict[Site, float]:
+def _sensitivity_on_device(step: CheckedStep, here: Recording, both: Recording) -> dict[Site, float]:
     """Returns how far results move on this device when their modules' inputs are perturbed."""
 
     def substitute(site: Site, _: Tensor, own: Tensor) -> Tensor:
@@ -160,20 +171,20 @@ def _sensitivity_on_device(step: Step, here: Recording, both: Recording) -> dict
 
 
 def _explain_failure(outcome: Outcome, here: Recording, file: RecordingFile, float64: Reference) -> None:
-    """Makes a failure inconclusive if randomness explains it, and otherwise adds what else differs."""
+    """Makes a failure inconclusive if nondeterminism explains it, and otherwise adds what else differs."""
     site, there = outcome.site, file.recording
-    if site.module in _modules_of(here.rng_calls ^ there.rng_calls):
-        outcome.mark("inconclusive", "its RNG calls are not the recorded ones")
-    elif MARGIN * file.rerun_errors.get(site, 0) >= outcome.error * outcome.scale > 0:
+    if MARGIN * file.rerun_errors.get(site, 0) >= outcome.error * outcome.scale > 0:
         outcome.mark("inconclusive", "it was not deterministic where it was recorded", "not_deterministic")
     elif site.module in _called_differently(here, there):
         reason = f"{outcome.reason}, but its mode or its non-tensor arguments are not the recorded ones"
         outcome.mark("fail", reason, "other_arguments")
     elif site in float64.differences and float64.differences[site].error > outcome.allowed * outcome.scale:
         reason = (
-            "it differs in float64 too, so the two sides run different code or the recorded side is wrong"
+            "it differs in float64 too, so the two sides compute different things, and either may be wrong"
         )
         outcome.mark("fail", reason, "differs_in_float64")
+    elif site in float64.differences:
+        outcome.mark("fail", f"{outcome.reason}, and float64 sides with the recording, so the fault is here")
 
 
 def _modules_of(keys: set[Key]) -> set[str]:
@@ -185,7 +196,7 @@ def _called_differently(here: Recording, there: Recording) -> list[str]:
     return [path for path, ours in here.call_checksums.items() if recorded.get(path, ours) != ours]
 
 
-def _limits(step: Step, here: Recording, file: RecordingFile) -> Iterator[Finding]:
+def _limits(step: CheckedStep, here: Recording, file: RecordingFile) -> Iterator[Finding]:
     """Yields what the comparison does not cover."""
 
     def names(paths: list[str]) -> str:

@@ -83,6 +83,23 @@ def sketch(tensor: Tensor) -> Tensor:
     return total
 
 
+def sketch_by_value(gradient: Tensor, weight: Tensor, earlier: Tensor | None) -> Tensor:
+    """Returns a sketch of a gradient, added to an earlier one, above a histogram of its weight's values.
+
+    An element's weight, in bfloat16, chooses its sum and its sign. So these add up to the same, however the weights are
+    split, joined or transposed. Saved recordings hold them, so this must never change.
+    """
+    total = torch.zeros(2, SKETCH_LENGTH, dtype=torch.float64)
+    flat = (dense_real(each).flatten().split(2**20) for each in (gradient, weight.clone()))
+    for gradients, weights in zip(*flat, strict=True):
+        bits = weights.cpu().bfloat16().view(torch.int16).long() % 2**16
+        signed = gradients.cpu().double() * random_signs(2, 2**16)[bits]
+        total[0] += torch.bincount(bits % SKETCH_LENGTH, signed, SKETCH_LENGTH)
+        total[1] += torch.bincount(bits % SKETCH_LENGTH, None, SKETCH_LENGTH)
+    total[0] += 0 if earlier is None else earlier[0]
+    return total
+
+
 @cache
 def random_signs(seed: int, *shape: int) -> Tensor:
     """Returns a float64 tensor of ±1 that is the same on every machine."""
@@ -99,6 +116,9 @@ class Difference:
     finite: bool
     is_integer: bool = False
     rounds_integers: bool = False  # it holds integers, such as positions, that the recorded dtype rounds
+    row_errors: Tensor | None = (
+        None  # the relative error of each vector along the last dimension, if it is large
+    )
 
     def distance(self, other: "Difference") -> float:
         """Returns how far apart the two expected tensors are."""
@@ -113,6 +133,9 @@ def difference(expected: Tensor, recorded: Tensor, skip_masks: bool = True) -> D
     if not is_inexact(recorded):
         differs = (expected != recorded).double()
         return Difference(float(differs.sum()), differs.numel(), sketch(differs), True, is_integer=True)
+    rounding = (
+        rounding_error(recorded.dtype) if recorded.is_floating_point() and recorded.ndim > 1 else math.inf
+    )
     is_rounded = recorded.dtype in HALVES and rounds_integers(expected, recorded.dtype)
     expected, recorded, finite = dense_real(expected).double(), dense_real(recorded).double(), True
     error, norm = float(torch.dist(expected, recorded)), float(expected.norm())
@@ -123,7 +146,13 @@ def difference(expected: Tensor, recorded: Tensor, skip_masks: bool = True) -> D
         expected, recorded = expected.masked_fill(skipped, 0), recorded.masked_fill(skipped, 0)
         error, norm = float(torch.dist(expected, recorded)), float(expected.norm())
     error = math.inf if math.isnan(error) else error
-    return Difference(error, norm, sketch(expected), finite, rounds_integers=is_rounded)
+    found = Difference(error, norm, sketch(expected), finite, rounds_integers=is_rounded)
+    if error > MARGIN * rounding * norm:
+        sizes = expected.norm(dim=-1)
+        found.row_errors = (
+            (expected - recorded).norm(dim=-1) / sizes.clamp(min=norm / sizes.numel() ** 0.5)
+        ).float()
+    return found
 
 
 def _masked_in_both(expected: Tensor, recorded: Tensor) -> Tensor:

@@ -73,7 +73,10 @@ def check_fingerprints(here: Fingerprints, there: Fingerprints) -> None:
     """Raises an error that names the differences, unless the weights and the batch are the recorded ones."""
     shared = [name for name in here["buffers"] if name in there["buffers"]]  # versions of a model drop some
     buffers = ({name: side["buffers"][name] for name in shared} for side in (here, there))
-    weights = [*_mismatches(here["parameters"], there["parameters"]), *_mismatches(*buffers)]
+    weights = [
+        *_mismatches(*_without_rearranged(here["parameters"], there["parameters"])),
+        *_mismatches(*buffers),
+    ]
     batch = [*_mismatches(here["batch"], there["batch"])]
     for name in here["arguments"] | there["arguments"]:
         ours, theirs = (side["arguments"].get(name, "not given") for side in (here, there))
@@ -86,6 +89,13 @@ def check_fingerprints(here: Fingerprints, there: Fingerprints) -> None:
     ]:
         advice = "Nothing was compared. Copy them between the machines: a seed may not give the same values."
         raise Error(" ".join([*problems, advice]))
+
+
+def _without_rearranged(*sides: dict[str, Fingerprint]) -> tuple[dict[str, Fingerprint], ...]:
+    """Leaves out the parameters that only one side has, if both have as many elements in those, as after a fusion."""
+    shared = sides[0].keys() & sides[1].keys()
+    sizes = {sum(math.prod(side[name]["shape"]) for name in side.keys() - shared) for side in sides}
+    return tuple({name: side[name] for name in side if name in shared or len(sizes) > 1} for side in sides)
 
 
 def _fingerprint(tensor: Tensor) -> Fingerprint:
@@ -119,9 +129,16 @@ def _mismatches(here: Mapping[str, Fingerprint], there: Mapping[str, Fingerprint
         elif ours["shape"] != there[name]["shape"]:
             yield f"{name} has the shape {tuple(ours['shape'])}, and had {tuple(there[name]['shape'])}"
         elif not _same_values(ours, there[name]):
-            yield f"{name} has other values"
+            yield f"{name} has other values{_how_far(ours, there[name])}"
         elif ours["trained"] != there[name]["trained"]:
             yield f"{name} requires a gradient only {'here' if ours['trained'] else 'in the recording'}"
+
+
+def _how_far(ours: Fingerprint, theirs: Fingerprint) -> str:
+    if not (ours["sums"] and theirs["sums"] and theirs["norm"]):
+        return ""
+    distance = math.dist(ours["sums"]["float32"], theirs["sums"]["float32"]) / theirs["norm"]
+    return f", about {float(f'{100 * distance:.1g}'):g}% apart"
 
 
 def _same_values(one: Fingerprint, other: Fingerprint) -> bool:

@@ -2,9 +2,8 @@
 
 import copy
 import zlib
-from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Container, Hashable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, is_dataclass
 from functools import partial
@@ -13,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nbpkg.model_check.precision.difference import dense_real, sketch
+from nbpkg.model_check.precision.difference import dense_real, sketch, sketch_by_value
+from nbpkg.model_check.precision.parts import nearest_in
 from nbpkg.runtime.dispatch import tensors_in
 from nbpkg.runtime.private import is_transformed, tree_map, unobserved
 from nbpkg.step.calls import intercepted
@@ -35,6 +35,16 @@ class Site(NamedTuple):
     key: Key  # a tensor and its gradient share it. For a parameter's gradient, its full name and its shape
 
     @property
+    def is_boundary(self) -> bool:
+        """Whether it is a call's input or output or the gradient of one, and not of a parameter or a buffer."""
+        return self.key[2:3] in (("in",), ("out",))
+
+    @property
+    def is_buffer(self) -> bool:
+        """Whether it is the sketch of how forward changes a buffer."""
+        return self.key[1:] == ("change",)
+
+    @property
     def is_output(self) -> bool:
         """Whether it is a call's output or that output's gradient, and not an input or a parameter."""
         return self.key[2:3] == ("out",)
@@ -44,6 +54,14 @@ class Site(NamedTuple):
         """The seed of its perturbation. The text is fixed, so that tolerances are reproducible."""
         text = "Place(module={!r}, direction={!r}, tensor={!r}, taker={!r}, edge={!r})"
         return zlib.crc32(text.format(*self).encode())
+
+
+class DropoutCall(NamedTuple):
+    """A call of dropout, or of attention with dropout, which did not run."""
+
+    p: float
+    random_value: int  # it stands for the mask: both come from the RNG's state at that call
+    fault: Callable[[], str | None]  # runs the kernel on the side, and returns what is wrong with it
 
 
 @dataclass
@@ -64,7 +82,7 @@ class _PastCall:
     recomputed: int = 0
 
 
-class BoundaryHooks(ABC):
+class BoundaryHooks:
     """Hooks on the modules in `paths`, for one step. A subclass decides what happens to each tensor."""
 
     def __init__(self, model: nn.Module, paths: list[str]) -> None:
@@ -72,18 +90,28 @@ class BoundaryHooks(ABC):
         hooked = set(paths)
         self.modules = {path: module for path, module in model.named_modules() if path in hooked}
         self.calls: dict[str, list[_PastCall]] = defaultdict(list)
+        self.on_progress: Callable[[], Any] = lambda: None
+        # The `sketch_by_value` of each gradient, except for the parameters that the other side has too.
+        self.by_value: MutableMapping[str, Tensor] = {}
+        self.shared: Container[str] = dict(model.named_parameters())
         self._stack = [_Frame(OUTSIDE)]
 
-    @abstractmethod
     def on_tensor(self, site: Site, value: Tensor) -> Tensor:
         """Takes a tensor or a gradient at a boundary, and returns the one that the step continues with."""
+        raise NotImplementedError
 
-    @abstractmethod
     def on_parameter_gradient(self, site: Site, gradient: Tensor) -> None:
         """Takes the sketch of what backward has just added to a parameter's gradient."""
 
-    def on_call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:  # noqa: B027
+    def on_call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Takes the arguments of each call that is not a recomputation."""
+
+    def on_dropout(self, call: DropoutCall) -> None:
+        """Takes each dropout that the step would have applied."""
+
+    def needs_backward(self) -> bool:
+        """Returns whether the backward of the code that is running has to be right."""
+        return True
 
     @property
     def current_module(self) -> str:
@@ -133,7 +161,9 @@ class BoundaryHooks(ABC):
         path, _, tensor = name.rpartition(".")
         with unobserved():
             gradient, parameter.grad = parameter.grad, None
-            if gradient is not None and path in self.modules:
+            if gradient is not None and nearest_in(path, self.modules) is not None:
+                if name not in self.shared:
+                    self.by_value[name] = sketch_by_value(gradient, parameter, self.by_value.get(name))
                 site = Site(path, "backward", tensor, OUTSIDE, (name, tuple(parameter.shape)))
                 self.on_parameter_gradient(site, sketch(gradient))
 
@@ -157,12 +187,14 @@ class _Hook(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, hooks: BoundaryHooks, forward: Site, backward: Site) -> Tensor:
         ctx.hooks, ctx.site = hooks, backward
+        hooks.on_progress()
         with unobserved():
             return hooks.on_tensor(forward, tensor).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
         if ctx.hooks.in_backward:  # a gradient that forward itself takes counts as its caller's code
+            ctx.hooks.on_progress()
             with unobserved():
                 gradient = ctx.hooks.on_tensor(ctx.site, gradient)
         return gradient, None, None, None

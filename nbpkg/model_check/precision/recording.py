@@ -2,10 +2,9 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Container, Iterator, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,17 +18,21 @@ from nbpkg.model_check.precision.difference import (
     difference,
     rounding_error,
 )
+from nbpkg.model_check.precision.dropout import module_fault
 from nbpkg.model_check.precision.dtypes import DtypeTracker
 from nbpkg.model_check.precision.fingerprints import non_tensor_arguments
-from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, BoundaryHooks, Convert, Key, Site
+from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, BoundaryHooks, DropoutCall, Key, Site
+from nbpkg.model_check.precision.parts import ancestors
 from nbpkg.model_check.precision.replay import Replay, TensorsByKey
+from nbpkg.model_check.precision.runs import CheckedStep, run_hooked
+from nbpkg.model_check.precision.storage import ScratchStore
 from nbpkg.model_check.precision.upcasting import Float32Fallback
 from nbpkg.results.provenance import provenance, reduced_precision_findings
 from nbpkg.results.verdict import COMPILED, Finding, listed
 from nbpkg.runtime import private
 from nbpkg.runtime.deviations import DIFFERENT
 from nbpkg.runtime.devices import CPU
-from nbpkg.step.step import Step
+from nbpkg.runtime.tensor_store import StoredDict
 from nbpkg.step.tensors import tensors_of
 
 Differences = dict[Site, Difference]
@@ -37,12 +40,22 @@ Differences = dict[Site, Difference]
 Substitute = Callable[[Site, Tensor, Tensor], Tensor]
 
 
+class Fault(NamedTuple):
+    """Something that is wrong in a step by itself, whatever the reference."""
+
+    position: int  # how many values had been recorded by then
+    site: Site
+    code: str
+    reason: str
+
+
 @dataclass
 class Recording:
     """One step, as plain data on the host or on disk."""
 
     paths: list[str]  # the modules that were hooked
-    values: MutableMapping[Site, Tensor] = field(default_factory=dict)  # in the order of the step
+    # In the order of the step.
+    values: MutableMapping[Site, Tensor] = field(default_factory=lambda: StoredDict(ScratchStore()))
     rng_outputs: TensorsByKey = field(default_factory=dict)
     tie_breaks: TensorsByKey = field(default_factory=dict)
     rng_calls: set[Key] = field(default_factory=set)
@@ -52,7 +65,17 @@ class Recording:
     weight_dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of buffers too
     call_checksums: dict[str, int] = field(default_factory=dict)  # of modes and non-tensor arguments
     findings: list[Finding] = field(default_factory=list)  # on how the step differed from real training
+    by_value: MutableMapping[str, Tensor] = field(default_factory=dict)  # as in `BoundaryHooks`
+    dropout: list[tuple[str, float]] | None = (
+        None  # each call's module and probability; older files have none
+    )
     # A file does not hold the rest.
+    faults: list[Fault] = field(default_factory=list)
+    buffer_norms: dict[str, float] = field(default_factory=dict)  # before the step
+    changed_choices: dict[str, float] = field(default_factory=dict)  # as `Replay.changed`
+    is_self_contained: bool = (
+        True  # whether no tensor or weight leaves the hooked modules, except at a boundary
+    )
     trained: set[str] = field(default_factory=set)  # the tensors that require a gradient
     row_sums: set[tuple[str, str]] = field(default_factory=set)  # parameters whose gradient is a sum of rows
     hidden_casts: dict[str, torch.dtype] = field(default_factory=dict)  # by module
@@ -74,53 +97,32 @@ class Recording:
         return Replay(self.rng_outputs, self.tie_breaks, tolerance, replays_rng=True)
 
 
-def run_hooked(
-    step: Step,
-    hooks: BoundaryHooks,
-    replay: Replay,
-    *contexts: AbstractContextManager[Any],
-    convert: Convert = torch.clone,
-    backward: bool = True,
+def record_step(
+    step: CheckedStep, recording: Recording, source: Recording | None = None, shared: Container[str] = ()
 ) -> None:
-    """Runs a step inside `contexts`, from a fixed seed and with dropout off, and then restores the model.
-
-    `convert` copies each tensor of the batch.
-    """
-
-    def hooked_loss(*args: Any) -> Tensor:
-        return hooks.call(LOSS, step.objective, args, {})
-
-    batch = step.batch.map(convert)
-    with step.isolated(seed=0), ExitStack() as stack:
-        for module in step.model.modules():
-            if isinstance(module, nn.RMSNorm) and module.eps is None:  # it would depend on the dtype
-                module.eps = torch.finfo(torch.float32).eps
-        for each in [*contexts, replay.active(hooks), hooks.installed()]:
-            stack.enter_context(each)
-        loss = step.forward(batch, hooked_loss if "" in hooks.modules else None)  # only with the root module
-        hooks.in_backward = True
-        if backward:
-            step.backward(loss)
-
-
-def record_step(step: Step, recording: Recording, source: Recording | None = None) -> None:
     """Runs the step under test, and fills an empty recording.
 
     With a `source` from another machine, the step continues from each boundary with the source's value, and
-    replays its RNG outputs and tie breaks.
+    replays its RNG outputs and tie breaks. `shared` has the names of the reference's parameters.
     """
     tensors = tensors_of(step.model)
     recording.weight_dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
     recording.trained = {name for name, tensor in tensors.items() if tensor.requires_grad}
     recorder, fallback = _Recorder(step, recording, source), Float32Fallback()
-    tracker = recorder.tracker
+    tracker, recorder.shared, recorder.by_value = recorder.tracker, shared, recording.by_value
+    with private.unobserved():
+        for name, buffer in nn.Module.named_buffers(step.model):
+            if buffer.is_floating_point() and not nn.parameter.is_lazy(buffer):
+                recording.buffer_norms[name] = float(buffer.float().nan_to_num(0, 0, 0).norm())
     replay = Replay(recording.rng_outputs, recording.tie_breaks)
     if source:
         replay = source.replay(tracker.score_dtype)
     with private.record_compiled_calls() as compiled:
-        run_hooked(step, recorder, replay, fallback, tracker.watching())
+        run_hooked(step, "Recording the step", recorder, replay, fallback, tracker.watching())
 
     recording.rng_calls, recording.autocasts = replay.rng_calls, tracker.autocasts
+    recording.dropout, recording.changed_choices = recorder.dropout, replay.changed
+    recording.is_self_contained = not any(OUTSIDE in each for each in tracker.consumers.values())
     for path in [*recording.paths, LOSS]:
         for direction in ("forward", "backward"):
             recording.dtypes[path, direction] = tracker.dtype(path, direction)
@@ -159,10 +161,12 @@ def converted_like(recorded: Tensor | None, own: Tensor) -> Tensor:
 
 
 class _Recorder(BoundaryHooks):
-    def __init__(self, step: Step, recording: Recording, source: Recording | None) -> None:
+    def __init__(self, step: CheckedStep, recording: Recording, source: Recording | None) -> None:
         super().__init__(step.model, recording.paths)
         self.recording, self.source = recording, source
         self.tracker = DtypeTracker(self, step.device)
+        self.dropout: list[tuple[str, float]] = []
+        self._masks: dict[int, str] = {}  # the module of each dropout in forward, by its random value
         self._last = torch.empty(0)
 
     def on_tensor(self, site: Site, value: Tensor) -> Tensor:
@@ -174,7 +178,40 @@ class _Recorder(BoundaryHooks):
             if not _identical(copy, self._last):  # one module's output is often the next one's input
                 self._last = copy
             self.recording.values[site] = self._last
+        elif self.in_backward and site.direction == "forward":
+            value = self._check_recomputed(site, value)
         return converted_like(self.source.values.get(site), value) if self.source else value
+
+    def _check_recomputed(self, site: Site, value: Tensor) -> Tensor:
+        """Returns forward's value if a checkpoint recomputes another, so that later modules are not blamed."""
+        first = self.recording.values[site]
+        found = difference(first, value.detach().cpu())
+        allowed = (
+            0 if found.is_integer else math.sqrt(rounding_error(self.tracker.dtype(site.module, "forward")))
+        )
+        if found.error <= allowed * found.norm or site.module == OUTSIDE:
+            return value
+        self._add_fault(
+            site.module, "recompute", f"a checkpoint recomputes its {site.tensor} with other values"
+        )
+        return converted_like(first, value)
+
+    def on_dropout(self, call: DropoutCall) -> None:
+        module = self.current_module
+        if self.in_backward:
+            if call.p and call.random_value not in self._masks:
+                module = module if module != OUTSIDE else next(reversed(self._masks.values()), OUTSIDE)
+                self._add_fault(module, "recompute", "a checkpoint recomputes its dropout with another mask")
+            return
+        self._masks[call.random_value] = module
+        if module != OUTSIDE:
+            self.dropout.append((module, call.p))
+            self._add_fault(module, "dropout", call.fault())
+
+    def _add_fault(self, module: str, code: str, reason: str | None) -> None:
+        if reason and module != OUTSIDE:
+            site = Site(module, "backward" if self.in_backward else "forward", code, OUTSIDE, (code,))
+            self.recording.faults.append(Fault(len(self.recording.values), site, code, reason))
 
     def on_parameter_gradient(self, site: Site, gradient: Tensor) -> None:
         self.recording.values[site] = self.recording.values.get(site, 0) + gradient
@@ -185,13 +222,13 @@ class _Recorder(BoundaryHooks):
         text = repr((self.modules[path].training, arguments)) if path in self.modules else ""
         checksums = self.recording.call_checksums
         checksums[path] = zlib.crc32(text.encode(), checksums.get(path, 0))
+        self._add_fault(path, "dropout", module_fault(self.modules.get(path), args))
 
     def never_called(self) -> Iterator[str]:
         """Yields the outermost modules of which nothing ran and no weight was used."""
         reached: set[str] = set()
         for path in [*self.calls, *(path for path, users in self.tracker.consumers.items() if users)]:
-            names = path.split(".")
-            reached |= {".".join(names[:length]) for length in range(len(names) + 1)}
+            reached |= {path, *ancestors(path)}
         for path, module in self.modules.items():
             parent = path.rpartition(".")[0]
             is_outermost = parent in reached or parent not in self.modules
@@ -216,9 +253,13 @@ class Comparer(BoundaryHooks):
     So errors do not propagate, and the difference at a boundary comes from one module's own code.
     """
 
-    def __init__(self, model: nn.Module, recording: Recording, substitute: Substitute) -> None:
+    def __init__(
+        self, model: nn.Module, recording: Recording, substitute: Substitute, ignores_outside: bool = False
+    ) -> None:
         super().__init__(model, recording.paths)
+        self.ignores_outside = ignores_outside
         self.recording, self.substitute = recording, substitute
+        self.dropout: list[tuple[str, float]] = []
         self._differences: Differences = {}
         self._gradients: dict[Site, Tensor] = {}
 
@@ -235,6 +276,15 @@ class Comparer(BoundaryHooks):
     def on_parameter_gradient(self, site: Site, gradient: Tensor) -> None:
         self._gradients[site] = self._gradients.get(site, 0) + gradient
 
+    def on_dropout(self, call: DropoutCall) -> None:
+        if not self.in_backward and self.current_module != OUTSIDE:
+            self.dropout.append((self.current_module, call.p))
+
+    def needs_backward(self) -> bool:
+        """The gradient that reaches a hooked module is replaced, so the code outside need not compute it."""
+        is_unused = self.ignores_outside and self.recording.is_self_contained
+        return self.current_module != OUTSIDE or not is_unused
+
     def differences(self) -> Differences:
         """Returns them all, once the run is over and each parameter's gradient is complete."""
         for site, gradient in self._gradients.items():
@@ -244,8 +294,8 @@ class Comparer(BoundaryHooks):
         return self._differences
 
 
-def rerun(step: Step, recording: Recording, substitute: Substitute, replay: Replay) -> Differences:
+def rerun(step: CheckedStep, recording: Recording, substitute: Substitute, replay: Replay) -> Differences:
     """Runs the step again on the device under test, and returns how it differs from the recording."""
     comparer = Comparer(step.model, recording, substitute)
-    run_hooked(step, comparer, replay, Float32Fallback())
+    run_hooked(step, "Repeating the step", comparer, replay, Float32Fallback())
     return comparer.differences()

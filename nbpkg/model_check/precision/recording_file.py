@@ -28,7 +28,7 @@ from nbpkg.runtime.tensor_store import (
     checksum,
 )
 
-VERSION = 2
+VERSION = 3
 _VERSION_KEY = "nbpkg.recording"  # the first key of the metadata
 # What reading JSON of an unexpected shape can raise.
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -42,13 +42,32 @@ class RecordingFile:
     origin: Recorded
     fingerprints: Fingerprints
     rerun_errors: dict[Site, float]  # by how much a second run on the same machine differed
+    # The constant parameters, if there are any, and the step with random values in them.
+    randomized: tuple[list[str], Recording] | None = None
 
     def metadata(self) -> dict[str, str]:
         """Returns the metadata of the file that holds the recording's tensors."""
-        recording = self.recording
         step = {
             "origin": redact(self.origin),
             "fingerprints": self.fingerprints,
+            **self._describe(self.recording),
+        }
+        if self.randomized:
+            step["randomized"] = {"parameters": self.randomized[0], **self._describe(self.randomized[1])}
+        text = json.dumps(step, separators=(",", ":"))
+        return {_VERSION_KEY: str(VERSION), "step": text, "checksum": checksum(text)}
+
+    def _describe(self, recording: Recording) -> dict[str, Any]:
+        faults = [
+            Finding(
+                each.code,
+                "warning",
+                f"{each.site.module or 'The model'}: {each.reason}.",
+                "Run `precision` there.",
+            )
+            for each in recording.faults[:3]
+        ]
+        return {
             "paths": recording.paths,
             "values": [
                 [site, key, recording.gradient_sizes.get(site), self.rerun_errors.get(site, 0)]
@@ -61,15 +80,17 @@ class RecordingFile:
             "dtypes": [[*row, dtype_name(dtype)] for row, dtype in recording.dtypes.items()],
             "stored": {name: dtype_name(dtype) for name, dtype in recording.weight_dtypes.items()},
             "settings": recording.call_checksums,
-            "findings": redact(list(map(astuple, recording.findings))),
+            "findings": redact(list(map(astuple, recording.findings + faults))),
+            "by_value": _index(recording.by_value),
+            "dropout": recording.dropout,
         }
-        text = json.dumps(step, separators=(",", ":"))
-        return {_VERSION_KEY: str(VERSION), "step": text, "checksum": checksum(text)}
 
 
 def on_disk(paths: list[str], store: TensorWriter | TensorReader) -> Recording:
     """Returns an empty recording that keeps its tensors in a file."""
-    return Recording(paths, StoredDict(store), StoredDict(store), StoredDict(store))
+    return Recording(
+        paths, StoredDict(store), StoredDict(store), StoredDict(store), by_value=StoredDict(store)
+    )
 
 
 def is_recording(path: Path) -> bool:
@@ -118,12 +139,20 @@ def _verified_version(reader: TensorReader, path: PathLike) -> int:
 
 
 def _read(reader: TensorReader, version: int) -> RecordingFile:
+    step = json.loads(reader.metadata["step"])
+    recording, rerun_errors = _read_step(reader, step, version)
+    file = RecordingFile(recording, step["origin"], step["fingerprints"], rerun_errors)
+    if second := step.get("randomized"):
+        file.randomized = second["parameters"], _read_step(reader, second, version)[0]
+    return file
+
+
+def _read_step(reader: TensorReader, step: Any, version: int) -> tuple[Recording, dict[Site, float]]:
     def tensor_key(fields: list[Any]) -> TensorKey:
         if (key := TensorKey(*fields)).name not in reader.names:
             raise DamagedFileError("a tensor is missing")
         return key
 
-    step = json.loads(reader.metadata["step"])
     recording, rerun_errors = on_disk(step["paths"], reader), {}
     for fields, stored, size, error in step["values"]:
         site = Site(*_tuples(fields))
@@ -145,7 +174,10 @@ def _read(reader: TensorReader, version: int) -> RecordingFile:
         recording.findings = list(map(finding_in, step["left_out"]))
     else:
         recording.findings = [Finding(*each) for each in step["findings"]]
-    return RecordingFile(recording, step["origin"], step["fingerprints"], rerun_errors)
+    if version >= 3:
+        _index(recording.by_value).update({name: tensor_key(each) for name, each in step["by_value"].items()})
+        recording.dropout = list(_tuples(step["dropout"]))
+    return recording, rerun_errors
 
 
 def _index(tensors: MutableMapping[Any, Any]) -> dict[Any, Any]:

@@ -11,24 +11,26 @@ from torch import Tensor, nn
 
 from nbpkg.model_check.precision.difference import MASKED, cast_keeping_masks, dense_real, rounding_error
 from nbpkg.model_check.precision.hooks import OUTSIDE, Site
-from nbpkg.model_check.precision.recording import Comparer, Differences, Recording, Substitute, run_hooked
+from nbpkg.model_check.precision.parts import ancestors
+from nbpkg.model_check.precision.recording import Comparer, Differences, Recording, Substitute
 from nbpkg.model_check.precision.rule import Outcome, Reference, RoundedBuffer, fails_on_any_rank
+from nbpkg.model_check.precision.runs import CheckedStep, run_hooked
 from nbpkg.model_check.precision.upcasting import Float64Constants, LazyFloat64, ReferenceMode, Source
 from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime.float64 import HALVES, float64_by_default, is_inexact, perturb, to_cpu, to_float64
 from nbpkg.runtime.private import unobserved
 from nbpkg.step.proxies import install, proxy_for
 from nbpkg.step.reachable import reachable
-from nbpkg.step.step import Step
 from nbpkg.step.tensors import tensors_of
 
 
 class Float64Reference(Reference):
     """A reference that is empty until `measure` fills it."""
 
-    def __init__(self, step: Step, recording: Recording) -> None:
+    def __init__(self, step: CheckedStep, recording: Recording) -> None:
         super().__init__()
         self.step, self.recording = step, recording
+        self._changed_choices = dict(recording.changed_choices)
 
     def measure(self) -> None:
         """Runs the model as it is, then perturbed, and once more if the step under test rounded a buffer."""
@@ -42,6 +44,18 @@ class Float64Reference(Reference):
         self._measure_sensitivity(sign=1)
         if self.rounded_buffers:
             self._measure_buffers()
+        for module, share in self._changed_choices.items():
+            self._explain_choices(module, share)
+
+    def _explain_choices(self, module: str, share: float) -> None:
+        """Blames a rounded buffer of the module that chooses, or of one next to it, such as a router's bias."""
+        nearby = [path for path in self.rounded_buffers if module in (path, *ancestors(path)[:1])]
+        nearby += [path for path in ancestors(module)[:1] if path in self.rounded_buffers]
+        if nearby:
+            self.rounded_buffers[nearby[0]].changed_choices = share
+        else:
+            text = f"Rounding decides {share:.0%} of the choices in {module or 'the model'}, whose scores nearly tie."
+            self.recording.findings.append(Finding("near_ties", "warning", text, "Compute them in float32."))
 
     def confirmed(self, judge: Callable[[], list[Outcome]]) -> list[Outcome]:
         """Returns `judge()`. Before a failure is reported, the inputs are perturbed in the other direction too.
@@ -88,7 +102,13 @@ class Float64Reference(Reference):
 
         for site, found in self._run(substitute, for_buffers=True).items():
             exact = self.differences.get(site)
-            if exact and 0 < exact.norm < math.inf and exact.finite and is_inexact(recording.values[site]):
+            if (
+                exact
+                and 0 < exact.norm < math.inf
+                and exact.finite
+                and site.is_boundary
+                and not exact.is_integer
+            ):
                 # A module may also read another's buffer, with no boundary between them.
                 buffer = self.rounded_buffers[origins.get(site.module, next(iter(self.rounded_buffers)))]
                 buffer.effect = max(buffer.effect, exact.distance(found) / exact.norm)
@@ -98,11 +118,21 @@ class Float64Reference(Reference):
 
         A run `for_buffers` has no backward, and perturbs only the buffers whose original values are unknown.
         """
-        comparer = Comparer(self.step.model, self.recording, substitute)
+        comparer = Comparer(self.step.model, self.recording, substitute, ignores_outside=True)
+        comparer.shared = comparer.shared if sign or for_buffers else self.recording.weight_dtypes
         mode = ReferenceMode(lambda: self.recording.dtype(comparer.current_module), sign)
         contexts = self._float64_weights(sign, for_buffers), float64_by_default(), Float64Constants(), mode
         replay = self.recording.replay()
-        run_hooked(self.step, comparer, replay, *contexts, convert=_float64_copy, backward=not for_buffers)
+        title = "The float64 reference" + ", perturbed" * bool(sign or for_buffers)
+        run_hooked(
+            self.step, title, comparer, replay, *contexts, convert=_float64_copy, backward=not for_buffers
+        )
+        if not sign:
+            self._changed_choices = replay.changed | self._changed_choices
+        if not sign and not for_buffers:
+            self.side.dropout, self.side.by_value = comparer.dropout, comparer.by_value
+            self.side.rng_calls = replay.rng_calls
+            self.side.weight_dtypes = dict.fromkeys(tensors_of(self.step.model), torch.float64)
         if mode.in_float32:
             text = f"The reference ran {listed(sorted(mode.in_float32))} in float32, for lack of a float64 kernel."
             self.recording.findings.append(Finding("reference_in_float32", "note", text))

@@ -1,5 +1,6 @@
-"""Makes runs in different dtypes take the same path: replays RNG outputs and tie breaks, and disables dropout."""
+"""Makes runs in different dtypes take the same path: replays RNG outputs and tie breaks."""
 
+import math
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,15 +23,7 @@ TensorsByKey = MutableMapping[Key, list[Tensor]]
 
 _COPIES = ("_to_copy", "clone", "copy_")  # a run in another dtype, or on another device, makes other copies
 _SELECTIONS = (*INDEX_OUTPUT, "cummax", "cummin")
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
-# For each function, the position and the name of its dropout argument, and the value that disables it.
-_DROPOUT_OFF = {
-    **dict.fromkeys([*_DROPOUTS, "feature_dropout", "native_dropout"], (1, "p", 0.0)),
-    "scaled_dot_product_attention": (4, "dropout_p", 0.0),
-    "multi_head_attention_forward": (10, "dropout_p", 0.0),
-    "npu_fusion_attention": (9, "keep_prob", 1.0),
-}
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # their only float argument is the dropout probability
+_CHOICES = ("topk", "max", "min", "argmax", "argmin")
 
 
 @dataclass
@@ -44,6 +37,7 @@ class Replay:
             breaks are replayed where they are within it. With None, they are recorded.
         replays_rng: Whether RNG outputs are replayed, and not recorded.
         rng_calls: The key of each random operator that the run calls is added to it.
+        changed: By module, the share of a `topk`'s or an `argmax`'s choices that replaying changed, if that is large.
     """
 
     rng_outputs: TensorsByKey
@@ -51,10 +45,11 @@ class Replay:
     tolerance: Callable[[str], float] | None = None
     replays_rng: bool = False
     rng_calls: set[Key] = field(default_factory=set)
+    changed: dict[str, float] = field(default_factory=dict)
 
     @contextmanager
     def active(self, hooks: BoundaryHooks) -> Iterator[None]:
-        with _RngMode(self, hooks), _IndexMode(self, hooks), _NumPyMode(self, hooks), _WithoutDropout():
+        with _RngMode(self, hooks), _IndexMode(self, hooks), _NumPyMode(self, hooks):
             yield
 
     def earlier_tie_break(self, key: Key, value: Tensor) -> Tensor | None:
@@ -148,12 +143,21 @@ class _IndexMode(TorchDispatchMode):
         if not options.get("sorted", True):
             compared = [each.sort(dim).values for each in compared]
         if self.replay.is_near_tie(self.hooks.current_module, *compared):
+            if name in _CHOICES:
+                self._count_changes(ours, theirs, dim if name == "topk" else None)
             if are_same_indices(saved, indices):
                 saved.copy_(earlier)
             else:
                 self._rerouted[saved.untyped_storage()] = indices, earlier
             for each in values:
                 each.copy_(torch.where(ours == theirs, each, theirs))  # a wrong value stays wrong
+
+    def _count_changes(self, ours: Tensor, theirs: Tensor, dim: Any) -> None:
+        """Each near tie is harmless, but if many choices are near ties, rounding is what decides them."""
+        low, high = (ours, ours) if dim is None else ours.aminmax(dim=dim, keepdim=True)
+        count, module = int(((theirs < low) | (theirs > high)).sum()), self.hooks.current_module
+        if count - 2 * math.sqrt(count) > ours.numel() / 16:
+            self.replay.changed[module] = max(count / ours.numel(), self.replay.changed.get(module, 0))
 
     @unobserved()
     def _reroute(self, result: Tensor, gradient: Tensor, saved: Tensor, dims: int) -> Tensor:
@@ -185,20 +189,3 @@ class _NumPyMode(TorchFunctionMode):
                 value = value.float() if value.dtype == torch.bfloat16 else value  # NumPy has no bfloat16
             args = (value, *args[1:])
         return func(*args, **(kwargs or {}))
-
-
-class _WithoutDropout(TorchFunctionMode):
-    """Disables dropout in modules, functions and attention kernels, and leaves the rest of training mode on."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = list(args), dict(kwargs or {})
-        name = getattr(func, "__name__", "").partition(".")[0].rstrip("_")
-        if name in _RECURRENT:
-            args = [0.0 if isinstance(each, float) else each for each in args]
-        elif name in _DROPOUT_OFF:
-            position, keyword, off = _DROPOUT_OFF[name]
-            if position < len(args):
-                args[position] = off
-            else:
-                kwargs[keyword] = off
-        return func(*args, **kwargs)

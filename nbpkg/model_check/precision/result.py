@@ -19,12 +19,21 @@ if TYPE_CHECKING:
 
 _SEVERITY = {"pass": 0, "unchecked": 1, "inconclusive": 2, "fail": 3, "nan": 4}
 _MIN_RATIO, _MAX_RATIO = 1e-4, 1e6  # in a plot
+_BAD_INPUTS = ("bad_batch", "bad_weight")  # no module is to blame for these
 # What to do about a row that does not pass, by its code or else its status.
 _ADVICE = {
     "fail": "`nbpkg.sweep_model` narrows it down to an operator.",
-    "nan": "Look at that module's inputs and weights, and try it in float32.",
+    "nan": "Look for an overflow in that module. `nbpkg.sweep_model` narrows it down to an operator.",
+    "nan_in_reference": "The reference does too, so look at that module's formula and its inputs.",
+    "bad_batch": "Check the data pipeline.",
+    "bad_weight": "Check how the model was initialized or loaded.",
+    "dropout": "Compare that kernel with torch's dropout.",
+    "other_dropout": "Give both sides the same dropout settings.",
+    "recompute": "Preserve the RNG state in that checkpoint, and keep no state between a module's calls.",
+    "buffer_update": "Check that module's momentum, and the code that updates its buffers.",
+    "other_parameters": "Copy the same weights into both.",
     "inconclusive": "Check it in float32.",
-    "unchecked": "Make sure that both sides run the same code, with the same attention.",
+    "unchecked": "Make sure that both sides take the same path through the model.",
     "given_nan": "Fix the first NaN, and check again.",
     "hidden_cast": "Look for a cast in that module's code.",
     "missing_gradient": "Look for a `detach` or a `no_grad` in that module.",
@@ -33,7 +42,7 @@ _ADVICE = {
     "underflow": "Pass a scaled `loss=`, as training would.",
     "not_deterministic": "Seed the model's own generators, and try `torch.use_deterministic_algorithms(True)`.",
     "other_arguments": "Call it with the same arguments on both sides.",
-    "differs_in_float64": "Compare that module's code on the two machines, and run `precision` there alone.",
+    "differs_in_float64": "Compare that module's code and settings on the two sides.",
 }
 
 
@@ -153,8 +162,11 @@ class Precision(Result):
         findings = [*_row_findings(self.table, self._tables["codes"]), *scope, *findings]
         part = f"the checked part ({listed(meta['modules'])})" if meta["modules"] else meta["model"]
         claim = "agrees with the recording" if "recording" in meta else f"is accurate in {_dtype(meta)}"
-        if (first := self.first_failure) is not None:
-            headline = _failure_headline(first, meta)
+        if cause := next((each for each in findings if each.code in _BAD_INPUTS), None):
+            headline = cause.text
+        elif (first := self.first_failure) is not None:
+            codes = self._tables["codes"]
+            headline = _failure_headline(first, set(codes.code[codes.row == first.name]), meta)
         elif status_of(findings) != "pass":
             headline = f"Cannot tell whether {part} {claim} on {meta['device']}."
         elif is_old:
@@ -183,7 +195,9 @@ def _against(meta: PrecisionMeta) -> str:
     return f", against a recording from {recorded['device']} in {_dtype(recorded)}" if recorded else ""
 
 
-def _failure_headline(row: pd.Series, meta: PrecisionMeta) -> str:
+def _failure_headline(row: pd.Series, codes: set[str], meta: PrecisionMeta) -> str:
+    if codes & {"dropout", "other_dropout", "recompute", "buffer_update"}:
+        return f"{row.module} is the first module that goes wrong: {row.reason.partition(', once')[0]}."
     if row.status == "nan":
         return f"{row.module} is the first module that gives NaN or inf ({row.direction})."
     how = "differs from the recording" if "recording" in meta else f"goes wrong in {_dtype(meta)}"
@@ -201,6 +215,9 @@ def _row_findings(table: pd.DataFrame, codes: pd.DataFrame) -> Iterator[Finding]
     table["code"] = table.code.fillna(table.status)
     for (code, status), rows in table[table.status != "pass"].groupby(["code", "status"], sort=False):
         first = rows.iloc[0]
+        if code in _BAD_INPUTS:
+            yield Finding(code, "fail", f"The step gives NaN or inf because {first.reason}.", _ADVICE[code])
+            continue
         reason = first.reason if isinstance(first.reason, str) else "it does not pass"
         if status == "fail" and 0 < first.allowed < first.error < float("inf"):
             reason += f" ({_percent(first.error)} error, and {_percent(first.allowed)} is allowed)"

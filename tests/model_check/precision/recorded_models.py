@@ -41,6 +41,14 @@ def convolving():
     return _by_formula(model), (torch.arange(144).view(2, 2, 6, 6) ** 2 * 41 % 103 - 51) / 37
 
 
+def new_adapter():
+    """Its last layer is all zeros."""
+    model = _by_formula(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.25), nn.Linear(4, 2)))
+    for parameter in model[3].parameters():
+        parameter.data.zero_()
+    return model, (torch.arange(24).view(6, 4) ** 2 * 41 % 103 - 51) / 37
+
+
 def _by_formula(model):
     for index, parameter in enumerate(model.parameters()):
         steps = torch.arange(parameter.numel()).view(parameter.shape) + index

@@ -10,6 +10,7 @@ from torch import nn
 import nbpkg
 from tests.benchmarks.precision import in_a_new_process
 from tests.model_check.precision.models import Does, around, batch, finding, squares, wrong
+from tests.model_check.precision.recorded_models import skew
 
 
 def test_a_criterion_takes_its_target_from_the_batch():
@@ -64,12 +65,15 @@ def test_bad_input(options, message):
         nbpkg.precision(model, batch(), **options)
 
 
-def test_what_the_reference_does_not_compute_is_not_passed():
+def test_what_the_reference_does_not_compute_is_judged_by_its_effect():
     model = around(Does(lambda self, x: self.inner(x), inner=nn.Tanh()))
     trusted = copy.deepcopy(model)
     trusted[1].function = lambda self, x: x.tanh()
     result = nbpkg.precision(model, batch(), reference=trusted)
-    assert not result.ok and result.failures.empty and "1.inner" in set(result.undecided.module)
+    assert result.ok and "1.inner" in finding(result, "one_sided").text
+    with skew(model[1].inner, forward=1.01):
+        assert nbpkg.precision(model, batch(), reference=trusted).first_failure.module == "1"
+    assert not nbpkg.precision(model, batch(), reference=trusted, modules=["0", "1.inner"]).ok
     trusted[1] = nn.Tanh()
     result = nbpkg.precision(model, batch(), reference=trusted)
     assert result.ok and "1.inner" in finding(result, "unmatched").text
@@ -77,7 +81,7 @@ def test_what_the_reference_does_not_compute_is_not_passed():
 
 def test_nan_in_the_batch_blames_nobody_and_is_no_pass():
     result = nbpkg.precision(around(nn.Tanh()), batch().fill_(torch.nan))
-    assert not result.ok and result.failures.empty and finding(result, "given_nan")
+    assert not result.ok and result.failures.empty and finding(result, "bad_batch")
 
 
 @pytest.mark.parametrize("middle", [nn.Tanh(), Does(lambda _, x: x.half().to(x.dtype))])

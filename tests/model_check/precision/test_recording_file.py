@@ -14,12 +14,14 @@ import nbpkg
 from nbpkg.cli import main
 from nbpkg.runtime.tensor_store import TensorWriter
 from tests.model_check.precision.models import Does, batch, wrong
-from tests.model_check.precision.recorded_models import convolving, correct, skew
+from tests.model_check.precision.recorded_models import convolving, correct, new_adapter, skew
 
 # `nbpkg.record(*correct(), SAMPLE)` in format 1. Never write it again: a new format gets a new sample beside it.
 SAMPLE = Path(__file__).with_name("samples") / "recording-1.safetensors"
 # The same of `convolving()` in format 2, on the simulated NPU, whose convolutions use HF32.
 HF32_SAMPLE = SAMPLE.with_name("recording-2.safetensors")
+# The same of `new_adapter()` in format 3.
+THIRD_SAMPLE = SAMPLE.with_name("recording-3.safetensors")
 
 
 def test_a_recording_in_the_first_format_still_opens():
@@ -39,11 +41,20 @@ def test_a_recording_in_the_second_format_keeps_its_hf32_setting():
     assert nbpkg.precision(model, inputs, reference=HF32_SAMPLE).first_failure.module == "1"
 
 
+def test_a_recording_in_the_third_format_has_buffers_and_random_weights():
+    model, inputs = new_adapter()
+    assert nbpkg.precision(model, inputs, reference=THIRD_SAMPLE).ok
+    with skew(model[3], forward=2):
+        assert nbpkg.precision(model, inputs, reference=THIRD_SAMPLE).first_failure.module == "3"
+    model[1].momentum = 0.2
+    assert nbpkg.precision(model, inputs, reference=THIRD_SAMPLE).first_failure.tensor.startswith("running_")
+
+
 def test_the_safetensors_library_reads_it(tmp_path):
     model, x = nn.Linear(16, 4), batch()
     path = nbpkg.record(model, x, tmp_path / "step.safetensors")
     with safe_open(path, "pt") as file:
-        assert file.metadata()["nbpkg.recording"] == "2"
+        assert file.metadata()["nbpkg.recording"] == "3"
         origin = json.loads(file.metadata()["step"])["origin"]
     assert (origin["device"], origin["versions"]["torch"]) == ("cpu", torch.__version__)
     assert any(torch.equal(tensor, model(x)) for tensor in load_file(path).values())
@@ -59,7 +70,7 @@ def test_the_safetensors_library_reads_it(tmp_path):
         (lambda data: data.replace(b"float32", b"float16", 1), "damaged: its description"),
         (lambda data: data.replace(b'"F32"', b'"I32"', 1), "damaged: a tensor does not match"),
         (lambda data: data.replace(b'"shape":', b'"shape";'), "damaged: .*broken header"),
-        (lambda data: data.replace(b'recording":"1"', b'recording":"3"'), "format 3.*Upgrade"),
+        (lambda data: data.replace(b'recording":"1"', b'recording":"4"'), "format 4.*Upgrade"),
         (lambda data: b"", "is not a recording"),
         (lambda data: b"PK\x03\x04" + data, "is not a recording"),
     ],

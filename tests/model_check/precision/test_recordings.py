@@ -65,7 +65,9 @@ def test_other_weights_and_another_batch_are_not_blamed_on_a_module(path):
         nbpkg.precision(copy.deepcopy(model).requires_grad_(False), x, reference=path)
     model[1].weight.data[3, 3] += 0.02
     for options in ({}, BF16):
-        with pytest.raises(nbpkg.Error, match=r"other weights: 1.weight has other values\. Nothing"):
+        with pytest.raises(
+            nbpkg.Error, match=r"other weights: 1.weight has other values, about (0\.\d|1)% apart\. Nothing"
+        ):
             nbpkg.precision(model, x, reference=path, **options)
 
 

@@ -1,0 +1,145 @@
+"""Runs a step under hooks, in such a way that every run of it does the same."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import set_checkpoint_early_stop
+
+from nbpkg.model_check.precision.difference import dense_real, sketch
+from nbpkg.model_check.precision.dropout import WithoutDropout
+from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, BoundaryHooks, Convert, Site
+from nbpkg.model_check.precision.replay import Replay
+from nbpkg.model_check.precision.storage import offloading
+from nbpkg.results.progress import progress_bar
+from nbpkg.runtime.float64 import to_float64
+from nbpkg.runtime.private import unobserved
+from nbpkg.step.session import Session
+from nbpkg.step.step import Step
+
+
+class CheckedStep(Step):
+    """A step, with the options that all its runs share."""
+
+    randomized: tuple[str, ...] = ()  # the constant parameters that get random values
+    is_large = False  # then what autograd saves on the CPU goes to disk
+    tensors_to_show = 0  # the length of each run's progress bar, if there is one
+
+    def on(self, session: Session) -> "CheckedStep":
+        """Returns the same step of another model."""
+        other = CheckedStep(session, self.batch)
+        other.randomized, other.is_large = self.randomized, self.is_large
+        other.tensors_to_show = self.tensors_to_show
+        return other
+
+    def with_random(self, names: list[str]) -> "CheckedStep":
+        other = copy(self)
+        other.randomized = tuple(names)
+        return other
+
+    @contextmanager
+    def isolated(self, seed: int) -> Iterator[None]:
+        with super().isolated(seed):
+            with unobserved():
+                for name in self.randomized:
+                    parameter = self.model.get_parameter(name)
+                    parameter.data = _random_values(name, parameter)
+            yield
+
+
+@unobserved()
+def constant_parameters(model: nn.Module) -> list[str]:
+    """Returns the trainable ones that are all zeros or all ones, and so can hide a fault, as a new LoRA's B does."""
+
+    def is_constant(values: Tensor) -> bool:
+        return any(all((part == value).all() for part in (values[:16], values)) for value in (0, 1))
+
+    return [
+        name
+        for name, each in model.named_parameters()
+        if each.requires_grad and each.is_floating_point() and each.layout == torch.strided and each.numel()
+        if is_constant(each.detach().flatten())
+    ]
+
+
+def _random_values(name: str, constant: Tensor) -> Tensor:
+    """Returns values that are the same on every machine and in every dtype. Only a matrix gets negative ones."""
+    steps = np.random.RandomState(zlib.crc32(name.encode())).randint(1, 65, constant.shape, np.int8)
+    values = torch.as_tensor(steps).to(torch.float32) / 128
+    if constant.any():
+        values = 1 - values
+    elif constant.ndim > 1:
+        values = (values - 0.25) * 2.0 ** round(2 - math.log2(constant[0].numel()) / 2)
+    return torch.empty_like(constant).copy_(values)
+
+
+def run_hooked(
+    step: CheckedStep,
+    title: str,
+    hooks: BoundaryHooks,
+    replay: Replay,
+    *contexts: AbstractContextManager[Any],
+    convert: Convert = torch.clone,
+    backward: bool = True,
+) -> None:
+    """Runs a step inside `contexts`, from a fixed seed and with dropout off, and then restores the model.
+
+    `title` is for the progress bar, and `convert` copies each tensor of the batch.
+    """
+
+    def hooked_loss(*args: Any) -> Tensor:
+        return hooks.call(LOSS, step.objective, args, {})
+
+    batch = step.batch.map(convert)
+    with step.isolated(seed=0), ExitStack() as stack:
+        for module in step.model.modules():
+            if isinstance(module, nn.RMSNorm) and module.eps is None:  # it would depend on the dtype
+                module.eps = torch.finfo(torch.float32).eps
+        # Without early stopping, a recomputed module's output is seen too.
+        for each in [
+            set_checkpoint_early_stop(False),
+            *contexts,
+            replay.active(hooks),
+            WithoutDropout(hooks),
+        ]:
+            stack.enter_context(each)
+        stack.enter_context(hooks.installed())
+        if step.is_large:
+            stack.enter_context(offloading(step.model, hooks.needs_backward))
+        if step.tensors_to_show:
+            hooks.on_progress = stack.enter_context(
+                progress_bar(step.tensors_to_show, title, "tensor", True)
+            ).update
+        before = _buffers(hooks)
+        loss = step.forward(batch, hooked_loss if "" in hooks.modules else None)  # only with the root module
+        _pass_changes(before, hooks)
+        hooks.in_backward = True
+        if backward:
+            step.backward(loss)
+
+
+@unobserved()
+def _buffers(hooks: BoundaryHooks) -> dict[tuple[str, str], Tensor]:
+    return {
+        (path, name): buffer.detach().clone()
+        for path, module in hooks.modules.items()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
+    }
+
+
+@unobserved()
+def _pass_changes(before: dict[tuple[str, str], Tensor], hooks: BoundaryHooks) -> None:
+    """Gives the hooks a sketch of how forward has changed each buffer. A cache that has grown is left out."""
+    for (path, name), old in before.items():
+        new = hooks.modules[path]._buffers.get(name)
+        if new is not None and new.shape == old.shape:
+            old, new = (dense_real(to_float64(each)).double() for each in (old, new.detach().clone()))
+            site = Site(path, "forward", name, OUTSIDE, (f"{path}.{name}".lstrip("."), "change"))
+            hooks.on_tensor(site, sketch((new - old).masked_fill_((new == old) | old.isnan(), 0)))
