@@ -6,6 +6,7 @@ import sys
 for name in sys.argv[1:] or [
     "profile",
     "precision",
+    "faults",
     "watch",
     "watch_faults",
     "group_points",
