@@ -6,7 +6,7 @@ from typing import Any
 
 from nbpkg.errors import Error, suggest
 from nbpkg.kernels.columns import COLUMNS
-from nbpkg.kernels.inputs import LAYOUTS
+from nbpkg.kernels.inputs import HUGE_STRIDE, LAYOUTS
 from nbpkg.kernels.kernel import Kernel
 from nbpkg.results.grid import axis_values, cell, check_apart, expand
 from nbpkg.results.sharing import redact_label
@@ -21,6 +21,7 @@ _COMMON = {
     "layout": list(LAYOUTS),
     "grad_layout": [*LAYOUTS, "expanded"],
 }
+_LAYOUT_AXES = ("layout", "grad_layout")
 _RANDOM_CASES = 160
 
 
@@ -89,6 +90,7 @@ def _with_defaults(point: Case, axes: dict[str, list[Any]]) -> Case:
             raise Error(f"There is no axis {axis!r}. {suggest(axis, axes)}")
         value = case[axis] = _normalized(axis, given)
         known = FLOAT_TYPES if axis == "dtype" else _COMMON.get(axis, axes[axis])
+        known = [*known, HUGE_STRIDE] if axis in _LAYOUT_AXES else known
         if all(isinstance(each, str) for each in known) and value not in list(known):
             raise Error(f"The axis {axis!r} has no value {given!r}. {suggest(value, known)}")
         if is_size(axes[axis]) and not is_size([value]):
@@ -109,4 +111,5 @@ def _acceptance_grids(kernel: Kernel, axes: dict[str, list[Any]]) -> list[Mappin
     rng = random.Random(0)
     mixed = [{axis: [rng.choice(values)] for axis, values in axes.items()} for _ in range(_RANDOM_CASES)]
     corners = [{"direction": axes["direction"], **corner} for corner in kernel.corners]
-    return [*alone, *mixed, *corners]
+    huge = [{axis: [HUGE_STRIDE]} | always for axis in _LAYOUT_AXES if axis not in kernel.axes]
+    return [*alone, *mixed, *corners, *huge]

@@ -27,6 +27,8 @@ class Code:
     PERTURBED_INPUTS = "perturbed_inputs"  # the tolerance comes from the reference in float64
     REFERENCE_FAILED = "reference_failed"
     LARGE_ERROR = "large_error"  # it is inconclusive, and the result is more than a few percent off
+    NO_HUGE_STRIDE = "no_huge_stride"  # it is unsupported, for lack of memory
+    EARLIER_CALLS = "earlier_calls"  # it fails, and at other sizes does so only after an earlier case
     # Only for a model's call:
     NOT_JUDGED = "not_judged"
     RANDOM = "random"  # not judged, since it uses the RNG

@@ -23,7 +23,7 @@ from nbpkg.kernels.checking.isolation import checking
 from nbpkg.kernels.checking.rule import RMS_MARGIN
 from nbpkg.kernels.checking.sample import Sample
 from nbpkg.kernels.columns import FAILED
-from nbpkg.kernels.kernel import Function, tolerance_for
+from nbpkg.kernels.kernel import Function, compares_with_arguments, tolerance_for
 from nbpkg.results.grid import point_name
 from nbpkg.results.provenance import provenance
 from nbpkg.results.sharing import redact
@@ -90,14 +90,18 @@ def _describe_call(checker: Checker, case: Case, sample: Sample, saved: dict[str
     on_device = checker.on_device(case, sample)
     inputs = [f"argument {name}" for name in sample.arguments.names]
     incoming = [f"incoming gradient {number}" for number in range(len(on_device.gradients))]
-    tensors, passed = {}, on_device.tensors + on_device.gradients
+    tensors: dict[str, dict[str, Any]] = {}
+    passed = on_device.tensors + on_device.gradients
     for name, tensor, writable in zip(inputs + incoming, passed, on_device.writable, strict=True):
+        tensors[name] = {"writable": writable}
+        if tensor.storage_offset() == reproduce.HUGE_OFFSET:  # only its own elements are saved
+            tensors[name]["huge_strides"] = tensor.stride()
+            tensor = tensor.contiguous()
         count = tensor.untyped_storage().nbytes() // tensor.element_size()
         fills_storage = tensor.is_contiguous() and count == tensor.numel()
         buffer = tensor if fills_storage else tensor.as_strided([count], [1], 0)
         saved[name] = buffer.detach().to(CPU, copy=True)
-        view = [tensor.shape, tensor.stride(), tensor.storage_offset()]
-        tensors[name] = {"view": view, "writable": writable}
+        tensors[name]["view"] = [tensor.shape, tensor.stride(), tensor.storage_offset()]
     names = iter(inputs)
     values = {key: _encoded(value, names) for key, value in sample.arguments.values.items()}
     return {
@@ -166,7 +170,7 @@ def _describe_results(
         has_ties = spec.output in kernel.ties or bool(kernel.ties and sample.differentiated)
         entry = {
             "name": spec.name,
-            "shape": list(exact.shape),
+            "shape": None if compares_with_arguments(kernel) else list(exact.shape),
             "dtype": str(spec.dtype),
             "failure": failure,
             "inconclusive": checker.judge(sample, spec, exact.to(spec.dtype), expected).inconclusive,

@@ -6,13 +6,20 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from nbpkg.errors import Unsupported
 from nbpkg.kernels.pages import empty_on_huge_pages
+from nbpkg.kernels.reproduce import HUGE_OFFSET, with_huge_strides
 
 # The RNG is slower than most kernels, so a large tensor repeats this many values. It is prime, so that no stride
 # lines up with it.
 _PERIOD = 131_071
 _ALIGNMENT = 512  # elements; no kernel requires more
 _GUARD = 64  # elements after an offset tensor, to catch a kernel that writes past its end
+HUGE_STRIDE = "huge_stride"  # a layout that needs too much memory to be one of `LAYOUTS`
+
+
+class NoRoomForStride(Unsupported):
+    """The device has too little memory for the layout `HUGE_STRIDE`."""
 
 
 def _extreme(count: int, dtype: torch.dtype) -> Tensor:
@@ -95,6 +102,19 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _with_huge_stride(tensor: Tensor) -> Tensor:
+    """Returns floats with their rows so far apart that the last starts past `HUGE_OFFSET`."""
+    rows = math.prod(tensor.shape[:-1])
+    if rows < 2 or not tensor.is_floating_point():
+        return tensor.contiguous()
+    stride = math.ceil(max(HUGE_OFFSET / (rows - 1), tensor.shape[-1]) / _ALIGNMENT) * _ALIGNMENT
+    strides = [stride * math.prod(tensor.shape[dim:-1]) for dim in range(1, tensor.ndim)]
+    try:
+        return with_huge_strides(tensor, [*strides, 1])
+    except (OSError, RuntimeError) as error:
+        raise NoRoomForStride(f"{tensor.device} has no room for a tensor with a huge stride") from error
+
+
 def copy_with_strides(tensor: Tensor, like: Tensor, device: torch.device) -> Tensor:
     """Returns a copy on the device, with the strides and the alignment of `like`."""
     strides, offset = like.stride(), like.storage_offset()
@@ -120,4 +140,6 @@ def with_layout(tensor: Tensor, layout: str, device: torch.device, like: Tensor 
     if layout == "expanded":  # what `.sum().backward()` sends: one number, with strides of 0
         first = tensor[(slice(1),) * tensor.ndim]
         return first.clone().to(device).expand(tensor.shape)
+    if layout == HUGE_STRIDE:
+        return _with_huge_stride(tensor.to(device))
     return LAYOUTS[layout](tensor.to(device))

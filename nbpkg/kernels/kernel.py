@@ -1,5 +1,6 @@
 """`nbpkg.Kernel`, which describes an operator to check, and the list of built-in ones."""
 
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -57,7 +58,8 @@ class Kernel:
         tolerance: `(rtol, atol)` for floating-point results, instead of the pass rule. Or one pair for each
             result dtype that needs it, as in `{"int8": (0, 1)}`.
         compare: A function of `(got, expected)`, instead of the pass rule. For a wrong result it returns False or
-            raises an AssertionError, as `torch.testing.assert_close` does.
+            raises an AssertionError, as `torch.testing.assert_close` does. A function of
+            `(got, expected, *arguments)` can accept any valid result, even one of another shape.
 
     Example:
         >>> double = nbpkg.Kernel(
@@ -83,7 +85,7 @@ class Kernel:
     overwrites: Sequence[int | str] = ()
     ties: Mapping[int, Function] = field(default_factory=dict)
     tolerance: tuple[float, float] | Mapping[Any, tuple[float, float]] | None = None
-    compare: Callable[[torch.Tensor, torch.Tensor], Any] | None = None
+    compare: Function | None = None
 
     def __post_init__(self) -> None:
         for name in ("inputs", "reference"):
@@ -134,6 +136,15 @@ def tolerance_for(kernel: Kernel, dtype: torch.dtype) -> tuple[float, float] | N
     if isinstance(kernel.tolerance, Mapping):
         return {dtype_name(name): pair for name, pair in kernel.tolerance.items()}.get(dtype_name(dtype))
     return kernel.tolerance if is_inexact(dtype) else None
+
+
+def compares_with_arguments(kernel: Kernel) -> bool:
+    """Returns whether the kernel's `compare` asks for more than `(got, expected)`."""
+    try:
+        others = list(inspect.signature(kernel.compare).parameters.values())[2:]  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # there is none, or it is compiled code
+        return False
+    return any(each.default is each.empty and each.kind is not each.VAR_KEYWORD for each in others)
 
 
 def _is_tolerance(pair: Any) -> bool:

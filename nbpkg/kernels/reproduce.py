@@ -11,9 +11,11 @@ The exit code is 1 while the kernel is wrong, 0 once it is correct on this case,
 
 import argparse
 import json
+import mmap
 import pkgutil
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ import torch
 from safetensors.torch import load_file
 
 CORRECT, WRONG, CANNOT_TELL = 0, 1, 2
+HUGE_OFFSET = 2**31  # the first that an int32 cannot hold
+MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 Tensors = dict[str, torch.Tensor]
 
 
@@ -57,6 +61,21 @@ def same(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
+def with_huge_strides(tensor: torch.Tensor, strides: list[int]) -> torch.Tensor:
+    """Returns a copy that spans over 2³¹ elements, with as many before it for an offset that wraps to land in."""
+    size = (HUGE_OFFSET + len(tensor) * strides[0]) * tensor.element_size()
+    if tensor.is_cpu:  # only the pages that are written take memory
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE)
+        with suppress(AttributeError, OSError):  # where huge pages are the default, each row would take one
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+        buffer = torch.frombuffer(pages, dtype=torch.uint8)
+    else:
+        buffer = torch.empty(size, dtype=torch.uint8, device=tensor.device)
+    return (
+        tensor.new_empty(0).set_(buffer.untyped_storage(), HUGE_OFFSET, tensor.shape, strides).copy_(tensor)
+    )
+
+
 def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple[list[Any], list[str]]:
     """Calls the kernel. Returns the tensors to compare, and any writes to memory that it must not modify."""
     buffers, leaves, views = {}, {}, {}
@@ -69,6 +88,8 @@ def run(kernel: Any, case: dict[str, Any], saved: Tensors, device: str) -> tuple
         leaves[name] = (
             buffer if buffer.requires_grad else views[name].requires_grad_(name in case["gradients_of"])
         )
+        if "huge_strides" in spec:
+            views[name] = with_huge_strides(views[name], spec["huge_strides"])
     arguments, keywords = decoded([case["arguments"], case["keywords"]], views, {case["device"]: device})
     outputs = flatten(kernel(*arguments, **keywords))
     if case["ignores_other_outputs"]:  # the kernel saves them for its backward
@@ -109,6 +130,8 @@ def check_limits(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> str
     exact = saved[f"expected: {name}"]
     if got.is_complex() and "rtol" not in limits:
         got, exact = torch.view_as_real(got.resolve_conj()), torch.view_as_real(exact)
+    if got.shape != exact.shape:
+        return "has another shape"
     good = (got == exact.to(got.dtype)) | (got.isnan() & exact.isnan())
     if "rtol" in limits:
         wide = torch.promote_types(exact.dtype, torch.float64)
@@ -137,7 +160,7 @@ def check_limits(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> str
 
 def judge(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> tuple[int, str]:
     name, earlier = spec["name"], saved.get(f"got: {spec['name']}")
-    if (list(got.shape), str(got.dtype)) != (spec["shape"], spec["dtype"]):
+    if spec["shape"] not in (None, list(got.shape)) or str(got.dtype) != spec["dtype"]:
         return WRONG, f"{name} is {got.dtype} {list(got.shape)}, not {spec['dtype']} {spec['shape']}"
     if earlier is not None and earlier.dtype == got.dtype and same(got, earlier):
         if spec["failure"]:

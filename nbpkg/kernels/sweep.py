@@ -10,8 +10,9 @@ from nbpkg.errors import Error
 from nbpkg.kernels import journal
 from nbpkg.kernels.cases import Case, Grid, axes_of, case_cells, cases_of, identity
 from nbpkg.kernels.checking.checker import Checker, make_checker
+from nbpkg.kernels.checking.history import depends_on_earlier_calls
 from nbpkg.kernels.checking.isolation import checking
-from nbpkg.kernels.columns import SweepMeta
+from nbpkg.kernels.columns import CODES, Code, SweepMeta
 from nbpkg.kernels.golden.keys import code_digest
 from nbpkg.kernels.journal import Cells
 from nbpkg.kernels.kernel import Function, Kernel
@@ -98,6 +99,7 @@ def sweep(
     out = None if out is None else as_path(out).absolute()  # a kernel may change the current folder
     target = None if out is None else _begin_journal(out, meta, done, overwrite)
     numbers = range(ranks.rank(), len(cases), ranks.world_size())
+    ran = [number for number in numbers if number not in done]
     with (
         suppress(KeyboardInterrupt),
         progress_bar(len(numbers), f"sweeping {meta['kernel']}", "case", progress) as bar,
@@ -109,6 +111,11 @@ def sweep(
                 if target:
                     journal.append(target, number, done[number], meta["axes"])
             bar.update()
+        if failed := [number for number in ran if done[number]["status"] == "fail"]:
+            first = failed[0]
+            passed = [cases[number] for number in ran if number < first and done[number]["status"] == "pass"]
+            if depends_on_earlier_calls(check, cases[first], passed, cases):
+                done[first][CODES].append(Code.EARLIER_CALLS)
     done = {number: row for part in ranks.all_gather(done) for number, row in part.items()}
     meta.update(provenance(checker.device, checker.seed))  # a backend may have loaded packages
     meta["interrupted"] = len(done) < len(cases)

@@ -23,7 +23,7 @@ _PRODUCT_PENALTY = 1.05  # a product of sizes must fit somewhat better than a si
 
 
 def verdict(table: pd.DataFrame, codes: pd.DataFrame, meta: SweepMeta, findings: list[Finding]) -> Verdict:
-    findings = [*_failures(table, meta), *findings, *coverage(table, codes, meta, by_dtype=True)]
+    findings = [*_failures(table, codes, meta), *findings, *coverage(table, codes, meta, by_dtype=True)]
     findings += _unjudged(table, codes)
     if meta["interrupted"]:
         text = f"The sweep was interrupted, with {plural(meta['cases'] - len(table), 'case')} to go."
@@ -49,8 +49,15 @@ def rerun_advice(row: object) -> str:
     return f"`.replay({row})` runs it again, and `.export(folder, {row})` writes a standalone reproducer."
 
 
-def _failures(table: pd.DataFrame, meta: SweepMeta) -> Iterator[Finding]:
+def _failures(table: pd.DataFrame, codes: pd.DataFrame, meta: SweepMeta) -> Iterator[Finding]:
     pattern = _failure_pattern(table, meta["axes"])
+    for row in table.index[has_code(table, codes, Code.EARLIER_CALLS)][:1]:
+        text = (
+            f"Its result depends on earlier calls: at new sizes, case {row} passes if it runs first, "
+            "and fails after another case of those sizes."
+        )
+        yield Finding(Code.EARLIER_CALLS, "fail", text, "Look for a value that is cached by shape.")
+        pattern = ""
     for status, code, verb in [("fail", "wrong_result", ""), ("error", "error", "it raises ")]:
         for row, message in table.message[table.status == status].head(1).items():
             text = f"{pattern} In case {row}, {verb}{message.rstrip('.')}.".strip()
@@ -64,8 +71,13 @@ def _unjudged(table: pd.DataFrame, codes: pd.DataFrame) -> Iterator[Finding]:
         text = f"{plural(len(messages), 'case')} could not be judged. {messages.iloc[0].rstrip('.')}."
         advice = "Fix the reference, or leave those cases out of the grid."
         yield Finding(Code.REFERENCE_FAILED, "inconclusive", text, advice)
+    no_room = has_code(table, codes, Code.NO_HUGE_STRIDE)
+    if len(messages := table.message[no_room]):
+        text = f"Offsets past 2³¹ were not tried in {plural(len(messages), 'case')}: {messages.iloc[0]}."
+        yield Finding(Code.NO_HUGE_STRIDE, "note", text)
+    others = table[~raised & ~no_room]
     for status, advice in _ADVICE.items():
-        for reason, count in table.message[~raised & (table.status == status)].value_counts().head(3).items():
+        for reason, count in others.message[others.status == status].value_counts().head(3).items():
             text = f"{status.capitalize()} in {plural(count, 'case')}: {reason.rstrip('.')}."
             yield Finding(status, "warning", text, advice)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,7 +31,15 @@ from nbpkg.kernels.checking.sample import (
 )
 from nbpkg.kernels.columns import Code
 from nbpkg.kernels.golden.keys import digest
-from nbpkg.kernels.kernel import Function, Kernel, default_backend, find_kernel, tolerance_for
+from nbpkg.kernels.inputs import NoRoomForStride
+from nbpkg.kernels.kernel import (
+    Function,
+    Kernel,
+    compares_with_arguments,
+    default_backend,
+    find_kernel,
+    tolerance_for,
+)
 from nbpkg.results.sharing import redact
 from nbpkg.runtime import devices, tf32
 from nbpkg.runtime.devices import FLOAT_TYPES
@@ -61,6 +70,8 @@ class Checker:
                 raise Unsupported(reason)
             with self.context():
                 return self._check(case)
+        except NoRoomForStride as error:
+            return Row("unsupported", str(error), codes=[Code.NO_HUGE_STRIDE])
         except OutputMismatch as error:
             return Row("fail", str(error))
         except (Exception, SystemExit) as error:
@@ -163,15 +174,18 @@ class Checker:
             if exact.any():
                 return Judgement(f"{name} is missing: is the function differentiable?")
             got = torch.zeros(exact.shape, dtype=spec.dtype)
-        if got.shape != exact.shape:
+        compare = self.kernel.compare
+        if compare and compares_with_arguments(self.kernel):
+            compare = partial(sample.arguments.call, compare)
+        elif got.shape != exact.shape:
             return Judgement(f"{name} has shape {tuple(got.shape)}, not {tuple(exact.shape)}")
         if got.dtype != spec.dtype:
             hint = "" if spec.output is None else ". If that is intended, set the Kernel's `output_dtypes`"
             return Judgement(f"{name} is {dtype_name(got.dtype)}, not {dtype_name(spec.dtype)}{hint}")
         if spec.output is not None and (select := self.kernel.ties.get(spec.output)):
             return other_rules.judge_indices(name, got, exact, select, sample.arguments)
-        if self.kernel.compare:
-            return other_rules.judge_by_comparison(name, got, exact, self.kernel.compare)
+        if compare:
+            return other_rules.judge_by_comparison(name, got, exact, compare)
         if tolerance := tolerance_for(self.kernel, spec.dtype):
             return other_rules.judge_by_tolerance(name, got, exact, *tolerance)
         return judge(name, got, expected)
@@ -220,7 +234,7 @@ def _is_changed(before: Tensor, exact: Tensor) -> bool:
 
 
 def _has_large_error(got: Tensor | None, exact: Tensor) -> bool:
-    error = exact if got is None else got.to(exact.dtype) - exact
+    error = exact if got is None or got.shape != exact.shape else got.to(exact.dtype) - exact
     return bool(error.abs().nan_to_num(0, 0).sum() > 1.5 * SENSITIVITY * exact.abs().nan_to_num(0, 0).sum())
 
 

@@ -35,11 +35,13 @@ def judge_by_comparison(name: str, got: Tensor, exact: Tensor, compare: Function
     def why_rejected(candidate: Tensor) -> str:
         try:
             accepted = compare(candidate, exact.to(got.dtype))
-        except AssertionError as error:
+        except (AssertionError, IndexError) as error:  # it may use a wrong result as indices
             return describe(error).splitlines()[0]
         return "" if accepted is None or accepted else "it returns False"
 
-    judgement = Judgement(max_abs_err=float(_errors(got, exact).max()) if got.numel() else 0)
+    judgement = Judgement()
+    if got.shape == exact.shape:
+        judgement.max_abs_err = float(_errors(got, exact).max()) if got.numel() else 0
     if why := why_rejected(got):
         judgement.failure = f"{name} fails the Kernel's `compare`: {why}"
     else:

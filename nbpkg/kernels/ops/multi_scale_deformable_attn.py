@@ -42,16 +42,21 @@ def _random_locations(shape: tuple[int, ...], extent: Tensor, kind: str, dtype: 
     """Returns pixel centres, or else locations clear of them, since the gradient is undefined at a centre."""
     if kind == "centres":
         return ((torch.rand(shape) * extent).floor() + 0.5) / extent
-    xy = torch.empty(shape).uniform_(*_RANGES[kind]).to(dtype)
+    xy = torch.empty(shape).uniform_(*_RANGES.get(kind, _RANGES["inside"])).to(dtype)
+    if kind == "infinite":  # as when a point in the camera's plane is projected
+        xy = xy.where(torch.rand(shape) > 0.1, math.inf * torch.randn(shape, dtype=dtype))
     off_centre = (xy.double() * extent % 1 - 0.5).abs()
-    return xy.where(off_centre > 0.01, 0)
+    return xy.masked_fill(off_centre <= 0.01, 0)
 
 
 def reference(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
     """Works in float32 throughout: half precision cannot tell the pixels of a real map apart."""
     batch, _, heads, _ = value.shape
     maps = upcast(value).permute(0, 2, 3, 1).flatten(0, 1)  # (batch × heads, head_dim, keys)
-    grids = 2 * upcast(locations).transpose(1, 2).flatten(0, 1) - 1
+    finite = upcast(locations).clamp(
+        -1, 2
+    )  # `grid_sample` gives NaN for inf, which is outside like any other
+    grids = 2 * finite.transpose(1, 2).flatten(0, 1) - 1
     samples = []
     for level, ((height, width), start) in enumerate(zip(shapes.tolist(), starts.tolist(), strict=True)):
         image = maps[..., start : start + height * width].unflatten(2, (height, width))
@@ -96,5 +101,6 @@ KERNEL = Kernel(
         _NARROW | {"queries": 2500, "levels": 1, "locations": "crowded"},
         _NARROW | {"heads": 8, "head_dim": 64, "levels": 4, "points": 8},
         {"height": 8, "width": 16, "locations": "centres", "direction": "forward", "dtype": TRAINING_DTYPES},
+        {"locations": "infinite", "dtype": TRAINING_DTYPES},
     ],
 )

@@ -31,7 +31,11 @@ SMALL_GRIDS = {
         {"ignored": "class_0", "label_smoothing": 0.1, "logits": "spread"},
         {"tokens": 2, "vocabulary": 32_000, "reduction": "none"},
     ],
-    "multi_scale_deformable_attn": [{"locations": "beyond"}, {"heads": 1, "height": 58, "width": 100}],
+    "multi_scale_deformable_attn": [
+        {"locations": "beyond"},
+        {"locations": "infinite", "layout": "huge_stride"},
+        {"heads": 1, "height": 58, "width": 100},
+    ],
 }
 
 
@@ -94,7 +98,8 @@ def attention_without_the_padding(query, key, value, key_mask, causal, scale):
 def transformers_deformable_attention(value, shapes, starts, locations, weights):
     from transformers.models.deformable_detr.modeling_deformable_detr import MultiScaleDeformableAttention
 
-    return MultiScaleDeformableAttention()(value, shapes, shapes.tolist(), starts, locations, weights, 64)
+    far = locations.nan_to_num(posinf=100, neginf=-100)  # mmcv's kernel skips these, and this one gives NaN
+    return MultiScaleDeformableAttention()(value, shapes, shapes.tolist(), starts, far, weights, 64)
 
 
 THIRD_PARTY = {

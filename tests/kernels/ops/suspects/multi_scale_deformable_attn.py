@@ -18,6 +18,8 @@ def corner_by_corner(value, shapes, starts, locations, weights, total=torch.sum,
     origin = torch.arange(batch).view(-1, 1, 1, 1, 1) * keys * heads + torch.arange(heads).view(-1, 1, 1)
 
     def pixels(location, size):
+        if fault != "gives NaN for a location of inf":
+            location = location.nan_to_num(posinf=9, neginf=-9)
         place = location * (size - 1) if fault == "aligns corners" else location * size - 0.5
         return rounded(place, dtype) if fault == "finds pixels in the dtype" else place
 
@@ -84,6 +86,7 @@ BROKEN = parts.faults(
         "takes the ceiling for the next pixel": {"locations": "centres"},
         "reads into the next row": {"locations": "beyond"},
         "repeats the border": {"locations": "beyond"},
+        "gives NaN for a location of inf": {"locations": "infinite"},
         "counts pixels in float16": {"width": 200},
         "is 1% too large": {},
         "overwrites where points meet": BACKWARD | {"locations": "crowded"},
