@@ -64,6 +64,19 @@ def detach_optimizer(optimizer: Any, moved: bool) -> None:
             each.load_state_dict(each.state_dict())
 
 
+def weights_to_update(optimizer: Any) -> list[torch.Tensor]:
+    """Returns the optimizer's parameters that have a gradient."""
+    groups = [group for each in _torch_optimizers(optimizer) for group in each.param_groups]
+    return [weight for group in groups for weight in group["params"] if weight.grad is not None]
+
+
+def back_up(optimizer: Any) -> None:
+    """Makes a plain session back up the weights and the state now, since a kernel may write to them unseen."""
+    for tensor in reachable([optimizer]).tensors:
+        if tensor.layout == torch.strided:
+            tensor.data.copy_(tensor.data)
+
+
 def step_optimizer(optimizer: Any, model: nn.Module) -> None:
     """Takes one optimizer step on the gradients of the last backward."""
     try:

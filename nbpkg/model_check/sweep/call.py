@@ -8,16 +8,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.checking.sample import Arguments
 from nbpkg.kernels.columns import Code
 from nbpkg.runtime.devices import FLOAT_TYPES
-from nbpkg.runtime.dispatch import arguments_by_name, map_arguments, tensors_in
+from nbpkg.runtime.dispatch import arguments_by_name, map_arguments, tensors_in, written_arguments
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.float64 import is_inexact, unit_roundoff
 
 ATTENTION = "aten.scaled_dot_product_attention.default"  # stands for every device's fused kernel
-# These are judged given the mask that they generate. Each takes its input, and then the dropout probability.
-DROPOUTS = ("aten.native_dropout.default", "npu._npu_dropout.default", "npu._dropout_with_byte_mask.default")
+BERNOULLI = "aten.bernoulli_.float"  # fills its input with the mask of an unfused dropout
+# These are judged given the mask that they generate. Each takes its input, and then a probability.
+DROPOUTS = (
+    "aten.native_dropout.default",
+    "npu._npu_dropout.default",
+    "npu._dropout_with_byte_mask.default",
+    BERNOULLI,
+)
+UPDATE = "update"  # the direction of the calls that clip the gradients and step the optimizer
+_RUNNING_STATISTICS = ("running_mean", "running_var")  # batch norms write to these without declaring it
 _DROPOUT_OFF = {
     "dropout_p": 0.0,
     "keep_prob": 1.0,
@@ -39,19 +48,37 @@ class Skip(NamedTuple):
     reason: str
     code: str = Code.NOT_JUDGED
 
+    @property
+    def row(self) -> Row:
+        return Row("inconclusive", f"not judged: {self.reason}", codes=[self.code])
+
+
+class StepResult(NamedTuple):
+    """What a call gave in the step, on the CPU."""
+
+    outputs: list[Any]  # of a backward, its gradients
+    overwritten: list[Tensor]
+    incoming: list[Tensor]  # the gradients that a backward was given
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_in([self.outputs, self.overwritten])
+
 
 @dataclass
 class OperatorCall:
-    """The first of the calls that have one signature. Its tensors are on the CPU.
+    """The first of the calls that have one signature, or the first that failed. Its tensors are on the CPU.
 
     Attributes:
         operator: Such as "aten.mm.default", or the name of an autograd Function.
-        direction: "forward" or "backward".
+        direction: "forward", "backward" or "update".
         outputs: Meta tensors, or None if the call raised an error.
         used: The indices of the outputs to judge. The others are only saved for backward.
         function: An autograd Function's `apply`, or the torch function that a device implements with one.
         differentiated: If not empty, it is the call's backward that is judged, with respect to these tensors.
         inner: The calls that this backward makes, which have no row of their own.
+        result: If set, this is judged, and the call is not run again.
+        failure: The row of its result in the step, if that was wrong or could not be checked.
     """
 
     operator: str
@@ -67,6 +94,8 @@ class OperatorCall:
     skip: Skip | None = None
     has_dropout: bool = False
     count: int = 1
+    result: StepResult | None = None
+    failure: Row | None = None
 
     @property
     def implementation(self) -> Callable[..., Any]:
@@ -114,6 +143,20 @@ class OperatorCall:
     def by_name(self) -> dict[str, Any]:
         """Returns an operator's arguments by name, with defaults filled in."""
         return arguments_by_name(self.implementation, *self.args_and_kwargs())
+
+    @property
+    def overwritten(self) -> list[int | str]:
+        """The positions and keywords of the arguments that it writes to."""
+        if self.function:
+            return []
+        declared = written_arguments(self.implementation)
+        return [
+            key
+            for number, name in enumerate(self.by_name())
+            if number in declared or (name in _RUNNING_STATISTICS and "backward" not in self.operator)
+            for key in (number, name)
+            if isinstance(self.arguments.values.get(key), Tensor | list)
+        ]
 
     def switch_dropout_off(self) -> None:
         """Disables a fused attention's dropout, since its mask cannot be read."""

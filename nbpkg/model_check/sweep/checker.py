@@ -1,5 +1,6 @@
 """Checks a model's calls by the pass rule of every sweep, each as a Kernel with one case."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,31 +16,31 @@ from nbpkg.kernels.cases import Case
 from nbpkg.kernels.checking.checker import Checker
 from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.checking.sample import Arguments, Sample, seed_for
-from nbpkg.kernels.columns import Code
+from nbpkg.kernels.columns import FAILED, Code
 from nbpkg.kernels.export import importable_name
 from nbpkg.kernels.inputs import copy_with_strides, random_tensor
 from nbpkg.kernels.kernel import Function, Kernel
-from nbpkg.model_check.sweep.call import ATTENTION, DROPOUTS, OperatorCall, Skip
+from nbpkg.model_check.sweep.call import ATTENTION, BERNOULLI, DROPOUTS, UPDATE, OperatorCall, Skip
 from nbpkg.model_check.sweep.references import BUILT_IN, reference_for, unfused_attention
 from nbpkg.runtime import private
 from nbpkg.runtime.devices import CPU
-from nbpkg.runtime.dispatch import map_arguments, written_arguments
+from nbpkg.runtime.dispatch import map_arguments
 from nbpkg.runtime.float64 import INDEX_OUTPUT, is_inexact, selected_values
 from nbpkg.runtime.pooling import POOLS, chosen_indices, pooled
 from nbpkg.runtime.rng import seed_everything
 
 _RANDOM_VALUES = {
-    Code.RANDOM_VALUES: "with random values in place of an operand of zeros",
-    Code.ALL_RANDOM_VALUES: "with random operands, since the step's values cancel out",
+    Code.RANDOM_VALUES: "with random values in place of an operand of zeros or ones",
+    Code.ALL_RANDOM_VALUES: "with random operands, since the step's values could hide a fault",
 }
-_RUNNING_STATISTICS = ("running_mean", "running_var")  # batch norms write to these without declaring it
+_STEP_COUNT = re.compile(r"steps?$")  # the name of such an argument
 # torch's own kernels for these accumulate in half precision, so that is not a device's fault.
 _HALF_ACCUMULATORS = re.compile(
     r"embedding_dense_backward|native_(layer|group)_norm_backward|_?index_(add|put|put_impl)|scatter_add"
     r"|nll_loss\w*_forward|(\w*pool|upsample|grid_sampler|unfold|re\w+_pad)\w*_backward|col2im"
 )
 # The outputs that hold vectors of arbitrary sign, each with the dimension of those vectors.
-_SIGNED_VECTORS = {"aten._linalg_svd.default": {0: -2, 2: -1}, "aten._linalg_eigh.default": {1: -2}}
+SIGNED_VECTORS = {"aten._linalg_svd.default": {0: -2, 2: -1}, "aten._linalg_eigh.default": {1: -2}}
 
 
 @dataclass(kw_only=True)
@@ -52,26 +53,58 @@ class CallChecker(Checker):
 
     def sample(self, case: Case) -> Sample:
         call = self.call
-        # With the plain seed, a gradient could equal the user's random input, and cancel in a norm's backward.
-        seed_for(self.seed, call.operator)
-        tensors = [copy_with_strides(self._values_of(each), each, CPU) for each in call.arguments.tensors]
-        arguments = Arguments(_with_device(self.device, call.arguments.with_tensors(tensors).values))
+        if not call.result:
+            # With the plain seed, a gradient could equal the user's random input, and cancel in a norm's backward.
+            seed_for(self.seed, call.operator)
+        values = self._with_random_values() if self.random_values else call.arguments.values
+        arguments = Arguments(_with_device(self.device, values))
         outputs = _only(self.used_outputs or [], lambda: call.outputs)
         if call.outputs is None:  # it raised an error, and is expected to again
             outputs = [torch.empty((), dtype=call.dtype, device="meta")]
         if not call.differentiated:
             return Sample(arguments, outputs, arguments.positions(self.kernel.overwrites), None, [])
+        if call.result:
+            return Sample(arguments, outputs, [], list(call.differentiated), call.result.incoming)
         gradients = [random_tensor(x.shape, x.dtype) for x in outputs if x is not None and is_inexact(x)]
         if self.sparse_gradients:  # about two terms are left for each element of a parameter's gradient
-            smallest = min(tensors[index].numel() for index in call.differentiated)
+            smallest = min(arguments.tensors[index].numel() for index in call.differentiated)
             gradients = [each * (torch.rand(each.shape) < 2 * smallest / each.numel()) for each in gradients]
         return Sample(arguments, outputs, [], list(call.differentiated), gradients)
 
-    def _values_of(self, tensor: Tensor) -> Tensor:
-        is_replaced = _is_zeros if self.random_values == Code.RANDOM_VALUES else is_inexact
-        if self.random_values and is_replaced(tensor):
-            return (0.1 + 0.8 * torch.rand(tensor.shape)).to(tensor.dtype)  # valid for nearly every function
-        return tensor
+    def _with_random_values(self) -> dict[Any, Any]:
+        """Returns the call's arguments with values from 0.1 to 0.9, which are valid for nearly every function."""
+        call, values = self.call, self.call.arguments.values
+        is_replaced = _is_zeros_or_ones if self.random_values == Code.RANDOM_VALUES else is_inexact
+
+        def tensor(old: Tensor) -> Tensor:
+            if not is_replaced(old):
+                return old
+            return copy_with_strides((0.1 + 0.8 * torch.rand(old.shape)).to(old.dtype), old, CPU)
+
+        def number(old: float) -> float:
+            return old if old.is_integer() or not math.isfinite(old) else 0.1 + 0.8 * float(torch.rand(()))
+
+        changed = map_arguments(Tensor, tensor, values)
+        if call.direction != UPDATE or call.has_dropout:
+            return changed
+        # At a real learning rate, weight decay is lost in the weight's rounding. A count of steps stays an integer.
+        changed, names = map_arguments(float, number, changed), [] if call.function else call.by_name()
+        steps = [key for n, name in enumerate(names) if _STEP_COUNT.search(name) for key in (n, name)]
+        return changed | {key: values[key] for key in steps if key in values}
+
+    def step_results(self) -> list[Any]:
+        """Returns what the call gave in the step, as one tensor for each of its sample's results."""
+        assert self.call.result
+        outputs, overwritten, _ = self.call.result
+        if self.call.differentiated:
+            return outputs
+        return [each for each in self.implementation() if each is not None] + overwritten
+
+    def _check(self, case: Case) -> Row:
+        if not self.call.result:
+            return super()._check(case)
+        sample = self.sample(case)
+        return self._row(sample, [self.step_results()] * 2, self.expected(case, sample), [])
 
     def check_call(self) -> Row:
         """Returns the call's row, allowing for half-precision sums where torch's own kernel has them."""
@@ -84,7 +117,8 @@ class CallChecker(Checker):
     def _with_half_sums(self) -> Row | None:
         """Returns the row of a failed call if sums in half precision can explain its error."""
         case, is_norm = self.call.case, self.call.differentiated and "norm" in self.call.operator
-        with_short_sums = replace(self, sparse_gradients=True).check(case).status if is_norm else None
+        can_rerun = is_norm and not self.call.result
+        with_short_sums = replace(self, sparse_gradients=True).check(case).status if can_rerun else None
         if with_short_sums == "fail":
             return None
         row = replace(self, accumulate="input").check(case)
@@ -110,26 +144,30 @@ class ModelChecker:
         """Returns the result of the call in the row `case["row"]`."""
         call = self.calls[case["row"]]
         if skip := call.skip or self._register(call):
-            return _skipped(skip)
+            return skip.row
         checker = self.checker_for(case["row"])
         row = checker.check_call()
+        if call.failure and call.failure.status == "fail" and row.status not in FAILED:
+            note = "it was right when run again alone, so it depends on earlier calls or on timing"
+            return replace(call.failure, message=f"{call.failure.message} in the step; {note}")
         if Code.REFERENCE_FAILED in row.codes:
             reason = "it has no float64 kernel on the CPU, and no reference"
             if reference_for(call.operator, self.references):
                 reason = "its reference fails"
-            return _skipped(Skip(f"{reason} ({row.message.partition(': ')[2].splitlines()[0]:.120})"))
+            return Skip(f"{reason} ({row.message.partition(': ')[2].splitlines()[0]:.120})").row
         if row.status == "pass" and len(checker.used_outputs or ()) < len(call.judged_outputs):
-            return _skipped(Skip("the model uses outputs that its reference does not give"))
-        if row.status == "pass" and any(map(_is_zeros, call.arguments.tensors)):
-            # Many wrong kernels are right on zeros, such as a fresh adapter's weight.
-            again = replace(checker, random_values=Code.RANDOM_VALUES).check_call()
-            row = row if again.status == "pass" else again
-        elif Code.LARGE_ERROR in row.codes:  # terms may cancel, as in the gradient of a bias before a norm
+            return Skip("the model uses outputs that its reference does not give").row
+        if row.status == "inconclusive" or (row.status == "pass" and call.direction == UPDATE):
+            # Terms may cancel, as in the gradient of a bias before a norm, or a change may be too small to see.
             again = replace(checker, random_values=Code.ALL_RANDOM_VALUES).check_call()
-            row = again if again.status in ("pass", "fail") else row
+            row = again if again.status in ("pass", "fail") and again.status != row.status else row
+        elif row.status == "pass" and any(map(_is_zeros_or_ones, call.arguments.tensors)):
+            # Many wrong kernels are right on a fresh adapter's zeros, or on a fresh norm's ones.
+            again = replace(checker, random_values=Code.RANDOM_VALUES).check_call()
+            row = again if again.status in FAILED or Code.LARGE_ERROR in again.codes else row
         if call.has_dropout and call.operator not in DROPOUTS:
             row.codes.append(Code.DROPOUT_OFF)
-        return row
+        return row if row.status in FAILED else call.failure or row
 
     def checker_for(
         self, row: int, codes: Sequence[str] = (), implementation: Function | None = None
@@ -139,25 +177,32 @@ class ModelChecker:
             raise Error("This process holds no such call.")
         if call.skip:
             raise Error(f"That call cannot be run again: {call.skip.reason}.")
+        return self.checker_of(call, codes, implementation)
+
+    def checker_of(
+        self, call: OperatorCall, codes: Sequence[str] = (), implementation: Function | None = None
+    ) -> CallChecker:
+        if result := call.result:
+            implementation = lambda *_, **__: result.outputs  # noqa: E731
         reference = reference_for(call.operator, self.references)
         used = [0] if call.outputs is None else list(call.judged_outputs)
         if reference in BUILT_IN.values():
             used = used[:1]
         tested: partial[Any] = partial(_only, used, implementation or call.implementation)
-        if call.operator in DROPOUTS:
+        if call.operator in DROPOUTS and not call.result:
             tested = partial(_seeded, self.seed, self.device, tested)
         reference = partial(_only, used, reference or self._default_reference(call, tested))
         # torch leaves the order of an unsorted topk open, and the signs of singular vectors and eigenvectors.
         if call.operator == "aten.topk.default" and not call.by_name()["sorted"]:
             reference, tested = (partial(_sorted_topk, call.by_name()["dim"], f) for f in (reference, tested))
-        if vectors := _SIGNED_VECTORS.get(call.operator):
+        if vectors := SIGNED_VECTORS.get(call.operator):
             reference, tested = (partial(_fixed_signs, vectors, f) for f in (reference, tested))
         kernel = Kernel(
             call.operator,
             inputs=lambda: dict(call.arguments.values),
             reference=reference,
             axes={axis: [value] for axis, value in call.case.items()},
-            overwrites=_overwritten(call),
+            overwrites=call.overwritten,
             ties=_ties(call),
         )
         function = implementation or call.function
@@ -182,19 +227,31 @@ class ModelChecker:
         if call.operator == ATTENTION:
             return unfused_attention
         if call.operator in DROPOUTS:
-            x, p, *rest = call.arguments.values.values()
-            ones = copy_with_strides(torch.ones(x.shape, dtype=x.dtype), x, self.device)
-            mask = tested(ones, p, *rest)[0].cpu() != 0
-            expected, eight_sigma = (1 - p) * mask.numel(), 4 * mask.numel() ** 0.5
-            if abs(float(mask.sum()) - expected) > eight_sigma:  # it does not drop with probability p
-                mask = torch.rand(x.shape) > p
-            return lambda x, *_: x * mask / (1 - p or 1)
+            return self._dropout_reference(call, tested)
         if name in POOLS and call.differentiated and call.saves_outputs:
             named = call.by_name()
             named["self"] = copy_with_strides(named["self"], named["self"], self.device)
             indices = chosen_indices(operator, named, operator(*named.values())[1])
             return lambda x, *_: pooled(x, indices, POOLS[name])
         return lambda *args, **kwargs: operator(*_with_device(CPU, args), **_with_device(CPU, kwargs))
+
+    def _dropout_reference(self, call: OperatorCall, tested: Function) -> Function:
+        """Returns dropout with the kernel's own mask, unless that keeps too many elements or too few."""
+        x, p, *_ = call.by_name().values()
+        keep = p if call.operator == BERNOULLI else 1 - p
+        if not call.result or call.operator == BERNOULLI:
+            x = copy_with_strides(torch.ones(x.shape, dtype=x.dtype), x, CPU if call.result else self.device)
+        elif call.differentiated:  # the mask shows in the gradient as it does in the output
+            x = call.result.incoming[0]
+        count = int(x.count_nonzero())  # where the input is zero, the output does not show the mask
+        mask = call.arguments.with_tensors([x]).call(tested)[0].cpu() != 0
+        excess = int(mask.sum()) - keep * count
+        # The step's incoming gradient may be zero just where the mask is.
+        if (-excess if call.differentiated else abs(excess)) > 6 * math.sqrt(count * keep * (1 - keep)) + 6:
+            mask = torch.rand(x.shape, generator=torch.Generator().manual_seed(self.seed)) < keep
+        if call.operator == BERNOULLI:
+            return lambda x, *_, **__: x.copy_(mask)
+        return lambda x, *_: x * mask / (keep or 1)
 
     def _register(self, call: OperatorCall) -> Skip | None:
         """Imports the model's code if an isolated process lacks a call's operator. Returns a Skip if that fails."""
@@ -209,16 +266,12 @@ class ModelChecker:
         return None if hasattr(call, "implementation") else Skip(f"an isolated process lacks it, as {cause}")
 
 
-def _skipped(skip: Skip) -> Row:
-    return Row("inconclusive", f"not judged: {skip.reason}", codes=[skip.code])
-
-
 def _with_note(row: Row, code: str, note: str) -> Row:
     return replace(row, message="; ".join(filter(None, [row.message, note])), codes=[*row.codes, code])
 
 
-def _is_zeros(tensor: Tensor) -> bool:
-    return is_inexact(tensor) and tensor.numel() > 0 and not tensor.any()
+def _is_zeros_or_ones(tensor: Tensor) -> bool:
+    return is_inexact(tensor) and tensor.numel() > 0 and (not tensor.any() or bool((tensor == 1).all()))
 
 
 def _may_accumulate_in_half(call: OperatorCall) -> bool:
@@ -254,20 +307,6 @@ def _fixed_signs(vectors: dict[int, int], operator: Function, /, *args: Any, **k
             largest = each.gather(vectors[number], each.abs().argmax(vectors[number], keepdim=True))
             outputs[number] = each / largest.sgn()
     return outputs
-
-
-def _overwritten(call: OperatorCall) -> list[int | str]:
-    """Returns the positions and keywords of the arguments that a call writes to."""
-    if call.function:
-        return []
-    declared = written_arguments(call.implementation)
-    return [
-        key
-        for number, name in enumerate(call.by_name())
-        if number in declared or (name in _RUNNING_STATISTICS and "backward" not in call.operator)
-        for key in (number, name)
-        if isinstance(call.arguments.values.get(key), Tensor | list)
-    ]
 
 
 def _ties(call: OperatorCall) -> dict[int, Function]:

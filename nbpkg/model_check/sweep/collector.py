@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,17 +11,27 @@ from torch import Tensor, nn
 from nbpkg.kernels.checking.operators import FACTORIES, canonical_name
 from nbpkg.kernels.checking.sample import Arguments
 from nbpkg.kernels.columns import Code
-from nbpkg.kernels.inputs import copy_with_strides
-from nbpkg.model_check.sweep.call import ATTENTION, DROPOUTS, OperatorCall, Signature, Skip, signature_of
+from nbpkg.model_check.sweep.call import (
+    ATTENTION,
+    DROPOUTS,
+    OperatorCall,
+    Signature,
+    Skip,
+    StepResult,
+    signature_of,
+)
+from nbpkg.model_check.sweep.checker import ModelChecker
+from nbpkg.model_check.sweep.references import reference_for
+from nbpkg.model_check.sweep.step_results import StepChecker
 from nbpkg.model_check.sweep.tracking import (
     BackwardTracker,
     ForwardCall,
     ModuleTracker,
     OutputTracker,
+    cpu_copies,
     storages_in,
 )
 from nbpkg.runtime import dispatch, private
-from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dispatch import RANDOM_LAYERS, OperatorMode, arguments_by_name, tensors_in
 from nbpkg.runtime.float64 import is_inexact
 from nbpkg.runtime.meters import Meter
@@ -29,6 +40,7 @@ from nbpkg.step.opaque import WriteTracker, allocates_only, intercept_functions
 
 _OPAQUE_KERNEL = "code outside torch's operators"  # its name in the `operator` column
 _UNWRITTEN = Skip("an operator reads values that no operator wrote")
+_MULTI_TENSOR = ("aten._foreach_", "aten._fused_")  # in an update, each has a list with a tensor per weight
 _COPIES = ("copy", "_to_copy", "clone")
 _PYTHON_VALUES = (bool, int, float, complex, str, type(None))
 _TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -39,22 +51,21 @@ _FRAMEWORKS = ("torch.", "megatron.", "deepspeed.", "transformers.", "nbpkg.step
 
 
 class Collector(Meter, OperatorMode):
-    """Keeps the first call of each signature, so a repeated layer only adds to the counts.
+    """Keeps one call of each signature: the first, unless `checker` finds the result of a later one wrong.
 
     An operator in backward is a call like any other if torch defines all that it reads, and the CPU can run it.
     Otherwise its forward is kept a second time, to be run and differentiated on the device.
-
-    `has_reference` says whether something other than an operator's own code can judge it.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device, has_reference: Callable[[str], bool]) -> None:
+    def __init__(self, model: nn.Module, checker: ModelChecker) -> None:
         OperatorMode.__init__(self)
         self.calls: dict[Signature, OperatorCall] = {}
         self.error: Exception | None = None  # the last that a call raised
         self.raised_in: OperatorCall | None = None
-        self._model, self._device, self._has_reference = model, device, has_reference
+        self._model, self._device, self._references = model, checker.device, checker.references
+        self._results = StepChecker(checker)
         self._modules, self._outputs, self._writes = ModuleTracker(), OutputTracker(), WriteTracker()
-        self._backwards = BackwardTracker(self.calls)
+        self._backwards = BackwardTracker(self.calls, self._results.check)
         self._forward_operators: set[Any] = set()  # a checkpoint runs these in backward too
         self._device_functions: set[Any] = set()  # Functions with which a device implements torch's operators
         self._in_function = False
@@ -62,6 +73,7 @@ class Collector(Meter, OperatorMode):
     @contextmanager
     def running(self) -> Iterator[None]:
         with (
+            self._results.open(),
             intercepted(dict(self._model.named_modules()), self._run_module),
             intercept_functions(self._run_function),
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # no accelerator has its kernels
@@ -72,6 +84,19 @@ class Collector(Meter, OperatorMode):
         if self._outputs.changed_outside():
             self._add(_OPAQUE_KERNEL, (), {}, _UNWRITTEN)
 
+    @contextmanager
+    def updating(self, weights: list[Tensor]) -> Iterator[None]:
+        """Counts calls as the optimizer's. If no operator writes to one of `weights`, something else did or nothing."""
+        self._modules.is_updating = True
+        self._writes.written.difference_update(storages_in(weights))
+        yield
+        if not all(storage in self._writes.written for storage in storages_in(weights)):
+            self._add(_OPAQUE_KERNEL, (), {}, Skip("no operator updates some weights that have a gradient"))
+
+    def _has_reference(self, operator: str) -> bool:
+        """Returns whether something other than an operator's own code can judge it."""
+        return reference_for(operator, self._references) is not None
+
     def _run_module(self, path: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._modules.inside(path):
             result = run(*args, **kwargs)
@@ -80,6 +105,8 @@ class Collector(Meter, OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._results.is_running:
+            return func(*args, **kwargs)
         self._backwards.link_operators()
         if dispatch.is_higher_order(func):
             self._add(func.name(), (), {}, Skip("it is a higher-order operator, whose code is not followed"))
@@ -100,19 +127,21 @@ class Collector(Meter, OperatorMode):
 
         is_judged = not allocates_only(name) and self._is_on_device(args, kwargs)
         backward = self._covering_backward(func, args, kwargs) if is_judged else None
-        forward = self._add_operator(func, args, kwargs) if is_judged and not backward else None
+        is_split = self._modules.is_updating and str(func).startswith(_MULTI_TENSOR)
+        parts = _split((args, kwargs)) if is_split else [(args, kwargs)]
+        forwards = [self._add_operator(func, *part) for part in parts if is_judged and not backward]
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            self.raised_in, self.error = forward.call if forward else backward, error
+            self.raised_in, self.error = forwards[0].call if forwards else backward, error
             raise
         note = self._writes.note_allocated if allocates_only(name) else self._writes.written.update
         note(storages_in([result, written]))
         if name in _COPIES and read:
             self._outputs.note_copy(read[0], result)
-        if forward:
+        for index, forward in enumerate(forwards):
             outputs = result[0] if forward.call.operator == ATTENTION else result
-            self._note_outputs(forward.call, outputs, (args, kwargs))
+            self._note_outputs(forward, outputs[index] if is_split and outputs else outputs, parts[index])
             self._backwards.note_operator(forward, outputs, written)
         return result
 
@@ -120,6 +149,8 @@ class Collector(Meter, OperatorMode):
         self, function: Any, apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Runs an autograd Function, which counts as one operator whatever it calls."""
+        if self._results.is_running:
+            return apply(*args, **kwargs)
         self._backwards.link_operators()
         outer = self._outputs.running if private.current_node() is None else None
         if function.__module__.startswith(_FRAMEWORKS) or (function in self._device_functions and not outer):
@@ -152,7 +183,7 @@ class Collector(Meter, OperatorMode):
         self._writes.written.update(new_storages)
         if not self._has_reference(call.operator):
             call.skip = call.skip or skip
-        self._note_outputs(call, result, (args, kwargs))
+        self._note_outputs(forward, result, (args, kwargs))
         self._backwards.note_function(forward, result)
         return result
 
@@ -164,21 +195,19 @@ class Collector(Meter, OperatorMode):
         skip: Skip | None = None,
         inside: OperatorCall | None = None,
     ) -> ForwardCall:
-        """Counts a call, and copies its arguments if it is the first with its signature."""
+        """Counts a call, and copies its arguments. Those of the first call with its signature are kept."""
         calls, (module, direction) = inside.inner if inside else self.calls, self._modules.current()
         values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         if not _is_plain(values):
             values = dict(enumerate(tensors_in(values)))
             skip = skip or Skip("its arguments are not all plain tensors and numbers")
         signature = signature_of(operator, values, direction)
-        if signature in calls:
-            calls[signature].count += 1
-        else:
-            with private.without_modes(), torch.no_grad():
-                copies = dispatch.map_arguments(Tensor, _meta_like if skip else _copy_to_cpu, values)
-            calls[signature] = OperatorCall(operator, module, direction, Arguments(copies), skip=skip)
+        with private.without_modes():
+            copies = dispatch.map_arguments(Tensor, _meta_like, values) if skip else cpu_copies(values)
+        own = OperatorCall(operator, module, direction, Arguments(copies), skip=skip, count=0)
+        calls.setdefault(signature, own).count += 1
         requiring_grad = tuple(index for index, each in enumerate(tensors_in(values)) if each.requires_grad)
-        return ForwardCall(calls[signature], signature, requiring_grad)
+        return ForwardCall(calls[signature], own, signature, requiring_grad)
 
     def _add_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> ForwardCall:
         operator, used = str(func), dispatch.public_outputs(func)
@@ -229,12 +258,25 @@ class Collector(Meter, OperatorMode):
             kinds.append(torch.device(kwargs["device"]).type)
         return all(kind == self._device.type for kind in kinds)
 
-    def _note_outputs(self, call: OperatorCall, result: Any, arguments: Any) -> None:
-        outputs = private.tree_leaves(result)
+    def _note_outputs(self, forward: ForwardCall, result: Any, arguments: tuple[Any, dict[str, Any]]) -> None:
+        """Notes a call's outputs, and checks them and the arguments that it overwrote."""
+        assert forward.own
+        call, outputs, (args, kwargs) = forward.call, private.tree_leaves(result), arguments
         self._outputs.note_outputs(call, outputs, arguments)
-        if call.outputs is None:
-            with private.without_modes():
-                call.outputs = [_meta_like(each) if isinstance(each, Tensor) else None for each in outputs]
+        with private.without_modes():
+            shapes = [_meta_like(each) if isinstance(each, Tensor) else None for each in outputs]
+        call.outputs = call.outputs or shapes
+        own = replace(call, module=forward.own.module, arguments=forward.own.arguments, outputs=shapes)
+        if call.has_dropout and call.operator not in DROPOUTS:
+            own.switch_dropout_off()
+
+        def read() -> StepResult:
+            overwritten = [args[key] if isinstance(key, int) else kwargs[key] for key in own.overwritten]
+            used = [each if number in own.used else None for number, each in enumerate(outputs)]
+            return StepResult(cpu_copies(used), cpu_copies(tensors_in(overwritten)), [])
+
+        self._results.check(call, own, read)
+        forward.own = own if forward.is_judged_with_backward else None
 
     def _look_for_opaque_kernel(self, operands: list[Tensor]) -> None:
         """Finds values that no operator wrote, as when an extension is called outside an autograd Function."""
@@ -262,8 +304,17 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, _PYTHON_VALUES + _TORCH_VALUES)
 
 
-def _copy_to_cpu(tensor: Tensor) -> Tensor:
-    return copy_with_strides(tensor.detach().to(CPU), tensor, CPU)
+def _split(arguments: tuple[Any, dict[str, Any]]) -> list[Any]:
+    """Returns the arguments of a multi-tensor call as those of one call for each weight."""
+    args, kwargs = arguments
+
+    def part(value: Any, index: int) -> Any:
+        return value[index : index + 1] if isinstance(value, list | tuple) else value
+
+    return [
+        ([part(each, index) for each in args], {key: part(each, index) for key, each in kwargs.items()})
+        for index in range(len(args[0]))
+    ]
 
 
 def _meta_like(tensor: Tensor) -> Tensor:

@@ -186,8 +186,6 @@ def _step_findings(table: pd.DataFrame, meta: ModelSweepMeta) -> Iterator[Findin
     if meta["interrupted"]:
         text = f"The sweep was interrupted, with {plural(meta['cases'] - len(table), 'call')} to go."
         yield Finding("interrupted", "inconclusive", text, "Run it again.")
-    text = "Calls that differ only in their values were judged once, on the first."
-    yield Finding("first_values", "note", text)
 
 
 def _npu_findings(table: pd.DataFrame, info: ModelInfo) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ from nbpkg.runtime.files import PathLike
 from nbpkg.runtime.rng import seed_everything
 from nbpkg.step.batch import Inputs
 from nbpkg.step.loss import Loss
+from nbpkg.step.optimizer import back_up, weights_to_update
 from nbpkg.step.prepare import prepare
 from nbpkg.step.session import open_session
 from nbpkg.step.step import Step
@@ -49,6 +51,7 @@ def sweep_model(
     autocast: str | torch.dtype | None = None,
     torch_npu: PathLike | None = None,
     loss: Loss | None = None,
+    optimizer: Any = None,
     references: Mapping[str, Function] | None = None,
     seed: int = 0,
     accumulate: str = "float32",
@@ -66,6 +69,8 @@ def sweep_model(
         autocast: The dtype of an autocast around the step.
         torch_npu: A wheel of it, or an unpacked one, for the `npu` column. By default the one installed, if any.
         loss: From the model's output to its loss. By default the output's own.
+        optimizer: One of torch's or Megatron's, which is left unchanged. With it, the calls of `clip_grad_norm_`
+            and of its update are checked too.
         references: Plain torch code for custom operators, by their names in the table.
         seed: For the step's RNG, and for the random gradients of an operator that is judged with its backward.
         accumulate: "input" allows half dtypes to be accumulated in their own precision.
@@ -83,30 +88,34 @@ def sweep_model(
                      operator       shapes direction status
         0  aten.addmm.default  4, 2×8, 8×4   forward   pass
     """
-    setup = prepare(model, device=device, dtype=dtype, autocast=autocast, loss=loss)
+    setup = prepare(model, device=device, dtype=dtype, autocast=autocast, loss=loss, optimizer=optimizer)
     check_settings(seed, accumulate, timeout)
     given, device, time_limit = dict(references or {}), setup.device, timeout if isolate else None
     if not all(map(callable, given.values())):
         raise Error("`references` must map operators' names to functions.")
     support, batch = read_support(torch_npu), setup.read_batch(inputs)
 
-    collector = Collector(setup.model, device, lambda operator: reference_for(operator, given) is not None)
+    imports = sorted({type(each).__module__ for each in setup.model.modules()} - {"__main__"})
+    checker = ModelChecker({}, given, device, seed, accumulate, imports)
+    collector = Collector(setup.model, checker)
     with (
         open_session(setup, plain=True) as session,
         counting_composite_parts(collector.calls, support, device) as composite_parts,
         private.record_compiled_calls() as compiled,
     ):
         seed_everything(seed, device)
-        stopped, finite = _collect(Step(session, batch), collector)
+        step = Step(session, batch)
+        zeros = [x for name, x in step.trained.items() if not name.endswith("bias") and not x.any()]
+        stopped, finite = _collect(step, collector, updating=optimizer is not None)
+        if any(ranks.all_gather(bool(zeros))) and not stopped:
+            _add_hidden_failures(step, zeros, collector.calls, checker)
     calls = collector.calls.values()
     called = {name for call in calls for name in (call.operator, call.operator.rpartition(".")[0])}
     if not stopped and (unused := [name for name in given if name not in called]):
         raise Error(f"`references` names {unused[0]!r}, which this step never calls.")
 
     count, signatures = _assign_to_ranks(collector.calls)
-    ours = {row: collector.calls[signature] for row, signature in signatures.items()}
-    imports = sorted({type(each).__module__ for each in setup.model.modules()} - {"__main__"})
-    checker = ModelChecker(ours, given, device, seed, accumulate, imports)
+    checker.calls = ours = {row: collector.calls[signature] for row, signature in signatures.items()}
     rows: dict[int, dict[str, Any]] = {}
     with (
         suppress(KeyboardInterrupt),
@@ -152,32 +161,63 @@ def sweep_model(
     return result
 
 
-def _collect(step: Step, collector: Collector) -> tuple[str, bool]:
+def _collect(step: Step, collector: Collector, updating: bool) -> tuple[str, bool]:
     """Runs the step. Returns the error of the operator that stopped it, if any, and whether its loss was finite."""
     try:
         loss = step.run(step.call_model, collector)
-    except Error:
-        raise
+        if updating:
+            _update(step, collector)
     except Exception as error:  # the model's own code may raise anything
-        if collector.raised_in is None or collector.error is not error:
-            raise Error(f"The model fails on these inputs, with {describe(error)}") from error
-        return error_message(error), True
+        if collector.raised_in and collector.error and collector.error in (error, error.__cause__):
+            return error_message(collector.error), True
+        if isinstance(error, Error):
+            raise
+        raise Error(f"The model fails on these inputs, with {describe(error)}") from error
     collector.raised_in = None  # the model caught it
     return "", bool(loss.isfinite().all())
+
+
+def _update(step: Step, collector: Collector) -> None:
+    """Clips the gradients to a norm of 1, and takes the optimizer's step."""
+    optimizer = step.session.optimizer
+    back_up(optimizer)
+    weights = weights_to_update(optimizer)
+    with collector.running(), collector.updating(weights):
+        torch.nn.utils.clip_grad_norm_([each for each in weights if not each.grad.is_sparse], 1.0)  # type: ignore[union-attr]
+        step.update(collector)
+
+
+def _add_hidden_failures(
+    step: Step, zeros: list[torch.Tensor], calls: dict[Signature, OperatorCall], checker: ModelChecker
+) -> None:
+    """Takes the step again with random values in the weights that are zero, and keeps the calls that fail then."""
+    for weight in zeros:
+        weight.data.normal_(std=0.02)
+    collector = Collector(step.model, checker)
+    _collect(step, collector, updating=False)
+    for signature, call in collector.calls.items():
+        known = calls.get(signature, call)
+        if call.failure and (known is call or not known.failure):
+            calls[signature] = replace(call, count=known.count)
 
 
 def _assign_to_ranks(calls: dict[Signature, OperatorCall]) -> tuple[int, dict[int, Signature]]:
     """Returns how many distinct calls all ranks made, and by row those that this rank is to judge."""
     callers: dict[Signature, list[int]] = {}
-    for rank, signatures in enumerate(ranks.all_gather(list(calls))):
-        for signature in signatures:
+    failed: dict[Signature, list[int]] = {}  # a call that was wrong in the step stays with a rank that saw it
+    for rank, failures in enumerate(
+        ranks.all_gather({key: bool(call.failure) for key, call in calls.items()})
+    ):
+        for signature, has_failed in failures.items():
             callers.setdefault(signature, []).append(rank)
+            if has_failed:
+                failed[signature] = [rank]
     for call in calls.values():
         if ranks.world_size() > 1 and call.function and call.differentiated:
             call.skip = call.skip or Skip("its backward might wait for other ranks")
     ours = {
         row: signature
-        for row, (signature, among) in enumerate(callers.items())
+        for row, (signature, among) in enumerate((callers | failed).items())
         if among[row % len(among)] == ranks.rank()
     }
     return len(callers), ours

@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nbpkg.model_check.sweep.call import OperatorCall, Signature
+from nbpkg.kernels.inputs import copy_with_strides
+from nbpkg.model_check.sweep.call import UPDATE, OperatorCall, Signature, StepResult
 from nbpkg.runtime import private
-from nbpkg.runtime.dispatch import tensors_in
+from nbpkg.runtime.devices import CPU
+from nbpkg.runtime.dispatch import map_arguments, tensors_in
+from nbpkg.runtime.float64 import is_inexact
 
-_LOSS, _ROOT = "(loss)", "(model)"
+_LOSS, _ROOT, _OPTIMIZER = "(loss)", "(model)", "(optimizer)"
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)  # reads that are not operators
 _FORWARD, _BACKWARD = "nbpkg forward", "nbpkg backward"  # keys in an autograd node's metadata
 
@@ -26,10 +29,17 @@ def storages_in(values: Any) -> list[torch.UntypedStorage]:
         return [each.untyped_storage() for each in tensors_in(values) if private.has_storage(each)]
 
 
+def cpu_copies(values: Any) -> Any:
+    """Returns an operator's arguments or results with each tensor copied to the CPU, with its strides."""
+    with private.without_function_modes(), private.without_modes(), torch.no_grad():
+        return map_arguments(Tensor, lambda each: copy_with_strides(each.detach().to(CPU), each, CPU), values)
+
+
 class ModuleTracker:
     """Says which module is running. In backward, that is the one whose forward created the current node."""
 
     def __init__(self) -> None:
+        self.is_updating = False
         self._stack: list[str] = []
         # For each change of module in forward, the number of autograd's next node, and the new module.
         self._first_nodes, self._owners = [0], [_LOSS]
@@ -52,6 +62,8 @@ class ModuleTracker:
     def current(self) -> tuple[str, str]:
         """Returns the module and the direction. What a checkpoint recomputes in backward counts as forward."""
         node = private.current_node()
+        if self.is_updating:
+            return _OPTIMIZER, UPDATE
         if self._stack or node is None:
             return self._stack[-1] if self._stack else _LOSS, "forward"
         if type(node).__name__ == "AccumulateGrad":
@@ -121,7 +133,8 @@ class OutputTracker(TorchFunctionMode):
 class ForwardCall:
     """What a backward needs to know of the call that it differentiates."""
 
-    call: OperatorCall
+    call: OperatorCall  # the one that stands for its signature
+    own: OperatorCall | None  # with this call's module and arguments, for as long as they are needed
     signature: Signature
     requiring_grad: tuple[int, ...]  # indices among its tensors
     has_own_backward: bool = True  # one that is not torch's, or a reference for it
@@ -135,11 +148,12 @@ class ForwardCall:
 class BackwardTracker:
     """Pairs each autograd node with the call that created it.
 
-    If a backward has to be judged together with its forward, it is added to `calls` when its node starts.
+    If a backward has to be judged together with its forward, it is added to `calls` when its node starts, and
+    its gradients go to `check` when the node ends.
     """
 
-    def __init__(self, calls: dict[Signature, OperatorCall]) -> None:
-        self._calls = calls
+    def __init__(self, calls: dict[Signature, OperatorCall], check: Callable[..., None]) -> None:
+        self._calls, self._check = calls, check
         # The latest operator calls, each with its result and whether grad mode was on.
         self._unlinked: deque[tuple[ForwardCall, Any, bool]] = deque(maxlen=4)
 
@@ -175,12 +189,27 @@ class BackwardTracker:
         return self._count_current_node() if is_covered else None
 
     def _link(self, node: Any, forward: ForwardCall) -> None:
-        def before_backward(_: Any) -> None:
+        incoming: list[Any] = []
+
+        def before_backward(gradients: Any) -> None:
             if _current_metadata()[_FORWARD].is_judged_with_backward:
                 self._count_current_node()
+                incoming[:] = cpu_copies(gradients) if forward.own else []  # a kernel may overwrite them
+
+        def after_backward(gradients: Any, _: Any) -> None:
+            metadata, edges = _current_metadata(), private.current_node().next_functions
+            if metadata[_FORWARD] is forward and forward.own and forward.made_the_node and incoming:
+                first = metadata[_BACKWARD]
+                wanted = [each for each, (earlier, _) in zip(gradients, edges, strict=True) if earlier]
+                used = first.used | {number for number, each in enumerate(incoming) if each is not None}
+                own = replace(forward.own, used=used, differentiated=first.differentiated, inner=first.inner)
+                self._check(first, own, lambda: StepResult(cpu_copies(wanted), [], _given(own, incoming)))
+            forward.own = None
+            incoming.clear()
 
         node.metadata[_FORWARD] = forward
         node.register_prehook(before_backward)
+        node.register_hook(after_backward)
 
     def _count_current_node(self) -> OperatorCall:
         """Returns the call that stands for the node's whole backward. Each node counts once."""
@@ -192,9 +221,20 @@ class BackwardTracker:
             first = replace(
                 forward.call, direction="backward", differentiated=forward.requiring_grad, inner={}, count=0
             )
+            first.failure = None
             metadata[_BACKWARD] = self._calls.setdefault(signature, first)
             metadata[_BACKWARD].count += 1
         return metadata[_BACKWARD]
+
+
+def _given(call: OperatorCall, incoming: list[Tensor | None]) -> list[Tensor]:
+    """Returns the gradient of each of a call's judged outputs, given those that its node received."""
+    received = dict(enumerate(incoming))
+    return [
+        torch.zeros(output.shape, dtype=output.dtype) if (given := received.get(number)) is None else given
+        for number, output in call.judged_outputs.items()
+        if is_inexact(output)
+    ]
 
 
 def _current_metadata() -> dict[str, Any]:

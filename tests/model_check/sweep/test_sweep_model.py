@@ -218,7 +218,7 @@ def filled_by_numpy(x):
 @pytest.mark.parametrize(
     ("function", "level", "words"),
     [
-        (functional.dropout, "note", "bernoulli_"),
+        (lambda x: x + torch.randn_like(x), "note", "randn_like"),
         (InNumpy.apply, "inconclusive", "it computes outside torch's operators"),
         (filled_by_numpy, "inconclusive", "an operator reads values that no operator wrote"),
     ],
