@@ -3,8 +3,9 @@
 A module's fault is a changed `forward`. For plain `precision` it is absent in float64, as a device's would be.
 An operator's fault is in the calls with one set of shapes and dtypes, so the float64 reference does not share it.
 Views and copies get none, since the checks themselves need them. A kind is a class or an operator, and counts
-again where it meets zeros, as in LoRA at step 0. Each fault goes into each kind once, and the seed
-picks the instance, the check and the dtype. `--all` takes every check and dtype, and six times as long.
+again where it meets zeros, as in LoRA at step 0. Each kind gets a wrong value, a wrong gradient,
+a wrong later call and a wrong buffer, as far as it has them. The seed picks the instance, the fault, the check
+and the dtype. `--all` takes every fault, check and dtype, and about ten times as long.
 
 A plain step with random weights says whether a fault is harmless: it changes no loss, gradient or buffer,
 or is smaller than a rounding. The right place is the first failure's module, or for `sweep_model` its operator.
@@ -46,11 +47,11 @@ EXAMPLES = {
     "vit": WIDTHS | {"image_size": 16},
     "hiera": {"micro_batch": 2, "embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "num_query_pool": 1},
 }
-MODELS = [*EXAMPLES, "lora", "dit", "resnet"]
+MODELS = (*EXAMPLES, "lora", "dit", "resnet")
 NOT_COMPUTED = ("clone", "copy", "_like", "new_", "_unsafe_view", "as_strided_")
 FACTORS = {"scaled": 1.1, "later-call": 1.1, "negated-gradient": -1, "missing-gradient": 0, "zeros": 0}
+GROUPS = {"zeros": "scaled", "unchanged": "scaled", "missing-gradient": "negated-gradient"}
 OUTCOMES = ["right place", "wrong place", "inconclusive", "passed", "error", "not reached"]
-EXPECTED = ("right place", "harmless", "healthy")
 
 
 class DiT(nn.Module):
@@ -183,6 +184,8 @@ class Negated(torch.autograd.Function):
 class Fault(TorchDispatchMode):
     """One fault. `size` is the largest relative change that it has made, and None until it is reached."""
 
+    _should_skip_dynamo = classmethod(lambda cls: False)  # faster, and nothing here is compiled
+
     def __init__(self, site, name):
         super().__init__()
         self.site, self.name, self.first, self.size = site, name, None, None
@@ -277,12 +280,13 @@ def is_harmless(case):
     return all(map(torch.equal, faulty, healthy)) or fault.size < torch.finfo(DTYPES[case.dtype]).eps
 
 
-def cases(seed):
+@functools.cache
+def cases(seed, models):
     """Returns each fault in each kind of site, for each check and dtype, and the healthy models."""
     found = []
     for dtype in DTYPES:
         kinds = defaultdict(list)
-        for name in MODELS:
+        for name in models:
             model = copy.deepcopy(built(name)[0]).train().to(DTYPES[dtype])
             with Survey(name, model) as survey:
                 step(model, built(name)[1], dtype)
@@ -295,6 +299,13 @@ def cases(seed):
             checks = ("precision", "recording", "sweep_model" if site.operators else "reference")
             found += [Case(check, dtype, site.model, site, key[1]) for check in checks]
     return found
+
+
+def select(seed, filters=(), everything=False, models=MODELS):
+    chosen = [case for case in cases(seed, models) if all(re.search(each, str(case)) for each in filters)]
+    chosen.sort(key=lambda case: random.Random(f"{seed} {case}").random())  # a new kind moves no other
+    groups = {(str(x.site), GROUPS.get(x.fault, x.fault)) if x.site else x: x for x in chosen}
+    return chosen if everything else list(groups.values())
 
 
 @functools.cache
@@ -341,19 +352,15 @@ def main():
     parser.add_argument("--sample", type=int, help="stop after this many cases")
     parser.add_argument("--all", action="store_true")
     options, start, rows = parser.parse_args(), time.process_time(), []
-    chosen = [case for case in cases(options.seed) if all(re.search(x, str(case)) for x in options.filters)]
+    chosen = select(options.seed, options.filters, options.all)
     gc.freeze()  # the collector would spend its time on what the imports left
-    random.Random(options.seed).shuffle(chosen)
-    if not options.all:
-        chosen = list({(str(case.site), case.fault) if case.site else case: case for case in chosen}.values())
     with tempfile.TemporaryDirectory() as folder:
         for case in chosen[: options.sample]:
             outcome, headline = run(case, folder)
             rows.append({"check": case.check, "dtype": case.dtype, "outcome": outcome})
-            if outcome not in EXPECTED:
-                print(
-                    f"{outcome}: {case}", *(case.site.modules if case.site else ()), "|", headline, flush=True
-                )
+            if outcome not in ("right place", "harmless", "healthy"):
+                place = sorted(case.site.modules) if case.site else ""
+                print(f"{outcome}: {case} {place}\n    {headline}", flush=True)
     rows = pd.DataFrame(rows)
     counts = pd.crosstab([rows.check, rows.dtype], rows.outcome, margins=True)
     counts = counts.reindex(columns=[*OUTCOMES, "harmless", "healthy", "false alarm"], fill_value=0)
