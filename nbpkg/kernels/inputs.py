@@ -51,13 +51,22 @@ def random_tensor(shape: Sequence[int], dtype: torch.dtype, values: str = "norma
     """Returns a tensor from one of the distributions in `VALUES`."""
     if _on_meta_device():
         return torch.empty(shape, dtype=dtype)
-    count = math.prod(shape)
-    pool = VALUES[values](min(count, _PERIOD), dtype).to(dtype)
-    if count <= _PERIOD:
-        return pool.view(shape)
-    flat, rest = empty_on_huge_pages([count], dtype), count % _PERIOD
-    flat[: count - rest].view(-1, _PERIOD).copy_(pool)
-    flat[count - rest :] = pool[:rest]
+    return repeated(random_period(math.prod(shape), dtype, values), shape)
+
+
+def random_period(count: int, dtype: torch.dtype, values: str) -> Tensor:
+    """Returns the values that a random tensor of `count` elements repeats."""
+    return VALUES[values](min(count, _PERIOD), dtype).to(dtype)
+
+
+def repeated(period: Tensor, shape: Sequence[int]) -> Tensor:
+    """Returns a new tensor that is filled with these values, over and over."""
+    count, length = math.prod(shape), period.numel()
+    if count == length:
+        return period.reshape(shape).clone()
+    flat, rest = empty_on_huge_pages([count], period.dtype), count % length
+    flat[: count - rest].view(-1, length).copy_(period)
+    flat[count - rest :] = period[:rest]
     return flat.view(shape)
 
 

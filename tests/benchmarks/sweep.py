@@ -6,6 +6,7 @@ import resource
 import tempfile
 
 import numpy as np
+import psutil
 
 import nbpkg
 from tests.benchmarks.peers import seconds
@@ -30,11 +31,13 @@ def sweep(grid):
 def main():
     with tempfile.TemporaryDirectory() as os.environ["NBPKG_CACHE"]:
         print(f"acceptance grid: {sweep(None):.1f} s with imports and compiling, {sweep(None):.1f} s again")
+        before = psutil.Process().memory_info().rss / 1e9
         cold, warm = sweep(DRIVING_SDK), sweep(DRIVING_SDK)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     loop = seconds(by_python_loop)
     print(f"72 cases: the loop takes {loop:.1f} s")
-    print(f"cold: 1/{loop / cold:.1f} of that; warm: 1/{loop / warm:.1f}; peak memory {peak:.1f} GB")
+    print(f"cold: 1/{loop / cold:.1f} of that; warm: 1/{loop / warm:.1f}")
+    print(f"peak memory: {peak:.2f} GB, which is {peak - before:.2f} GB more than before these cases")
 
 
 if __name__ == "__main__":

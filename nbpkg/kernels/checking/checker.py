@@ -104,7 +104,7 @@ class Checker:
 
     def _check(self, case: Case) -> Row:
         sample = self.sample(case)
-        if sample.differentiated is not None and not (sample.differentiated and sample.gradients):
+        if sample.differentiated is not None and not (sample.differentiated and sample.periods):
             return Row("inconclusive", "nothing to compare: no float output depends on a float argument")
         if not sample.results:
             return Row(
@@ -122,6 +122,9 @@ class Checker:
         for calls in [1, 1] if self.kernel.overwrites else [2]:
             inputs = self.on_device(case, sample)
             before = inputs.checksums()
+            for _ in range(calls if inputs.has_large_gradient else 0):
+                with fill_uninitialized_memory([], self.device):
+                    inputs.run_forward_ahead(self.implementation)
             for _ in range(calls):
                 is_first = not runs
                 with fill_uninitialized_memory(sizes, self.device) if is_first else nullcontext():
@@ -130,6 +133,7 @@ class Checker:
                 if is_first:  # a backward case's outputs are not compared, and may be large
                     execution.outputs.clear()
             writes += [what for what, checksum in inputs.checksums().items() if checksum != before[what]]
+            writes += inputs.writes_to_gradients()
         found_on = [each.device for each in execution.results if each is not None]
         failures = [f"the result is on {device}" for device in found_on if device != self.device] + writes
 

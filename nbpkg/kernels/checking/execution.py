@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
+from nbpkg.kernels import pages
 from nbpkg.kernels.cases import Case
 from nbpkg.kernels.checking.sample import Sample, gradients_of, outputs_of
 from nbpkg.kernels.golden.keys import digest
@@ -19,10 +21,18 @@ from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dtypes import dtype_name
 from nbpkg.runtime.float64 import is_inexact
 from nbpkg.runtime.meters import Stopwatch
+from nbpkg.runtime.tensor_store import raw_bytes
 
 _MAX_FILL = 2**23  # elements; a larger tensor gets fresh pages from the system
+_LARGE_GRADIENT = 2**26  # bytes
 _FREE_BYTES = 2**22  # of free blocks to fill for each result
-_ALLOCATORS = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (Tensor, "new_empty")]
+_ALLOCATORS = [
+    (torch, "empty"),
+    (torch, "empty_like"),
+    (torch, "empty_strided"),
+    (Tensor, "new_empty"),
+    (pages, "empty_on_kept_pages"),
+]
 
 
 class OutputMismatch(Exception):
@@ -41,17 +51,30 @@ class Execution:
         return [each if each is None else each.detach().to(CPU, copy=copy) for each in self.results]
 
 
+class _DropValues(torch.autograd.Function):
+    """Keeps a tensor's shape and its place in the graph, but not its memory."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.new_zeros(()).expand(tensor.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient
+
+
 class DeviceInputs:
     """A sample on the device, in its case's layouts. Tensors that may be overwritten are copies.
 
     Attributes:
         tensors: The tensors among the arguments.
-        gradients: The incoming gradients.
         writable: For each of `tensors` and then of `gradients`, whether the kernel may overwrite it.
     """
 
     def __init__(self, kernel: Kernel, case: Case, sample: Sample, device: torch.device) -> None:
-        self._sample, self._device = sample, device
+        self._sample, self._device, self._grad_layout = sample, device, case["grad_layout"]
+        self._outputs_ahead: list[list[Tensor | None]] = []
+        self._gradient_padding = ""
         self._leaves: list[Tensor] = []
         self.tensors: list[Tensor] = []
         self.writable: list[bool] = []
@@ -67,34 +90,63 @@ class DeviceInputs:
             self._leaves.append(leaf)
             self.tensors.append(tensor)
             self.writable.append(index in overwritten)
-        gradients = [each.clone() if GRADIENT in kernel.overwrites else each for each in sample.gradients]
-        self.gradients = [with_layout(each, case["grad_layout"], device) for each in gradients]
-        self.writable += [GRADIENT in kernel.overwrites] * len(gradients)
+        self.writable += [GRADIENT in kernel.overwrites] * len(sample.periods)
+
+    @cached_property
+    def gradients(self) -> list[Tensor]:
+        """The incoming gradients, which are made when they are first needed."""
+        gradients = [with_layout(each, self._grad_layout, self._device) for each in self._sample.gradients]
+        self._gradient_padding = digest(list(map(_padding_around, gradients)))
+        return gradients
+
+    @property
+    def has_large_gradient(self) -> bool:
+        outputs, periods = self._sample.outputs, self._sample.periods
+        size = sum(each.nbytes for each in outputs if each is not None)
+        return bool(periods) and size > _LARGE_GRADIENT + sum(each.nbytes for each in periods)
+
+    def run_forward_ahead(self, implementation: Function) -> None:
+        """Runs a later backward's forward now, and frees its outputs, so that the gradient can take their memory."""
+        outputs = self._forward(implementation, Stopwatch(self._device))
+        self._outputs_ahead.append(
+            [_DropValues.apply(each) if each is not None and each.requires_grad else each for each in outputs]
+        )
 
     def run(self, implementation: Function) -> Execution:
         """Calls the implementation. A backward case runs its own forward first."""
         sample, clock = self._sample, Stopwatch(self._device)
-        inputs = [x if self.writable[index] else self._leaves[index] for index, x in enumerate(self.tensors)]
-        arguments = sample.arguments.with_tensors(inputs)
-        clock.mark("forward")
-        returned = arguments.call(implementation)
-        clock.mark(None)
-        outputs = _checked_outputs(outputs_of(returned), sample)
+        outputs = self._outputs_ahead.pop(0) if self._outputs_ahead else self._forward(implementation, clock)
         tensors = [each for each in outputs if each is not None]
         if sample.differentiated is None:
-            return Execution(outputs, [*tensors, *(inputs[i] for i in sample.written)], clock.ms["forward"])
-        leaves = [self._leaves[index] for index in sample.differentiated]
+            written = [self.tensors[index] for index in sample.written]
+            return Execution(outputs, [*tensors, *written], clock.ms["forward"])
+        leaves, incoming = [self._leaves[index] for index in sample.differentiated], self.gradients
         clock.mark("backward")
-        gradients = gradients_of(tensors, leaves, self.gradients)
+        gradients = gradients_of(tensors, leaves, incoming)
         clock.mark(None)
         return Execution(outputs, gradients, clock.ms["backward"])
 
+    def _forward(self, implementation: Function, clock: Stopwatch) -> list[Tensor | None]:
+        inputs = [x if self.writable[index] else self._leaves[index] for index, x in enumerate(self.tensors)]
+        arguments = self._sample.arguments.with_tensors(inputs)
+        clock.mark("forward")
+        returned = arguments.call(implementation)
+        clock.mark(None)
+        return _checked_outputs(outputs_of(returned), self._sample)
+
+    def writes_to_gradients(self) -> Iterator[str]:
+        """Yields a failure for each write in or around an incoming gradient that a call must not make."""
+        for gradient, period in zip(self.gradients, self._sample.periods, strict=True):
+            if not self.writable[-1] and not _repeats(gradient, period):
+                yield "the incoming gradient was changed"
+        if digest(list(map(_padding_around, self.gradients))) != self._gradient_padding:
+            yield "memory outside the incoming gradient was written to"
+
     def checksums(self) -> dict[str, list[str]]:
-        """Returns checksums of all that a call must not modify, keyed by the failure to report if it does."""
+        """Returns checksums of what a call must not modify in or around its arguments, keyed by the failure."""
         names = [f"argument {name}" for name in self._sample.arguments.names]
-        names += ["the incoming gradient"] * len(self.gradients)
         checksums = defaultdict(list)
-        for name, tensor, writable in zip(names, self.tensors + self.gradients, self.writable, strict=True):
+        for name, tensor, writable in zip(names, self.tensors, self.writable, strict=False):
             if not writable:
                 checksums[f"{name} was changed"].append(digest(tensor.detach().cpu()))
             if (padding := _padding_around(tensor)) is not None:
@@ -124,12 +176,19 @@ def fill_uninitialized_memory(result_bytes: list[int], device: torch.device) -> 
     with ExitStack() as stack:
         for owner, name in _ALLOCATORS:
             stack.enter_context(mock.patch.object(owner, name, filling(getattr(owner, name))))
-        sizes = [size for size in result_bytes if size for _ in range(min(64, _FREE_BYTES // size))]
+        sizes = [size for size in result_bytes if size for _ in range(min(256, _FREE_BYTES // size))]
         blocks = [
             torch.full([size], 0xFF, dtype=torch.uint8, device=device) for size in sizes
         ]  # NaN in any dtype
         blocks.clear()
         yield
+
+
+def _repeats(tensor: Tensor, period: Tensor) -> bool:
+    """Returns whether a tensor is still these values repeated, bit for bit."""
+    data, expected = raw_bytes(tensor).data, raw_bytes(period).tobytes()
+    starts = range(0, len(data), len(expected) or 1)
+    return all(expected.startswith(data[start : start + len(expected)]) for start in starts)
 
 
 def _padding_around(view: Tensor) -> Tensor | None:

@@ -11,6 +11,7 @@ import torch
 from nbpkg.errors import Error, describe
 from nbpkg.kernels.cases import Case
 from nbpkg.kernels.checking.row import Row
+from nbpkg.kernels.pages import reusing_pages
 from nbpkg.runtime import private, tf32
 from nbpkg.runtime.devices import choose_device
 from nbpkg.runtime.processes import ChildProcess
@@ -32,6 +33,7 @@ def checking(checker: CaseChecker, timeout: float | None) -> Iterator[Callable[[
     """Yields a function that checks a case, in a child process if there is a timeout. Restores the RNG state."""
     with ExitStack() as stack:
         stack.callback(save_rng_state(checker.device))
+        stack.enter_context(reusing_pages())
         if timeout is not None:
             checker = stack.enter_context(closing(Worker(checker, timeout)))
         yield checker.check
@@ -91,6 +93,6 @@ def serve(parent: Connection) -> None:
         parent.send(describe(error))
         return
     parent.send(None)
-    with suppress(EOFError):
+    with suppress(EOFError), reusing_pages():
         while True:
             parent.send(checker.check(parent.recv()))

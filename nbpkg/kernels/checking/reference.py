@@ -58,7 +58,7 @@ class Reference:
     def expected(self, use_cache: bool) -> list[Expected]:
         """Returns what is expected of each of the sample's results."""
         sample = self.sample
-        data = digest([sample.arguments.values, sample.gradients]) if use_cache else None
+        data = digest([sample.arguments.values, sample.periods]) if use_cache else None
         dtypes = [self.dtype, self.accumulator, *(spec.dtype for spec in sample.results)]
         key = [self.kernel.name, data, sample.differentiated, dtypes, self.formats]
 
@@ -157,7 +157,7 @@ class Reference:
         """Runs the reference in the case's dtypes."""
         tensors = self.sample.arguments.tensors
         copies = [each.detach().clone(memory_format=torch.contiguous_format) for each in tensors]
-        incoming = [each.clone() for each in self.sample.gradients]
+        incoming = self.sample.gradients
         with RoundingMode(self.dtype, self.accumulator, self.formats, seed):
             return self._run(copies, incoming)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from nbpkg.errors import Error, describe
 from nbpkg.kernels.cases import Case, identity
 from nbpkg.kernels.golden.keys import digest
-from nbpkg.kernels.inputs import VALUES, random_tensor, with_layout
+from nbpkg.kernels.inputs import VALUES, random_period, random_tensor, repeated, with_layout
 from nbpkg.kernels.kernel import GRADIENT, Function, Kernel, parse_dtype
 from nbpkg.results.display import size
 from nbpkg.runtime import devices
@@ -91,7 +91,15 @@ class Sample:
     outputs: list[Tensor | None]  # meta tensors with the required shapes and dtypes
     written: list[int]  # the tensors that the reference writes results into
     differentiated: list[int] | None  # the tensors that get a gradient, or None in a forward case
-    gradients: list[Tensor]  # in a backward case, the incoming gradient of each floating-point output
+    periods: list[
+        Tensor
+    ]  # in a backward case, each float output's incoming gradient or the values it repeats
+
+    @property
+    def gradients(self) -> list[Tensor]:
+        """New tensors with the incoming gradients. A sample does not keep them, since they can be large."""
+        floats = (each for each in self.outputs if each is not None and is_inexact(each))
+        return [repeated(period, each.shape) for period, each in zip(self.periods, floats, strict=False)]
 
     @property
     def results(self) -> list[ResultSpec]:
@@ -235,11 +243,12 @@ def _meta_output(kernel: Kernel, case: Case, index: int, output: Tensor | None) 
 
 
 def _random_gradient(case: Case, output: Tensor) -> Tensor:
+    """Returns one of a sample's `periods`."""
     values = case["values"] if case.get("values") in VALUES else "normal"
     if output.is_complex():
         gradient = torch.view_as_complex(random_tensor((*output.shape, 2), output.dtype.to_real(), values))
     else:
-        gradient = random_tensor(output.shape, output.dtype, values)
+        gradient = random_period(output.numel(), output.dtype, values)
     return with_layout(gradient, "expanded", CPU) if case["grad_layout"] == "expanded" else gradient
 
 

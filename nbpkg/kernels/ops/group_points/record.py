@@ -9,6 +9,7 @@ from nbpkg.kernels.inputs import PATTERNS, random_indices, random_tensor
 from nbpkg.kernels.kernel import Kernel
 from nbpkg.kernels.ops.group_points.backends import BACKENDS
 from nbpkg.kernels.ops.group_points.operator import group_points
+from nbpkg.kernels.pages import empty_on_huge_pages
 
 _CHUNK = 2**18  # float64 elements converted at a time, so that they stay in cache
 
@@ -35,7 +36,7 @@ def reference(features: Tensor, indices: Tensor) -> Tensor:
 
 def backward_sums(gradient: Tensor, features: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns what autograd finds for `reference`, without a float64 copy of the whole gradient."""
-    sums, magnitudes = torch.zeros(2, *features.shape, dtype=torch.float64)
+    sums, magnitudes = empty_on_huge_pages([2, *features.shape], torch.float64).zero_()
     points = indices.flatten(1).long()[:, None]
     step = max(1, _CHUNK // max(1, points.shape[2]))
     for b in range(len(features)):
