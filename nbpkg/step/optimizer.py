@@ -10,7 +10,7 @@ from nbpkg.runtime import private
 from nbpkg.runtime.devices import is_out_of_memory
 from nbpkg.runtime.megatron import shims as megatron
 from nbpkg.step.reachable import reachable
-from nbpkg.step.tensors import device_of, is_freed
+from nbpkg.step.tensors import device_of, is_freed, local
 
 
 def _is_megatrons(optimizer: Any) -> bool:
@@ -74,7 +74,7 @@ def back_up(optimizer: Any) -> None:
     """Makes a plain session back up the weights and the state now, since a kernel may write to them unseen."""
     for tensor in reachable([optimizer]).tensors:
         if tensor.layout == torch.strided:
-            tensor.data.copy_(tensor.data)
+            local(tensor.data).as_strided([0], [1]).zero_()  # a write of no elements
 
 
 def step_optimizer(optimizer: Any, model: nn.Module) -> None:

@@ -181,6 +181,9 @@ def _update(step: Step, collector: Collector) -> None:
     """Clips the gradients to a norm of 1, and takes the optimizer's step."""
     optimizer = step.session.optimizer
     back_up(optimizer)
+    for weight in step.trained.values():  # the session keeps gradients out of Megatron's buffers
+        if hasattr(step.session.original(weight), "main_grad"):
+            vars(weight)["main_grad"] = torch.zeros_like(weight) if weight.grad is None else weight.grad
     weights = weights_to_update(optimizer)
     with collector.running(), collector.updating(weights):
         torch.nn.utils.clip_grad_norm_([each for each in weights if not each.grad.is_sparse], 1.0)  # type: ignore[union-attr]

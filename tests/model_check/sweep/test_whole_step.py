@@ -238,6 +238,13 @@ def test_weight_decay_that_a_small_learning_rate_would_hide():
     assert blamed(result) == [("update_", "(optimizer)", "update")] and result.replay().status == "fail"
 
 
+def test_an_optimizer_may_read_main_grad_as_megatrons_does():
+    model = small()
+    model.weight.main_grad = torch.ones(16, 16)
+    optimizer = Custom(model, lambda weight, _, *rest: decayed(weight, weight.main_grad, *rest))
+    assert swept(model, optimizer=optimizer).ok and model.weight.main_grad.eq(1).all()
+
+
 def test_an_update_outside_torch_is_no_pass_and_is_undone():
     model = small()
     result = swept(model, optimizer=Custom(model, lambda weight, *_: weight.detach().numpy().fill(0)))
