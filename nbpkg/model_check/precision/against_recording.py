@@ -14,7 +14,7 @@ from nbpkg.model_check.precision.difference import MARGIN, MASKED, DType, coarse
 from nbpkg.model_check.precision.fingerprints import OPAQUE
 from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, Key, Site
 from nbpkg.model_check.precision.parts import nearest_in
-from nbpkg.model_check.precision.recording import Differences, Recording, converted_like, rerun
+from nbpkg.model_check.precision.recording import Differences, Fault, Recording, converted_like, rerun
 from nbpkg.model_check.precision.recording_file import RecordingFile
 from nbpkg.model_check.precision.reference import Float64Reference
 from nbpkg.model_check.precision.rule import ONE_SIDED, Outcome, Reference, fails_on_any_rank, judge
@@ -37,6 +37,7 @@ def judge_against_recording(step: CheckedStep, here: Recording, file: RecordingF
         if rounding_error(dtype) > rounding_error(both.dtype(module))
     }
     differences = _differences(here, there)
+    here.faults += _detached_outputs(here, there)
     here.findings += list(_limits(step, here, file))
 
     float64 = _float64_if_possible(step, both)  # only to learn how far rounding moves each result
@@ -128,6 +129,31 @@ def _differences(here: Recording, there: Recording) -> Differences:
     return found
 
 
+def _detached_outputs(here: Recording, there: Recording) -> Iterator[Fault]:
+    """Yields the first module that detaches its output on one side. Its caller's gradient would be blamed otherwise."""
+    gradients = {site.key: (n, site) for n, site in enumerate(here.values) if site.direction == "backward"}
+    recorded = {site.key: site for site in there.values if site.direction == "backward"}
+    trained = {name.rpartition(".")[0] for name in here.trained}
+    calls = {key[:2] for key in here.differentiable & there.differentiable if key[2] == "in"}
+    for site in (
+        each
+        for each in here.values
+        if each.is_output and each.direction == "forward" and each in there.values
+    ):
+        if site.key[:2] not in calls and site.module not in trained:
+            continue
+        ours, theirs = (site.key in side.differentiable for side in (here, there))
+        if theirs and not ours and site.key in recorded and there.values[recorded[site.key]].any():
+            reason = "it gives no gradient, where the recording gives one"
+        elif ours and not theirs and site.key in gradients and here.values[gradients[site.key][1]].any():
+            reason = "it gives a gradient, where the recording gives none"
+        else:
+            continue
+        start_of_backward = min((position for position, _ in gradients.values()), default=len(here.values))
+        yield Fault(start_of_backward, site._replace(direction="backward"), "missing_gradient", reason)
+        return
+
+
 def _expects_gradient(side: Recording, site: Site) -> bool:
     """Returns whether a site is a gradient that a step should give. If not, the cause shows upstream."""
     is_differentiable = site.key in side.differentiable or site.key[0] in side.weight_dtypes
@@ -184,7 +210,7 @@ def _explain_failure(outcome: Outcome, here: Recording, file: RecordingFile, flo
         )
         outcome.mark("fail", reason, "differs_in_float64")
     elif site in float64.differences:
-        outcome.mark("fail", f"{outcome.reason}, and float64 sides with the recording, so the fault is here")
+        outcome.mark("fail", f"{outcome.reason}, and in float64 it agrees, so the fault is on this side")
 
 
 def _modules_of(keys: set[Key]) -> set[str]:

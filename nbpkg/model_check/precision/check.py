@@ -17,11 +17,12 @@ from nbpkg.model_check.precision.difference import coarsest, float_dtypes, round
 from nbpkg.model_check.precision.fingerprints import check_fingerprints, fingerprints
 from nbpkg.model_check.precision.hooks import OUTSIDE
 from nbpkg.model_check.precision.judging import judge_step, reporting_errors_of
+from nbpkg.model_check.precision.new_weights import choose_new_weights
 from nbpkg.model_check.precision.parts import is_in, read_part, recorded_part
 from nbpkg.model_check.precision.recording import Recording, record_step
 from nbpkg.model_check.precision.recording_file import RecordingFile, is_recording, on_disk, open_recording
 from nbpkg.model_check.precision.result import Precision, PrecisionMeta, Recorded
-from nbpkg.model_check.precision.runs import CheckedStep, constant_parameters
+from nbpkg.model_check.precision.runs import CheckedStep
 from nbpkg.results.provenance import provenance
 from nbpkg.results.verdict import Finding
 from nbpkg.runtime import devices
@@ -180,10 +181,10 @@ def record(
     try:
         with writing(path, max_gib * 2**30) as writer, _open_step(setup, batch) as step:
             recording, start = on_disk(paths, writer), fingerprints(step.model, step.batch)
-            constants = constant_parameters(step.model)
+            new_weights = choose_new_weights(step.model)
             with reporting_errors_of("The model"):
                 if sizes := needs.measure_sizes(step, part, progress):
-                    steps = 2 if constants else 1
+                    steps = 2 if new_weights else 1
                     needs.check_room_for_record(step, sizes, part, steps, as_path(path), max_gib * 2**30)
                 record_step(step, recording)
                 (second_run,) = DeterminismCheck(step, recording).runs
@@ -191,9 +192,9 @@ def record(
                     raise Error(f"Nothing was recorded: this step never calls {', '.join(part)}.")
                 errors = {site: found.error for site, found in second_run.items()}
                 file = RecordingFile(recording, _describe_step(step, recording, part), start, errors)
-                if constants:
-                    file.randomized = constants, on_disk(paths, writer)
-                    record_step(step.with_random(constants), file.randomized[1])
+                if new_weights:
+                    file.second_step = new_weights, on_disk(paths, writer)
+                    record_step(step.with_weights(new_weights), file.second_step[1])
             writer.metadata = file.metadata()
     except SizeLimitError:
         raise Error(

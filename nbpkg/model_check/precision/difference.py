@@ -14,6 +14,7 @@ from nbpkg.runtime.float64 import HALVES, as_real, is_inexact, unit_roundoff
 
 MARGIN = 4  # the error allowed to a correct module, in roundings
 MASKED = -3e4  # values below this are a mask's fill value, which in float16 is only about -65504
+LARGE_ROW_ERROR = 0.5  # of one token's vector, which the norm of a long batch could hide
 SKETCH_LENGTH = 1021  # a prime, so that no row or column of a matrix falls into a single sum
 _SKETCH_ROWS = 128  # summed at a time
 _ACCUMULATION = 2**-19  # long sums in float32 lose more than one rounding
@@ -83,21 +84,21 @@ def sketch(tensor: Tensor) -> Tensor:
     return total
 
 
-def sketch_by_value(gradient: Tensor, weight: Tensor, earlier: Tensor | None) -> Tensor:
-    """Returns a sketch of a gradient, added to an earlier one, above a histogram of its weight's values.
+def sketch_by_value(gradient: Tensor, weight: Tensor) -> Tensor:
+    """Returns three rows: sketches of a gradient and of its signed square root, and a histogram of the weight.
 
     An element's weight, in bfloat16, chooses its sum and its sign. So these add up to the same, however the weights are
-    split, joined or transposed. Saved recordings hold them, so this must never change.
+    split, joined or transposed. In the root, a part with small gradients is not lost beside one with large ones.
+    Saved recordings hold these, so this must never change.
     """
-    total = torch.zeros(2, SKETCH_LENGTH, dtype=torch.float64)
+    total = torch.zeros(3, SKETCH_LENGTH, dtype=torch.float64)
     flat = (dense_real(each).flatten().split(2**20) for each in (gradient, weight.clone()))
     for gradients, weights in zip(*flat, strict=True):
         bits = weights.cpu().bfloat16().view(torch.int16).long() % 2**16
         signed = gradients.cpu().double() * random_signs(2, 2**16)[bits]
-        total[0] += torch.bincount(bits % SKETCH_LENGTH, signed, SKETCH_LENGTH)
-        total[1] += torch.bincount(bits % SKETCH_LENGTH, None, SKETCH_LENGTH)
-    total[0] += 0 if earlier is None else earlier[0]
-    return total
+        for row, terms in enumerate([signed, signed.abs().sqrt().copysign(signed), None]):
+            total[row] += torch.bincount(bits % SKETCH_LENGTH, terms, SKETCH_LENGTH)
+    return total.float()
 
 
 @cache
@@ -147,11 +148,12 @@ def difference(expected: Tensor, recorded: Tensor, skip_masks: bool = True) -> D
         error, norm = float(torch.dist(expected, recorded)), float(expected.norm())
     error = math.inf if math.isnan(error) else error
     found = Difference(error, norm, sketch(expected), finite, rounds_integers=is_rounded)
-    if error > MARGIN * rounding * norm:
-        sizes = expected.norm(dim=-1)
-        found.row_errors = (
-            (expected - recorded).norm(dim=-1) / sizes.clamp(min=norm / sizes.numel() ** 0.5)
-        ).float()
+    if rounding < math.inf and 0 < error < math.inf and norm:
+        least = norm * math.sqrt(expected.shape[-1] / expected.numel())  # the RMS of the rows' norms
+        if error > min(MARGIN * rounding * norm, LARGE_ROW_ERROR * least):
+            found.row_errors = (
+                (expected - recorded).norm(dim=-1) / expected.norm(dim=-1).clamp(min=least)
+            ).float()
     return found
 
 

@@ -105,6 +105,9 @@ def _fault(dropout: Callable[[Tensor], Tensor], like: Tensor, p: float, is_eleme
         and abs(share - (1 - p)) > 0.01 + 6 * math.sqrt(p * (1 - p) / x.numel()) + 2 / x.numel()
     ):
         return f"its dropout keeps {share:.0%} of the elements, with p = {p:g}"
+    for dim in (dim for dim, size in enumerate(kept.shape) if is_elementwise and size > 1):
+        if p * (1 - p) * kept.numel() > 50 and torch.equal(kept, kept.roll(1, dim)):
+            return f"its dropout repeats one mask along dimension {dim}"
     allowed = MARGIN * max(rounding_error(x.dtype), rounding_error(output.dtype)) * expected.norm()
     for what, found in [("output", output.detach()), ("gradient", gradient)] if share < 1 else ():
         if not torch.dist(found.float(), expected) <= allowed:

@@ -92,7 +92,7 @@ class DtypeTracker(TorchFunctionMode):
         self._used[site.module, site.direction] |= dtypes
         if site.direction == "forward":
             self._expected[site.consumer] |= dtypes
-            self._expected[site.module] |= dtypes & self._model_dtypes
+            self._expected[site.module] |= dtypes & {*self._model_dtypes, active_autocast(self.device)}
 
     def dtype(self, module: str, direction: str) -> DType:
         """Returns the dtype to judge a module by. Its producers count, and in backward its consumers too."""

@@ -163,7 +163,7 @@ class BoundaryHooks:
             gradient, parameter.grad = parameter.grad, None
             if gradient is not None and nearest_in(path, self.modules) is not None:
                 if name not in self.shared:
-                    self.by_value[name] = sketch_by_value(gradient, parameter, self.by_value.get(name))
+                    self.by_value[name] = self.by_value.get(name, 0) + sketch_by_value(gradient, parameter)
                 site = Site(path, "backward", tensor, OUTSIDE, (name, tuple(parameter.shape)))
                 self.on_parameter_gradient(site, sketch(gradient))
 

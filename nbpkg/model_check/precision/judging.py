@@ -12,12 +12,13 @@ from nbpkg.model_check.precision.against_recording import judge_against_recordin
 from nbpkg.model_check.precision.determinism import DeterminismCheck
 from nbpkg.model_check.precision.harmless import excuse_harmless
 from nbpkg.model_check.precision.hooks import LOSS, Site
+from nbpkg.model_check.precision.new_weights import choose_new_weights, has_zeros, parameters_by_key
 from nbpkg.model_check.precision.parts import is_in
 from nbpkg.model_check.precision.recording import Recording, record_step
 from nbpkg.model_check.precision.recording_file import RecordingFile
 from nbpkg.model_check.precision.reference import Float64Reference
 from nbpkg.model_check.precision.rule import Outcome, fails_on_any_rank, is_finite, judge
-from nbpkg.model_check.precision.runs import CheckedStep, constant_parameters
+from nbpkg.model_check.precision.runs import CheckedStep
 from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime import ranks
 from nbpkg.runtime.files import DISK_FULL, cannot_write
@@ -42,43 +43,51 @@ class Judged:
 def judge_step(
     step: CheckedStep, paths: list[str], part: list[str], reference: nn.Module | RecordingFile
 ) -> Judged:
-    """Judges the step as it is, and unless that fails, again with random values in its constant parameters.
+    """Judges the step as it is, and unless that fails, again with other values in a new model's weights.
 
     The modules in `paths` are hooked, and those in `part` are reported.
     """
     first = _judge_once(step, paths, part, reference)
-    if any(
-        ranks.all_gather(any(x.status in ("fail", "nan") or x.code == "given_nan" for x in first.outcomes))
-    ):
+    has_failed = any(each.status in ("fail", "nan") or each.code == "given_nan" for each in first.outcomes)
+    if any(ranks.all_gather(has_failed)):
         _blame_inputs(step, first.outcomes)
+        if isinstance(reference, nn.Module) and reference is not step.model:
+            first.recording.findings += matching.other_weights(step.model, reference)
         return first
-    constants = constant_parameters(step.model)
+    new, parameters = choose_new_weights(step.model), parameters_by_key(step.model)
     if isinstance(reference, RecordingFile):
-        names = constants if reference.randomized and reference.randomized[0] == constants else []
-        reference = (
-            replace(reference, recording=reference.randomized[1]) if reference.randomized else reference
-        )
-    else:
-        names = [name for name in constants if name in dict(reference.named_parameters())]
-    if names:
-        _merge(first, _judge_once(step.with_random(names), first.recording.paths, part, reference))
-    left = [(name, step.model.get_parameter(name)) for name in constants if name not in names]
-    if untried := [name for name, each in left if each.ndim > 1 and not each.any()]:
-        text = f"A fault may hide behind the zeros in {listed(untried)}, which the other side has not tried otherwise."
-        advice = "Record again with this version of nbpkg, or check after a few steps of training."
-        first.recording.findings.append(Finding("zero_weights", "inconclusive", text, advice))
+        if not reference.second_step or not parameters.keys() >= set(reference.second_step[0].random):
+            first.recording.findings += _untried({key: parameters[key] for key in new.random} if new else {})
+            return first
+        new, reference = reference.second_step[0], replace(reference, recording=reference.second_step[1])
+    elif new:
+        shared = parameters.keys() & parameters_by_key(reference).keys()
+        new = new._replace(random=shared.intersection(new.random), shared=shared)
+    if new:
+        _merge(first, _judge_once(step.with_weights(new), first.recording.paths, part, reference))
     return first
 
 
+@unobserved()
+def _untried(constants: dict[str, nn.Parameter]) -> Iterator[Finding]:
+    """Yields a finding on the constant parameters, by key, for which a recording has no other values."""
+    matrices = [key for key, each in constants.items() if each.ndim > 1 and has_zeros(each)]
+    if constants:
+        modules = listed(key.partition(" ")[0] or "the model" for key in matrices or constants)
+        text = f"A fault may hide behind the zeros or ones in {modules}: the recording has no other values for them."
+        advice = "Check after a few steps of training, pass the other model as `reference=`, or renew an old recording."
+        yield Finding("constant_weights", "inconclusive" if matrices else "warning", text, advice)
+
+
 def _merge(first: Judged, second: Judged) -> None:
-    """Takes the second step's failures, and its outcomes wherever the first had only zeros."""
-    taken = {
-        each.site: each
-        for each in second.outcomes
-        if each.status == "fail" or each.code == "nan" or each.site in first.zeros
-    }
-    for each in taken.values():
-        each.reason += ", once its constant weights get random values" * bool(each.reason)
+    """Takes the second step's failures, and its outcomes wherever the first had only zeros or rounding errors."""
+    unclear = first.zeros | {x.site for x in first.outcomes if x.status == "inconclusive" and not x.code}
+    taken = {x.site: x for x in second.outcomes if x.status == "fail" or x.code == "nan" or x.site in unclear}
+    if any(each.status in ("fail", "nan") for each in taken.values()):
+        text = (
+            "This shows only with random values in weights that are all zeros or ones, and larger tiny ones."
+        )
+        first.recording.findings.append(Finding("new_weights", "note", f"{text} Training will make them so."))
     first.outcomes = [taken.pop(each.site, each) for each in first.outcomes] + list(taken.values())
     first.zeros &= second.zeros
 
@@ -91,7 +100,7 @@ def _judge_once(
     here = Recording(paths)
     with reporting_errors_of("The model"):
         record_step(step, here, source, shared)
-        determinism = DeterminismCheck(step, here, source, runs=0 if step.randomized else 1)
+        determinism = DeterminismCheck(step, here, source, runs=0 if step.new_weights else 1)
     if isinstance(reference, RecordingFile):
         outcomes, there = judge_against_recording(step, here, reference), reference.recording
     else:
@@ -107,9 +116,20 @@ def _judge_once(
     with reporting_errors_of("The model"):
         excuse_harmless(step, outcomes, here, source or here)
         nondeterminism = determinism.review(outcomes)
+    for each in outcomes:
+        if each.status == "fail" and each.site in here.gradient_sizes:
+            _blame_users(each, here.users.get(each.site.module, []))
     with unobserved():
         zeros = {site for site, value in here.values.items() if not value.any()}
     return Judged(outcomes, replace(here, values={}), nondeterminism, zeros)
+
+
+def _blame_users(outcome: Outcome, users: list[str]) -> None:
+    """A module that is never called does not compute its own weight's gradient."""
+    if len(users) == 1:
+        outcome.site = outcome.site._replace(module=users[0], tensor=outcome.site.key[0])
+    elif users:
+        outcome.reason += f", and that weight is used in {listed(users)}"
 
 
 def _judge_against_model(
@@ -130,7 +150,8 @@ def _judge_against_model(
                 "No output could be compared. The modules to check must return tensors, and a reference must "
                 "have modules of the same names and output shapes."
             )
-        return reference.confirmed(lambda: judge(here, reference)), reference.side
+        outcomes = reference.confirmed(lambda: judge(here, reference))
+    return outcomes, reference.side
 
 
 @unobserved()

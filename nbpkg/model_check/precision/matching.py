@@ -5,14 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nbpkg.model_check.precision.difference import coarsest, rounding_error
+from nbpkg.model_check.precision.difference import MARGIN, coarsest, rounding_error
 from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, Site
 from nbpkg.model_check.precision.parts import ancestors, nearest_in
 from nbpkg.model_check.precision.recording import Recording
 from nbpkg.model_check.precision.rule import ONE_SIDED, Outcome
 from nbpkg.results.verdict import Finding, listed
+from nbpkg.runtime.private import unobserved
 
 
 def match(outcomes: list[Outcome], here: Recording, there: Recording) -> list[Outcome]:
@@ -31,7 +32,10 @@ def match(outcomes: list[Outcome], here: Recording, there: Recording) -> list[Ou
         if not site.is_boundary:
             return site.key[0] in unshared
         is_enclosed = site.key[:2] in calls or not modules.isdisjoint([LOSS, *ancestors(site.key[0])])
-        return is_enclosed and site.key not in keys and site.consumer != OUTSIDE
+        is_gradient_of_batch = (
+            site.direction == "backward" and site.consumer == OUTSIDE and site.module != LOSS
+        )
+        return is_enclosed and site.key not in keys and not is_gradient_of_batch
 
     kept: list[Outcome] = []
     skipped: list[Outcome] = []
@@ -44,7 +48,7 @@ def match(outcomes: list[Outcome], here: Recording, there: Recording) -> list[Ou
     for each in kept:
         if each.status == "fail" and each.site.module in other_rng and each.site.is_boundary:
             each.mark("inconclusive", "its RNG calls are not those of the other side")
-    return [*_dropout(here, there), *kept, *_rearranged_gradients(here, there)]
+    return [*_dropout(here, there, other_rng), *kept, *_rearranged_gradients(here, there)]
 
 
 def with_other_arguments(outcomes: list[Outcome], here: Recording, there: Recording) -> set[str]:
@@ -52,18 +56,30 @@ def with_other_arguments(outcomes: list[Outcome], here: Recording, there: Record
 
     Their other tensors may then mean something else too.
     """
-    calls = {each.site.key[:2] for each in outcomes if each.code != ONE_SIDED and each.site.is_boundary}
-    differentiable = here.differentiable | there.differentiable
-    return {
-        site.key[0]
-        for site in (each.site for each in outcomes if each.code == ONE_SIDED)
-        if site.key[:2] in calls and site.key in differentiable and not site.is_output
-    }
+    compared = {each.site.key for each in outcomes if each.code != ONE_SIDED and each.site.is_boundary}
+    calls, one_sided = {key[:2] for key in compared}, (here.differentiable | there.differentiable) - compared
+    return {key[0] for key in one_sided if key[:2] in calls and key[2] == "in"}
+
+
+@unobserved()
+def other_weights(model: nn.Module, reference: nn.Module) -> Iterator[Finding]:
+    """Yields a warning if parameters of the same name have other values, which would explain a failure."""
+    theirs = dict(reference.named_parameters())
+    if names := [
+        name
+        for name, ours in model.named_parameters()
+        if name in theirs and ours.shape == theirs[name].shape
+        if not torch.allclose(
+            ours.detach().cpu().float(), theirs[name].detach().cpu().float(), 0.01, 1e-7, True
+        )
+    ]:
+        text = f"The reference has other values in {listed(names)}."
+        yield Finding("other_weights", "warning", text, "Copy the same weights into both.")
 
 
 def _rearranged_gradients(here: Recording, there: Recording) -> Iterator[Outcome]:
     """Compares the gradients of parameters that have other names, such as a fused QKV weight and its three parts."""
-    sums: dict[str, list[Tensor]] = defaultdict(lambda: [torch.zeros(2, 1), torch.zeros(2, 1)])
+    sums: dict[str, list[Tensor]] = defaultdict(lambda: [torch.zeros(3, 1, dtype=torch.float64)] * 2)
     for number, (side, other) in enumerate([(here, there), (there, here)]):
         for name in sorted(side.by_value.keys() - other.weight_dtypes.keys()):
             if (module := nearest_in(name, here.paths)) is not None:
@@ -76,42 +92,55 @@ def _rearranged_gradients(here: Recording, there: Recording) -> Iterator[Outcome
             if module in (path, *ancestors(path))
         ]
         outcome = Outcome(Site(module, "backward", "parameters", OUTSIDE, (module,)), coarsest(inside))
-        if not torch.equal(ours[1], theirs[1]):
+        if not torch.equal(ours[2], theirs[2]):
             reason = "its parameters have other names and values on the two sides, so their gradients were not compared"
             outcome.mark("unchecked", reason, "other_parameters")
         else:
-            outcome.error = float(torch.dist(ours[0], theirs[0]) / (theirs[0].norm() + 1e-300))
-            outcome.allowed = math.sqrt(rounding_error(outcome.dtype))
+            plain, root = (
+                float(torch.dist(ours[n], theirs[n]) / (theirs[n].norm() + 1e-300)) for n in (0, 1)
+            )
+            rounding = rounding_error(outcome.dtype)
+            outcome.error, outcome.allowed = max(plain, root), math.sqrt(rounding)
             if not outcome.error <= outcome.allowed:
                 outcome.mark("fail", "the gradients of its parameters differ from those of the other side")
+            elif plain > MARGIN**2 * rounding:
+                outcome.mark(
+                    "inconclusive", "its parameters' gradients differ a little more than rounding would"
+                )
         yield outcome
 
 
-def _dropout(here: Recording, there: Recording) -> Iterator[Outcome]:
-    """Compares dropout probabilities. Fused attention applies the one that eager attention leaves to a submodule."""
+def _dropout(here: Recording, there: Recording, other_rng: set[str]) -> Iterator[Outcome]:
+    """Compares dropout probabilities. `other_rng` has the modules whose other random operators differ."""
     if there.dropout is None or here.dropout is None:  # an older recording
         return
     ours, theirs = (
-        [(nearest_in(path, here.paths), p) for path, p in side] for side in (here.dropout, there.dropout)
+        list(
+            dict.fromkeys(
+                (module, p) for path, p in side if (module := nearest_in(path, here.paths)) is not None
+            )
+        )
+        for side in (here.dropout, there.dropout)
     )
-    for is_same in (lambda a, b: a == b, lambda a, b: a in ancestors(b) or b in ancestors(a)):
-        for module, p in list(ours):
-            if pair := next(
-                (x for x in theirs if x[1] == p and x[0] is not None and is_same(module, x[0])), None
-            ):
-                ours.remove((module, p))
-                theirs.remove(pair)
-    for module in dict.fromkeys(module for module, p in ours + theirs if p and module is not None):
+    ours, theirs = [x for x in ours if x not in theirs], [x for x in theirs if x not in ours]
+    for module, p in list(
+        ours
+    ):  # fused attention applies the dropout that eager attention leaves to a submodule
+        related = [
+            x for x in theirs if x[1] == p and (module in ancestors(x[0]) or x[0] in ancestors(module))
+        ]
+        if related:
+            ours.remove((module, p))
+            theirs.remove(related[0])
+    for module in dict.fromkeys(module for module, p in ours + theirs if p):
         outcome = Outcome(Site(module, "forward", "dropout", OUTSIDE, (module,)), here.dtype(module))
-        one, other = ([f"{p:g}" for path, p in side if path == module] for side in (ours, theirs))
-        if one and other:
+        one, other = (max((p for path, p in side if path == module), default=0) for side in (ours, theirs))
+        if other_rng.isdisjoint([module, *ancestors(module)]):
             outcome.mark(
-                "fail",
-                f"its dropout has p = {one[0]} here, and {other[0]} on the other side",
-                "other_dropout",
+                "fail", f"its dropout has p = {one:g} here, and {other:g} on the other side", "other_dropout"
             )
         else:
             outcome.mark(
-                "inconclusive", "only one side calls one of torch's dropout functions in it", "other_dropout"
+                "inconclusive", "one side has its own dropout in it, which is not checked", "other_dropout"
             )
         yield outcome

@@ -72,7 +72,7 @@ class Recording:
     # A file does not hold the rest.
     faults: list[Fault] = field(default_factory=list)
     buffer_norms: dict[str, float] = field(default_factory=dict)  # before the step
-    changed_choices: dict[str, float] = field(default_factory=dict)  # as `Replay.changed`
+    changed_choices: dict[str, tuple[float, float]] = field(default_factory=dict)  # as `Replay.changed`
     is_self_contained: bool = (
         True  # whether no tensor or weight leaves the hooked modules, except at a boundary
     )
@@ -80,6 +80,9 @@ class Recording:
     row_sums: set[tuple[str, str]] = field(default_factory=set)  # parameters whose gradient is a sum of rows
     hidden_casts: dict[str, torch.dtype] = field(default_factory=dict)  # by module
     producers: dict[str, list[str]] = field(default_factory=dict)  # as in `DtypeTracker`
+    users: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # of the weights of each module that is not called
     autocasts: set[torch.dtype] = field(default_factory=set)
     downcast: dict[Site, torch.dtype] = field(default_factory=dict)  # a file's values that this side rounded
     never_called: list[str] = field(default_factory=list)
@@ -127,6 +130,8 @@ def record_step(
         for direction in ("forward", "backward"):
             recording.dtypes[path, direction] = tracker.dtype(path, direction)
         recording.producers[path] = sorted(tracker.producers[path] - {OUTSIDE})
+        if path not in recorder.calls:
+            recording.users[path] = sorted(tracker.consumers[path] - {OUTSIDE})
         if dtype := tracker.hidden_cast(path):
             recording.hidden_casts[path] = dtype
     for path, module in recorder.modules.items():
@@ -260,12 +265,15 @@ class Comparer(BoundaryHooks):
         self.ignores_outside = ignores_outside
         self.recording, self.substitute = recording, substitute
         self.dropout: list[tuple[str, float]] = []
+        self.unrecorded: set[Key] = set()  # the activations that only this run has
         self._differences: Differences = {}
         self._gradients: dict[Site, Tensor] = {}
 
     def on_tensor(self, site: Site, value: Tensor) -> Tensor:
         recorded = self.recording.values.get(site)
         if recorded is None:
+            if site.direction == "forward" and value.requires_grad:
+                self.unrecorded.add(site.key)
             if site.direction == "forward" or site.key not in self.recording.differentiable:
                 return value
             recorded = torch.zeros(value.shape, dtype=value.dtype)  # the recorded step gave no gradient here

@@ -12,6 +12,7 @@ import torch
 from nbpkg.errors import Error, describe
 from nbpkg.model_check.precision.fingerprints import Fingerprints
 from nbpkg.model_check.precision.hooks import Site
+from nbpkg.model_check.precision.new_weights import NewWeights
 from nbpkg.model_check.precision.recording import Recording
 from nbpkg.model_check.precision.result import Recorded
 from nbpkg.results.migrations import finding_in
@@ -42,8 +43,7 @@ class RecordingFile:
     origin: Recorded
     fingerprints: Fingerprints
     rerun_errors: dict[Site, float]  # by how much a second run on the same machine differed
-    # The constant parameters, if there are any, and the step with random values in them.
-    randomized: tuple[list[str], Recording] | None = None
+    second_step: tuple[NewWeights, Recording] | None = None
 
     def metadata(self) -> dict[str, str]:
         """Returns the metadata of the file that holds the recording's tensors."""
@@ -52,8 +52,9 @@ class RecordingFile:
             "fingerprints": self.fingerprints,
             **self._describe(self.recording),
         }
-        if self.randomized:
-            step["randomized"] = {"parameters": self.randomized[0], **self._describe(self.randomized[1])}
+        if self.second_step:
+            weights, second = self.second_step
+            step["second_step"] = {"random": weights.random, "gain": weights.gain, **self._describe(second)}
         text = json.dumps(step, separators=(",", ":"))
         return {_VERSION_KEY: str(VERSION), "step": text, "checksum": checksum(text)}
 
@@ -142,8 +143,11 @@ def _read(reader: TensorReader, version: int) -> RecordingFile:
     step = json.loads(reader.metadata["step"])
     recording, rerun_errors = _read_step(reader, step, version)
     file = RecordingFile(recording, step["origin"], step["fingerprints"], rerun_errors)
-    if second := step.get("randomized"):
-        file.randomized = second["parameters"], _read_step(reader, second, version)[0]
+    if second := step.get("second_step"):
+        file.second_step = (
+            NewWeights(second["random"], second["gain"]),
+            _read_step(reader, second, version)[0],
+        )
     return file
 
 

@@ -15,7 +15,7 @@ from nbpkg.model_check.precision.parts import ancestors
 from nbpkg.model_check.precision.recording import Comparer, Differences, Recording, Substitute
 from nbpkg.model_check.precision.rule import Outcome, Reference, RoundedBuffer, fails_on_any_rank
 from nbpkg.model_check.precision.runs import CheckedStep, run_hooked
-from nbpkg.model_check.precision.upcasting import Float64Constants, LazyFloat64, ReferenceMode, Source
+from nbpkg.model_check.precision.upcasting import Float64Functions, LazyFloat64, ReferenceMode, Source
 from nbpkg.results.verdict import Finding, listed
 from nbpkg.runtime.float64 import HALVES, float64_by_default, is_inexact, perturb, to_cpu, to_float64
 from nbpkg.runtime.private import unobserved
@@ -44,16 +44,21 @@ class Float64Reference(Reference):
         self._measure_sensitivity(sign=1)
         if self.rounded_buffers:
             self._measure_buffers()
-        for module, share in self._changed_choices.items():
-            self._explain_choices(module, share)
+        for module, (share, score) in self._changed_choices.items():
+            self._explain_choices(module, share, score)
 
-    def _explain_choices(self, module: str, share: float) -> None:
-        """Blames a rounded buffer of the module that chooses, or of one next to it, such as a router's bias."""
+    def _explain_choices(self, module: str, share: float, score: float) -> None:
+        """Blames a rounded buffer of the module that chooses, or of one next to it, such as a router's bias.
+
+        A buffer that is most of the largest `score` is what makes the scores so coarse, so then a few changes count.
+        """
         nearby = [path for path in self.rounded_buffers if module in (path, *ancestors(path)[:1])]
         nearby += [path for path in ancestors(module)[:1] if path in self.rounded_buffers]
-        if nearby:
-            self.rounded_buffers[nearby[0]].changed_choices = share
-        else:
+        buffer = self.rounded_buffers[nearby[0]] if nearby else None
+        values = self._buffers()[f"{nearby[0]}.{buffer.name}".lstrip(".")] if buffer else torch.zeros(1)
+        if buffer and (share > 1 / 16 or values.abs().max() > score / 2):
+            buffer.changed_choices = share
+        elif share > 1 / 16:
             text = f"Rounding decides {share:.0%} of the choices in {module or 'the model'}, whose scores nearly tie."
             self.recording.findings.append(Finding("near_ties", "warning", text, "Compute them in float32."))
 
@@ -121,7 +126,7 @@ class Float64Reference(Reference):
         comparer = Comparer(self.step.model, self.recording, substitute, ignores_outside=True)
         comparer.shared = comparer.shared if sign or for_buffers else self.recording.weight_dtypes
         mode = ReferenceMode(lambda: self.recording.dtype(comparer.current_module), sign)
-        contexts = self._float64_weights(sign, for_buffers), float64_by_default(), Float64Constants(), mode
+        contexts = self._float64_weights(sign, for_buffers), float64_by_default(), Float64Functions(), mode
         replay = self.recording.replay()
         title = "The float64 reference" + ", perturbed" * bool(sign or for_buffers)
         run_hooked(
@@ -131,7 +136,7 @@ class Float64Reference(Reference):
             self._changed_choices = replay.changed | self._changed_choices
         if not sign and not for_buffers:
             self.side.dropout, self.side.by_value = comparer.dropout, comparer.by_value
-            self.side.rng_calls = replay.rng_calls
+            self.side.rng_calls, self.side.differentiable = replay.rng_calls, comparer.unrecorded
             self.side.weight_dtypes = dict.fromkeys(tensors_of(self.step.model), torch.float64)
         if mode.in_float32:
             text = f"The reference ran {listed(sorted(mode.in_float32))} in float32, for lack of a float64 kernel."

@@ -37,7 +37,8 @@ class Replay:
             breaks are replayed where they are within it. With None, they are recorded.
         replays_rng: Whether RNG outputs are replayed, and not recorded.
         rng_calls: The key of each random operator that the run calls is added to it.
-        changed: By module, the share of a `topk`'s or an `argmax`'s choices that replaying changed, if that is large.
+        changed: By module, the share of a `topk`'s or an `argmax`'s choices that replaying changed, if that is over 1%,
+            and the largest score.
     """
 
     rng_outputs: TensorsByKey
@@ -45,7 +46,7 @@ class Replay:
     tolerance: Callable[[str], float] | None = None
     replays_rng: bool = False
     rng_calls: set[Key] = field(default_factory=set)
-    changed: dict[str, float] = field(default_factory=dict)
+    changed: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     @contextmanager
     def active(self, hooks: BoundaryHooks) -> Iterator[None]:
@@ -156,8 +157,9 @@ class _IndexMode(TorchDispatchMode):
         """Each near tie is harmless, but if many choices are near ties, rounding is what decides them."""
         low, high = (ours, ours) if dim is None else ours.aminmax(dim=dim, keepdim=True)
         count, module = int(((theirs < low) | (theirs > high)).sum()), self.hooks.current_module
-        if count - 2 * math.sqrt(count) > ours.numel() / 16:
-            self.replay.changed[module] = max(count / ours.numel(), self.replay.changed.get(module, 0))
+        if count - 2 * math.sqrt(count) > ours.numel() / 100:
+            found = count / ours.numel(), float(ours.nan_to_num(0, 0, 0).abs().max())
+            self.replay.changed[module] = max(found, self.replay.changed.get(module, found))
 
     @unobserved()
     def _reroute(self, result: Tensor, gradient: Tensor, saved: Tensor, dims: int) -> Tensor:

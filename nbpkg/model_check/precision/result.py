@@ -31,6 +31,8 @@ _ADVICE = {
     "other_dropout": "Give both sides the same dropout settings.",
     "recompute": "Preserve the RNG state in that checkpoint, and keep no state between a module's calls.",
     "buffer_update": "Check that module's momentum, and the code that updates its buffers.",
+    "wrong_row": "Check it in float32, or with a shorter batch.",
+    "stuck_buffer": "Keep that buffer in float32.",
     "other_parameters": "Copy the same weights into both.",
     "inconclusive": "Check it in float32.",
     "unchecked": "Make sure that both sides take the same path through the model.",
@@ -197,7 +199,7 @@ def _against(meta: PrecisionMeta) -> str:
 
 def _failure_headline(row: pd.Series, codes: set[str], meta: PrecisionMeta) -> str:
     if codes & {"dropout", "other_dropout", "recompute", "buffer_update"}:
-        return f"{row.module} is the first module that goes wrong: {row.reason.partition(', once')[0]}."
+        return f"{row.module} is the first module that goes wrong: {row.reason}."
     if row.status == "nan":
         return f"{row.module} is the first module that gives NaN or inf ({row.direction})."
     how = "differs from the recording" if "recording" in meta else f"goes wrong in {_dtype(meta)}"
@@ -244,5 +246,7 @@ def _scope_findings(table: pd.DataFrame, meta: PrecisionMeta) -> Iterator[Findin
     if names := meta["never_called"]:
         yield Finding("never_called", "note", f"Never called, and so not checked: {listed(names)}.")
     if meta["unmatched"]:
-        text = f"Not in the reference, and so checked only as part of their callers: {listed(meta['unmatched'])}."
+        text = (
+            f"Not in the reference as such, so only their callers were compared: {listed(meta['unmatched'])}."
+        )
         yield Finding("unmatched", "note", text)

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbpkg.model_check.precision.difference import MARGIN, DType, coarsest, dense_real, rounding_error
+from nbpkg.model_check.precision.difference import (
+    LARGE_ROW_ERROR,
+    MARGIN,
+    DType,
+    coarsest,
+    dense_real,
+    rounding_error,
+)
 from nbpkg.model_check.precision.hooks import OUTSIDE, Site
 from nbpkg.model_check.precision.recording import Differences, Recording
 from nbpkg.runtime import ranks
@@ -87,8 +94,11 @@ def judge(recording: Recording, reference: Reference) -> list[Outcome]:
         if site.module == OUTSIDE or (found is None and site.direction == "backward" and not value.any()):
             pass
         elif site.is_buffer:  # it has a row only if it is wrong
-            if found and found.finite and not after_nan and (outcome := rule.apply(site)).status == "fail":
-                outcome.mark("fail", f"it updates its buffer {site.tensor} to other values", "buffer_update")
+            if found and found.finite and not after_nan and (outcome := rule.apply(site)).status != "pass":
+                if outcome.status == "fail":
+                    outcome.mark(
+                        "fail", f"it updates its buffer {site.tensor} to other values", "buffer_update"
+                    )
                 outcomes.append(outcome)
         elif after_nan and (found is None or not found.finite):
             outcomes.append(Outcome(site, dtype, "unchecked", "it was given NaN or inf", "given_nan"))
@@ -192,6 +202,8 @@ class _Rule:
 
         outcome, limit = Outcome(site, dtype, row_errors=found.row_errors), min(allowed + underflow, cap)
         hidden_cast = self.recording.hidden_casts.get(site.module)
+        if allowed > scale / 2:  # rounding is no longer a small perturbation, so that estimate is rough
+            allowed *= 2
         if not found.error <= allowed + underflow or found.error == math.inf:
             limit = allowed + underflow
             outcome.mark("fail", _DIFFERS if theirs else _WRONG)
@@ -214,9 +226,24 @@ class _Rule:
                 outcome.mark("inconclusive", f"its values underflow {dtype_name(narrowest)}", "underflow")
             else:
                 outcome.mark("inconclusive", "its error is large, yet rounding alone could cause it")
+        elif is_forward and self._has_wrong_row(site, sensitivity):
+            reason = (
+                "a few of its output's vectors, such as one token's, are far off, though the whole is not"
+            )
+            outcome.mark("inconclusive", reason, "wrong_row")
+        elif site.is_buffer and found.norm > MARGIN * sensitivity and not self.recording.values[site].any():
+            outcome.mark(
+                "inconclusive", f"its buffer {site.tensor} does not change in this dtype", "stuck_buffer"
+            )
         outcome.scale = scale if 0 < scale < math.inf else 1
         outcome.error, outcome.allowed = found.error / outcome.scale, limit / outcome.scale
         return outcome
+
+    def _has_wrong_row(self, site: Site, sensitivity: float) -> bool:
+        found = self.reference.differences[site]
+        if found.row_errors is None or site.key[3][-1] < _MIN_FOR_SCALE_ERROR or found.error <= sensitivity:
+            return False
+        return bool(found.row_errors.max() > LARGE_ROW_ERROR)
 
     def _numel(self, site: Site) -> int:
         if site.is_boundary:

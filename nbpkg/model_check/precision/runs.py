@@ -1,13 +1,10 @@
 """Runs a step under hooks, in such a way that every run of it does the same."""
 
-import math
-import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import set_checkpoint_early_stop
@@ -15,6 +12,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from nbpkg.model_check.precision.difference import dense_real, sketch
 from nbpkg.model_check.precision.dropout import WithoutDropout
 from nbpkg.model_check.precision.hooks import LOSS, OUTSIDE, BoundaryHooks, Convert, Site
+from nbpkg.model_check.precision.new_weights import NewWeights
 from nbpkg.model_check.precision.replay import Replay
 from nbpkg.model_check.precision.storage import offloading
 from nbpkg.results.progress import progress_bar
@@ -27,56 +25,28 @@ from nbpkg.step.step import Step
 class CheckedStep(Step):
     """A step, with the options that all its runs share."""
 
-    randomized: tuple[str, ...] = ()  # the constant parameters that get random values
+    new_weights: NewWeights | None = None
     is_large = False  # then what autograd saves on the CPU goes to disk
     tensors_to_show = 0  # the length of each run's progress bar, if there is one
 
     def on(self, session: Session) -> "CheckedStep":
         """Returns the same step of another model."""
         other = CheckedStep(session, self.batch)
-        other.randomized, other.is_large = self.randomized, self.is_large
+        other.new_weights, other.is_large = self.new_weights, self.is_large
         other.tensors_to_show = self.tensors_to_show
         return other
 
-    def with_random(self, names: list[str]) -> "CheckedStep":
+    def with_weights(self, new_weights: NewWeights) -> "CheckedStep":
         other = copy(self)
-        other.randomized = tuple(names)
+        other.new_weights = new_weights
         return other
 
     @contextmanager
     def isolated(self, seed: int) -> Iterator[None]:
         with super().isolated(seed):
-            with unobserved():
-                for name in self.randomized:
-                    parameter = self.model.get_parameter(name)
-                    parameter.data = _random_values(name, parameter)
+            if self.new_weights:
+                self.new_weights.apply(self.model)
             yield
-
-
-@unobserved()
-def constant_parameters(model: nn.Module) -> list[str]:
-    """Returns the trainable ones that are all zeros or all ones, and so can hide a fault, as a new LoRA's B does."""
-
-    def is_constant(values: Tensor) -> bool:
-        return any(all((part == value).all() for part in (values[:16], values)) for value in (0, 1))
-
-    return [
-        name
-        for name, each in model.named_parameters()
-        if each.requires_grad and each.is_floating_point() and each.layout == torch.strided and each.numel()
-        if is_constant(each.detach().flatten())
-    ]
-
-
-def _random_values(name: str, constant: Tensor) -> Tensor:
-    """Returns values that are the same on every machine and in every dtype. Only a matrix gets negative ones."""
-    steps = np.random.RandomState(zlib.crc32(name.encode())).randint(1, 65, constant.shape, np.int8)
-    values = torch.as_tensor(steps).to(torch.float32) / 128
-    if constant.any():
-        values = 1 - values
-    elif constant.ndim > 1:
-        values = (values - 0.25) * 2.0 ** round(2 - math.log2(constant[0].numel()) / 2)
-    return torch.empty_like(constant).copy_(values)
 
 
 def run_hooked(

@@ -1,6 +1,7 @@
 """Runs a model's operators in a wider dtype than its own, without a float64 copy of its weights."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from nbpkg.errors import Error
 from nbpkg.model_check.precision.difference import DType, float_dtypes, rounding_error
 from nbpkg.model_check.precision.hooks import Convert
+from nbpkg.model_check.sweep.references import BUILT_IN
 from nbpkg.runtime import private, tf32
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dispatch import tensors_in, written_tensors
@@ -145,14 +148,23 @@ class ReferenceMode(Float64Mode):
         return result
 
 
-class Float64Constants(TorchFunctionMode):
-    """Keeps Python and NumPy numbers in float64. torch rounds them before a dispatch mode can see them."""
+class Float64Functions(TorchFunctionMode):
+    """Replaces a fused operator by its built-in reference, and keeps Python and NumPy numbers in float64.
+
+    A dispatch mode could do neither: autograd is above it, and torch has rounded those numbers by then.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         factories = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
         if func in factories and kwargs.get("dtype") in HALVES:
             kwargs["dtype"] = torch.float64
+        packet = torch.ops.aten._grouped_mm if getattr(func, "__name__", "") == "_grouped_mm" else func
+        operator: Any = getattr(packet, "default", packet) if isinstance(packet, private.Operator) else None
+        if operator and (operator.namespace == "npu" or packet is not func) and str(operator) in BUILT_IN:
+            with suppress(Error):  # the reference lacks one of these options
+                output, others = BUILT_IN[str(operator)](*args, **kwargs), len(operator._schema.returns) - 1
+                return (output, *[output.new_empty(0)] * others) if others else output
         return func(*args, **kwargs)
 
 

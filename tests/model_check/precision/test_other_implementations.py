@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
+import nbpkg
 from tests.model_check.precision.models import Does, around, batch, codes, squares, tiny, wrong
 from tests.model_check.precision.recorded_models import Skewed
 
@@ -98,6 +99,51 @@ def test_a_fused_module_in_place_of_several(dtype, compare):
     assert wrong(check())[0] == ["1", "forward", "fail"]
 
 
+@pytest.mark.parametrize(("dtype", "factor"), [("float32", 1.1), ("bfloat16", 0)])
+def test_the_small_gradient_of_one_part_of_a_fused_weight(dtype, factor, compare):
+    trusted = around(
+        Does(lambda self, x: self.q(x) / 100 + self.v(x), q=nn.Linear(16, 16), v=nn.Linear(16, 16))
+    )
+    parts = {
+        name: torch.cat([getattr(each, name) for each in trusted[1].children()])
+        for name in ("weight", "bias")
+    }
+    model = copy.deepcopy(trusted)
+    model[1] = Does(lambda self, x: (y := self.qv(x))[:, :16] / 100 + y[:, 16:], qv=nn.Linear(16, 32))
+    model[1].qv.load_state_dict(parts)
+    assert compare(model, trusted, batch(), dtype=dtype, loss=squares).ok
+    model[1].qv.weight.register_hook(lambda gradient: torch.cat([gradient[:16] * factor, gradient[16:]]))
+    assert wrong(compare(model, trusted, batch(), dtype=dtype, loss=squares)) == [["1", "backward", "fail"]]
+
+
+def test_a_renamed_weight_of_ones_that_is_ignored(compare):
+    trusted = around(Does(lambda self, x: x * self.weight, weight=nn.Parameter(torch.ones(16))))
+    model = copy.deepcopy(trusted)
+    model[1] = Does(
+        lambda self, x: x * (1 + self.gamma - self.gamma.detach()), gamma=nn.Parameter(torch.ones(16))
+    )
+    assert compare(model, trusted, batch(), loss=squares).first_failure.module == "1"
+
+
+def test_a_module_that_detaches_its_output_is_named_and_not_its_caller(compare):
+    trusted = around(Does(lambda self, x: x + self.inner(x), inner=Does(lambda _, x: x.sin())))
+    model = copy.deepcopy(trusted)
+    model[1].inner.function = lambda _, x: x.sin().detach()
+    assert compare(model, trusted, batch()).first_failure.module == "1.inner"
+
+
+def test_padded_tokens_may_go_to_other_experts(compare):
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "num_hidden_layers": 1, "num_key_value_heads": 2}
+    model, trusted = (
+        nbpkg.example(
+            "qwen3-moe", seq_length=16, vocab_size=64, mlp_only_layers=[], attn_implementation=each, **sizes
+        )[0]
+        for each in ("sdpa", "eager")
+    )
+    result = compare(model, trusted, padded("eager")[1])
+    assert result.ok and "harmless_difference" in codes(result), result
+
+
 def test_a_norm_with_a_fused_residual(compare):
     norm = Does(lambda _, x, residual=0: functional.rms_norm(x + residual, [16], eps=1e-6))
     trusted = around(Does(lambda self, x: self.norm(self.inner(x) + x), inner=nn.Linear(16, 16), norm=norm))
@@ -105,6 +151,7 @@ def test_a_norm_with_a_fused_residual(compare):
     model[1].function = lambda self, x: self.norm(self.inner(x), x)
     result = compare(model, trusted, batch(), loss=squares)
     assert result.ok and "unmatched" in codes(result), result
+    assert compare(trusted, model, batch(), loss=squares).ok
     model[1].function = lambda self, x: self.norm(self.inner(x), x / 2)
     assert compare(model, trusted, batch(), loss=squares).first_failure.module == "1"
 

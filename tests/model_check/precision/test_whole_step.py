@@ -40,26 +40,50 @@ def test_a_norm_whose_backward_forgets_its_weight_of_ones():
         return x.detach() * self.weight + (x - x.detach())
 
     result = nbpkg.precision(around(Does(norm, weight=nn.Parameter(torch.ones(16)))), batch())
-    assert wrong(result) == [["1", "backward", "fail"]] and "random values" in result.first_failure.reason
+    assert wrong(result) == [["1", "backward", "fail"]] and "new_weights" in codes(result)
 
 
-def router(bias):
+def test_a_fault_in_the_scores_of_attention_that_tiny_weights_make_uniform(compare):
+    (model, inputs), trusted = tiny(layers=1, hidden_size=16), tiny(layers=1, hidden_size=16)[0]
+    model.model.layers[0].self_attn.scaling *= 1.5
+    assert (
+        compare(model, trusted, inputs, dtype="bfloat16").first_failure.module == "model.layers.0.self_attn"
+    )
+
+
+def test_one_wrong_token_of_many_and_a_buffer_that_its_dtype_keeps_from_changing():
+    lose_one = Does(
+        lambda _, x: x if x.dtype == torch.float64 else torch.cat([x[:-1], x[-1:] - x[-1:].detach()])
+    )
+    result = nbpkg.precision(around(lose_one), batch(8192, 16), dtype="bfloat16", modules="1")
+    assert not result.ok and "wrong_row" in codes(result)
+    average = Does(
+        lambda self, x: x + 0 * self.mean.lerp_(x.detach().mean(0), 1e-4), mean=torch.full([16], 3.0)
+    )
+    assert "stuck_buffer" in codes(nbpkg.precision(around(average), batch(), dtype="bfloat16"))
+
+
+def test_a_model_that_ends_in_a_new_layer_norm_passes_with_the_default_loss():
+    assert nbpkg.precision(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)), batch()).ok
+
+
+def router(bias, dtype=torch.float32):
     def route(self, x):
-        scores = self.gate(x).float().sigmoid()
+        scores = self.gate(x).to(dtype or x.dtype).sigmoid()
         chosen = (scores + self.bias).topk(8).indices
         return self.out(scores * torch.zeros_like(scores).scatter(1, chosen, 1)).to(x.dtype)
 
     return Does(route, gate=nn.Linear(16, 256), bias=bias, out=nn.Identity())
 
 
-def test_a_router_whose_bias_is_cast():
-    model = router(torch.empty(256).uniform_(6.82, 7.06))
-    model.gate.weight.data /= 8
-    result = nbpkg.precision(model, batch(), dtype="bfloat16", loss=squares)
+@pytest.mark.parametrize("scores", [torch.float32, None])
+def test_a_router_whose_bias_is_cast(scores):
+    model = router(torch.empty(256).uniform_(6.82, 7.06), scores)
+    result = nbpkg.precision(model, batch(128, 16), dtype="bfloat16", loss=squares)
     assert wrong(result) == [["Does", "forward", "fail"]] and "buffer bias" in result.first_failure.reason
-    assert nbpkg.precision(model, batch(), autocast="bfloat16", loss=squares).ok
-    assert not nbpkg.precision(model.bfloat16(), batch().bfloat16(), loss=squares).ok
-    assert nbpkg.precision(router(torch.randn(256) / 100), batch(), dtype="bfloat16", loss=squares).ok
+    assert nbpkg.precision(model, batch(128, 16), autocast="bfloat16", loss=squares).ok
+    assert not nbpkg.precision(model.bfloat16(), batch(128, 16).bfloat16(), loss=squares).ok
+    assert nbpkg.precision(router(torch.randn(256) / 100), batch(128, 16), dtype="bfloat16", loss=squares).ok
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
