@@ -84,10 +84,8 @@ def _merge(first: Judged, second: Judged) -> None:
     unclear = first.zeros | {x.site for x in first.outcomes if x.status == "inconclusive" and not x.code}
     taken = {x.site: x for x in second.outcomes if x.status == "fail" or x.code == "nan" or x.site in unclear}
     if any(each.status in ("fail", "nan") for each in taken.values()):
-        text = (
-            "This shows only with random values in weights that are all zeros or ones, and larger tiny ones."
-        )
-        first.recording.findings.append(Finding("new_weights", "note", f"{text} Training will make them so."))
+        text = "This shows only once the model's initial zeros, ones and tiny weights have changed, as in training."
+        first.recording.findings.append(Finding("new_weights", "note", text))
     first.outcomes = [taken.pop(each.site, each) for each in first.outcomes] + list(taken.values())
     first.zeros &= second.zeros
 

@@ -105,7 +105,9 @@ def _rearranged_gradients(here: Recording, there: Recording) -> Iterator[Outcome
                 outcome.mark("fail", "the gradients of its parameters differ from those of the other side")
             elif plain > MARGIN**2 * rounding:
                 outcome.mark(
-                    "inconclusive", "its parameters' gradients differ a little more than rounding would"
+                    "inconclusive",
+                    "its parameters' gradients differ a little more than rounding would",
+                    "unshared",
                 )
         yield outcome
 

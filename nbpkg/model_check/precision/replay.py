@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nbpkg.model_check.precision.hooks import BoundaryHooks, Key
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.dispatch import RANDOM_LAYERS, arguments_by_name, public_outputs, tensors_in
-from nbpkg.runtime.float64 import INDEX_OUTPUT, selected_values
+from nbpkg.runtime.float64 import HALVES, INDEX_OUTPUT, selected_values
 from nbpkg.runtime.pooling import POOLS, are_same_indices, chosen_indices, pooled
 from nbpkg.runtime.private import TorchDispatchMode, unobserved
 
@@ -145,7 +145,10 @@ class _IndexMode(TorchDispatchMode):
             compared = [each.sort(dim).values for each in compared]
         if self.replay.is_near_tie(self.hooks.current_module, *compared):
             if name in _CHOICES:
-                self._count_changes(ours, theirs, dim if name == "topk" else None)
+                changed = ours != theirs
+                if name == "topk":
+                    changed = _left_out(scores.cpu(), dim, indices, earlier)
+                self._note_changes(int(changed.sum()), ours)
             if are_same_indices(saved, indices):
                 saved.copy_(earlier)
             else:
@@ -153,10 +156,9 @@ class _IndexMode(TorchDispatchMode):
             for each in values:
                 each.copy_(torch.where(ours == theirs, each, theirs))  # a wrong value stays wrong
 
-    def _count_changes(self, ours: Tensor, theirs: Tensor, dim: Any) -> None:
+    def _note_changes(self, count: int, ours: Tensor) -> None:
         """Each near tie is harmless, but if many choices are near ties, rounding is what decides them."""
-        low, high = (ours, ours) if dim is None else ours.aminmax(dim=dim, keepdim=True)
-        count, module = int(((theirs < low) | (theirs > high)).sum()), self.hooks.current_module
+        module = self.hooks.current_module
         if count - 2 * math.sqrt(count) > ours.numel() / 100:
             found = count / ours.numel(), float(ours.nan_to_num(0, 0, 0).abs().max())
             self.replay.changed[module] = max(found, self.replay.changed.get(module, found))
@@ -171,6 +173,17 @@ class _IndexMode(TorchDispatchMode):
         total = result.cpu().double().flatten(-dims)
         total = total.scatter_add(-1, ours, -moved).scatter_add(-1, earlier, moved)
         return result.copy_(total.view(result.shape).to(result.dtype))
+
+
+def _left_out(scores: Tensor, dim: int, indices: Tensor, earlier: Tensor) -> Tensor:
+    """Returns which earlier choices a `topk` has not made. A tie counts only in half precision, which causes ties."""
+    if scores.dtype in HALVES:
+        return torch.ones_like(scores, dtype=torch.bool).scatter(dim, indices, False).gather(dim, earlier)
+    (low, high), theirs = (
+        scores.gather(dim, indices).aminmax(dim=dim, keepdim=True),
+        scores.gather(dim, earlier),
+    )
+    return (theirs < low) | (theirs > high)
 
 
 class _NumPyMode(TorchFunctionMode):

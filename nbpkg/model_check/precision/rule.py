@@ -277,9 +277,9 @@ class _Rule:
         for value in (self.recording.values[each] for each in self._output_gradients[site.module]):
             if value.ndim and value.numel():
                 rows = dense_real(value).double().nan_to_num(0, 0, 0).flatten(0, -2 if value.ndim > 1 else 0)
-                # Those roundings are noise, except that a sum of terms of one sign stops growing.
-                may_stall = 2 * rows.sum(0).norm() > rows.abs().sum(0).norm()
-                if factor is None or (factor < 1 and may_stall):
+                # Those roundings are noise, except that in a long sum of one sign, the terms round up and then vanish.
+                may_be_biased = 2 * rows.sum(0).norm() > rows.abs().sum(0).norm()
+                if factor is None or (may_be_biased and (factor < 1 or len(rows) * rounding > 0.5)):
                     partial_sums = max(norm * math.sqrt(len(rows)), float(rows.cumsum(0).norm()))
                     allowed = max(allowed, 2 * rounding * partial_sums)
         return allowed

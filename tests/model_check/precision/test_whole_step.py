@@ -77,10 +77,13 @@ def router(bias, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("scores", [torch.float32, None])
-def test_a_router_whose_bias_is_cast(scores):
+def test_a_router_whose_bias_is_cast(scores, tmp_path):
     model = router(torch.empty(256).uniform_(6.82, 7.06), scores)
     result = nbpkg.precision(model, batch(128, 16), dtype="bfloat16", loss=squares)
     assert wrong(result) == [["Does", "forward", "fail"]] and "buffer bias" in result.first_failure.reason
+    path = nbpkg.record(model, batch(128, 16), tmp_path / "step", loss=squares)
+    result = nbpkg.precision(model, batch(128, 16), reference=path, dtype="bfloat16", loss=squares)
+    assert "buffer bias" in result.first_failure.reason
     assert nbpkg.precision(model, batch(128, 16), autocast="bfloat16", loss=squares).ok
     assert not nbpkg.precision(model.bfloat16(), batch(128, 16).bfloat16(), loss=squares).ok
     assert nbpkg.precision(router(torch.randn(256) / 100), batch(128, 16), dtype="bfloat16", loss=squares).ok
