@@ -10,7 +10,8 @@ PYTEST := pytest -q -n 2 --dist loadgroup
 WHEELS := build/ascend-wheels
 # These are long, and owe little to torch's version.
 NOT_ON_OLD_TORCH := results test_docs.py test_help.py test_pinned_tables.py test_notebooks.py cli/test_outputs.py \
-	kernels/checking/test_acceptance.py kernels/ops/test_operators.py monitoring/test_compare.py
+	kernels/checking/test_acceptance.py kernels/ops/test_operators.py monitoring/test_compare.py \
+	model_check/test_planted_faults.py
 OLD_TORCH := build/torch-2.7.1
 ASCEND_TRITON := build/triton-ascend
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)

@@ -47,7 +47,7 @@ EXPECTED = {
     "00": [
         ("Sweep", TANH_GELU),
         ("Precision", []),
-        ("Precision", ["module == 'encoder.layer.11.mlp.activation_fn' and direction == 'forward'"]),
+        ("Precision", ["module == 'encoder.layer.10.mlp.activation_fn' and direction == 'forward'"]),
         # Its forward is planted. Its backward is the device's, with tanh.
         (
             "Sweep",

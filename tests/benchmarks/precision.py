@@ -1,7 +1,6 @@
 """How much host memory does `precision` take beyond the model, at 2 layers and at 20?"""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -48,10 +47,8 @@ def linear(layers, tokens):
 
 
 def in_a_new_process(builder, layers, tokens):
-    """Has glibc return large blocks at once, so that the peak is what was really held."""
     command = [sys.executable, "-m", "tests.benchmarks.precision", builder, str(layers), str(tokens)]
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
-    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
 if __name__ == "__main__" and sys.argv[1:]:

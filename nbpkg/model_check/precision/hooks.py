@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from nbpkg.model_check.precision.difference import dense_real, sketch, sketch_by_value
 from nbpkg.model_check.precision.parts import nearest_in
 from nbpkg.runtime.dispatch import tensors_in
+from nbpkg.runtime.garbage import HeapTrimmer
 from nbpkg.runtime.private import is_transformed, tree_map, unobserved
 from nbpkg.step.calls import intercepted
 
@@ -94,7 +95,7 @@ class BoundaryHooks:
         # The `sketch_by_value` of each gradient, except for the parameters that the other side has too.
         self.by_value: MutableMapping[str, Tensor] = {}
         self.shared: Container[str] = dict(model.named_parameters())
-        self._stack = [_Frame(OUTSIDE)]
+        self._stack, self._heap = [_Frame(OUTSIDE)], HeapTrimmer()
 
     def on_tensor(self, site: Site, value: Tensor) -> Tensor:
         """Takes a tensor or a gradient at a boundary, and returns the one that the step continues with."""
@@ -112,6 +113,10 @@ class BoundaryHooks:
     def needs_backward(self) -> bool:
         """Returns whether the backward of the code that is running has to be right."""
         return True
+
+    def count_tensor(self) -> None:
+        self.on_progress()
+        self._heap.check()
 
     @property
     def current_module(self) -> str:
@@ -187,14 +192,14 @@ class _Hook(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, hooks: BoundaryHooks, forward: Site, backward: Site) -> Tensor:
         ctx.hooks, ctx.site = hooks, backward
-        hooks.on_progress()
+        hooks.count_tensor()
         with unobserved():
             return hooks.on_tensor(forward, tensor).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
         if ctx.hooks.in_backward:  # a gradient that forward itself takes counts as its caller's code
-            ctx.hooks.on_progress()
+            ctx.hooks.count_tensor()
             with unobserved():
                 gradient = ctx.hooks.on_tensor(ctx.site, gradient)
         return gradient, None, None, None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from nbpkg.runtime.garbage import HeapTrimmer
 from nbpkg.runtime.private import unobserved
 from nbpkg.runtime.tensor_store import TensorWriter
 from nbpkg.step.tensors import memory_of, tensors_of
@@ -24,7 +25,7 @@ class ScratchStore(TensorWriter):
         file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, file.close)
         super().__init__(file)
-        self._room = IN_MEMORY
+        self._room, self._heap = IN_MEMORY, HeapTrimmer()
 
     def put(self, tensor: Tensor) -> Any:
         if tensor.layout != torch.strided or tensor.is_nested:
@@ -36,8 +37,11 @@ class ScratchStore(TensorWriter):
             return super().put(tensor)
 
     def get(self, key: Any) -> Tensor:
+        if isinstance(key, Tensor):
+            return key
+        self._heap.check()
         with unobserved():
-            return key if isinstance(key, Tensor) else super().get(key)
+            return super().get(key)
 
 
 def saved_tensors(

@@ -98,6 +98,7 @@ def test_a_result_from_an_earlier_version_claims_no_more_than_it_checked(middle,
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
 @pytest.mark.slow
-def test_memory_does_not_follow_the_depth():
+def test_memory_does_not_follow_the_depth(monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that the peak is what was really held
     found = in_a_new_process("linear", layers=40, tokens=2)
     assert found["peak MiB"] < found["weights MiB"] / 2
