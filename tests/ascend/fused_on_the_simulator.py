@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+import nbpkg
 from nbpkg.planning.fused import fused_operators
 from nbpkg.planning.layer_profile import profile_layers
 from nbpkg.planning.tracing import model
@@ -113,3 +114,23 @@ def test_the_timed_update_is_one_fused_operator():
     simulator.card.kernels.clear()
     optimize()
     assert [name.lower() for name, _ in simulator.card.kernels] == ["_fused_adamw_", "zero_"]
+
+
+class FusedLayer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gamma, self.linear = torch.nn.Parameter(torch.rand(16)), torch.nn.Linear(16, 32)
+
+    def forward(self, x):
+        x = torch.ops.npu.npu_swiglu(self.linear(torch.ops.npu.npu_rms_norm(x, self.gamma)[0]))
+        return (
+            torch.ops.npu.npu_fusion_attention(x, x, x, 2, "BSH", scale=0.5, keep_prob=0.9)[0].square().mean()
+        )
+
+
+def test_precision_judges_them_by_their_built_in_references():
+    model, x = FusedLayer(), torch.randn(2, 8, 16)
+    result = nbpkg.precision(model, x, device=NPU, dtype="bfloat16")
+    assert result.ok and result.meta["device"] == "npu:0", result
+    model.linear.register_forward_hook(lambda _, __, y: y * 1.1 if y.device.type == "npu" else y)
+    assert nbpkg.precision(model, x, device=NPU, dtype="bfloat16").first_failure.module == "linear"

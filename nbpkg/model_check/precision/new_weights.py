@@ -28,15 +28,16 @@ class NewWeights(NamedTuple):
     @unobserved()
     def apply(self, model: nn.Module) -> None:
         for key, parameter in parameters_by_key(model).items():
-            values = parameter.detach()
             if key in self.random:
-                parameter.data = _random_values(key, values)
+                parameter.data = _random_values(key, parameter.detach())
                 continue
-            if self.gain > 1 and values.ndim > 1 and _rms(values) < 0.1:
-                values = values * self.gain
+            if self.gain > 1 and parameter.ndim > 1 and _rms(parameter) < 0.1:
+                parameter.data = parameter.detach() * self.gain
             if self.shared is not None and key not in self.shared:
-                values = values.masked_fill(values == 0, 0.125).masked_fill(values.bfloat16() == 1, 0.75)
-            parameter.data = values
+                values = parameter.detach()
+                parameter.data = values.masked_fill(values == 0, 0.125).masked_fill(
+                    values.bfloat16() == 1, 0.75
+                )
 
 
 @unobserved()

@@ -33,6 +33,17 @@ def test_a_new_lora_hides_no_fault(fault, direction, compare):
     assert not model[1].b.weight.any()
 
 
+@pytest.mark.parametrize("check", [nbpkg.precision, nbpkg.sweep_model])
+def test_a_new_models_weights_are_left_as_found(check):
+    model = new_lora()
+    model[0].requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.data /= 64
+    before = copy.deepcopy(model.state_dict())
+    assert check(model, batch()).ok
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def test_a_norm_whose_backward_forgets_its_weight_of_ones():
     def norm(self, x):
         if x.dtype == torch.float64:
