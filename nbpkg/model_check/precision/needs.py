@@ -95,7 +95,7 @@ def measure_sizes(step: CheckedStep, part: list[str], progress: bool) -> Sizes |
 
 
 def check_room_for_precision(step: CheckedStep, sizes: Sizes, part: list[str]) -> None:
-    weight = _PER_WEIGHT * max(each.numel() for each in step.model.parameters())
+    weight = _PER_WEIGHT * max((each.numel() for each in step.model.parameters()), default=0)
     memory, free = weight + _PER_ACTIVATION * sizes.largest + 8 * sizes.held, free_bytes(CPU)
     if memory > free:
         advice = _shorter(step, (free - weight) / (memory - weight)) if weight < free else "Use a larger host"

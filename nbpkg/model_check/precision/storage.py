@@ -2,6 +2,7 @@
 
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -71,12 +72,16 @@ def dropped(tensor: Tensor) -> Callable[[], Tensor]:
 
 def offloading(model: nn.Module, is_needed: Callable[[], bool]) -> AbstractContextManager[Any]:
     """Moves the activations that autograd saves on the CPU to disk, or drops them while they are not needed."""
-    store = ScratchStore()
+    store, latest = ScratchStore(), deque[list[Any]]()
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         if not is_needed():
             return dropped(tensor)
-        key = store.put(tensor) if tensor.is_cpu else tensor
-        return lambda: store.get(key)
+        slot = [tensor]
+        latest.extend([slot] * tensor.is_cpu)
+        if len(latest) > 2:  # not sooner, since an operator such as rrelu saves a tensor before it fills it
+            oldest = latest.popleft()
+            oldest[0] = store.put(oldest[0])
+        return lambda: store.get(slot[0])
 
     return saved_tensors(model, pack)

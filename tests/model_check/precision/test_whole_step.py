@@ -184,11 +184,13 @@ def test_a_step_on_disk_gives_the_same_answer(monkeypatch):
     options = [{"reference": trusted}, {"modules": "model.layers.0"}]
     in_memory = [nbpkg.precision(model, inputs, **each).table for each in options]
     for module, name in [(needs, "_SMALL"), (needs, "IN_MEMORY"), (storage, "IN_MEMORY")]:
-        monkeypatch.setattr(module, name, 0)
+        monkeypatch.setattr(module, name, -1)
     for each, expected in zip(options, in_memory, strict=True):
         table = nbpkg.precision(model, inputs, **each).table
         assert table.status.tolist() == expected.status.tolist()
         assert table.error.tolist() == pytest.approx(expected.error.tolist(), abs=1e-6)
+    without_parameters = Does(lambda _, x: functional.rrelu(x, training=True))
+    assert nbpkg.precision(without_parameters, batch().requires_grad_(), loss=squares).ok
 
 
 def test_a_step_that_cannot_fit_is_refused_with_advice_that_works(monkeypatch, tmp_path, capsys):
