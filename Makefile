@@ -9,14 +9,18 @@ MEGATRON_TESTS := tests/extraction/test_megatron.py tests/step/test_megatron.py 
 PYTEST := pytest -q -n 2 --dist loadgroup
 WHEELS := build/ascend-wheels
 # These are long, and owe little to torch's version.
-NOT_ON_OLD_TORCH := results test_docs.py test_help.py test_pinned_tables.py test_notebooks.py cli/test_outputs.py \
-	kernels/checking/test_acceptance.py kernels/ops/test_operators.py monitoring/test_compare.py \
-	model_check/test_planted_faults.py
+NOT_ON_OLD_TORCH := results test_docs.py test_help.py test_pinned_tables.py test_notebooks.py \
+	cli/test_outputs.py cli/test_overwriting.py cli/test_launch.py planning/inputs planning/test_caching.py planning/test_verdict.py \
+	kernels/checking/test_acceptance.py kernels/checking/test_opinfo.py kernels/ops/test_operators.py kernels/test_testing.py \
+	monitoring/test_compare.py monitoring/test_trainers.py model_check/test_planted_faults.py \
+	model_check/precision/test_other_implementations.py model_check/sweep/test_other_forms.py
 OLD_TORCH := build/torch-2.7.1
 ASCEND_TRITON := build/triton-ascend
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 EXTRAS := cpu,plan,transformers,test,triton
 ARGS ?=
+# Most of what pip would compile is never imported.
+INSTALL := install -q --no-compile
 # Containers often set this, and then each of the many processes that tests start compiles nbpkg and pytest's plugins anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -71,8 +75,8 @@ refresh: $(READY)  ## Store new outputs in the notebooks. ARGS picks some.
 # torch goes in first and alone, so that no other package pulls in another build of it.
 $(VENV)/ready: pyproject.toml constraints.txt
 	python3 -m venv $(VENV)
-	$(VENV)/bin/pip install -q -c constraints.txt torch
-	$(VENV)/bin/pip install -q -c constraints.txt -e ".[lab,$(EXTRAS)]"
+	$(VENV)/bin/pip $(INSTALL) -c constraints.txt torch
+	$(VENV)/bin/pip $(INSTALL) -c constraints.txt -e ".[lab,$(EXTRAS)]"
 	touch $@
 
 $(OLD_MEGATRON): | $(READY)
@@ -86,8 +90,8 @@ $(WHEELS): | $(READY)
 
 $(OLD_TORCH)/ready: pyproject.toml
 	$(CONDA) create -q -y -p ./$(OLD_TORCH) -c conda-forge python=3.11 pytorch-cpu=2.7.1 pip
-	$(OLD_TORCH)/bin/python -m pip install -q torch==2.7.1 megatron-core==0.16.1 -e ".[$(EXTRAS)]"
-	$(OLD_TORCH)/bin/python -m pip install -q --no-deps torch-npu==2.7.1.post2
+	$(OLD_TORCH)/bin/python -m pip $(INSTALL) torch==2.7.1 megatron-core==0.16.1 -e ".[$(EXTRAS)]"
+	$(OLD_TORCH)/bin/python -m pip $(INSTALL) --no-deps torch-npu==2.7.1.post2
 	touch $@
 
 # triton-ascend installs itself as `triton`, so it needs an environment of its own.

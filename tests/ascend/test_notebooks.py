@@ -74,13 +74,13 @@ EXPECTED = {
         ("Precision", ["module == 'model.rotary_emb'"]),  # true: its buffer is cast to bfloat16
         ("Precision", []),
     ],
-    "06": [("Plan", [])] * 4,
     "07": [
         ("Run", []),
         ("RunComparison", ["step == 8 and name == 'transformer.h.2.mlp.act'"]),
         ("RunComparison", []),
     ],
 }
+ON_A_DEVICE = [path for path in NOTEBOOKS if not path.name.startswith("06")]  # a plan runs nothing there
 
 
 def results_of(path, folder):
@@ -107,7 +107,7 @@ def failures(result):
 
 @needs_simulator
 @pytest.mark.slow
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", ON_A_DEVICE, ids=lambda path: path.stem)
 def test_only_planted_and_true_faults_are_found(monkeypatch, tmp_path, path):
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
@@ -118,9 +118,9 @@ def test_only_planted_and_true_faults_are_found(monkeypatch, tmp_path, path):
     ]
     for result, (kind, faults) in zip(results, expected, strict=True):
         assert len(result.table)
-        if kind not in ("Audit", "Plan"):  # these run nothing on the device
+        if kind != "Audit":  # which runs nothing on the device
             assert result.meta["device"] == "npu:0", result
-        if kind in ("Operators", "Plan"):  # these judge nothing
+        if kind == "Operators":  # which judges nothing
             continue
         found = failures(result)
         matches = [set(found.query(fault).index) for fault in faults]
