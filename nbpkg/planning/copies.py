@@ -83,7 +83,7 @@ def difference(
         raise Error(f"Cannot copy {script.path.name}. {error}") from None
     cards_per_node = int(meta["hardware"]["cards_per_node"])
     content, to_do = copy_of(script, _changes(flags, row, dropped, meta), meta["devices"], cards_per_node)
-    notes += [*to_do, *verdict.cautions(row, copied=True)]
+    notes += [*to_do, *verdict.cautions(row, copied=True, if_unfit=True)]
     return Difference(script.path.name, script.content, content, notes)
 
 

@@ -121,6 +121,7 @@ class Evaluator:
             "step_ms": step.ms,
             "tokens_per_s": sequences_per_s * length,
             "mfu": sequences_per_s * self._flops_per_sequence / peak_flops,
+            "memory_source": "simulated",
             "time_source": "measured parts" if step.measured else time_source,
             "strategy_flags": " ".join(format_flags(flags.strategy_flags() | {"seq-length": str(length)})),
             "dropped": "; ".join(f"--{name} {why}" for name, why in start_up.dropped.items()),
@@ -128,7 +129,7 @@ class Evaluator:
         }
         broken = self.recipe.faults + start_up.broken
         dropped = [f"--{name}" for name in start_up.dropped]
-        return Evaluation(row, layers, memory, pipeline.stage_ms, broken, dropped)
+        return Evaluation(strategy, row, layers, memory, pipeline.stage_ms, broken, dropped)
 
     def _warning(self, flags: Flags, strategy: Strategy) -> str:
         if self.recipe.flags is None:

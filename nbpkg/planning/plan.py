@@ -11,12 +11,14 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from nbpkg.errors import Error, check_count
+from nbpkg.planning import against_log
+from nbpkg.planning.assumptions import reversed_peaks
 from nbpkg.planning.costs.hardware import Hardware, find_card
 from nbpkg.planning.costs.timing import ProfiledTimes
 from nbpkg.planning.evaluation import Evaluator
 from nbpkg.planning.inputs.flags import Flags
 from nbpkg.planning.inputs.from_script import kernels_of, own_strategy, parallel_sizes
-from nbpkg.planning.inputs.log import check_same_run, read_log
+from nbpkg.planning.inputs.log import DEFAULTED_FLAGS, Log, check_same_run, read_log
 from nbpkg.planning.inputs.recipe import Recipe, read_recipe
 from nbpkg.planning.inputs.script import Arguments, Environment
 from nbpkg.planning.records import PlanMeta
@@ -75,10 +77,10 @@ def plan(
         devices: How many cards. By default the script's.
         memory_gib: What tensors may use of each. By default 56 of an Ascend card's 64, and 74 of an H100's 80.
         search: With False, the only row is the script's own strategy.
-        log: The script's training log, whose memory and step time are compared with the prediction.
+        log: The script's training log. Its arguments, errors, memory and step time outrank the prediction.
         env: The environment variables that the script expects. This process's own are not read.
         args: Its positional arguments, as a list or as they would be typed.
-        card: "A2", which is the default, "A3" or "H100".
+        card: "A2", which is the default, "A3", "H100", or a variant such as "A2-313T-64G".
         global_batch: By default the script's, else 8 for each card.
         seq_length: By default the script's, else the config's limit up to 4096.
         profile: Block times at the real width, as `nbpkg profile FILE` measures them. Without, times are estimates.
@@ -105,7 +107,9 @@ def plan(
     memory_gib = spec.memory_gib if memory_gib is None else memory_gib
     if isinstance(memory_gib, bool) or not isinstance(memory_gib, Real) or not 0 < memory_gib < math.inf:
         raise Error(f"`memory_gib` must be a positive number. Got {memory_gib!r}.")
-    recipe = read_recipe(path, seq_length, vocab_size, _is_old(megatron), env, args)
+    logged = read_log(log) if log else None
+    old, defaults = _release(megatron, logged)
+    recipe = read_recipe(path, seq_length, vocab_size, old, env, args, defaults)
     measured = Profile._open(profile) if isinstance(profile, str | os.PathLike) else profile
     if measured is not None and not isinstance(measured, Profile):
         raise Error(f"`profile` must be a Profile or its file, not a {type(profile).__name__}.")
@@ -121,9 +125,8 @@ def plan(
     own, no_current = _own_strategy(recipe, flags, devices, global_batch)
     if not own and (log or not search):
         raise Error(f"{recipe.name} cannot be predicted as it stands. {no_current}")
-    logged = read_log(log) if log else None
     if logged and own:
-        check_same_run(logged, workload, own)
+        check_same_run(logged, workload, own, flags)
 
     tried = shardings(workload, devices, int(spec.cards_per_node), own) if search else []
     shapes = [LocalShape.of(workload, each) for each in [Strategy((workload.layers,)), *tried, own] if each]
@@ -138,8 +141,10 @@ def plan(
         ProfiledTimes(measured, workload, traces) if measured else None,
         spec.tflops if peak_is_known else None,
     )
-    searcher = Search(evaluator, global_batch, float(memory_gib) * 2**30)
+    limit, (memory_error, time_error) = float(memory_gib) * 2**30, _errors(workload, flags, own, card_name)
     candidates = [evaluator.candidate(own)] if own else []
+    too_low = against_log.shortfall(logged, candidates[0].memory, devices, limit) if logged else 0
+    searcher = Search(evaluator, global_batch, (1 - memory_error) * limit - too_low)
     with progress_bar(len(tried), "searching", "sharding", progress and search) as bar:
         for sharding in tried:
             candidates += searcher.candidates(sharding, devices)
@@ -147,7 +152,13 @@ def plan(
         found = evaluator.evaluate(candidates)
     if not found:
         raise Error(f"A global batch of {global_batch} cannot be split over {devices} cards. Use a multiple.")
-    fits = any(each.row["peak_bytes"] <= searcher.limit_bytes and not each.broken for each in found)
+    varies = flags.on("variable-seq-lengths", "no-pad-to-seq-lengths")
+    if logged:
+        found = [
+            each._replace(row=against_log.correct(each, logged, too_low, devices, varies)) for each in found
+        ]
+    release_is_open = old is None and not (logged and logged["ranks"])  # else the logged memory settles it
+    fits = any(each.row["peak_bytes"] <= limit and not each.broken for each in found)
     meta: PlanMeta = {
         **_provenance(card_name, spec.tflops, measured),
         "model": recipe.name,
@@ -167,12 +178,15 @@ def plan(
         "card": card_name,
         "searched": bool(search),
         "undecided": recipe.undecided,
-        "lengths_vary": flags.on("variable-seq-lengths", "no-pad-to-seq-lengths"),
+        "lengths_vary": varies,
         "no_current": no_current if recipe.script else "",
         "log": logged,
         "shape": workload.shape,
         "options": recipe.options,
         "unexplained_bytes": 4 * workload.seq_length**2 if recipe.old else 0,  # see docs/plan-costs.md
+        "memory_error": memory_error,
+        "time_error": time_error,
+        "reversed": reversed_peaks(evaluator, found, limit, release_is_open, on_cpu),
     }
     result = Plan._from_evaluations(found, meta, recipe.script)
     files = [each for each in (path, log, profile) if isinstance(each, str | os.PathLike)]
@@ -180,12 +194,28 @@ def plan(
     return result
 
 
-def _is_old(megatron: str | None) -> bool | None:
+def _release(megatron: str | None, log: Log | None) -> tuple[bool | None, dict[str, str]]:
+    """Returns whether Megatron is 0.8 or earlier, if that is known, and the defaults that its release decides."""
+    defaults = {
+        name: value for name, value in (log["arguments"] if log else {}).items() if name in DEFAULTED_FLAGS
+    }
     if megatron is None:
-        return None
+        return (False if "attention-backend" in defaults else None), defaults  # a flag that came after 0.8
     if not isinstance(megatron, str) or not (found := re.fullmatch(r"0\.(\d+)(\.\d+)?", megatron)):
         raise Error(f'`megatron` must be a version, such as "0.8" or "0.12.1". Got {megatron!r}.')
-    return int(found[1]) <= 8
+    return int(found[1]) <= 8, ({"transformer-impl": "local"} if int(found[1]) < 6 else {}) | defaults
+
+
+def _errors(workload: Workload, flags: Flags, own: Strategy | None, card: str) -> tuple[float, float | None]:
+    """Returns the relative errors in memory and in time of the published runs most like this one, if any is."""
+    memory = 0.12 if workload.experts or (own and own.noop_layers) else 0.05
+    if flags.on("reset-position-ids", "reset-attention-mask"):
+        return memory, 0.89
+    if workload.lora:
+        return memory, 0.7
+    if card == "H100":
+        return memory, None
+    return memory, 0.28 if workload.experts else 0.1
 
 
 def _workload(recipe: Recipe, dtype: Any, lora: int | None, card: str, on_cpu: bool) -> Workload:

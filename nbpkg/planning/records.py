@@ -3,7 +3,20 @@
 from typing import NamedTuple, TypedDict
 
 from nbpkg.planning.inputs.log import Log
+from nbpkg.planning.strategy import Strategy
 from nbpkg.results.provenance import Provenance
+
+FROM_LOG = "log"  # the `memory_source` of a peak that was measured
+IMBALANCE = 2.0  # the multiple of an even share of tokens with which the experts' memory is estimated again
+
+
+class Reversed(TypedDict):
+    """What a strategy would need if one assumption did not hold."""
+
+    code: str  # of the assumption's finding
+    who: str  # the strategy, as the subject of a sentence
+    peak_bytes: int
+    more_bytes: int
 
 
 class PlanMeta(Provenance):
@@ -32,6 +45,9 @@ class PlanMeta(Provenance):
     shape: dict[str, int]  # the model's sizes, to detect a script for another model; empty if unknown
     unexplained_bytes: int  # by which a peak with context parallelism may be too low, on this release
     options: list[str]  # the script's switches that change the cost
+    memory_error: float  # the fraction of the limit that a peak must leave free
+    time_error: float | None  # None if no published run is like this one
+    reversed: list[Reversed]
 
 
 class StrategyKey(TypedDict):
@@ -53,7 +69,7 @@ class StrategyKey(TypedDict):
 
 
 class StrategyRow(StrategyKey, total=False):
-    """A row of `Plan.table`. The Plan itself fills in `fits`, `reason` and `memory_source`."""
+    """A row of `Plan.table`. The Plan itself fills in `fits` and `reason`."""
 
     current: bool
     micro_batches: int
@@ -88,6 +104,7 @@ class StageMemory(NamedTuple):
 class Evaluation(NamedTuple):
     """What a strategy costs, as a whole and stage by stage."""
 
+    strategy: Strategy
     row: StrategyRow
     layers: list[int]
     memory: list[StageMemory]

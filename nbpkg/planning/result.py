@@ -1,5 +1,6 @@
 """`Plan`, the result of `nbpkg.plan`."""
 
+import inspect
 import warnings
 from collections.abc import Sequence
 from html import escape
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 import pandas as pd
 
 from nbpkg.errors import Error
-from nbpkg.planning import verdict, views
+from nbpkg.planning import against_log, verdict, views
 from nbpkg.planning.copies import Difference, check_script_target, difference, write_copy
 from nbpkg.planning.inputs.flags import format_flags
 from nbpkg.planning.inputs.script import Arguments, Environment, Script
@@ -30,7 +31,6 @@ _STAGE_COLUMNS = {
     **dict.fromkeys(["strategy", "stage", "layers", *StageMemory._fields], "int64"),
     **dict.fromkeys(["forward_ms", "backward_ms"], "float64"),
 }
-_MEMORY_FIGURES = ["held_bytes", "first_step_peak_bytes", "peak_bytes"]
 
 
 def _why_not(evaluation: Evaluation, limit: float, undecided: list[str]) -> str:
@@ -45,7 +45,7 @@ def _why_not(evaluation: Evaluation, limit: float, undecided: list[str]) -> str:
     largest = max(views.PARTS, key=lambda part: getattr(memory, part))
     when = " from step 2 on" if evaluation.row["first_step_peak_bytes"] <= limit else ""
     return (
-        f"stage {stage} is {display.size(memory.peak_bytes - limit)} over{when}, "
+        f"stage {stage} is {display.size(evaluation.row['peak_bytes'] - limit)} over{when}, "
         f"with {display.size(getattr(memory, largest))} of {views.PARTS[largest]}"
     )
 
@@ -100,7 +100,7 @@ class Plan(Result):
         ranked = sorted(distinct.values(), key=rank)
         reasons = [_why_not(each, limit, meta["undecided"]) for each in ranked]
         rows = [
-            {**each.row, "fits": not reason, "reason": reason, "memory_source": "simulated"}
+            {**each.row, "fits": not reason, "reason": reason}
             for each, reason in zip(ranked, reasons, strict=True)
         ]
         stages = [
@@ -138,18 +138,9 @@ class Plan(Result):
 
         Memory is the highest among the stages whose ranks logged.
         """
-        rows = []
-        if log := self.meta["log"]:
-            (current,) = self.table[self.table.current].itertuples()
-            stages = self.stages[self.stages.strategy == current.Index]
-            logged = stages.stage.isin([rank * current.pp // self.meta["devices"] for rank in log["ranks"]])
-            predicted = (stages[logged] if logged.any() else stages)[_MEMORY_FIGURES].max().to_dict()
-            if log["resumed"]:  # Adam's moments were loaded
-                predicted["first_step_peak_bytes"] = predicted["peak_bytes"]
-            for figure, value in (predicted | {"step_ms": current.step_ms}).items():
-                rows.append({"figure": figure, "predicted": value, "logged": log.get(figure)})
-        table = typed_table(rows, {"figure": "str", "predicted": "float64", "logged": "float64"})
-        return table.assign(error=table.predicted / table.logged.where(table.logged > 0) - 1)
+        current = self.table[self.table.current.fillna(False)]
+        stages = self.stages[self.stages.strategy.isin(current.index)]
+        return against_log.compare(self.meta["log"], stages, current.step_ms.max(), self.meta["devices"])
 
     def _row(self, row: "int | pd.Series") -> pd.Series:
         index = row.name if isinstance(row, pd.Series) else row
@@ -162,7 +153,7 @@ class Plan(Result):
         return str(self._row(row).strategy_flags)
 
     def _cautions(self, row: int) -> list[str]:
-        return verdict.cautions(self._row(row))
+        return verdict.cautions(self._row(row), if_unfit=True)
 
     def diff(
         self,
@@ -221,7 +212,10 @@ class Plan(Result):
 
     def explore(self) -> "Explorer":
         """Returns a widget that ranks the strategies under any memory limit, and gives any row's flags."""
-        return views.explore(self._strategies, self.meta, has_script=self._script is not None)
+        caller = inspect.stack(0)[1].frame
+        variables = {**caller.f_globals, **caller.f_locals}  # the call that it offers needs this plan's name
+        name = next((key for key, value in variables.items() if value is self and key[0] != "_"), "your_plan")
+        return views.explore(self._strategies, self.meta, name, has_script=self._script is not None)
 
     def compare(self, other: Result) -> pd.DataFrame:
         """Returns this plan beside another, strategy by strategy. The other's columns end in `_other`."""

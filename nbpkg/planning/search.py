@@ -9,7 +9,6 @@ from itertools import product
 from nbpkg.planning.costs.blocks import Layer
 from nbpkg.planning.evaluation import Candidate, Evaluator
 from nbpkg.planning.strategy import Strategy
-from nbpkg.planning.verdict import MARGIN
 from nbpkg.planning.workload import Workload
 
 MICRO_BATCHES = (1, 2, 4, 8)
@@ -67,7 +66,7 @@ class Search:
 
     evaluator: Evaluator
     global_batch: int
-    limit_bytes: float  # of a card's memory
+    limit_bytes: float  # of a card's memory, less a margin for the simulation's error
 
     def candidates(self, sharding: Strategy, devices: int) -> Iterator[Candidate]:
         """Yields every strategy that uses all the cards and divides the global batch evenly among them."""
@@ -127,8 +126,7 @@ class Search:
         return pipelines
 
     def _fits(self, candidate: Candidate) -> bool:
-        """Returns whether it fits with a margin for the simulation's error."""
-        return candidate.peak_bytes <= (1 - MARGIN) * self.limit_bytes
+        return candidate.peak_bytes <= self.limit_bytes
 
     def _with_recompute(self, plain: Strategy, method: str, layers: int) -> Candidate:
         return self.evaluator.candidate(replace(plain, recompute=method, recompute_layers=layers))

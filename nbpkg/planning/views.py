@@ -50,7 +50,10 @@ def ranking(rows: pd.DataFrame) -> str:
 
 def _strategy_table(rows: pd.DataFrame, *more: str) -> str:
     shown = [key for key in [*_SHOWN, *more] if key not in _DEFAULTS or (rows[key] != _DEFAULTS[key]).any()]
-    frame = rows[shown].rename(columns={"peak_bytes": "simulated_peak_bytes"}).reset_index(names="row")
+    if (rows.memory_source == "simulated").all():
+        frame = rows[shown].rename(columns={"peak_bytes": "simulated_peak_bytes"}).reset_index(names="row")
+    else:
+        frame = rows[[*shown, "memory_source"]].reset_index(names="row")
     if "current" in frame:
         frame["current"] = frame.current.map({True: "current", False: ""})
     frame["step_ms"] = frame.step_ms.map(display.duration)
@@ -147,7 +150,7 @@ def _draw_timeline(ax: "Axes", stages: pd.DataFrame, row: pd.Series) -> str:
     return "time (s)"
 
 
-def explore(table: pd.DataFrame, meta: PlanMeta, has_script: bool) -> "Explorer":
+def explore(table: pd.DataFrame, meta: PlanMeta, name: str, has_script: bool) -> "Explorer":
     from nbpkg.results.explorer import Explorer, Field, Pager, filtered, filters
 
     limit = Field("Memory (GiB)", f"{meta['memory_gib']:.10g}")
@@ -162,7 +165,7 @@ def explore(table: pd.DataFrame, meta: PlanMeta, has_script: bool) -> "Explorer"
             problem = f"is {display.size(over)} over the limit"
         intro = f"Row {number} {problem}. Its flags," if problem else f"Row {number}'s flags,"
         script = "" if has_script else ', script="your_script.sh"'
-        call = f'plan.write_script("tuned.sh", row={number}{script})'
+        call = f'{name}.write_script("tuned.sh", row={number}{script})'
         return [
             display.measured_note(f"{intro} and the call that writes them. Click to select either:"),
             flags(row),

@@ -115,6 +115,9 @@ def _default_meta(kind: str, meta: dict[str, Any]) -> dict[str, Any]:
             "shape": {},
             "options": [],
             "unexplained_bytes": 0,
+            "memory_error": 0.05,
+            "time_error": None,
+            "reversed": [],
         }
     defaults: dict[str, Any] = {"npu_unusable": False, "reduced_precision": []}
     if kind == "sweep":

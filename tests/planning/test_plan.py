@@ -48,6 +48,7 @@ def test_the_search_covers_context_virtual_stages_and_the_fewest_recomputed_laye
     assert nbpkg.plan(copy, search=False).table.peak_bytes[0] > 0.95 * 56 * 2**30
 
 
+@pytest.mark.filterwarnings("ignore:.*may not fit")
 def test_each_rows_copy_is_predicted_as_that_row(plan, tmp_path):
     for _, row in plan.table.sample(12, random_state=0).iterrows():
         again = nbpkg.plan(plan.write_script(tmp_path / f"{row.name}.sh", row), search=False).table.iloc[0]

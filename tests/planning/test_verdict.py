@@ -116,6 +116,7 @@ def test_a_script_that_cannot_start(tmp_path):
     [
         ("--sequence-parallel --use-ascend-mc2 --use-ascend-coc", "cannot go with --use-ascend-mc2"),
         ("--swap-attention --lora-target-modules linear_qkv", "cannot go with --lora-target-modules"),
+        ("--lora-fusion --overlap-param-gather", "--lora-fusion cannot go with --overlap-param-gather"),
         ("--fp16", "cannot go with --bf16"),
         ("--recompute-granularity selective --recompute-method block", "cannot go with selective"),
         ("--rampup-batch-size 3 3 100", "multiple of 4"),
@@ -196,7 +197,12 @@ def test_a_log_that_ran_out_of_memory_fails_whatever_is_estimated(tmp_path, sear
         "RuntimeError: NPU out of memory. Tried to allocate 2.00 GiB\n"
     )
     plan = nbpkg.plan(llama(tmp_path, "--num-layers 4", cards=2, gbs=2), search=search, log=path)
-    assert plan.table.fits[0] and verdict(plan) == ("fail", "log_out_of_memory")
+    assert plan.against_log.predicted[:3].max() < 56 * 2**30 and verdict(plan) == (
+        "fail",
+        "log_out_of_memory",
+    )
+    simulated = plan.stages.groupby("strategy").peak_bytes.max()
+    assert not plan.table.fits[simulated >= simulated[plan.table.current].item()].any()
 
 
 def test_the_exit_code_follows_the_verdict(tmp_path, monkeypatch):

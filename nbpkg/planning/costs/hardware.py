@@ -1,6 +1,7 @@
 """The specifications of the cards, and the time of memory traffic and collectives on them."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache
@@ -42,10 +43,21 @@ class Card:
     overlap: float = 0.53  # the fraction of communication that concurrent computation hides
 
 
+_A2 = Card(56, tflops=376, memory_gbps=1600, node_gbps=196, links=7, network_gbps=25, cards_per_node=8)
+_A2_PCIE = replace(_A2, tflops=280, node_gbps=64, links=1)
+# One of a package's two dies, which is what torch calls a device. Nodes are those of one SuperPoD.
+_A3 = replace(_A2, links=1, network_gbps=196, cards_per_node=16)
+# The variants have the names and the figures of Huawei's msmodeling: TFLOP/s, then GB of memory.
 CARDS = {
-    "A2": Card(56, tflops=376, memory_gbps=1600, node_gbps=196, links=7, network_gbps=25, cards_per_node=8),
-    # One of a package's two dies, which is what torch calls a device. Nodes are those of one SuperPoD.
-    "A3": Card(56, tflops=376, memory_gbps=1600, node_gbps=196, links=1, network_gbps=196, cards_per_node=16),
+    "A2": _A2,
+    "A2-376T-64G": _A2,
+    "A2-313T-64G": replace(_A2, tflops=313),
+    "A2-280T-64G": replace(_A2, tflops=280),
+    "A2-280T-64G-PCIE": _A2_PCIE,
+    "A2-280T-32G-PCIE": replace(_A2_PCIE, memory_gib=24, memory_gbps=800),
+    "A3": _A3,
+    "A3-752T-128G": _A3,
+    "A3-560T-128G": replace(_A3, tflops=280),
     "H100": Card(
         74,
         tflops=989,
@@ -65,7 +77,12 @@ CARDS = {
 
 def find_card(name: str, changes: Mapping[str, float]) -> tuple[str, Card]:
     """Returns a card's canonical name, and its specification with these changes."""
-    canonical = str(name).upper().removeprefix("ATLAS").removeprefix("NVIDIA").strip(" -_")
+    canonical = re.sub(
+        r"^(ATLAS(-[89]00\w?)?|NVIDIA)-?|-DIE$", "", re.sub("[ _]", "-", str(name).upper().strip())
+    )
+    if chip := re.search("910-?(B|C|93)", canonical):
+        variants = [each for each in CARDS if each.startswith("A2-" if chip[1] == "B" else "A3-")]
+        raise Error(f"Cards with a {name} differ in TFLOP/s and memory. Name one: {', '.join(variants)}.")
     if canonical not in CARDS:
         raise Error(f"There is no card {name!r}. {suggest(name, CARDS)}")
     if not isinstance(changes, Mapping):

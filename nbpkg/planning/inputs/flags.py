@@ -8,6 +8,7 @@ megatron    The default under Megatron-LM, or `n/a` if it has no such flag.
 mindspeed   The default under MindSpeed-LLM, which has Megatron's flags too.
 needs       What it requires of a strategy and of other flags, in the syntax that `planning.needs` explains.
 cost        One of `COSTS`.
+choices     The values that some release accepts, if its parser lists them.
 """
 
 import csv
@@ -18,7 +19,7 @@ from importlib.resources import files
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
-from nbpkg.errors import Error
+from nbpkg.errors import Error, suggest
 from nbpkg.planning.inputs.shell.text import UNKNOWN
 
 COSTS = (
@@ -44,6 +45,7 @@ class Row(NamedTuple):
     mindspeed: str
     needs: str
     cost: str
+    choices: str
 
     @property
     def newest_name(self) -> str:
@@ -119,7 +121,7 @@ class Flags:
         return self._numeric(name, default, float)
 
     def check(self) -> None:
-        """Raises Error for a switch with a value, or a flag without the value that it takes."""
+        """Raises Error for a value that is missing, or that the training program's parser would reject."""
         for name, typed in self.typed.items():
             row, value = table().get(name), self.given[typed]
             if row is None or UNKNOWN in value or row.takes.endswith("?"):
@@ -129,6 +131,14 @@ class Flags:
             may_be_empty_string = row.takes in ("text", "list") and row.cost == "none"  # as in --load ""
             if row.takes != "switch" and not value and not may_be_empty_string:
                 raise Error(f"--{typed} needs a value. Is its variable set in the script?")
+            for word in value.split() if row.takes == "list" else [value]:
+                if (choices := row.choices.split()) and word not in choices:
+                    raise Error(f"--{typed} cannot be {word!r:.60}. {suggest(word, choices)}")
+            try:
+                {"int": int, "float": float}.get(row.takes, str)(value)
+            except ValueError:
+                wanted = "an integer" if row.takes == "int" else "a number"
+                raise Error(f"--{typed} must be {wanted}, and is {value!r:.60}.") from None
 
     def strategy_flags(self) -> dict[str, str]:
         """Returns the given flags that set the parallel strategy."""

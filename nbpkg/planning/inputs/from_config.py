@@ -108,11 +108,18 @@ _LARGE_COSTS = (
     "attn_logit_softcapping",
     "final_logit_softcapping",
 )
+_BOOLEANS = (
+    *("tie_word_embeddings", "attention_bias", "mlp_bias", "qkv_bias", "use_qk_norm", "use_sliding_window"),
+    *("add_bias_linear", "add_qkv_bias", "multi_query_attention", "rmsnorm", "post_layer_norm"),
+)
 
 
 def read_config(text: str, seq_length: int | None) -> tuple[Workload, list[str], list[str], bool]:
     """Returns the model in a config.json's text, and a Recipe's `assumptions`, `undecided` and `params_exact`."""
     family, config = _parse(text)
+    for key in _BOOLEANS:
+        if config.get(key) not in (None, True, False):
+            raise Error(f"`{key}` must be true or false, without quotes. Got {config[key]!r:.60}.")
     if family == "gpt2":
         fields = _gpt2(config)
     elif family == "chatglm":
@@ -322,6 +329,8 @@ def _experts(config: Config, family: str, indices: range) -> dict[str, Any]:
     if family not in ("mixtral", "qwen2_moe", "qwen3_moe"):
         return {}
     step, dense = _size(config, "decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+    for index in dense:
+        check_count("mlp_only_layers", index, least=0)
     return {
         "sparse_layers": [index for index in indices if (index + 1) % step == 0 and index not in dense],
         "experts": _size(config, "num_experts" if "num_experts" in config else "num_local_experts"),

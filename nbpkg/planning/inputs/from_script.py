@@ -47,6 +47,14 @@ def is_old_mindspeed(flags: Flags) -> bool:
     return flags.mindspeed and not is_newer and flags.text("moe-token-dispatcher-type") != "alltoall_seq"
 
 
+def assumes_fused_attention(flags: Flags) -> bool:
+    """Returns whether only a default says that attention is fused. Early Megatron's default was unfused."""
+    if _NEWER_FLAGS & flags.given.keys() or flags.number("context-parallel-size") > 1:
+        return False
+    is_stated = flags.on("use-flash-attn", "transformer-impl", "attention-backend")
+    return not is_stated and kernels_of(flags, _dtype(flags))["flash"]
+
+
 def script_workload(flags: Flags, seq_length: int | None, vocab_size: int) -> Workload:
     """Returns the model that the flags describe. `seq_length` overrides --seq-length."""
     hidden, heads = flags.number("hidden-size"), flags.number("num-attention-heads")
@@ -145,6 +153,8 @@ def script_vocab_size(flags: Flags, folder: Path) -> tuple[int, str]:
     """Returns the vocabulary size of a script in `folder`, and what had to be assumed for it, if anything."""
     if padded := flags.number("padded-vocab-size", 0):
         return padded, ""
+    if "vocab-file" in flags.given:  # pretrain_gpt.py's default tokenizer reads it
+        flags = Flags({"tokenizer-type": "GPT2BPETokenizer", **flags.given}, flags.mindspeed)
     stated, tokenizer = flags.number("vocab-size", 0), flags.text("tokenizer-type")
     if stated and tokenizer == "NullTokenizer":
         return stated + 1, ""  # it adds an end-of-document token

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbpkg.errors import Error
-from nbpkg.planning.inputs.flags import UNKNOWN_ADVICE, table
+from nbpkg.planning.inputs.flags import UNKNOWN_ADVICE, newest_name, table
 from nbpkg.planning.inputs.script import Script
 from nbpkg.planning.inputs.shell.interpreter import Interpreter
 from nbpkg.planning.inputs.shell.shell import Command
@@ -39,6 +39,8 @@ _LAUNCHERS = {
 _SRUN_SHORT_FLAGS = {"-N": "nodes", "-n": "ntasks"}
 _NOT_TRAINING = re.compile(r"infer|evaluat|generat|chat|convert|preprocess|server")
 _MODEL_FLAG = re.compile(r"--(num[-_]layers|hidden[-_]size)(=|$)")
+# A flag's name after one hyphen, after the dash that a word processor makes of two, or after nothing.
+_MISTYPED_FLAG = re.compile(r"([-\u2010-\u2015\u2212\uff0d]*)([a-z][\w-]+)(=.*)?")
 
 
 @dataclass
@@ -240,7 +242,7 @@ def _add_program_word(launch: Launch, word: Text, script: Script, unset: list[st
     """Parses the next word of the program's command line. Adds to `unset` the variables that may hold flags."""
     flags, string = launch.program_flags, word.string
     last = flags[-1] if flags else None
-    takes = row.takes if last and (row := table().get(last.name)) else ""
+    takes = row.takes if last and (row := table().get(newest_name(last.name))) else ""
     wants_value = last is not None and not last.values and not takes.startswith("switch")
     if string.startswith("--") and len(string) > 2:
         name = string[2:].partition("=")[0]
@@ -265,8 +267,19 @@ def _add_program_word(launch: Launch, word: Text, script: Script, unset: list[st
         )
     elif string and not string.strip(UNKNOWN) and not wants_value:
         raise Error(f"Its flags depend on {_decoded(word.unknown)}. {UNKNOWN_ADVICE}")
+    elif name := _mistyped_flag(_decoded(string), wants_value):
+        where = _on_line(script, word)
+        raise Error(f"{_decoded(string)!r:.60}{where} is not a flag. Type --{name}, with two hyphens.")
     elif last:
         last.values.append(word)
+
+
+def _mistyped_flag(word: str, wants_value: bool) -> str:
+    """Returns the flag that a word was meant to be, if any. Other stray words pass, as in "your model path"."""
+    found = _MISTYPED_FLAG.fullmatch(word)
+    if not found or not (row := table().get(newest_name(found[2]))):
+        return ""
+    return found[2] if found[1] or (row.cost != "none" and not wants_value) else ""
 
 
 def _sbatch_counts(code: str) -> dict[str, str]:

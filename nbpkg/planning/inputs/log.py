@@ -1,6 +1,7 @@
 """Read memory and step time from a Megatron or MindSpeed-LLM training log.
 
-Ranks interleave their output and launchers add prefixes, so reports are matched anywhere, not line by line.
+Ranks interleave their output, launchers add prefixes and terminals wrap lines. So reports are matched anywhere, in
+the text without its white space, by verbose patterns, whose own spaces do not count either.
 """
 
 import re
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, TypedDict
 from bs4 import UnicodeDammit
 
 from nbpkg.errors import Error
+from nbpkg.planning.inputs.flags import Flags, table
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.workload import Workload
 from nbpkg.runtime.files import PathLike, as_path, read_bytes
@@ -28,29 +30,58 @@ _STRATEGY_ARGUMENTS = {
     "micro-batch-size": "micro_batch",
     "global-batch-size": "global_batch",
 }
-_MODEL_ARGUMENTS = {"seq-length": "seq_length", "num-layers": "layers", "hidden-size": "hidden"}
+_MODEL_ARGUMENTS = {
+    "seq-length": "seq_length",
+    "num-layers": "layers",
+    "hidden-size": "hidden",
+    "num-attention-heads": "heads",
+    "num-experts": "experts",
+}
+# Flags that must be as in the script, and those whose default depends on the release.
+_SAME_FLAGS = (
+    "bf16",
+    "fp16",
+    "swiglu",
+    "use-flash-attn",
+    "use-distributed-optimizer",
+    "recompute-granularity",
+)
+DEFAULTED_FLAGS = ("transformer-impl", "attention-backend")
 
-_NUMBER = rb"(\d{1,12}(?:\.\d+)?)(?=[\s|])"  # the lookahead rejects a truncated number
+_NUMBER = rb"(\d{1,12}(?:\.\d+)?)\|"  # without its bar, a number may have been cut
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
 _DUMP = re.compile(rb"---- (?:[\w-]{1,30} )?[aA]rguments ----")
-_ARGUMENT = re.compile(rb"(?<!\w)(\w{1,48}) \.{3,48} (\d{1,12})(?![\d.])")
+_ARGUMENT = re.compile(rb"(?<!\w)(\w{1,48}) \.{3,48} (?:AttnBackend\.)?(\w{1,24})(?![\w.])")
 _LOADED = re.compile(rb"successfully loaded checkpoint from [^\n]{0,1000}? at iteration (\d{1,12})")
 _MEMORY = re.compile(
-    rb"\[Rank (\d{1,9})\] \(after (\d{1,12}) iterations\) memory \(MB\) \| allocated: %b \| max allocated: %b"
-    % (_NUMBER, _NUMBER)
+    rb"\[Rank (\d{1,9})\] \(after (\d{1,12}) iterations\) memory \(MB\) \| allocated: %b max allocated: %b"
+    % (_NUMBER, _NUMBER),
+    re.VERBOSE,
 )
 _TIME = re.compile(
-    rb"iteration +(\d{1,12})/ *\d+ \|[^\n]{0,400}? elapsed time per iteration \(ms\): %b" % _NUMBER
-    + rb"(?:[^\n]{0,400}? global batch size: +(\d{1,12}) )?"
-    + rb"(?:[^\n]{0,1000}? number of skipped iterations: +(\d{1,12}) )?"
+    rb"""iteration (\d{1,12})/\d+ \| %(fields)b elapsed time per iteration \(ms\): %(number)b
+    (?: %(fields)b global batch size: (\d{1,12}) \| )?
+    (?: %(fields)b number of skipped iterations: (\d{1,12}) \| )?"""
+    % {b"number": _NUMBER, b"fields": rb"(?: (?![^|]{0,80}? iteration \d) [^|]{0,80} \| ){0,30}?"},
+    re.VERBOSE,
 )
-_OUT_OF_MEMORY = (
-    b"NPU out of memory",
-    b"CUDA out of memory",
-    b"CUDA error: out of memory",
-    b"EL0004",
-    b"CUBLAS_STATUS_ALLOC_FAILED",
+_OUT_OF_MEMORY = re.compile(
+    rb"""(?:NPU|CUDA|CUDA error:) out of memory | (?:torch|cuda)\.OutOfMemoryError | _STATUS_ALLOC_FAILED
+    | Cuda failure \d* 'out of memory' | Failed to CUDA [cm]alloc                     # NCCL
+    | EL0004 | Failed to allocate (?:memory|resource\[\w*Memory) | rtMalloc fail      # CANN and HCCL
+    | (?:code is|code[:=]|result =|ret[:=]) 207001 | RT_MEMORY_ALLOCATION | (?:halMemAlloc|alloc device memory) fail""",
+    re.VERBOSE,
 )
+# By what each says of the run. The first that is found counts.
+_ENDINGS = {
+    "was killed, as when the host runs out of memory": (
+        rb"SIGKILL | Killed | oom[-_]kill | Out Of Memory | cgroup out of memory | exit code :? (?:-9|137) | signal 9"
+    ),
+    "ends in an error": (
+        rb"Traceback \(most recent | Error: | exit code :? -?[1-9] | SIG(?:SEGV|ABRT|BUS) | Segmentation fault"
+        rb"| core dumped | terminate called | CANCELLED AT | (?:slurmstepd|srun): error"
+    ),
+}
 
 
 class Log(TypedDict):
@@ -64,7 +95,9 @@ class Log(TypedDict):
     step_ms: float | None  # the median, without the warm-up
     steps: int  # how many reports of a step's time there are
     resumed: bool  # if so, the optimizer's state was probably there during the first step
+    before_update: bool  # whether the loss scaler skipped every step before the reports of memory
     out_of_memory: bool
+    error: str  # what else went wrong, as the end of a sentence about the run
     arguments: dict[str, str]
 
 
@@ -87,7 +120,7 @@ class _Reports:
     """The reports of one run."""
 
     start: int = 0  # where it begins in the text
-    last_time_at: int = 0
+    time_positions: list[int] = field(default_factory=list)
     times: list[_Time] = field(default_factory=list)
     memory: dict[int, list[_Memory]] = field(default_factory=dict)  # by rank
 
@@ -95,57 +128,95 @@ class _Reports:
         """Returns the list of reports that `report` would continue."""
         return self.times if isinstance(report, _Time) else self.memory.setdefault(report.rank, [])
 
+    def updates(self, iteration: int) -> int:
+        """Returns at most how many steps up to this one changed the weights."""
+        return iteration - sum(time.skipped for time in self.times if time.iteration <= iteration)
+
 
 def read_log(path: PathLike) -> Log:
     """Returns the memory, the step time and the main arguments of the last run in a training log."""
     name, text = as_path(path).name, _since_last_dump(path)
-    run = _last_run(text)
+    packed = text.translate(None, b" \t\n")
+    if b"max_memory_allocated(GB)" in packed:
+        raise Error(f"{name} is a log of MindSpeed-LLM's FSDP2 backend, and only Megatron's is planned.")
+    run = _last_run(packed)
     reports = [report for of_rank in run.memory.values() for report in of_rank]
-    out_of_memory = any(text.find(words, max(run.start, run.last_time_at)) >= 0 for words in _OUT_OF_MEMORY)
-    if not (reports or run.times or out_of_memory):
+    out_of_memory, error = _ending(packed, run)
+    if not (reports or run.times or out_of_memory or error):
         raise Error(
             f"The last run in {name} has no report of memory, no `elapsed time per iteration` and no "
             "out-of-memory error. Give what Megatron or MindSpeed-LLM printed while training, as plain text."
         )
-    text = text[run.start :]
-    pairs = _ARGUMENT.findall(text, 0, _DUMP_BYTES)
+    if not (reports or out_of_memory or error) and packed.find(b"|maxallocated:", run.start) >= 0:
+        raise Error(
+            f"The reports of memory in {name} are cut or mixed with other text. Give the original file."
+        )
+    pairs = [] if run.start else _ARGUMENT.findall(text, 0, _DUMP_BYTES)
     dump = {key.decode().replace("_", "-"): value.decode() for key, value in pairs}
-    arguments = {key: dump[key] for key in _STRATEGY_ARGUMENTS | _MODEL_ARGUMENTS if key in dump}
+    sizes = {key: value for key, value in dump.items() if value.isdigit()}
+    arguments = {key: sizes[key] for key in _STRATEGY_ARGUMENTS | _MODEL_ARGUMENTS if key in sizes}
+    arguments |= {key: dump[key] for key in _SAME_FLAGS + DEFAULTED_FLAGS if key in dump}
     if run.times and run.times[-1].global_batch:
         arguments.setdefault("global-batch-size", str(run.times[-1].global_batch))
-    loaded = int(found[1]) if (found := _LOADED.search(text)) else None
-    first = _first_step(loaded, run.times, reports, int(dump.get("log-interval", 0)))
+    loaded = int(found[-1]) if (found := _LOADED.findall(text)) else None
+    # Adam has no moments until a step does not overflow, so earlier reports count only if there are no others.
+    skipped = sum(time.skipped for time in run.times)
+    updated = [each for each in reports if each.iteration > skipped or run.updates(each.iteration)]
+    before_update, reports = bool(reports and not updated), updated or reports
+    earliest = min((each.iteration for each in reports), default=None)
+    is_new = earliest is not None and run.updates(earliest) <= 1
+    first = (
+        earliest if is_new else _first_step(loaded, run.times, earliest, int(sizes.get("log-interval", 0)))
+    )
     first_peak = max((each.peak_bytes for each in reports if each.iteration == first), default=None)
     peak = max((each.peak_bytes for each in reports if each.iteration != first), default=None)
-    # A step that overflowed created no optimizer state, so the memory held after it is too low.
-    overflowed = first if any(time.iteration == first and time.skipped for time in run.times) else None
     # The Megatron version that reports memory twice also keeps its timer running over the first report.
     warm = run.times[2:] if first_peak and peak else run.times[1:]
-    began = run.times[0].iteration if run.times and run.times[0].skipped else first
     return Log(
         name=name,
-        held_bytes=max((each.held_bytes for each in reports if each.iteration != overflowed), default=None),
+        held_bytes=max((each.held_bytes for each in reports), default=None),
         first_step_peak_bytes=first_peak,
         peak_bytes=peak,
         ranks=sorted({report.rank for report in reports}),
         step_ms=statistics.median(time.ms for time in warm) if warm else None,
         steps=len(run.times),
-        resumed=bool(loaded) or (began or 1) > 1,
+        resumed=bool(loaded) or (first is not None and not is_new),
+        before_update=before_update,
         out_of_memory=out_of_memory,
+        error=error,
         arguments=arguments,
     )
 
 
-def check_same_run(log: Log, workload: Workload, strategy: Strategy) -> None:
-    """Refuses a log whose sizes are not those of the planned run."""
+def check_same_run(log: Log, workload: Workload, strategy: Strategy, flags: Flags) -> None:
+    """Refuses a log whose arguments are not those of the planned run."""
     planned = {name: getattr(strategy, key) for name, key in _STRATEGY_ARGUMENTS.items()}
     planned |= {name: getattr(workload, key) for name, key in _MODEL_ARGUMENTS.items()}
+    for name in _SAME_FLAGS + DEFAULTED_FLAGS:
+        planned[name] = flags.on(name) if table()[name].takes == "switch" else flags.text(name)
+    if flags.on("recompute-activations"):
+        planned["recompute-granularity"] = "selective"
+    # MindSpeed sets some flags itself before it prints them: under context parallelism, and for Muon and others.
+    unknown = _SAME_FLAGS if flags.with_cost("large") else ["use-flash-attn"] * (strategy.cp > 1)
     for name, logged in log["arguments"].items():
         counts_noop_layers = name == "num-layers" and logged == str(sum(strategy.layers))
-        if logged != str(planned[name]) and not counts_noop_layers:
+        if logged != str(planned[name]) and not counts_noop_layers and name not in unknown:
             raise Error(
                 f"{log['name']} is of another run: its {name} is {logged}, and the plan's {planned[name]}."
             )
+
+
+def _ending(text: bytes, run: _Reports) -> tuple[bool, str]:
+    """Returns whether the run ended for lack of device memory, or else what went wrong, if anything."""
+    # Another rank may still report a step or two after an error.
+    end = run.time_positions[-3] if len(run.times) >= 3 else run.start
+    if _OUT_OF_MEMORY.search(text, end):
+        return True, ""
+    if _OUT_OF_MEMORY.search(text, run.start):
+        return False, "has an out-of-memory error, and yet more steps after it"
+    return False, next(
+        (what for what, signs in _ENDINGS.items() if re.search(signs, text[end:], re.VERBOSE)), ""
+    )
 
 
 def _since_last_dump(path: PathLike) -> bytes:
@@ -166,7 +237,7 @@ def _last_run(text: bytes) -> _Reports:
     for found in _TIME.finditer(text):
         batch = int(found[3]) if found[3] else None
         reports[found.start()] = _Time(int(found[1]), float(found[2]), batch, int(found[4] or 0))
-    run, previous = _Reports(), 0
+    run = _Reports()
     for position in sorted(reports):
         report = reports[position]
         before = run.series(report)
@@ -174,23 +245,19 @@ def _last_run(text: bytes) -> _Reports:
             is_latest = not run.times or report.iteration >= run.times[-1].iteration
             if is_latest and report == before[-1]:  # printed twice
                 continue
-            run = _Reports(start=previous)
+            run = _Reports(start=position)
         run.series(report).append(report)
-        previous = position
         if isinstance(report, _Time):
-            run.last_time_at = position
+            run.time_positions.append(position)
     return run
 
 
-def _first_step(loaded: int | None, times: list[_Time], reports: list[_Memory], interval: int) -> int | None:
-    """Returns the iteration of the earliest report of memory, if no update came before that step.
+def _first_step(loaded: int | None, times: list[_Time], earliest: int | None, interval: int) -> int | None:
+    """Returns `earliest`, the iteration of the first report of memory, if no update came before that step.
 
     `loaded` is the iteration of the checkpoint that the run loaded, if any.
     """
-    if not reports:
-        return None
-    earliest = min(report.iteration for report in reports)
-    if earliest == (loaded or 0) + 1:
+    if earliest is None or earliest == (loaded or 0) + 1:
         return earliest
     interval = interval or max((b.iteration - a.iteration for a, b in pairwise(times)), default=0)
     if earlier := [time for time in times if time.iteration < earliest]:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -53,10 +54,12 @@ def read_recipe(
     old: bool | None = None,
     env: Environment | None = None,
     args: Arguments | None = None,
+    defaults: Mapping[str, str] | None = None,
 ) -> Recipe:
     """Reads a launch script, or a config: a config.json, its folder, a hub name, a config object or a dict.
 
     `seq_length` and `vocab_size` override the script's. `old` is as in Recipe, and by default is inferred.
+    `defaults` has the values of flags that the script may leave out, where its release is known.
     """
     for name, value in {"seq_length": seq_length, "vocab_size": vocab_size}.items():
         if value is not None:
@@ -69,7 +72,7 @@ def read_recipe(
     name = config[0] if config else script.path.name
     try:
         if not config:
-            return script_recipe(script, seq_length, vocab_size, old)
+            return script_recipe(script, seq_length, vocab_size, old, defaults)
         workload, assumptions, undecided, exact = read_config(config[1], seq_length)
         return Recipe(workload, name, assumptions=assumptions, undecided=undecided, params_exact=exact)
     except (Error, TypeError, ValueError) as error:
@@ -78,15 +81,18 @@ def read_recipe(
         raise Error(f"Cannot plan {name}. It is nested too deeply.") from None
 
 
-def script_recipe(script: Script, seq_length: int | None, vocab_size: int | None, old: bool | None) -> Recipe:
+def script_recipe(
+    script: Script,
+    seq_length: int | None,
+    vocab_size: int | None,
+    old: bool | None,
+    defaults: Mapping[str, str] | None = None,
+) -> Recipe:
     """Does what `read_recipe` does, for a script that is already open."""
     launch = launch_of(script)
-    flags, assumptions = Flags(launch.program), list(launch.assumptions)
+    flags, assumptions = Flags({**(defaults or {}), **launch.program}), list(launch.assumptions)
     flags.check()
-    if old is None and (old := is_old_mindspeed(flags)):
-        assumptions.append(
-            'MindSpeed-LLM 2.1 or earlier, as it has no newer flag (else pass megatron="0.12")'
-        )
+    old = is_old_mindspeed(flags) if old is None else old
     if vocab_size is None:
         vocab_size, assumption = script_vocab_size(flags, script.path.parent)
         assumptions += [assumption] if assumption else []
@@ -102,7 +108,7 @@ def script_recipe(script: Script, seq_length: int | None, vocab_size: int | None
         name=script.path.name,
         script=script,
         flags=flags,
-        old=bool(old) and flags.mindspeed,
+        old=old and flags.mindspeed,
         devices=launch.devices,
         devices_hint=launch.devices_hint,
         variables=launch.variables,

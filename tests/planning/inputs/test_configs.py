@@ -206,6 +206,8 @@ def test_an_inexact_parameter_count_is_marked(family, key, value):
         ("gemma3", {"text_config": 1}, "`text_config` is not"),
         ("glm", {"partial_rotary_factor": 2}, "at most 1"),
         ("chatglm", {"inner_hidden_size": 16384}, "first ChatGLM"),
+        ("gpt2", {"tie_word_embeddings": "false"}, "must be true or false"),
+        ("glm4", {"attention_bias": "no"}, "must be true or false"),
     ],
 )
 def test_a_bad_config_is_refused(family, keys, message):

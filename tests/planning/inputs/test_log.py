@@ -1,6 +1,7 @@
 """Training logs, written with the layouts of Megatron's own print statements."""
 
 import json
+import textwrap
 import time
 
 import pytest
@@ -58,7 +59,9 @@ EXPECTED = {
     "step_ms": 1010.0,
     "steps": 4,
     "resumed": False,
+    "before_update": False,
     "out_of_memory": False,
+    "error": "",
     "arguments": {"world-size": "8", "num-layers": "32", "seq-length": "4096", "global-batch-size": "64"},
 }
 OTHER = step(1, 50) + memory(0, 1, 900.0, 999.0) + memory(6, 1, 900.0, 999.0) + step(2, 5) + OUT_OF_MEMORY
@@ -86,6 +89,8 @@ FORMS = {
     "each line twice": "".join(2 * line for line in RUN.splitlines(True)),
     "cut short": RUN + step(5, 1000).partition("00.0 |")[0],
     "after another run": dump(world_size=16, micro_batch_size=2) + OTHER + RUN,
+    "wrapped at spaces": DUMP + textwrap.fill(REPORTS, 120),
+    "after a traceback that it survived": DUMP + "Traceback (most recent call last):\n" + REPORTS,
     "mindspeed's title": OTHER + RUN.replace(" arguments ", " MindSpeed-LLM Arguments "),
     "saving": RUN
     + memory(0, 4, 900, 999).replace("after 4 iterations", "after save_checkpoint for iteration 4"),
@@ -133,9 +138,41 @@ def test_which_report_is_of_a_first_step(read, before, iteration, after, is_firs
     assert peaks == ((2 * MIB, None) if is_first else (None, 2 * MIB)) and found["resumed"] == resumed
 
 
-def test_held_memory_ignores_a_step_that_overflowed(read):
-    found = read(step(1, 9, skipped=1) + memory(0, 1, 1, 2))
-    assert (found["held_bytes"], found["first_step_peak_bytes"], found["step_ms"]) == (None, 2 * MIB, None)
+def test_reports_from_before_any_update_count_only_if_there_are_no_others(read):
+    overflowed = step(1, 9, skipped=1) + memory(0, 1, 1, 2)
+    keys = ("before_update", "held_bytes", "first_step_peak_bytes", "peak_bytes", "resumed")
+    for text in (overflowed, step(10, 9, skipped=10) + memory(0, 10, 1, 2) + step(20, 9, skipped=3)):
+        assert [*map(read(text).get, keys)] == [True, MIB, 2 * MIB, None, False]
+    found = read(overflowed + step(2, 9) + memory(0, 2, 3, 4))
+    assert [*map(found.get, keys)] == [False, 3 * MIB, 4 * MIB, None, False]
+
+
+def test_lines_wrapped_at_any_column(read):
+    for width in range(60, 140):
+        lines = [line[at : at + width] for line in RUN.splitlines() for at in range(0, len(line), width)]
+        assert read("\n".join(lines)) == EXPECTED
+    with pytest.raises(nbpkg.Error, match="cut or mixed"):
+        read(RUN.replace("max allocated: ", "max allocated: 1\n[default0]:"))
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("Traceback (most recent call last):\n  File 'a.py'\nAssertionError", "an error"),
+        ("Segmentation fault (core dumped)", "an error"),
+        ("  exitcode  : -9 (pid: 12)\n  traceback : Signal 9 (SIGKILL) received by PID 12", "killed"),
+        ("slurmstepd: error: Detected 1 oom-kill event(s) in StepId=7.0 cgroup.", "killed"),
+        ("run.sh: line 9: 4242 Killed     torchrun", "killed"),
+    ],
+)
+def test_other_bad_endings(read, ending, words):
+    for text in (RUN + ending, RUN + ending + step(5, 1000), DUMP + ending):
+        assert words in read(text)["error"] and not read(text)["out_of_memory"]
+
+
+def test_an_fsdp2_log_is_named(read):
+    with pytest.raises(nbpkg.Error, match="FSDP2 backend"):
+        read(step(1, 9) + " max_memory_allocated(GB): 19.07 | max_memory_reserved(GB): 20.87 |")
 
 
 @pytest.mark.parametrize(
@@ -145,10 +182,19 @@ def test_held_memory_ignores_a_step_that_overflowed(read):
         "torch.OutOfMemoryError: CUDA out of memory. Tried to",
         "EL0004: Failed to allocate memory.",
         "CUDA error: CUBLAS_STATUS_ALLOC_FAILED",
+        OUT_OF_MEMORY.replace("of mem", "of me\nm"),
+        "include/alloc.h:178 NCCL WARN Cuda failure 'out of memory'",
+        "NCCL WARN Cuda failure 2 'out of memory'",
+        "NCCL WARN Failed to CUDA calloc 6291456 bytes",
+        "alloc device memory failed, runtime result = 207001[FUNC:ReportCallError]",
+        "NPU function error: aclrtMalloc, error code is 207001",
+        "Call rtMalloc fail, purpose: page caching, type = 2",
     ],
 )
 def test_running_out_of_memory(read, error):
     assert read(RUN + error) == EXPECTED | {"out_of_memory": True}
+    assert read(RUN + error + step(5, 1000))["out_of_memory"] and read(error + step(1, 9))["out_of_memory"]
+    assert "out-of-memory" in read(DUMP + error + REPORTS)["error"]
     found = read(RUN + DUMP + error)
     assert found["out_of_memory"] and (found["held_bytes"], found["steps"], found["ranks"]) == (None, 0, [])
 
