@@ -123,6 +123,9 @@ def test_the_logged_peak_decides(tmp_path):
     assert judged(1.06 * steady, 1.05 * first) == ("inconclusive", "only_just_fits")
     assert judged(0.99 * steady, first, 1.02 * steady) == ("fail", "log_over_limit")
     assert judged(0.99 * steady, min(first, 0.97 * steady), 0.98 * steady) == ("pass",)
+    lower = min(first, 0.93 * steady)
+    assert judged(0.94 * steady, lower)[0] == "fail"
+    assert judged(0.94 * steady, lower, count=4) == ("inconclusive", "log_differs")
 
 
 def test_steps_that_overflowed_are_compared_without_the_moments(gpt2_large):
