@@ -25,12 +25,13 @@ def reversed_peaks(
     }
     peaks = []
     for code, recipe in _alternatives(evaluator.recipe, evaluator.flags, release_is_open):
+        traces = dict(evaluator.traces) if recipe.workload == evaluator.recipe.workload else {}
+        other = Evaluator(recipe, evaluator.flags, evaluator.own, traces, evaluator.hardware, None, None)
         for who, each in chosen.items():
             if not each or (code == "even_routing" and each.strategy.expert_group.size == 1):
                 continue  # a card that has all the experts gets all its own tokens
-            shape = LocalShape.of(recipe.workload, each.strategy)
-            traces = get_traces(recipe.workload, [shape], on_cpu, progress=False)
-            other = Evaluator(recipe, evaluator.flags, evaluator.own, traces, evaluator.hardware, None, None)
+            if (shape := LocalShape.of(recipe.workload, each.strategy)) not in traces:
+                traces |= get_traces(recipe.workload, [shape], on_cpu, progress=False)
             simulated = max(stage.peak_bytes for stage in each.memory)
             more = other.candidate(each.strategy).peak_bytes - simulated
             # If a log raised the peak, a wrong release may be why, and must not count twice.
