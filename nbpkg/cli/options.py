@@ -108,7 +108,7 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     add("--memory-gib", type=float, help="what tensors may use of each card; by default 56 on Ascend")
     add("--no-search", dest="search", action="store_false", help="predict only the script's own strategy")
     add("--log", metavar="FILE", help="the script's training log, to compare with the prediction")
-    add("--card", help="A2 (the default), A3 or H100")
+    add("--card", help="A2 (the default), A3, H100, or a variant such as A2-313T-64G")
     add("--lora", type=int, metavar="RANK", help="for a config: train only adapters of this rank")
     add("--megatron", metavar="VERSION", help="the one under MindSpeed-LLM, such as 0.8 or 0.12")
     for flag in ("--global-batch", "--seq-length", "--vocab-size"):
