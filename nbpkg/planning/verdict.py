@@ -277,7 +277,7 @@ def _notes(table: pd.DataFrame, meta: PlanMeta) -> Iterator[Finding]:
     text += f"and a step takes {display.duration(best.step_ms)} ({best.time_source})"
     yield Finding("best", "note", f"{text}.")
     time = f"{meta['time_error']:.0%}" if meta["time_error"] else "unknown"
-    text = f"By the published runs most like it, the error is {meta['memory_error']:.0%} in memory and {time} in time."
+    text = f"This plan allows for an error of {meta['memory_error']:.0%} in memory and {time} in time."
     yield Finding("error", "note", text)
     if cautioned := " ".join(cautions(best)) if best.starts else "":
         yield Finding("launch", "warning", f"Row 0: {cautioned}", "Address that before you launch it.")
