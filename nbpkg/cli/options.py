@@ -113,6 +113,7 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     add("--megatron", metavar="VERSION", help="the one under MindSpeed-LLM, such as 0.8 or 0.12")
     for flag in ("--global-batch", "--seq-length", "--vocab-size"):
         add(flag, type=int)
+    add("--sample-length", type=int, help="the mean tokens of a sample, if they are packed or not padded")
     add("--dtype")
     add("--profile", metavar="FILE", help="from `nbpkg profile`; without it, times are estimates")
     add("--hardware", **_mapping(), help="such as tflops=376")

@@ -1,10 +1,11 @@
 """Turns strategies into the rows of a plan: whether each can start, its memory and its step time."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
+from nbpkg.errors import Error, check_count
 from nbpkg.planning import rules, schedule
 from nbpkg.planning.costs.blocks import BlockCosts, ChunkLayout, chunk_layouts
 from nbpkg.planning.costs.config import Options, RankConfig
@@ -16,6 +17,8 @@ from nbpkg.planning.inputs.recipe import Recipe
 from nbpkg.planning.records import Evaluation, StageMemory, StrategyKey, StrategyRow
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.tracing.trace import LocalShape, Trace
+
+_PACKED_SAMPLE = 4096  # the tokens that a sample in a pack is assumed to have
 
 
 class Candidate(NamedTuple):
@@ -43,10 +46,26 @@ class Evaluator:
     hardware: Hardware
     profile: ProfiledTimes | None
     peak_tflops: float | None  # None if the profile is of a device whose peak is unknown
-    _options: dict[Any, Options] = field(default_factory=dict)
-    _blocks: dict[Any, BlockCosts] = field(default_factory=dict)
-    _layouts: dict[Any, list[ChunkLayout]] = field(default_factory=dict)
-    _pipelines: dict[Any, Pipeline] = field(default_factory=dict)
+    sample_length: int | None = None  # the mean, of samples that are packed or not padded
+
+    def __post_init__(self) -> None:
+        if self.sample_length is not None:
+            check_count("sample_length", self.sample_length)
+            if not self.flags.on("reset-attention-mask"):
+                raise Error("`sample_length` is for a script that packs samples, or that does not pad them.")
+            if self.sample_length > (limit := self.recipe.workload.seq_length):
+                raise Error(f"`sample_length` cannot be more than the sequence length of {limit:,}.")
+        self._options: dict[Any, Options] = {}
+        self._blocks: dict[Any, BlockCosts] = {}
+        self._layouts: dict[Any, list[ChunkLayout]] = {}
+        self._pipelines: dict[Any, Pipeline] = {}
+
+    @cached_property
+    def timed_length(self) -> int:
+        """The length of a sample that the times are for."""
+        full = self.recipe.workload.seq_length
+        default = min(full, _PACKED_SAMPLE) if self.flags.on("reset-attention-mask") else full
+        return int(self.sample_length or default)
 
     def candidate(self, strategy: Strategy) -> Candidate:
         """Returns a strategy with its memory, without the flags that the start-up rules drop."""
@@ -64,7 +83,7 @@ class Evaluator:
     def blocks(self, strategy: Strategy, *dropped: str) -> BlockCosts:
         """Returns the costs of a strategy's blocks, under the script's flags without those `dropped`."""
         if dropped not in self._options:
-            self._options[dropped] = Options(self.flags.without(dropped), self.recipe.old)
+            self._options[dropped] = Options(self.flags.without(dropped), self.recipe.old, self.timed_length)
         shape = LocalShape.of(self.recipe.workload, strategy)
         groups = strategy.ulysses_group, strategy.ring_group, strategy.expert_group
         key = (self._options[dropped], shape, *groups)
@@ -148,7 +167,7 @@ class Evaluator:
         total = 0.0
         for index, kind in enumerate(kinds):
             window = workload.window if index in workload.windowed_layers else 0
-            unmasked = unmasked_fraction(workload.seq_length, window)
+            unmasked = unmasked_fraction(workload.seq_length, self.timed_length, window)
             for block in trace.blocks_of(kind):
                 passes = block.forward, block.backward
                 total += sum(each.flops + unmasked * each.attention_flops for each in passes)

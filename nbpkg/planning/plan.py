@@ -11,7 +11,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from nbpkg.errors import Error, check_count
-from nbpkg.planning import against_log
+from nbpkg.planning import accuracy, against_log
 from nbpkg.planning.assumptions import reversed_peaks
 from nbpkg.planning.costs.hardware import Hardware, find_card
 from nbpkg.planning.costs.timing import ProfiledTimes
@@ -61,6 +61,7 @@ def plan(
     card: str | None = None,
     global_batch: int | None = None,
     seq_length: int | None = None,
+    sample_length: int | None = None,
     profile: Profile | PathLike | None = None,
     dtype: "str | torch.dtype | None" = None,
     vocab_size: int | None = None,
@@ -83,6 +84,8 @@ def plan(
         card: "A2", which is the default, "A3", "H100", or a variant such as "A2-313T-64G".
         global_batch: By default the script's, else 8 for each card.
         seq_length: By default the script's, else the config's limit up to 4096.
+        sample_length: The mean tokens of a sample, if the script packs samples or does not pad them. It changes
+            only the times. Without it, a finding gives their range.
         profile: Block times at the real width, as `nbpkg profile FILE` measures them. Without, times are estimates.
         dtype: By default the script's, else the profile's, else bfloat16.
         vocab_size: For a script that leaves it to the tokenizer.
@@ -140,8 +143,10 @@ def plan(
         Hardware(spec, measured.collectives if measured else None),
         ProfiledTimes(measured, workload, traces) if measured else None,
         spec.tflops if peak_is_known else None,
+        sample_length,
     )
-    limit, (memory_error, time_error) = float(memory_gib) * 2**30, _errors(workload, flags, own, card_name)
+    limit = float(memory_gib) * 2**30
+    memory_error, time_error = accuracy.errors(workload, flags, own, card_name)
     candidates = [evaluator.candidate(own)] if own else []
     too_low = against_log.shortfall(logged, candidates[0].memory, devices, limit) if logged else 0
     searcher = Search(evaluator, global_batch, (1 - memory_error) * limit - too_low)
@@ -189,6 +194,7 @@ def plan(
         "reversed": reversed_peaks(evaluator, found, limit, release_is_open, on_cpu),
     }
     result = Plan._from_evaluations(found, meta, recipe.script)
+    result._add_findings(accuracy.length_findings(evaluator, found, result.table.step_ms[0]))
     files = [each for each in (path, log, profile) if isinstance(each, str | os.PathLike)]
     result._inputs = [as_path(each).absolute() for each in files]
     return result
@@ -204,18 +210,6 @@ def _release(megatron: str | None, log: Log | None) -> tuple[bool | None, dict[s
     if not isinstance(megatron, str) or not (found := re.fullmatch(r"0\.(\d+)(\.\d+)?", megatron)):
         raise Error(f'`megatron` must be a version, such as "0.8" or "0.12.1". Got {megatron!r}.')
     return int(found[1]) <= 8, ({"transformer-impl": "local"} if int(found[1]) < 6 else {}) | defaults
-
-
-def _errors(workload: Workload, flags: Flags, own: Strategy | None, card: str) -> tuple[float, float | None]:
-    """Returns the relative errors in memory and in time of the published runs most like this one, if any is."""
-    memory = 0.12 if workload.experts or (own and own.noop_layers) else 0.05
-    if flags.on("reset-position-ids", "reset-attention-mask"):
-        return memory, 0.89
-    if workload.lora:
-        return memory, 0.7
-    if card == "H100":
-        return memory, None
-    return memory, 0.28 if workload.experts else 0.1
 
 
 def _workload(recipe: Recipe, dtype: Any, lora: int | None, card: str, on_cpu: bool) -> Workload:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from nbpkg.planning import accuracy
 from nbpkg.planning.records import FROM_LOG, IMBALANCE, PlanMeta
 from nbpkg.results import display
 from nbpkg.results.verdict import Finding, Level, Verdict
@@ -20,7 +21,6 @@ FIGURES = {
 _LOG_TOLERANCE = 0.1  # the relative difference up to which a log agrees with the simulation
 _TOO_HIGH = 0.05  # the fraction by which a simulated peak may be above the real one
 _SMALL_COSTS = 0.05  # of the limit: what the flags whose cost is guessed to be small may add
-_UNCHECKED_TIME_ERROR = 0.25  # the median of published runs of kinds that the model was not fitted to
 _TRY = "Try a few steps on the cards, or choose a strategy that needs less memory."
 # By the code of each assumption: what it is, its alternative, and how to settle it.
 _ASSUMPTIONS = {
@@ -207,9 +207,7 @@ def _gain(table: pd.DataFrame, meta: PlanMeta, against_log: pd.DataFrame) -> Fin
     best, own = table.iloc[0], table[table.current & usable(table, meta["memory_gib"])]
     if own.empty or best.current:
         return None
-    gain, error = own.step_ms.item() / best.step_ms, meta["time_error"] or _UNCHECKED_TIME_ERROR
-    if max(best.cp, own.cp.item()) > 1:
-        error = max(error, _UNCHECKED_TIME_ERROR)
+    gain, error = own.step_ms.item() / best.step_ms, accuracy.time_error(meta, best, own.iloc[0])
     ratios = 1 + against_log.error[against_log.figure == "step_ms"].dropna()
     off_by = max([1, *ratios, *(1 / ratios)])
     if off_by > max(gain, 1 / (1 - error)):
@@ -276,9 +274,7 @@ def _notes(table: pd.DataFrame, meta: PlanMeta) -> Iterator[Finding]:
     text = f"Row 0 ({strategy_name(best)}) peaks at {display.size(best.peak_bytes)} ({best.memory_source}), "
     text += f"and a step takes {display.duration(best.step_ms)} ({best.time_source})"
     yield Finding("best", "note", f"{text}.")
-    time = f"{meta['time_error']:.0%}" if meta["time_error"] else "unknown"
-    text = f"This plan allows for an error of {meta['memory_error']:.0%} in memory and {time} in time."
-    yield Finding("error", "note", text)
+    yield accuracy.error_finding(meta, best)
     if cautioned := " ".join(cautions(best)) if best.starts else "":
         yield Finding("launch", "warning", f"Row 0: {cautioned}", "Address that before you launch it.")
     params = f"{meta['params']:,}" if meta["params_exact"] else f"about {meta['params']:,}"

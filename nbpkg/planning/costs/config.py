@@ -13,8 +13,9 @@ from nbpkg.planning.workload import Workload
 class Options:
     """The flags that change the cost of a run, but neither its model nor its strategy."""
 
-    def __init__(self, flags: Flags, old: bool) -> None:
+    def __init__(self, flags: Flags, old: bool, sample_length: int) -> None:
         self.old = old  # a MindSpeed-LLM on Megatron 0.8 or earlier
+        self.sample_length = sample_length  # attention stays within a sample
 
         self.gradient_bytes = _gradient_bytes(flags, old)
         self.moment_bytes = 4 if flags.on("o2-optimizer") else 8
@@ -69,7 +70,7 @@ def _batch_has_mask(flags: Flags, old: bool) -> bool:
     if not flags.mindspeed:
         return not flags.on("no-create-attention-mask-in-dataloader")
     if flags.on("reset-attention-mask"):
-        return old or flags.text("attention-mask-type") == "general"
+        return old  # later releases give the kernel the samples' lengths in its place
     return flags.text("stage") == "sft"
 
 

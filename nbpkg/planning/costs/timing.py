@@ -103,7 +103,8 @@ def block_times(
     """
     workload, block, fused = rank.workload, rank.trace.blocks[name], rank.options.overlap_tp_comm
     # The dry run computed a full square of scores over the local tokens.
-    score_scale = unmasked_fraction(workload.seq_length, window) * workload.seq_length / rank.shape.length
+    unmasked = unmasked_fraction(workload.seq_length, rank.options.sample_length, window)
+    score_scale = unmasked * workload.seq_length / rank.shape.length
     factors, is_exact = profile.calibration(rank, kind) if profile else ([1.0, 1.0], False)
     total_ms, kernel_ms = [], []
     for work, backward, factor in zip((block.forward, block.backward), (False, True), factors, strict=True):
@@ -114,10 +115,10 @@ def block_times(
     return total_ms, kernel_ms, is_exact and score_scale == 0.5 and not (fused and rank.shape.tp > 1)
 
 
-def unmasked_fraction(length: int, window: int) -> float:
+def unmasked_fraction(length: int, sample_length: int, window: int) -> float:
     """Returns the fraction of the attention scores that a causal kernel computes. A `window` of 0 means none."""
-    visible = min(window or length, length)
-    return (visible * length - visible**2 / 2) / length**2
+    visible = min(window or length, sample_length)
+    return (visible - visible**2 / 2 / sample_length) / length
 
 
 def _flops_ms(flops: float, efficiency: float, rank: RankConfig) -> float:
