@@ -1,8 +1,8 @@
 """Turns strategies into the rows of a plan: whether each can start, its memory and its step time."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any, NamedTuple, cast
 
 from nbpkg.errors import Error, check_count
@@ -18,7 +18,7 @@ from nbpkg.planning.records import Evaluation, StageMemory, StrategyKey, Strateg
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.tracing.trace import LocalShape, Trace
 
-_PACKED_SAMPLE = 4096  # the tokens that a sample in a pack is assumed to have
+_SAMPLE_LENGTH = 1024  # the tokens that a sample is assumed to have
 
 
 class Candidate(NamedTuple):
@@ -49,9 +49,12 @@ class Evaluator:
     sample_length: int | None = None  # the mean, of samples that are packed or not padded
 
     def __post_init__(self) -> None:
+        self.packed = self.flags.on("reset-attention-mask")
+        varies = self.flags.on("variable-seq-lengths", "no-pad-to-seq-lengths")
+        self.unpadded = varies and self.flags.on("is-instruction-dataset") and not self.packed
         if self.sample_length is not None:
             check_count("sample_length", self.sample_length)
-            if not self.flags.on("reset-attention-mask"):
+            if not self.packed and not self.unpadded:
                 raise Error("`sample_length` is for a script that packs samples, or that does not pad them.")
             if self.sample_length > (limit := self.recipe.workload.seq_length):
                 raise Error(f"`sample_length` cannot be more than the sequence length of {limit:,}.")
@@ -59,12 +62,13 @@ class Evaluator:
         self._blocks: dict[Any, BlockCosts] = {}
         self._layouts: dict[Any, list[ChunkLayout]] = {}
         self._pipelines: dict[Any, Pipeline] = {}
+        self._shortened = cache(lambda rank: BlockCosts(rank.shortened(self.timed_length), self.profile))
 
     @cached_property
     def timed_length(self) -> int:
         """The length of a sample that the times are for."""
         full = self.recipe.workload.seq_length
-        default = min(full, _PACKED_SAMPLE) if self.flags.on("reset-attention-mask") else full
+        default = min(full, _SAMPLE_LENGTH) if self.packed or self.unpadded else full
         return int(self.sample_length or default)
 
     def candidate(self, strategy: Strategy) -> Candidate:
@@ -94,15 +98,25 @@ class Evaluator:
 
     def _pipeline(self, strategy: Strategy, blocks: BlockCosts, num_layers: int) -> Pipeline:
         options = blocks.rank.options
-        split = options, strategy.layers, strategy.noop_layers, strategy.vpp, strategy.recompute, num_layers
-        if split not in self._layouts:
-            self._layouts[split] = chunk_layouts(self.recipe.workload, strategy, options, num_layers)
-        key = (blocks, split, strategy.micro_batches, strategy.cards_per_stage)
+        halves = {count / 2 for count in strategy.layers}
+        if options.dualpipe and strategy.pp > 1 and strategy.vpp == 1 and halves == {strategy.layers[0] // 2}:
+            strategy = replace(strategy, vpp=2, dualpipe=True)
+        split = options, strategy.layers, strategy.noop_layers, strategy.vpp, strategy.dualpipe
+        recompute = strategy.recompute, num_layers
+        if (layout := (split, recompute)) not in self._layouts:
+            self._layouts[layout] = chunk_layouts(self.recipe.workload, strategy, options, num_layers)
+        key = (blocks, layout, strategy.micro_batches, strategy.cards_per_stage)
         if key not in self._pipelines:
-            layouts = self._layouts[split]
-            chunks = [blocks.chunk(each, n == 0, n == len(layouts) - 1) for n, each in enumerate(layouts)]
+            last = strategy.last_chunk
+            chunks = [blocks.chunk(each, n == 0, n == last) for n, each in enumerate(self._layouts[layout])]
             self._pipelines[key] = Pipeline(blocks.rank, strategy, chunks)
         return self._pipelines[key]
+
+    def _at_sample_length(self, candidate: Candidate) -> Candidate:
+        """Returns it with the times of unpadded samples. Its memory stays that of the longest sequence."""
+        blocks = self._shortened(candidate.pipeline.rank)
+        num_layers = candidate.flags.number("recompute-num-layers", 0)
+        return candidate._replace(pipeline=self._pipeline(candidate.strategy, blocks, num_layers))
 
     def count_params(self) -> int:
         """Returns the parameters of the whole model, with its vocabulary padded for the script's own `tp`."""
@@ -114,8 +128,10 @@ class Evaluator:
 
     def evaluate(self, candidates: list[Candidate]) -> list[Evaluation]:
         """Returns each candidate's row, and those of its stages."""
+        if self.unpadded:
+            candidates = list(map(self._at_sample_length, candidates))
         pipelines = {
-            pipeline: (pipeline.chunk_ms, strategy.pp, strategy.micro_batches)
+            pipeline: (pipeline.chunk_ms, strategy.pp, strategy.micro_batches, pipeline.strategy.dualpipe)
             for strategy, _, _, pipeline, _ in candidates
         }
         finish_ms = dict(zip(pipelines, schedule.finish_times(list(pipelines.values())), strict=True))
@@ -123,7 +139,7 @@ class Evaluator:
 
     def _evaluation(self, candidate: Candidate, finish_ms: list[float]) -> Evaluation:
         strategy, flags, start_up, pipeline, memory = candidate
-        length, layers = self.recipe.workload.seq_length, strategy.real_layers
+        length, layers = self.recipe.workload.seq_length, pipeline.strategy.real_layers
         step = step_time(pipeline, strategy, finish_ms)
         sequences_per_s = strategy.global_batch / step.ms * 1e3
         peak_flops = (self.peak_tflops or math.nan) * 1e12 * strategy.devices
@@ -171,4 +187,4 @@ class Evaluator:
             for block in trace.blocks_of(kind):
                 passes = block.forward, block.backward
                 total += sum(each.flops + unmasked * each.attention_flops for each in passes)
-        return total
+        return total * (self.timed_length / workload.seq_length if self.unpadded else 1)

@@ -48,10 +48,12 @@ class Strategy:
     recompute: str = "none"
     recompute_layers: int = 0  # under "full", how many share a checkpoint; under "block", how many have one
     distributed_optimizer: bool = False
+    dualpipe: bool = False  # DualPipeV: `vpp` is 2, and the model's second half runs back to the first stage
 
     def __post_init__(self) -> None:
         for name in _SIZES:
-            check_count(name, getattr(self, name))
+            if type(size := getattr(self, name)) is not int or size < 1:  # a search makes thousands
+                check_count(name, size)
         if self.recompute not in RECOMPUTES:
             raise Error(f"There is no recompute {self.recompute!r}. {suggest(self.recompute, RECOMPUTES)}")
         if (self.recompute in ("full", "block")) != (self.recompute_layers > 0):
@@ -128,9 +130,15 @@ class Strategy:
 
     @cached_property
     def chunks(self) -> list[range]:
-        """The layers of each model chunk (virtual stage), in model order. Chunk `n` is on stage `n % pp`."""
+        """The layers of each model chunk (virtual stage). Chunk `n` is on stage `n % pp`."""
         counts = [count // self.vpp for count in self.layers] * self.vpp
-        return [range(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
+        chunks = [range(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
+        return chunks[: self.pp] + chunks[self.pp :][::-1] if self.dualpipe else chunks
+
+    @property
+    def last_chunk(self) -> int:
+        """The chunk with the head."""
+        return self.pp if self.dualpipe else self.pp * self.vpp - 1
 
     @property
     def real_layers(self) -> list[int]:

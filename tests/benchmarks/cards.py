@@ -90,6 +90,17 @@ def throughput():
         report(runs.script, left_out=np.expm1(fit.fun / (1 - leverage)))
 
 
+def recent_throughput():
+    """An A3's figures are for a card of two dies. Samples have the length that a plan assumes."""
+    runs = pd.read_csv(PUBLISHED / "throughput-2026.csv", dtype={"commit": str})
+    errors = []
+    for run in runs.itertuples():
+        row = own_row(from_clone("MINDSPEED_LLM", run.commit, run.script), card=run.card, devices=run.devices)
+        cards = run.devices / (2 if run.card == "A3" else 1)
+        errors.append(row.tokens_per_s / cards / run.tokens_per_s_per_card - 1)
+    report(runs.script, tokens_per_s=errors)
+
+
 def b200():
     summary = json.loads(from_clone("SIMUMAX", "v1.2", "docs/b200/b200_release_v1.2_summary.json"))
     runs = [run for run in summary["rows"] if run["model"].startswith("llama") and run["mbc"] == 4]
@@ -102,7 +113,10 @@ def b200():
 
 
 if __name__ == "__main__":
-    for variable, benchmarks in {"MINDSPEED_LLM": [memory, throughput], "SIMUMAX": [b200]}.items():
+    for variable, benchmarks in {
+        "MINDSPEED_LLM": [memory, throughput, recent_throughput],
+        "SIMUMAX": [b200],
+    }.items():
         if variable not in os.environ:
             print(f"Not run: set {variable} to a clone.")
             continue

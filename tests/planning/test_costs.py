@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import nbpkg
 from nbpkg.planning.costs.cost import Cost, Params, PassCost, sequential
+from nbpkg.results import display
 from tests.planning.files import llama
 
 FREE = 1e12
@@ -138,6 +139,92 @@ def test_gradients_in_float16(tmp_path, flags, gradient):
 def test_what_recompute_saves(stages, flags, saved):
     plain, lean = (stages(each).activation_bytes[0] for each in ("", flags))
     assert plain - lean == pytest.approx(saved, rel=0.025)
+
+
+PACKED, UNPADDED = "--reset-attention-mask", "--is-instruction-dataset --no-pad-to-seq-lengths"
+EXPERTS = "--num-layers 2 --num-experts 16 --moe-grouped-gemm --moe-token-dispatcher-type alltoall"
+DUALPIPE = "--schedules-method dualpipev"
+
+
+@pytest.mark.parametrize(("flags", "share"), [(PACKED, 1), (UNPADDED, 1 / 8)])
+def test_attention_stays_within_a_sample(tmp_path, flags, share):
+    path, options = llama(tmp_path, flags), {"search": False, "hardware": INSTANT | {"tflops": 1}}
+    short, full, unknown = (nbpkg.plan(path, sample_length=each, **options) for each in (512, 4096, None))
+    flops = share * (32 * (LAYER - ATTENTION * 7 / 8) + HEAD)
+    assert short.table.step_ms[0] == pytest.approx(flops / 1e9, rel=1e-3)
+    assert full.table.step_ms[0] == pytest.approx((32 * LAYER + HEAD) / 1e9, rel=1e-3)
+    assert short.table.mfu[0] == pytest.approx(1, rel=1e-3)
+    assert short.table.peak_bytes[0] == full.table.peak_bytes[0]
+    assert "samples of" not in repr(short)
+    (finding,) = (each for each in unknown.verdict.findings if each.code == "sample_length")
+    assert f"to {display.duration(full.table.step_ms[0])} with 4,096" in finding.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "length", "message"), [("", 512, "packs"), (PACKED, 0, "1 or more"), (PACKED, 4097, "4,096")]
+)
+def test_a_sample_length_that_cannot_apply(tmp_path, flags, length, message):
+    with pytest.raises(nbpkg.Error, match=message):
+        nbpkg.plan(llama(tmp_path, flags), search=False, sample_length=length)
+
+
+def test_a_pack_has_no_mask(stages):
+    packed = stages(f"{PACKED} --attention-mask-type general --stage sft")
+    assert packed.peak_bytes[0] == stages().peak_bytes[0]
+
+
+def test_lora_has_no_weight_gradients(step_s):
+    seconds = step_s({"tflops": 1}, "--lora-r 1 --lora-target-modules linear_qkv")
+    assert seconds == pytest.approx(
+        (32 * (4 * 4096 * LAYER_PARAMS + ATTENTION) + HEAD * 2 / 3) / 1e12, rel=1e-3
+    )
+
+
+def test_the_dispatcher_handles_a_slice_for_each_expert(step_s):
+    few, many = (step_s({"launch_us": 1e6}, f"{EXPERTS} --num-experts {count}", ep=8) for count in (16, 32))
+    assert many - few == pytest.approx(2 * 4 * 16)  # two sorts in each pass of two layers
+
+
+@pytest.mark.parametrize(
+    ("flags", "exposed"),
+    [("", 4), ("--moe-alltoall-overlap-comm --moe-zero-memory level0", 2), ("--moe-fb-overlap", 0)],
+)
+def test_the_all_to_alls_that_overlap_hides(step_s, flags, exposed):
+    hardware, flags = {"tflops": 1e-2, "overlap": 1}, f"{EXPERTS} {flags}"
+    slow, fast = (step_s(hardware | {"node_gbps": gbps}, flags, ep=8) for gbps in (1, FREE))
+    gradients = 2 * 4 * (2 * 4 * 4096**2 + 2 * 32000 * 4096)
+    assert slow - fast == pytest.approx((2 * exposed * 2 * HIDDEN + gradients) * 7 / 8 / 1e9, rel=1e-3)
+
+
+def test_level_1_frees_the_experts_fc1(stages):
+    flags = f"{EXPERTS} --moe-alltoall-overlap-comm --moe-zero-memory"
+    zero, one = (stages(f"{flags} level{level}", ep=8).activation_bytes[0] for level in (0, 1))
+    assert zero - one == 2 * 2 * 2 * MLP_ACTIVATION  # layers, top-k, and the gate
+
+
+def test_dualpipev_has_both_ends_on_the_first_stage(stages):
+    found = stages(f"{DUALPIPE} --noop-layers 31", cards=4, pp=4, gbs=16)
+    assert found.layers.tolist() == [7, 8, 8, 8]
+    weights = [7 * LAYER_PARAMS + 2 * 32000 * 4096, *[8 * LAYER_PARAMS] * 3]
+    assert (found.weights_bytes / 2).tolist() == pytest.approx(weights, rel=1e-3)
+    assert found.activation_bytes[1] == pytest.approx(9 * 4 * (10 * HIDDEN + 3 * MLP_ACTIVATION), rel=0.025)
+
+
+def test_recomputing_latent_attentions_up_projections(stages):
+    flags = "--num-layers 2 --multi-latent-attention --q-lora-rank 1536 --mla-fa-without-pad"
+    plain, lean = (stages(f"{flags} {more}").activation_bytes[0] for more in ("", "--recompute-mla-up-proj"))
+    assert plain - lean == 2 * 4096 * 32 * (192 + 192 + 128) * 2
+
+
+def test_the_error_in_time_is_that_of_similar_runs(tmp_path):
+    def stated(flags="", **sizes):
+        findings = nbpkg.plan(llama(tmp_path, flags, **sizes), search=False).verdict.findings
+        return next(each.text for each in findings if each.code == "error").partition(" and ")[2]
+
+    assert stated() == "10% in time."
+    assert stated(EXPERTS, ep=8) == "17% in time."
+    assert stated(f"{EXPERTS} --is-instruction-dataset", ep=8) == "43% in time."
+    assert stated("--context-parallel-algo megatron_cp_algo", cp=4).startswith("25% in time. No published")
 
 
 PASSES = st.builds(PassCost, st.integers(-99, 99), st.integers(0, 99), st.integers(0, 99))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nbpkg.planning.costs.config import Options, RankConfig
 from nbpkg.planning.costs.cost import Cost, Params, PassCost, sequential
 from nbpkg.planning.costs.parallelism import routed_bytes, with_context_parallelism, with_expert_parallelism
-from nbpkg.planning.costs.timing import ProfiledTimes, block_times
+from nbpkg.planning.costs.timing import ProfiledTimes, block_times, matmul_ms
 from nbpkg.planning.strategy import Strategy
 from nbpkg.planning.workload import Workload
 
@@ -42,7 +42,7 @@ def chunk_layouts(
         if is_selected and options.swap_attention:
             return layer._replace(swapped=True, recomputed=("mlp", "moe"))
         if is_selected and strategy.recompute in ("full", "block"):
-            is_exempt = options.recompute_in_advance and chunk == len(strategy.chunks) - 1
+            is_exempt = options.recompute_in_advance and chunk == strategy.last_chunk
             return layer._replace(checkpointed=is_uniform or not is_exempt)
         modules = list(options.recompute_modules) if strategy.recompute == "selective" else []
         if 0 <= priority - num_layers < options.recompute_activation_layers:
@@ -77,7 +77,9 @@ class BlockCosts:
         # The output is freed once it is sent. The gradient that is received stays until backward ends.
         send = Cost(PassCost(-hidden), PassCost(2 * hidden, 2 * hidden))
         layers = [self.layers(*group).times(repeats) for group, repeats in layout]
-        start, end = self.embedding if first else receive, self.post_process(first) if last else send
+        start, end = self.embedding if first else receive, send
+        if last:
+            end = self.post_process(first or self.rank.options.dualpipe)
         return sequential([start, *layers, end])
 
     def _layers(self, *layers: Layer) -> Cost:
@@ -114,8 +116,25 @@ class BlockCosts:
         window = self.rank.workload.window if layer.windowed else 0
         cost, kernel_ms = self._traced("attention", layer.kind, window)
         cost = with_context_parallelism(cost, self.rank, kernel_ms)
+        cost = self._with_latent_savings(cost)
         # Without flash attention, the dry run includes this recompute.
         return cost.with_time(0, kernel_ms[0]) if "core_attn" in layer.recomputed else cost
+
+    def _with_latent_savings(self, cost: Cost) -> Cost:
+        """Recomputes latent attention's queries, keys and values, and swaps its output, if the flags say so."""
+        rank, workload = self.rank, self.rank.workload
+        if not (latent := workload.latent):
+            return cost
+        query, value = workload.score_width, latent["v_head_dim"]
+        if rank.options.recompute_up_projection:
+            size = rank.sharded_bytes(workload.heads * (2 * query + value))
+            weights = (latent["q_lora_rank"] or workload.hidden) * query
+            weights += latent["kv_lora_rank"] * (latent["qk_head_dim"] + value)
+            flops = 2 * rank.shape.tokens * weights * workload.heads / rank.shape.tp
+            cost = cost.without_saved(size, matmul_ms(flops, rank) + rank.hardware.memory_ms(2 * size))
+        if rank.options.swap_attention_output:
+            cost = cost.without_saved(rank.sharded_bytes(workload.heads * value))
+        return cost
 
     def _mlp(self, layer: Layer) -> Cost:
         rank, workload, modules = self.rank, self.rank.workload, layer.recomputed

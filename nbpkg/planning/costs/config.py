@@ -1,6 +1,7 @@
 """What the cost of a block depends on: the script's options, and one rank's share of the model."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nbpkg.planning.costs.hardware import Hardware
@@ -16,6 +17,7 @@ class Options:
     def __init__(self, flags: Flags, old: bool, sample_length: int) -> None:
         self.old = old  # a MindSpeed-LLM on Megatron 0.8 or earlier
         self.sample_length = sample_length  # attention stays within a sample
+        self.dualpipe = flags.on("schedules-method")
 
         self.gradient_bytes = _gradient_bytes(flags, old)
         self.moment_bytes = 4 if flags.on("o2-optimizer") else 8
@@ -30,7 +32,9 @@ class Options:
         self.recompute_norm_layers = _layer_count(flags, "recompute-norm")
         self.recompute_modules = flags.words("recompute-modules") or ["core_attn"]
         self.recompute_in_advance = flags.on("recompute-in-advance")
-        self.recompute_mtp_layer = old and flags.on("recompute-mtp-layer")  # later, only DualPipe reads it
+        self.recompute_mtp_layer = (old or self.dualpipe) and flags.on("recompute-mtp-layer")
+        self.recompute_up_projection = flags.on("recompute-mla-up-proj")
+        self.swap_attention_output = flags.on("mla-swap-core-attn-out")
         self.swap_attention = flags.on("swap-attention")
         self.mem_efficient_logits = flags.on("mtp-mem-efficient-logits")
 
@@ -47,9 +51,11 @@ class Options:
         self.overlap_dispatch = flags.on(
             "moe-alltoall-overlap-comm", "moe-allgather-overlap-comm", "moe-fb-overlap"
         )
+        self.overlap_passes = flags.on("moe-fb-overlap")  # one micro-batch's forward with another's backward
         self.grouped_gemm = flags.on("moe-grouped-gemm")
         self.fused_permute = flags.on("moe-permute-fusion", "use-fused-moe-token-permute-and-unpermute")
         self.moe_zero_memory = flags.text("moe-zero-memory") in ("level0", "level1")
+        self.frees_expert_fc1 = flags.text("moe-zero-memory") == "level1"
 
 
 def _layer_count(flags: Flags, switch: str) -> int:
@@ -74,7 +80,7 @@ def _batch_has_mask(flags: Flags, old: bool) -> bool:
     return flags.text("stage") == "sft"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RankConfig:
     """A workload on one rank. Strategies that differ only in their pipeline or their recompute share one."""
 
@@ -103,6 +109,13 @@ class RankConfig:
     @property
     def word_embedding_params(self) -> int:
         return self.local_vocab * self.workload.hidden
+
+    def shortened(self, seq_length: int) -> "RankConfig":
+        """Returns it with shorter sequences. Only the times that follow from it are right."""
+        length = math.ceil(self.shape.length * seq_length / self.workload.seq_length)
+        workload, shape = replace(self.workload, seq_length=seq_length), self.shape._replace(length=length)
+        trace = self.trace.scaled(length / self.shape.length)
+        return replace(self, workload=workload, shape=shape, trace=trace)
 
     def sharded_bytes(self, width: int) -> int:
         """Returns the local size of an activation whose `width` is split by tensor parallelism."""

@@ -4,6 +4,7 @@ import math
 
 from nbpkg.planning.costs.config import RankConfig
 from nbpkg.planning.costs.cost import Cost
+from nbpkg.planning.costs.timing import matmul_ms
 from nbpkg.planning.strategy import Group
 
 # The peak of merging two ring steps' outputs in float32, in output sizes. The merge moves three times as much.
@@ -65,7 +66,7 @@ def with_expert_parallelism(cost: Cost, rank: RankConfig) -> Cost:
 
     # The dry run saves the received tokens, the activation with its input, and the tokens that came back.
     if options.moe_zero_memory:
-        cost = cost.without_saved(received + activation + sent, cost.forward.ms / 4)
+        cost = _with_zero_memory(cost.without_saved(sent), rank, sent, activation)
     elif not options.old:  # the router's probabilities are applied inside the expert
         cost = cost.without_saved(sent).with_saved(activation if workload.kernels == "mindspeed" else 0)
     elif options.fused_permute and rank.local_experts > 1 and not options.overlap_dispatch:
@@ -73,8 +74,32 @@ def with_expert_parallelism(cost: Cost, rank: RankConfig) -> Cost:
     return _with_other_experts(_with_dispatcher(cost, rank, sent, received), rank)
 
 
+def _with_zero_memory(cost: Cost, rank: RankConfig, sent: int, activation: int) -> Cost:
+    """Backward permutes the tokens and applies the activation again. At level 1, it also repeats fc1."""
+    workload, received = rank.workload, sent * rank.shape.etp
+    restore_ms = rank.hardware.memory_ms(2 * sent + 3 * activation) + _sort_ms(rank, received)
+    cost = cost.without_saved(received + activation, restore_ms)
+    if not rank.options.frees_expert_fc1:
+        return cost
+    output = activation * (2 if workload.gated else 1)
+    fc1_ms = matmul_ms(2 * output / workload.element_bytes * workload.hidden, rank)
+    return cost.without_saved(output, 0 if rank.options.overlap_passes else fc1_ms)  # which swaps it instead
+
+
+def _sort_ms(rank: RankConfig, received: int) -> float:
+    """Returns the time to sort the received tokens by local expert, or back by sender.
+
+    Unfused, as in MindSpeed, the host waits for the counts and then handles a slice for each sender and expert.
+    """
+    if rank.local_experts == 1 or rank.options.allgather_dispatcher:
+        return 0
+    is_fused = rank.options.fused_permute and rank.workload.kernels != "mindspeed"
+    slices = 1 if is_fused else rank.workload.experts * rank.shape.etp
+    return rank.hardware.memory_ms(2 * received) + slices * rank.hardware.card.launch_us / 1e3
+
+
 def _with_dispatcher(cost: Cost, rank: RankConfig, sent: int, received: int) -> Cost:
-    """Adds dispatch and combine. An overlap flag hides one of the two in each pass."""
+    """Adds dispatch and combine. An overlap flag hides one of the two in each pass, and --moe-fb-overlap both."""
     options, hardware = rank.options, rank.hardware
     if options.allgather_dispatcher:  # each rank gathers all tokens, and selects those for its own experts
         gathered = rank.hidden_bytes * rank.expert_group.span
@@ -84,12 +109,17 @@ def _with_dispatcher(cost: Cost, rank: RankConfig, sent: int, received: int) -> 
         one_way_ms, measured = hardware.duration("all_gather", gathered, Group(rank.expert_group.span))
     else:
         one_way_ms, measured = hardware.duration("all_to_all", sent, rank.expert_group)
-    if not options.overlap_dispatch:
-        return cost.with_time(2 * one_way_ms, 2 * one_way_ms, measured)
-    return cost.with_time(
-        one_way_ms + hardware.exposed_ms(one_way_ms, cost.forward.ms / 3),
-        one_way_ms + hardware.exposed_ms(one_way_ms, cost.backward.ms / 3),
-    )
+    forward_ms = backward_ms = 2 * one_way_ms
+    again_ms = one_way_ms if options.moe_zero_memory else 0  # backward dispatches the tokens again
+    if options.overlap_passes:
+        forward_ms = hardware.exposed_ms(forward_ms, cost.forward.ms)
+        backward_ms = hardware.exposed_ms(backward_ms + again_ms, cost.backward.ms)
+    elif options.overlap_dispatch:
+        forward_ms = one_way_ms + hardware.exposed_ms(one_way_ms, cost.forward.ms / 3)
+        backward_ms = one_way_ms + hardware.exposed_ms(one_way_ms + again_ms, cost.backward.ms / 3)
+    sorts_ms = 2 * _sort_ms(rank, received)
+    cost = cost.with_time(forward_ms, backward_ms, measured and not options.overlap_dispatch)
+    return cost.with_time(sorts_ms, sorts_ms)
 
 
 def _with_other_experts(cost: Cost, rank: RankConfig) -> Cost:

@@ -21,7 +21,7 @@ class Pipeline:
 
     rank: RankConfig
     strategy: Strategy
-    chunks: list[Cost]  # in model order
+    chunks: list[Cost]  # in the order of `Strategy.chunks`
 
     @cached_property
     def stages(self) -> list[Cost]:
@@ -41,7 +41,9 @@ class Pipeline:
             buffers += strategy.micro_batch * rank.workload.seq_length * rank.shape.length
         saved = [chunk.forward.net for chunk in self.chunks]
         temporary = [(chunk.forward.peak - chunk.forward.net, chunk.backward.peak) for chunk in self.chunks]
-        in_flight, running = schedule.peak_memory(saved, temporary, strategy.pp, strategy.micro_batches)
+        in_flight, running = schedule.peak_memory(
+            saved, temporary, strategy.pp, strategy.micro_batches, strategy.dualpipe
+        )
         return list(zip(in_flight.tolist(), (running + buffers).tolist(), strict=True))
 
     @cached_property
@@ -58,7 +60,7 @@ class Pipeline:
                 send = Duration(hardware.exposed_ms(send.ms, chunk.forward.ms))
             return chunk.with_time(0 if last else send.ms, 0 if first else send.ms, send.measured)
 
-        last = len(self.chunks) - 1
+        last = strategy.last_chunk
         return [timed(chunk, index == 0, index == last) for index, chunk in enumerate(self.chunks)]
 
     @cached_property
@@ -83,7 +85,7 @@ def step_time(pipeline: Pipeline, strategy: Strategy, finish_ms: list[float]) ->
     """Returns the time of a step whose stages finish their passes at `finish_ms`, then reduce and update."""
     options, measured = pipeline.rank.options, pipeline.measured
     distinct = {stage.params for stage in pipeline.stages}
-    times = {params: _update_times(pipeline.rank, strategy, params) for params in distinct}
+    times = {params: _update_times(pipeline, strategy, params) for params in distinct}
     reduced_at, update_ms = [], []
     for finished_at, stage in zip(finish_ms, pipeline.stages, strict=True):
         reduce, update, gather = times[stage.params]
@@ -96,8 +98,9 @@ def step_time(pipeline: Pipeline, strategy: Strategy, finish_ms: list[float]) ->
     return Duration(max(reduced_at) + max(update_ms), measured)
 
 
-def _update_times(rank: RankConfig, strategy: Strategy, params: Params) -> tuple[Duration, ...]:
+def _update_times(pipeline: Pipeline, strategy: Strategy, params: Params) -> tuple[Duration, ...]:
     """Returns the times of a stage's gradient reduction, optimizer step and parameter all-gather."""
+    rank = pipeline.rank
     workload, options, hardware = rank.workload, rank.options, rank.hardware
 
     def over_replicas(operation: str, itemsize: int) -> Duration:
@@ -111,7 +114,11 @@ def _update_times(rank: RankConfig, strategy: Strategy, params: Params) -> tuple
     update = hardware.duration("optimize", 4 * optimized)
     if options.optimizer_swaps:
         update = update.then(Duration(2 * hardware.host_copy_ms(12 * optimized)))
-    if (workload.tied or workload.mtp_layers) and strategy.pp > 1 and not workload.lora:
+    if (
+        (workload.tied or workload.mtp_layers)
+        and pipeline.strategy.last_chunk % strategy.pp
+        and not workload.lora
+    ):
         size = options.gradient_bytes * rank.word_embedding_params
         update = update.then(hardware.duration("all_reduce", size, strategy.embedding_group))
     return reduce, update, gather
@@ -140,12 +147,12 @@ def stage_memory(pipeline: Pipeline, strategy: Strategy) -> list[StageMemory]:
         # Half-precision gradients are upcast for the update, and that copy stays until the next step begins.
         upcast = 4 * optimized if options.gradient_bytes == 2 else 0
         # Each chunk that receives its input keeps the last one, with its gradient.
-        received = 2 * rank.hidden_bytes * (strategy.vpp - 1 if first else strategy.vpp)
+        received = 2 * rank.hidden_bytes * (pipeline.strategy.vpp - first)
         held = weights + gradients + optimizer + buffers + upcast + received
         update_peak = held + _update_workspace(rank, strategy, optimized, first, last)
         return weights, gradients, optimizer, moments, buffers, held, update_peak
 
-    stages, last = [], strategy.pp - 1
+    stages, last = [], pipeline.strategy.last_chunk % strategy.pp
     for index, (activations, temporary) in enumerate(pipeline.peak_activations):
         weights, gradients, optimizer, moments, buffers, held, update_peak = static_memory(
             pipeline.stages[index].params, strategy.layers[index], index == 0, index == last

@@ -126,21 +126,21 @@ def _flops_ms(flops: float, efficiency: float, rank: RankConfig) -> float:
     return flops / (peak_tflops * efficiency) / 1e9
 
 
-def _matmul_ms(flops: float, rank: RankConfig) -> float:
+def matmul_ms(flops: float, rank: RankConfig) -> float:
     return _flops_ms(flops, rank.hardware.card.efficiency, rank)
 
 
 def _attention_ms(work: PassTrace, rank: RankConfig) -> float:
     """Returns the time of flash attention: its matmuls, and its softmax, which does not depend on the head size."""
-    matmul_ms = _matmul_ms(work.attention_flops, rank)
-    softmax_ms = _flops_ms(work.attention_flops, rank.hardware.card.attention_efficiency, rank) - matmul_ms
-    return matmul_ms + max(softmax_ms, 0) * _REFERENCE_HEAD_SIZE / rank.workload.score_width
+    matmuls_ms = matmul_ms(work.attention_flops, rank)
+    softmax_ms = _flops_ms(work.attention_flops, rank.hardware.card.attention_efficiency, rank) - matmuls_ms
+    return matmuls_ms + max(softmax_ms, 0) * _REFERENCE_HEAD_SIZE / rank.workload.score_width
 
 
 def _compute_ms(work: PassTrace, rank: RankConfig) -> float:
     """Returns the time of everything but flash attention and the collectives."""
     launches_ms = work.operators * rank.hardware.card.launch_us / 1e3
-    return _matmul_ms(work.flops, rank) + rank.hardware.memory_ms(work.moved) + launches_ms
+    return matmul_ms(work.flops, rank) + rank.hardware.memory_ms(work.moved) + launches_ms
 
 
 def _collectives_ms(work: PassTrace, rank: RankConfig, backward: bool, fused: bool) -> float:
@@ -151,4 +151,4 @@ def _collectives_ms(work: PassTrace, rank: RankConfig, backward: bool, fused: bo
     overlapped_ms = total_ms if fused else 0
     if backward and not fused:
         overlapped_ms = min(total_ms, sum(_OVERLAPPED_IN_BACKWARD.get(name, 0) * ms for name, ms in times))
-    return total_ms - overlapped_ms + hardware.exposed_ms(overlapped_ms, _matmul_ms(work.flops, rank))
+    return total_ms - overlapped_ms + hardware.exposed_ms(overlapped_ms, matmul_ms(work.flops, rank))

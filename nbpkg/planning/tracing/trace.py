@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nbpkg.planning.strategy import Strategy
@@ -79,6 +79,24 @@ class Trace:
             passes = {direction: PassTrace(**block[direction]) for direction in ("forward", "backward")}
             trace["blocks"][name] = BlockTrace(**block | passes)
         return cls(**trace)
+
+    def scaled(self, ratio: float) -> "Trace":
+        """Returns it with the work, but not the memory, of sequences that are `ratio` times as long."""
+
+        def work(each: PassTrace) -> PassTrace:
+            return replace(
+                each,
+                flops=round(each.flops * ratio),
+                attention_flops=round(each.attention_flops * ratio**2),
+                moved=round(each.moved * ratio),
+                collectives=[(name, round(size * ratio)) for name, size in each.collectives],
+            )
+
+        blocks = {
+            name: replace(block, forward=work(block.forward), backward=work(block.backward))
+            for name, block in self.blocks.items()
+        }
+        return replace(self, blocks=blocks)
 
     def blocks_of(self, kind: str) -> list[BlockTrace]:
         """Returns the blocks that make up the "embedding", the "head", or a "dense" or "sparse" layer."""
