@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 from nbpkg.errors import Error, check_count
 from nbpkg.planning import rules, schedule
-from nbpkg.planning.costs.blocks import BlockCosts, ChunkLayout, chunk_layouts
+from nbpkg.planning.costs.blocks import BlockCosts, Layout, pipeline_layout
 from nbpkg.planning.costs.config import Options, RankConfig
 from nbpkg.planning.costs.hardware import Hardware
 from nbpkg.planning.costs.pipeline import Pipeline, stage_memory, step_time
@@ -32,7 +32,7 @@ class Candidate(NamedTuple):
 
     @property
     def peak_bytes(self) -> int:
-        return max(stage.peak_bytes for stage in self.memory)
+        return max([stage.peak_bytes for stage in self.memory])
 
 
 @dataclass
@@ -60,9 +60,9 @@ class Evaluator:
                 raise Error(f"`sample_length` cannot be more than the sequence length of {limit:,}.")
         self._options: dict[Any, Options] = {}
         self._blocks: dict[Any, BlockCosts] = {}
-        self._layouts: dict[Any, list[ChunkLayout]] = {}
+        self._layouts: dict[Any, Layout] = {}
         self._pipelines: dict[Any, Pipeline] = {}
-        self._shortened = cache(lambda rank: BlockCosts(rank.shortened(self.timed_length), self.profile))
+        self._shortened: dict[RankConfig, BlockCosts] = {}
 
     @cached_property
     def timed_length(self) -> int:
@@ -98,23 +98,23 @@ class Evaluator:
 
     def _pipeline(self, strategy: Strategy, blocks: BlockCosts, num_layers: int) -> Pipeline:
         options = blocks.rank.options
-        halves = {count / 2 for count in strategy.layers}
-        if options.dualpipe and strategy.pp > 1 and strategy.vpp == 1 and halves == {strategy.layers[0] // 2}:
+        if options.dualpipe and strategy.pp > strategy.vpp == 1 and strategy.has_even_stages:
             strategy = replace(strategy, vpp=2, dualpipe=True)
         split = options, strategy.layers, strategy.noop_layers, strategy.vpp, strategy.dualpipe
         recompute = strategy.recompute, num_layers
         if (layout := (split, recompute)) not in self._layouts:
-            self._layouts[layout] = chunk_layouts(self.recipe.workload, strategy, options, num_layers)
+            self._layouts[layout] = pipeline_layout(self.recipe.workload, strategy, options, num_layers)
         key = (blocks, layout, strategy.micro_batches, strategy.cards_per_stage)
         if key not in self._pipelines:
-            last = strategy.last_chunk
-            chunks = [blocks.chunk(each, n == 0, n == last) for n, each in enumerate(self._layouts[layout])]
-            self._pipelines[key] = Pipeline(blocks.rank, strategy, chunks)
+            chunks = [blocks.chunk(*each) for each in self._layouts[layout].chunks]
+            self._pipelines[key] = Pipeline(blocks.rank, strategy, self._layouts[layout], chunks)
         return self._pipelines[key]
 
     def _at_sample_length(self, candidate: Candidate) -> Candidate:
         """Returns it with the times of unpadded samples. Its memory stays that of the longest sequence."""
-        blocks = self._shortened(candidate.pipeline.rank)
+        if (rank := candidate.pipeline.rank) not in self._shortened:
+            self._shortened[rank] = BlockCosts(rank.shortened(self.timed_length), self.profile)
+        blocks = self._shortened[rank]
         num_layers = candidate.flags.number("recompute-num-layers", 0)
         return candidate._replace(pipeline=self._pipeline(candidate.strategy, blocks, num_layers))
 
@@ -140,6 +140,7 @@ class Evaluator:
     def _evaluation(self, candidate: Candidate, finish_ms: list[float]) -> Evaluation:
         strategy, flags, start_up, pipeline, memory = candidate
         length, layers = self.recipe.workload.seq_length, pipeline.strategy.real_layers
+        *_, peak, held, first_step_peak = zip(*memory, strict=True)
         step = step_time(pipeline, strategy, finish_ms)
         sequences_per_s = strategy.global_batch / step.ms * 1e3
         peak_flops = (self.peak_tflops or math.nan) * 1e12 * strategy.devices
@@ -150,9 +151,9 @@ class Evaluator:
             "layers": ",".join(map(str, layers)),
             "current": strategy is self.own,
             "micro_batches": strategy.micro_batches,
-            "held_bytes": max(stage.held_bytes for stage in memory),
-            "first_step_peak_bytes": max(stage.first_step_peak_bytes for stage in memory),
-            "peak_bytes": candidate.peak_bytes,
+            "held_bytes": max(held),
+            "first_step_peak_bytes": max(first_step_peak),
+            "peak_bytes": max(peak),
             "step_ms": step.ms,
             "tokens_per_s": sequences_per_s * length,
             "mfu": sequences_per_s * self._flops_per_sequence / peak_flops,

@@ -54,10 +54,6 @@ def _noop_layers_last(run: RunConfig) -> bool:
     return all(strategy.vpp > 1 and number in strategy.chunks[-1] for number in strategy.noop_layers)
 
 
-def _even_stages(run: RunConfig) -> bool:
-    return all(count == run.layers_per_stage and count % 2 == 0 for count in run.strategy.layers)
-
-
 # Each with the words for it in a message.
 _CONDITIONS: dict[str, tuple[str, Test]] = {
     "own": ("the script's own layout", lambda run: not run.searched),
@@ -80,7 +76,7 @@ _CONDITIONS: dict[str, tuple[str, Test]] = {
         "2 × pp − 1 micro-batches",
         lambda run: run.strategy.micro_batches >= 2 * run.strategy.pp - 1,
     ),
-    "even-stages": ("the same even number of layers in each stage", _even_stages),
+    "even-stages": ("the same even number of layers in each stage", lambda run: run.strategy.has_even_stages),
     "noop-layers-last": ("all no-op layers in the last virtual stage", _noop_layers_last),
     "window-divides-ring": ("a ring of two or more whole windows", _window_divides_ring),
     "window-covers-sequence": (

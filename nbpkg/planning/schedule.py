@@ -12,15 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-ChunkTimes = Sequence[tuple[float, float]]  # each chunk's forward and backward time, for one micro-batch
-
-
-class Pass(NamedTuple):
-    """The forward or backward pass of one micro-batch through one chunk."""
-
-    chunk: int
-    backward: bool
-    micro_batch: int
+ChunkTimes = Sequence[tuple[float, float]] | np.ndarray  # each chunk's forward and backward time
+Pass = tuple[int, bool, int]  # a chunk, whether the pass is its backward, and the micro-batch
 
 
 class TimedPass(NamedTuple):
@@ -42,8 +35,8 @@ def stage_schedule(stage: int, pp: int, vpp: int, micro_batches: int, dualpipe: 
         for virtual in range(vpp)
         for number in range(first, min(first + pp, micro_batches))
     ]
-    forward = [Pass(virtual * pp + stage, False, number) for virtual, number in order]
-    backward = [Pass((vpp - 1 - virtual) * pp + stage, True, number) for virtual, number in order]
+    forward = [(virtual * pp + stage, False, number) for virtual, number in order]
+    backward = [((vpp - 1 - virtual) * pp + stage, True, number) for virtual, number in order]
     later_stages = pp - 1 - stage
     warm_up = later_stages if vpp == 1 else 2 * later_stages + (vpp - 1) * pp
     steady = [each for pair in zip(forward[warm_up:], backward, strict=False) for each in pair]
@@ -56,12 +49,12 @@ def _dualpipe_schedule(stage: int, pp: int, micro_batches: int) -> list[Pass]:
     later = pp - 1 - stage
     order = [f0] * 2 * later + [f0, f1] * (stage + 1) + [b1, f1] * later + [f0, b1, f1, b0] * micro_batches
     numbers = {kind: count() for kind in (f0, f1, b0, b1)}
-    return [Pass(*kind, number) for kind in order if (number := next(numbers[kind])) < micro_batches]
+    return [(*kind, number) for kind in order if (number := next(numbers[kind])) < micro_batches]
 
 
 def peak_memory(
-    saved: Sequence[int],
-    temporary: Sequence[tuple[int, int]],
+    saved: Sequence[int] | np.ndarray,
+    temporary: Sequence[tuple[int, int]] | np.ndarray,
     pp: int,
     micro_batches: int,
     dualpipe: bool = False,
@@ -96,52 +89,40 @@ def _states(pp: int, vpp: int, micro_batches: int, dualpipe: bool) -> np.ndarray
     return np.array([states + states[:1] * (most - len(states)) for states in stages])
 
 
-@lru_cache(maxsize=256)
-def _topological_order(pp: int, vpp: int, micro_batches: int, dualpipe: bool) -> list[tuple[Pass, int]]:
-    """Returns all stages' passes, each with the position of the earlier one that sends its input, or else -1."""
-    queues = [deque(stage_schedule(stage, pp, vpp, micro_batches, dualpipe)) for stage in range(pp)]
-    path = [*range(pp), *(reversed(range(pp, 2 * pp)) if dualpipe else range(pp, vpp * pp))]
-    before, after = {b: a for a, b in pairwise(path)}, dict(pairwise(path))
-    positions: dict[tuple[int | None, bool, int], int] = {}
-    ordered: list[tuple[Pass, int]] = []
-    ready = [0]
-    while ready:
-        queue = queues[ready.pop()]
-        while queue:
-            chunk, backward, number = current = queue[0]
-            senders, receivers = (after, before) if backward else (before, after)
-            sender = positions.get((senders.get(chunk), backward, number), -1)
-            if sender < 0 and chunk in senders:
-                break
-            positions[queue.popleft()] = len(ordered)
-            ordered.append((current, sender))
-            ready.append(receivers.get(chunk, chunk) % pp)
-    return ordered
-
-
-def _simulate(times: np.ndarray, pp: int, micro_batches: int, dualpipe: bool) -> tuple[list[Any], list[Any]]:
-    """Returns when each pass of `_topological_order` ends, and when each stage does.
+def _simulate(
+    times: np.ndarray, pp: int, micro_batches: int, dualpipe: bool
+) -> tuple[dict[Any, Any], list[Any]]:
+    """Returns when each pass ends, and when each stage does.
 
     The dimensions of `times` are the chunk, the direction and, optionally, separate pipelines.
     """
-    durations = [list(chunk) for chunk in times]
-    ends: list[Any] = []
+    vpp, durations = len(times) // pp, [list(chunk) for chunk in times]
+    queues = [deque(stage_schedule(stage, pp, vpp, micro_batches, dualpipe)) for stage in range(pp)]
+    path = [*range(pp), *(reversed(range(pp, 2 * pp)) if dualpipe else range(pp, vpp * pp))]
+    senders = {b: a for a, b in pairwise(path)}, dict(pairwise(path))  # in forward, and in backward
+    ends: dict[Any, Any] = {}
     free_at: list[Any] = [0.0] * pp
-    for (chunk, backward, _), sender in _topological_order(pp, len(times) // pp, micro_batches, dualpipe):
-        stage = chunk % pp
-        start = free_at[stage] if sender < 0 else np.maximum(free_at[stage], ends[sender])
-        free_at[stage] = start + durations[chunk][backward]
-        ends.append(free_at[stage])
+    ready = [0]
+    while ready:
+        queue = queues[stage := ready.pop()]
+        while queue:
+            chunk, backward, number = queue[0]
+            start = free_at[stage]
+            if (sender := senders[backward].get(chunk)) is not None:
+                if (sent_at := ends.get((sender, backward, number))) is None:
+                    break
+                start = np.maximum(start, sent_at)
+            free_at[stage] = ends[queue.popleft()] = start + durations[chunk][backward]
+            ready.append(senders[not backward].get(chunk, chunk) % pp)
     return ends, free_at
 
 
 def timeline(times: ChunkTimes, pp: int, micro_batches: int, dualpipe: bool = False) -> list[TimedPass]:
     """Returns every pass. Each starts once its stage is free and its input has arrived."""
-    order = _topological_order(pp, len(times) // pp, micro_batches, dualpipe)
-    ends = map(float, _simulate(np.array(times, float), pp, micro_batches, dualpipe)[0])
+    ends, _ = _simulate(np.array(times, float), pp, micro_batches, dualpipe)
     return [
-        TimedPass(each.chunk % pp, *each, end - times[each.chunk][each.backward], end)
-        for (each, _), end in zip(order, ends, strict=True)
+        TimedPass(chunk % pp, chunk, backward, number, float(end - times[chunk][backward]), float(end))
+        for (chunk, backward, number), end in ends.items()
     ]
 
 

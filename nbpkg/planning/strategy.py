@@ -136,6 +136,11 @@ class Strategy:
         return chunks[: self.pp] + chunks[self.pp :][::-1] if self.dualpipe else chunks
 
     @property
+    def has_even_stages(self) -> bool:
+        """Whether all stages have the same even number of layers."""
+        return len(set(self.layers)) == 1 and self.layers[0] % 2 == 0
+
+    @property
     def last_chunk(self) -> int:
         """The chunk with the head."""
         return self.pp if self.dualpipe else self.pp * self.vpp - 1

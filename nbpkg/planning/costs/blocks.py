@@ -1,8 +1,10 @@
 """Which layers of a model chunk are recomputed or swapped to the host, and the cost of layers and chunks."""
 
 from functools import cache
-from itertools import groupby
+from itertools import count, groupby
 from typing import NamedTuple
+
+import numpy as np
 
 from nbpkg.planning.costs.config import Options, RankConfig
 from nbpkg.planning.costs.cost import Cost, Params, PassCost, sequential
@@ -26,9 +28,16 @@ class Layer(NamedTuple):
 ChunkLayout = tuple[tuple[tuple[Layer, ...], int], ...]
 
 
-def chunk_layouts(
-    workload: Workload, strategy: Strategy, options: Options, num_layers: int
-) -> list[ChunkLayout]:
+class Layout(NamedTuple):
+    """A pipeline's layers. Most of its chunks and stages are alike, so each distinct one is listed once."""
+
+    chunks: list[tuple[ChunkLayout, bool, bool]]  # each with whether it is the model's first, and its last
+    stages: list[tuple[int, ...]]  # each as indices into `chunks`
+    chunk_indices: np.ndarray  # into `chunks`, for each of `Strategy.chunks`
+    stage_indices: list[int]
+
+
+def pipeline_layout(workload: Workload, strategy: Strategy, options: Options, num_layers: int) -> Layout:
     """Returns each chunk's layers as Megatron and MindSpeed set them up. `num_layers` is --recompute-num-layers."""
     layers = [Layer(kind, index in workload.windowed_layers) for index, kind in enumerate(workload.kinds)]
     for number in strategy.noop_layers:
@@ -36,13 +45,13 @@ def chunk_layouts(
     is_uniform = strategy.recompute == "full" and not options.swap_attention
     per_checkpoint = strategy.recompute_layers if is_uniform else 1
 
-    def configured(layer: Layer, chunk: int, index: int) -> Layer:
-        priority = index * strategy.vpp + chunk // strategy.pp if options.layers_per_pp_rank else index
+    @cache
+    def configured(layer: Layer, priority: int, is_last: bool) -> Layer:
         is_selected = priority < num_layers or strategy.recompute == "full"
         if is_selected and options.swap_attention:
             return layer._replace(swapped=True, recomputed=("mlp", "moe"))
         if is_selected and strategy.recompute in ("full", "block"):
-            is_exempt = options.recompute_in_advance and chunk == strategy.last_chunk
+            is_exempt = options.recompute_in_advance and is_last
             return layer._replace(checkpointed=is_uniform or not is_exempt)
         modules = list(options.recompute_modules) if strategy.recompute == "selective" else []
         if 0 <= priority - num_layers < options.recompute_activation_layers:
@@ -52,12 +61,18 @@ def chunk_layouts(
         swapped = options.swap_attention and strategy.recompute != "block"
         return layer._replace(swapped=swapped, recomputed=tuple(modules))
 
-    layouts = []
+    chunks: dict[tuple[ChunkLayout, bool, bool], int] = {}
+    stages: dict[tuple[int, ...], int] = {}
+    indices, pp = [], strategy.pp
     for chunk, numbers in enumerate(strategy.chunks):
-        own = tuple(configured(layers[number], chunk, index) for index, number in enumerate(numbers))
+        priorities = count(chunk // pp, strategy.vpp) if options.layers_per_pp_rank else count()
+        is_last = chunk == strategy.last_chunk
+        own = tuple(configured(layers[number], next(priorities), is_last) for number in numbers)
         groups = (own[start : start + per_checkpoint] for start in range(0, len(own), per_checkpoint))
-        layouts.append(tuple((group, len(list(repeats))) for group, repeats in groupby(groups)))
-    return layouts
+        layout = tuple((group, len(list(repeats))) for group, repeats in groupby(groups))
+        indices.append(chunks.setdefault((layout, chunk == 0, is_last), len(chunks)))
+    stage_indices = [stages.setdefault(tuple(indices[stage::pp]), len(stages)) for stage in range(pp)]
+    return Layout([*chunks], [*stages], np.array(indices), stage_indices)
 
 
 class BlockCosts:

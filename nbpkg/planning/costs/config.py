@@ -77,7 +77,7 @@ def _batch_has_mask(flags: Flags, old: bool) -> bool:
         return not flags.on("no-create-attention-mask-in-dataloader")
     if flags.on("reset-attention-mask"):
         return old  # later releases give the kernel the samples' lengths in its place
-    return flags.text("stage") == "sft"
+    return flags.text("stage") == "sft" or (not old and flags.text("attention-mask-type") == "general")
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,8 +33,9 @@ class PassCost(NamedTuple):
     peak: int = 0
     ms: float = 0.0
 
-    def then(self, later: "PassCost") -> "PassCost":
-        return PassCost(self.net + later.net, max(self.peak, self.net + later.peak), self.ms + later.ms)
+    def then(self, later: tuple[int, int, float]) -> "PassCost":
+        (net, peak, ms), (more, later_peak, later_ms) = self, later
+        return tuple.__new__(PassCost, (net + more, max(peak, net + later_peak), ms + later_ms))  # fast
 
     def times(self, count: int) -> "PassCost":
         return PassCost(count * self.net, self.peak + max(0, (count - 1) * self.net), count * self.ms)
@@ -54,12 +55,8 @@ class Cost(NamedTuple):
     measured: bool = True  # whether all of its times come from a profile
 
     def then(self, later: "Cost") -> "Cost":
-        return Cost(
-            self.forward.then(later.forward),
-            later.backward.then(self.backward),
-            self.params.plus(later.params),
-            self.measured and later.measured,
-        )
+        forward, backward = self.forward.then(later.forward), later.backward.then(self.backward)
+        return Cost(forward, backward, self.params.plus(later.params), self.measured and later.measured)
 
     def times(self, count: int) -> "Cost":
         """Repeats it `count` times, which must be at least once."""
@@ -87,8 +84,7 @@ class Cost(NamedTuple):
         """Adds time to each pass."""
         if not forward_ms and not backward_ms:
             return self
-        forward = self.forward.then(PassCost(ms=forward_ms))
-        backward = self.backward.then(PassCost(ms=backward_ms))
+        forward, backward = self.forward.then((0, 0, forward_ms)), self.backward.then((0, 0, backward_ms))
         return Cost(forward, backward, self.params, self.measured and measured)
 
     def checkpointed(self, input_bytes: int) -> "Cost":

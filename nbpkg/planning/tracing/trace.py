@@ -84,13 +84,10 @@ class Trace:
         """Returns it with the work, but not the memory, of sequences that are `ratio` times as long."""
 
         def work(each: PassTrace) -> PassTrace:
-            return replace(
-                each,
-                flops=round(each.flops * ratio),
-                attention_flops=round(each.attention_flops * ratio**2),
-                moved=round(each.moved * ratio),
-                collectives=[(name, round(size * ratio)) for name, size in each.collectives],
-            )
+            flops, moved = round(each.flops * ratio), round(each.moved * ratio)
+            collectives = [(name, round(size * ratio)) for name, size in each.collectives]
+            attention = round(each.attention_flops * ratio**2)
+            return replace(each, flops=flops, attention_flops=attention, moved=moved, collectives=collectives)
 
         blocks = {
             name: replace(block, forward=work(block.forward), backward=work(block.backward))
