@@ -24,8 +24,10 @@ try:
     from torch._C import DispatchKey as DispatchKey
     from torch._C._profiler import RecordScope
     from torch._decomp import decomposition_table as decomposition_table
+    from torch._guards import active_fake_mode as active_fake_mode
     from torch._ops import HigherOrderOperator as HigherOrderOperator
     from torch._subclasses import FakeTensor as FakeTensor
+    from torch._subclasses import FakeTensorMode as FakeTensorMode
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
     from torch.utils._pytree import tree_leaves as tree_leaves
     from torch.utils._pytree import tree_map as tree_map
@@ -60,6 +62,15 @@ MODULE_CALL = "_call_impl"  # called by a module's `__call__`; it runs the hooks
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def is_mutable(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def attention_implementation(config: Any) -> str:
+    """Returns the attention that transformers chose for a model, such as "sdpa" or "eager"."""
+    return config._attn_implementation
 
 
 def call_kernel(operator: Any, key: str, args: Any, kwargs: Any) -> Any:

@@ -52,8 +52,7 @@ class MetaTensorTracker(Meter, TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        work, name = self.passes[self.label], func.__name__
-        if func.is_view or name.startswith("_unsafe_view"):
+        if func.is_view:
             return result
         inputs, outputs = _meta_tensors(args), _meta_tensors(result)
         self._seen.update(tensor.untyped_storage() for tensor in inputs)
@@ -62,16 +61,22 @@ class MetaTensorTracker(Meter, TorchDispatchMode):
                 self._seen.add(storage)
                 self._allocate(storage.nbytes())
                 weakref.finalize(storage, self._allocate, -storage.nbytes())
+        self.count_operator(func, args, kwargs, result, inputs, outputs)
+        return result
+
+    def count_operator(
+        self, func: Any, args: Any, kwargs: Any, result: Any, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        work, name = self.passes[self.label], func.__name__
         if func.namespace == "c10d":
             kind = next(kind for word, kind in _COLLECTIVES.items() if word in name)
             work.collectives.append((kind, max(tensor.nbytes for tensor in inputs)))
-        elif outputs and "empty" not in name:
+        elif (outputs or name.startswith("_foreach")) and "empty" not in name and "_unsafe_view" not in name:
             flops = flops_of(func, args, kwargs, result)
             work.operators += 1
             work.flops += flops
             if not flops:
                 work.moved += _moved_bytes(name, inputs, outputs)
-        return result
 
 
 def _meta_tensors(tree: Any) -> list[Tensor]:
@@ -86,7 +91,7 @@ def _moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in inputs + outputs)
 
 
-class _RowWise(torch.autograd.Function):
+class RowWise(torch.autograd.Function):
     """A kernel that reads its inputs once, and returns `width` values for each row of the first."""
 
     @staticmethod
@@ -105,14 +110,17 @@ class _RowWise(torch.autograd.Function):
         return None, None, None, *gradients
 
 
-class _FlashAttention(torch.autograd.Function):
+class FlashAttention(torch.autograd.Function):
     """Saves its inputs, its output, and `stats` float32 softmax statistics for each query."""
 
     @staticmethod
-    def forward(ctx: Any, tracker: MetaTensorTracker, stats: int, *qkv: Tensor) -> Tensor:
+    def forward(ctx: Any, tracker: MetaTensorTracker, stats: int, sequence_first: bool, *qkv: Tensor) -> Tensor:
         query, key, value = qkv
         batch, heads, length, _ = query.shape
-        output = query.new_empty(length, batch, heads, value.shape[-1]).permute(1, 2, 0, 3)
+        if sequence_first:
+            output = query.new_empty(length, batch, heads, value.shape[-1]).permute(1, 2, 0, 3)
+        else:
+            output = query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2)
         ctx.save_for_backward(*qkv, output, query.new_empty(batch, heads, length, stats, dtype=torch.float32))
         ctx.tracker = tracker
         tracker.count_kernel(attention_flops=attention_flops(query, key, value, backward=False))
@@ -122,7 +130,7 @@ class _FlashAttention(torch.autograd.Function):
     def backward(ctx: Any, _: Tensor) -> Any:  # type: ignore[override]
         query, key, value, *_rest = ctx.saved_tensors
         ctx.tracker.count_kernel(attention_flops=attention_flops(query, key, value, backward=True))
-        return None, None, *map(torch.empty_like, (query, key, value))
+        return None, None, None, *map(torch.empty_like, (query, key, value))
 
 
 class _InPlaceCrossEntropy(torch.autograd.Function):
@@ -149,10 +157,10 @@ def meta_kernels(
 
     With `on_cpu`, there are only those of attention and the loss.
     """
-    on_ascend, row_wise = workload.kernels == "mindspeed", partial(_RowWise.apply, tracker)
+    on_ascend, row_wise = workload.kernels == "mindspeed", partial(RowWise.apply, tracker)
 
     def attention(module: Any, *qkv: Tensor, scale: float) -> Tensor:
-        output = _FlashAttention.apply(tracker, 16 if on_ascend else 1, *map(module.to_bhsd, qkv))
+        output = FlashAttention.apply(tracker, 16 if on_ascend else 1, True, *map(module.to_bhsd, qkv))
         return output.permute(2, 0, 1, 3)
 
     def rms_norm(module: nn.RMSNorm, hidden: Tensor) -> Tensor:
