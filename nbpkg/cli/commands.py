@@ -125,7 +125,7 @@ def plan(args: Namespace) -> int:
     exit_code = _finish(result, args, best, result.flags(args.row), *cautions)
     if args.write_script:
         with suppress(Error):  # a script is copied as bytes, even if its text cannot be shown
-            print(*result.diff(args.row).lines, sep="\n")
+            print(*result._difference(result._original(), args.row, args.write_script).lines, sep="\n")
         with warnings.catch_warnings(record=True) as notes:
             warnings.simplefilter("always", UserWarning)
             path = result.write_script(args.write_script, args.row, overwrite=args.overwrite)

@@ -101,9 +101,14 @@ def _profile(parser: argparse.ArgumentParser) -> None:
 def _plan(parser: argparse.ArgumentParser) -> None:
     """rank parallel strategies"""
     add = parser.add_argument
-    add("file", help="a launch script, which is never run, or a Hugging Face config.json or hub name")
+    add(
+        "file",
+        help="a launch script, which is never run, an FSDP2 YAML, or a Hugging Face config.json or hub name",
+    )
     _output(parser, "plan.json")
     _script_options(parser)
+    add("--backend", choices=["megatron", "fsdp2"], help="by default the script's, and megatron for a config")
+    add("--model", metavar="CONFIG", help="for an FSDP2 recipe whose model is not on this machine")
     add("--devices", type=int, help="by default the script's")
     add("--memory-gib", type=float, help="what tensors may use of each card; by default 56 on Ascend")
     add("--no-search", dest="search", action="store_false", help="predict only the script's own strategy")

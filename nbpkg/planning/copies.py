@@ -96,6 +96,8 @@ def check_script_target(
         code = Script.open(target).code
         if target.suffix.lower() in _SCRIPT_SUFFIXES or re.match(r"#!.*\b(ba)?sh\b", code):
             return True
+        if target.suffix.lower() in (".yaml", ".yml") and re.search(r"(?m)^parallel *:", code):
+            return True
         return difflib.SequenceMatcher(None, code.split(), script.code.split()).quick_ratio() > 0.7  # a copy
 
     check_output(path, is_script, inputs=[script.path, *files_read_by(script), *inputs], overwrite=overwrite)
@@ -314,7 +316,7 @@ def _added(code: str, launch: Launch, flag: Flag, value: str | None) -> Iterator
     if value is None:
         return
     flags = launch.launcher_flags if of_launcher else launch.program_flags
-    related = [each for each in flags if re.search("parallel-size|batch-size|per-node", each.name)]
+    related = [each for each in flags if re.search("parallel-size|batch.size|per-node", each.name)]
     launcher = launch.started_by.name if launch.started_by else ""
     underscores = sum("_" in each.word.string for each in flags) > len(flags) / 2 and launcher != "srun"
     by_launcher = of_launcher and launcher in ("msrun", "deepspeed")

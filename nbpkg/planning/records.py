@@ -22,6 +22,7 @@ class Reversed(TypedDict):
 class PlanMeta(Provenance):
     """What was planned, for which cards, and what the figures assume."""
 
+    backend: str  # "megatron" or "fsdp2"
     model: str  # the name of the file that was read
     params: int
     params_exact: bool
@@ -71,6 +72,7 @@ class StrategyKey(TypedDict):
 class StrategyRow(StrategyKey, total=False):
     """A row of `Plan.table`. The Plan itself fills in `fits` and `reason`."""
 
+    shard: int  # under FSDP2, how many of the `dp` cards share one replica; otherwise 1
     current: bool
     micro_batches: int
     held_bytes: int

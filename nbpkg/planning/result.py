@@ -12,6 +12,7 @@ import pandas as pd
 from nbpkg.errors import Error
 from nbpkg.planning import against_log, verdict, views
 from nbpkg.planning.copies import Difference, check_script_target, difference, write_copy
+from nbpkg.planning.fsdp import copies as fsdp_copies
 from nbpkg.planning.inputs.flags import format_flags
 from nbpkg.planning.inputs.script import Arguments, Environment, Script
 from nbpkg.planning.records import Evaluation, PlanMeta, StageMemory, StrategyKey, StrategyRow
@@ -78,7 +79,7 @@ class Plan(Result):
         "stages": _STAGE_COLUMNS,
         "codes": CODE_COLUMNS,  # "cannot_start", or a flag that the row drops, with its dashes
     }
-    _key_columns = tuple(columns_of(StrategyKey))
+    _key_columns = (*columns_of(StrategyKey), "shard")
     _compared = ("peak_bytes", "step_ms", "fits")
     _headline_is_measured = True
     _script: Script | None = None
@@ -100,7 +101,7 @@ class Plan(Result):
         ranked = sorted(distinct.values(), key=rank)
         reasons = [_why_not(each, limit, meta["undecided"]) for each in ranked]
         rows = [
-            {**each.row, "fits": not reason, "reason": reason}
+            {"shard": 1, **each.row, "fits": not reason, "reason": reason}
             for each, reason in zip(ranked, reasons, strict=True)
         ]
         stages = [
@@ -149,7 +150,7 @@ class Plan(Result):
         return self._strategies.loc[index]
 
     def flags(self, row: "int | pd.Series" = 0) -> str:
-        """Returns Megatron's flags for a row of the table, or for its index. The default is the best row."""
+        """Returns the backend's flags for a row of the table, or for its index. The default is the best row."""
         return str(self._row(row).strategy_flags)
 
     def _cautions(self, row: int) -> list[str]:
@@ -164,7 +165,13 @@ class Plan(Result):
         args: Arguments | None = None,
     ) -> Difference:
         """Shows what `write_script` would change in the launch script, and what it could not. It writes nothing."""
-        original, chosen, codes = self._original(script, env, args), self._row(row), self._tables["codes"]
+        return self._difference(self._original(script, env, args), row)
+
+    def _difference(self, original: Script, row: "int | pd.Series", target: PathLike = "") -> Difference:
+        chosen, codes = self._row(row), self._tables["codes"]
+        if self.meta["backend"] == "fsdp2":
+            as_yaml = str(target).lower().endswith((".yaml", ".yml"))
+            return fsdp_copies.difference(original, chosen, self.meta, as_yaml)
         dropped = codes.code[(codes.row == chosen.name) & (codes.code != "cannot_start")].tolist()
         return difference(original, chosen, dropped, self.meta, was_planned=original == self._script)
 
@@ -180,13 +187,15 @@ class Plan(Result):
     ) -> Path:
         """Writes a copy of the launch script with a row's strategy, and warns of what is left to do by hand.
 
+        For FSDP2 it copies the YAML file, if that is what was planned or if `path` ends in .yaml.
+
         A loaded plan needs `script` again, with any `env` and `args`. Without `overwrite`, it refuses to replace
         the plan's inputs, a file that the script sources, or anything but a shell script. A file that it does
         replace is kept beside the copy, as `NAME.bak`.
         """
         original = self._original(script, env, args)
         check_script_target(path, original, inputs=self._inputs, overwrite=overwrite)
-        found = self.diff(row, script=script, env=env, args=args)
+        found = self._difference(original, row, path)
         backup = write_copy(path, found.copy, like=original.path)
         for note in [*found.notes, *([f"The old file is kept as {backup.name}."] if backup else [])]:
             warnings.warn(f"{as_path(path).name}: {note}", stacklevel=2)

@@ -55,10 +55,16 @@ _HEADLINES = {
 }
 
 
+def is_fsdp(row: pd.Series) -> bool:
+    return "--parallel.fsdp_size" in row.strategy_flags
+
+
 def strategy_name(row: pd.Series) -> str:
     """Returns a strategy in a few words."""
     plain = {"cp": 1, "vpp": 1, "ep": 1, "recompute": "none"}
-    keys = ("tp", "pp", "dp", "cp", "vpp", "ep", "micro_batch", "recompute")
+    keys = ["tp", "pp", "dp", "cp", "vpp", "ep", "micro_batch", "recompute"]
+    if is_fsdp(row):
+        keys = ["shard", "micro_batch", "recompute"]
     return ", ".join(f"{key}={row[key]}" for key in keys if row[key] != plain.get(key))
 
 
@@ -194,12 +200,16 @@ def _from_log(meta: PlanMeta, current: pd.Series | None, against_log: pd.DataFra
         if abs(row.error) <= _LOG_TOLERANCE or (is_upper_bound and row.error > 0):
             yield Finding("log_agrees", "note", text)
         elif row.figure == "step_ms":
-            yield Finding("log_time_differs", "warning", text, "For a ranking to rely on, pass `profile`.")
+            yield Finding("log_time_differs", "warning", text, _time_advice(meta))
         elif row.error > 0 and current.memory_source == FROM_LOG and "hidden-size" in log["arguments"]:
             yield Finding("log_differs", "warning", text, "Other rows may need less than estimated too.")
         else:
             advice = "Check that the log is of this exact script. If it is, trust the log."
             yield Finding("log_differs", "inconclusive", text, advice)
+
+
+def _time_advice(meta: PlanMeta) -> str:
+    return f"Time the best rows on the cards{', or pass `profile`' * (meta['backend'] == 'megatron')}."
 
 
 def _gain(table: pd.DataFrame, meta: PlanMeta, against_log: pd.DataFrame) -> Finding | None:
@@ -212,7 +222,7 @@ def _gain(table: pd.DataFrame, meta: PlanMeta, against_log: pd.DataFrame) -> Fin
     off_by = max([1, *ratios, *(1 / ratios)])
     if off_by > max(gain, 1 / (1 - error)):
         text = f"Cannot tell whether row 0 is faster: the estimated time is {off_by:.1f}× off the log's."
-        return Finding("gain_unknown", "inconclusive", text, "Pass `profile`, or time both on the cards.")
+        return Finding("gain_unknown", "inconclusive", text, _time_advice(meta))
     if gain <= 1 / (1 - error):
         text = f"Row 0 saves an estimated {1 - 1 / gain:.0%} of the time, which is within the error of {error:.0%}."
         return Finding("small_gain", "note", text)

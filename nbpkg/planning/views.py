@@ -9,7 +9,7 @@ from nbpkg.errors import Error, suggest
 from nbpkg.planning.inputs.flags import format_flags, parse_flags
 from nbpkg.planning.records import PlanMeta
 from nbpkg.planning.schedule import timeline
-from nbpkg.planning.verdict import FIGURES, cautions, format_figure, strategy_name, usable
+from nbpkg.planning.verdict import FIGURES, cautions, format_figure, is_fsdp, strategy_name, usable
 from nbpkg.results import display, plots
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ PARTS = {
 }
 _SHOWN = ["current", "tp", "pp", "dp", "cp", "cp_algorithm", "vpp", "ep", "sp", "micro_batch", "recompute"]
 _SHOWN += ["recompute_layers", "distributed_optimizer", "layers", "peak_bytes", "step_ms", "time_source"]
+_FSDP_SHOWN = ["current", "dp", "shard", "micro_batch", "micro_batches", "recompute", *_SHOWN[-3:]]
 # A column is hidden if all its rows have this value.
 _DEFAULTS = {
     "ep": 1,
@@ -49,7 +50,8 @@ def ranking(rows: pd.DataFrame) -> str:
 
 
 def _strategy_table(rows: pd.DataFrame, *more: str) -> str:
-    shown = [key for key in [*_SHOWN, *more] if key not in _DEFAULTS or (rows[key] != _DEFAULTS[key]).any()]
+    columns = _FSDP_SHOWN if is_fsdp(rows.iloc[0]) else _SHOWN
+    shown = [key for key in [*columns, *more] if key not in _DEFAULTS or (rows[key] != _DEFAULTS[key]).any()]
     if (rows.memory_source == "simulated").all():
         frame = rows[shown].rename(columns={"peak_bytes": "simulated_peak_bytes"}).reset_index(names="row")
     else:
@@ -154,7 +156,7 @@ def explore(table: pd.DataFrame, meta: PlanMeta, name: str, has_script: bool) ->
     from nbpkg.results.explorer import Explorer, Field, Pager, filtered, filters
 
     limit = Field("Memory (GiB)", f"{meta['memory_gib']:.10g}")
-    menus = filters(table, ["tp", "pp", "cp", "vpp", "ep", "micro_batch", "recompute"])
+    menus = filters(table, ["tp", "pp", "cp", "vpp", "ep", "shard", "micro_batch", "recompute"])
     pager, selected = Pager(limit, *menus.values()), Field("Row", "", "fastest")
 
     def launch(number: int) -> list[str]:
@@ -165,7 +167,8 @@ def explore(table: pd.DataFrame, meta: PlanMeta, name: str, has_script: bool) ->
             problem = f"is {display.size(over)} over the limit"
         intro = f"Row {number} {problem}. Its flags," if problem else f"Row {number}'s flags,"
         script = "" if has_script else ', script="your_script.sh"'
-        call = f'{name}.write_script("tuned.sh", row={number}{script})'
+        suffix = "yaml" if meta["model"].lower().endswith((".yaml", ".yml")) else "sh"
+        call = f'{name}.write_script("tuned.{suffix}", row={number}{script})'
         return [
             display.measured_note(f"{intro} and the call that writes them. Click to select either:"),
             flags(row),

@@ -69,6 +69,8 @@ def migrate(saved: Saved, columns: dict[str, Columns]) -> None:
         findings = [finding_in(remark) for remark in remarks]
         if "codes" in columns:
             tables["codes"] = codes_table(_codes_in(kind, tables["table"]))
+    if kind == "plan" and "shard" not in tables["table"]:
+        tables["table"]["shard"] = 1
     if kind == "precision":
         tables.setdefault("codes", codes_table([]))
         findings += [] if "never_called" in meta else [EARLIER_RELEASE]
@@ -106,6 +108,7 @@ def _default_meta(kind: str, meta: dict[str, Any]) -> dict[str, Any]:
         return {}
     if kind == "plan":
         return {
+            "backend": "megatron",
             "card": None,
             "searched": True,
             "undecided": meta["unmodelled"],  # large and small costs were not told apart

@@ -1,5 +1,6 @@
 """What an FSDP2 dry run is asked, and what it answers. This file imports no torch."""
 
+import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Job:
     reshard_after_forward: bool = True
     forward_prefetch: int = 0  # in modules, beyond what FSDP does by itself
     backward_prefetch: int = 0
+    padded: bool = False  # whether samples vary in length, so that a batch of several has a mask
     own_loss: bool = True  # whether the model computes the loss. Otherwise the trainer does, from its logits
     kv_cache: bool = False  # whether the trainer leaves it as the config has it
     fused_norm: bool = False
@@ -41,10 +43,19 @@ class Setting(NamedTuple):
 
 
 class DryRun(NamedTuple):
-    params: int
-    layers: int
     memory: StageMemory
     forward: PassTrace  # of one micro-batch
     backward: PassTrace
     update: PassTrace
-    eager_attention: bool  # whether the model has no fused attention in transformers
+    params: int
+    layers: int
+    gradients_bytes: int  # of one shard
+    eager_attention: bool  # whether transformers has no fused attention for the model
+    has_experts: bool
+
+    @classmethod
+    def from_json(cls, text: str) -> "DryRun":
+        memory, forward, backward, update, *rest = json.loads(text)
+        return cls._make(
+            [StageMemory(*memory), *(PassTrace(**each) for each in (forward, backward, update)), *rest]
+        )

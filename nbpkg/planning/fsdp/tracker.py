@@ -7,14 +7,15 @@ from typing import Any
 from unittest import mock
 from weakref import WeakKeyDictionary, finalize
 
-import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
+from nbpkg.errors import Error
 from nbpkg.planning.tracing.meta_kernels import MetaTensorTracker
 from nbpkg.runtime import private
 
 _MAX_REAL = 2**23  # elements
+_MAX_OPERATORS = 150_000  # in one pass
 
 
 class FakeTensorTracker(MetaTensorTracker):
@@ -66,7 +67,9 @@ class FakeTensorTracker(MetaTensorTracker):
         kwargs = kwargs or {}
         if DTensor in types:
             return NotImplemented  # its operators on the local shards come here
-        if func.namespace == "prim" or private.active_fake_mode():  # DTensor infers shapes in a mode of its own
+        if (
+            func.namespace == "prim" or private.active_fake_mode()
+        ):  # DTensor infers shapes in a mode of its own
             return func(*args, **kwargs)
         inputs = _tensors((args, kwargs))
         result = self._run(func, args, kwargs, inputs)
@@ -75,6 +78,8 @@ class FakeTensorTracker(MetaTensorTracker):
             for tensor in outputs:
                 self.number(tensor.untyped_storage())
             self.count_operator(func, args, kwargs, result, inputs, outputs)
+            if self.passes[self.label].operators > _MAX_OPERATORS:
+                raise Error(f"A pass has over {_MAX_OPERATORS:,} operators. It may loop over the tokens.")
         return result
 
     def _run(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
@@ -83,7 +88,9 @@ class FakeTensorTracker(MetaTensorTracker):
         if not (func.is_view or private.is_mutable(func)):
             with suppress(RuntimeError), self.fake_mode:  # it raises if the output's shape depends on values
                 result = func(*args, **kwargs)
-                if any(each.numel() > (1 if each.is_floating_point() else _MAX_REAL) for each in _tensors(result)):
+                if any(
+                    each.numel() > (1 if each.is_floating_point() else _MAX_REAL) for each in _tensors(result)
+                ):
                     return result
         return func(*args, **kwargs)
 

@@ -64,7 +64,10 @@ def _matching(model: Any, patterns: tuple[str, ...]) -> list[nn.Module]:
     """Returns the modules with these names, as MindSpeed matches them: `{*}` is a number, and `{0-3}` a range."""
 
     def matches(pattern: str, name: str) -> bool:
-        texts, ranges = re.split(r"\{(?:\*|\d+-\d+)\}", pattern), re.findall(r"\{(?:\*|(\d+)-(\d+))\}", pattern)
+        texts, ranges = (
+            re.split(r"\{(?:\*|\d+-\d+)\}", pattern),
+            re.findall(r"\{(?:\*|(\d+)-(\d+))\}", pattern),
+        )
         found = re.fullmatch(r"(\d+)".join(translate(text)[:-2] for text in texts), name)
         numbers = zip(found.groups(), ranges, strict=True) if found else ()
         return bool(found) and all(not low or int(low) <= int(n) <= int(high) for n, (low, high) in numbers)
@@ -94,7 +97,9 @@ class _Trainer:
         for module in _matching(model, job.recompute_modules) or _layers(model):
             module.forward = partial(self._recomputed, module.forward)
         self.trainable = [each for each in model.parameters() if each.requires_grad]
-        optimizer = torch.optim.AdamW(self.trainable, foreach=not job.fused_optimizer, fused=job.fused_optimizer)
+        optimizer = torch.optim.AdamW(
+            self.trainable, foreach=not job.fused_optimizer, fused=job.fused_optimizer
+        )
         for tensor in [*(each.to_local() for each in model.parameters()), *model.buffers()]:
             self.tracker.number(tensor.untyped_storage())
         self.weights_bytes = self.tracker.allocated
@@ -130,8 +135,15 @@ class _Trainer:
         """Replaces attention, and what the job fuses, with stubs that allocate as a card's kernels do."""
         job, tracker, source = self.job, self.tracker, sys.modules[type(_layers(self.model)[0]).__module__]
 
-        def attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-            return FlashAttention.apply(tracker, 16 if job.on_ascend else 1, False, query, key, value)
+        def attention(
+            query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **__: Any
+        ) -> Tensor:
+            masks = (
+                []
+                if attn_mask is None
+                else [attn_mask.clone() if job.on_ascend else attn_mask.to(query.dtype)]
+            )
+            return FlashAttention.apply(tracker, 16 if job.on_ascend else 1, False, query, key, value, *masks)
 
         def norm(module: Any, hidden: Tensor) -> Tensor:
             return RowWise.apply(tracker, hidden.shape[-1], True, hidden, module.weight)
@@ -148,10 +160,12 @@ class _Trainer:
             yield
 
     def _loss(self, tokens: Tensor) -> Tensor:
-        cache = {} if self.job.kv_cache and not self.recomputes else {"use_cache": False}
+        inputs: dict[str, Any] = {} if self.job.kv_cache and not self.recomputes else {"use_cache": False}
+        if self.job.padded and len(tokens) > 1:
+            inputs["attention_mask"] = functional.pad(torch.ones_like(tokens[:, 1:]), (0, 1))
         if self.job.own_loss:
-            return self.model(input_ids=tokens, labels=tokens, **cache).loss
-        outputs = self.model(input_ids=tokens, **cache)
+            return self.model(input_ids=tokens, labels=tokens, **inputs).loss
+        outputs = self.model(input_ids=tokens, **inputs)
         return functional.cross_entropy(outputs.logits.contiguous().float().flatten(0, 1), tokens.flatten())
 
     def _micro_batch(self, size: int, length: int) -> None:
@@ -183,4 +197,6 @@ class _Trainer:
         memory = StageMemory._make([*parts, peak - sum(parts), peak, held, first])
         passes = replace(tracker.passes["forward"]), replace(tracker.passes["backward"]), self.update
         is_eager = private.attention_implementation(self.model.config) == "eager"
-        return DryRun(self.params, len(_layers(self.model)), memory, *passes, is_eager)
+        has_experts = any("expert" in name for name, _ in self.model.named_parameters())
+        layers = len(_layers(self.model))
+        return DryRun(memory, *passes, self.params, layers, sum(storages.values()), is_eager, has_experts)

@@ -38,6 +38,7 @@ _LAUNCHERS = {
 }
 _SRUN_SHORT_FLAGS = {"-N": "nodes", "-n": "ntasks"}
 _NOT_TRAINING = re.compile(r"infer|evaluat|generat|chat|convert|preprocess|server")
+_FSDP_PROGRAM = "train_fsdp2.py"
 _MODEL_FLAG = re.compile(r"--(num[-_]layers|hidden[-_]size)(=|$)")
 # A flag's name after one hyphen, after the dash that a word processor makes of two, or after nothing.
 _MISTYPED_FLAG = re.compile(r"([-\u2010-\u2015\u2212\uff0d]*)([a-z][\w-]+)(=.*)?")
@@ -71,6 +72,7 @@ class Launch:
     variables: dict[str, str]  # the environment variables that the script exports
     sbatch: dict[str, str]  # the counts in its #SBATCH lines, which srun inherits
     exits: int  # at how many places the script may end early
+    config_file: str | None = None  # the YAML file of train_fsdp2.py, or "". None for any other program
     program_flags: list[FlagUse] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # why the program would reject its command line
@@ -112,7 +114,9 @@ def launch_of(script: Script) -> Launch:
         raise Error(_why_no_training(shell))
     first, *others = (_parse_command(command, script, shell) for command in commands)
     for command, launch in zip(commands[1:], others, strict=True):
-        if (launch.program, launch.devices) != (first.program, first.devices):
+        if any(
+            getattr(launch, name) != getattr(first, name) for name in ("program", "devices", "config_file")
+        ):
             places = " and ".join(dict.fromkeys([commands[0].where, command.where]))
             raise Error(f"It may start training in more than one way, on {places}. Keep the one to plan.")
     return first
@@ -136,7 +140,10 @@ def _launcher(word: Text) -> Launcher | None:
 
 
 def _model_index(command: Command) -> int:
-    """Returns which word is the first flag that only a model has, or -1."""
+    """Returns which word is the first flag that only a model has, or the first after train_fsdp2.py, or else -1."""
+    names = [posixpath.basename(word.string) for word in command.words]
+    if _FSDP_PROGRAM in names[:-1] and (any(map(_launcher, command.words)) or "python" in names[0]):
+        return names.index(_FSDP_PROGRAM) + 1
     return next((index for index, word in enumerate(command.words) if _MODEL_FLAG.match(word.string)), -1)
 
 
@@ -172,7 +179,12 @@ def _parse_command(command: Command, script: Script, shell: Interpreter) -> Laun
     launcher_flags, sbatch = _launcher_flags(words, launcher), _sbatch_counts(script.code)
     exits, unset = len(shell.exits), list(shell.assumed)
     launch = Launch(launcher, words, launcher_flags, command.end, command.environment, sbatch, exits)
-    for word in command.words[program + 1 :]:
+    words = command.words[program + 1 :]
+    if _python_file(command) == _FSDP_PROGRAM:
+        if reason := words[0].unknown or (not words[0].string and words[0].missing):
+            raise Error(f"Its YAML file depends on {_decoded(reason)}. {UNKNOWN_ADVICE}")
+        launch.config_file = "" if words[0].string.startswith("-") else _decoded(words.pop(0).string)
+    for word in words:
         _add_program_word(launch, word, script, unset)
     for flag in launcher_flags:
         if flag.name in (launcher or ()):
@@ -277,6 +289,8 @@ def _add_program_word(launch: Launch, word: Text, script: Script, unset: list[st
 def _mistyped_flag(word: str, wants_value: bool) -> str:
     """Returns the flag that a word was meant to be, if any. Other stray words pass, as in "your model path"."""
     found = _MISTYPED_FLAG.fullmatch(word)
+    if dotted := re.fullmatch(r"[-\u2010-\u2015\u2212\uff0d]+([a-z]+\.\w+)(=.*)?", word):  # of train_fsdp2.py
+        return dotted[1]
     if not found or not (row := table().get(newest_name(found[2]))):
         return ""
     return found[2] if found[1] or (row.cost != "none" and not wants_value) else ""

@@ -6,6 +6,7 @@ the text without its white space, by verbose patterns, whose own spaces do not c
 
 import re
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, TypedDict
@@ -50,7 +51,7 @@ DEFAULTED_FLAGS = ("transformer-impl", "attention-backend")
 
 _NUMBER = rb"(\d{1,12}(?:\.\d+)?)\|"  # without its bar, a number may have been cut
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
-_DUMP = re.compile(rb"---- (?:[\w-]{1,30} )?[aA]rguments ----")
+_DUMP = re.compile(rb"---- (?:[\w-]{1,30} )?[aA]rguments ----|(?m: ModelArguments *$)")
 _ARGUMENT = re.compile(rb"(?<!\w)(\w{1,48}) \.{3,48} (?:AttnBackend\.)?(\w{1,24})(?![\w.])")
 _LOADED = re.compile(rb"successfully loaded checkpoint from [^\n]{0,1000}? at iteration (\d{1,12})")
 _MEMORY = re.compile(
@@ -58,11 +59,18 @@ _MEMORY = re.compile(
     % (_NUMBER, _NUMBER),
     re.VERBOSE,
 )
+_FIELDS = rb"(?: (?![^|]{0,80}? iteration \d) [^|]{0,80} \| ){0,30}?"  # of one iteration's line
+_FSDP_MEMORY = re.compile(  # the highest of all ranks, since the start
+    rb"iteration (\d{1,12})/\d+ \| %b max_memory_allocated\(GB\): %b" % (_FIELDS, _NUMBER), re.VERBOSE
+)
+_FSDP_ARGUMENT = re.compile(
+    rb"(?m)\s(fsdp_size|recompute|cutoff_len|per_device_train_batch_size) {2,40}(\d{1,12}|True|False) *$"
+)
 _TIME = re.compile(
     rb"""iteration (\d{1,12})/\d+ \| %(fields)b elapsed time per iteration \(ms\): %(number)b
     (?: %(fields)b global batch size: (\d{1,12}) \| )?
     (?: %(fields)b number of skipped iterations: (\d{1,12}) \| )?"""
-    % {b"number": _NUMBER, b"fields": rb"(?: (?![^|]{0,80}? iteration \d) [^|]{0,80} \| ){0,30}?"},
+    % {b"number": _NUMBER, b"fields": _FIELDS},
     re.VERBOSE,
 )
 _OUT_OF_MEMORY = re.compile(
@@ -137,8 +145,6 @@ def read_log(path: PathLike) -> Log:
     """Returns the memory, the step time and the main arguments of the last run in a training log."""
     name, text = as_path(path).name, _since_last_dump(path)
     packed = text.translate(None, b" \t\n")
-    if b"max_memory_allocated(GB)" in packed:
-        raise Error(f"{name} is a log of MindSpeed-LLM's FSDP2 backend, and only Megatron's is planned.")
     run = _last_run(packed)
     reports = [report for of_rank in run.memory.values() for report in of_rank]
     out_of_memory, error = _ending(packed, run)
@@ -156,6 +162,10 @@ def read_log(path: PathLike) -> Log:
     sizes = {key: value for key, value in dump.items() if value.isdigit()}
     arguments = {key: sizes[key] for key in _STRATEGY_ARGUMENTS | _MODEL_ARGUMENTS if key in sizes}
     arguments |= {key: dump[key] for key in _SAME_FLAGS + DEFAULTED_FLAGS if key in dump}
+    if fsdp_pairs := _FSDP_ARGUMENT.findall(text, 0, _DUMP_BYTES * (not run.start)):
+        arguments |= {key.decode(): value.decode() for key, value in fsdp_pairs}
+    if fsdp_pairs or _FSDP_MEMORY.search(packed, run.start):
+        arguments["backend"] = "fsdp2"
     if run.times and run.times[-1].global_batch:
         arguments.setdefault("global-batch-size", str(run.times[-1].global_batch))
     loaded = int(found[-1]) if (found := _LOADED.findall(text)) else None
@@ -174,7 +184,7 @@ def read_log(path: PathLike) -> Log:
     warm = run.times[2:] if first_peak and peak else run.times[1:]
     return Log(
         name=name,
-        held_bytes=max((each.held_bytes for each in reports), default=None),
+        held_bytes=max((each.held_bytes for each in reports), default=0) or None,
         first_step_peak_bytes=first_peak,
         peak_bytes=peak,
         ranks=sorted({report.rank for report in reports}),
@@ -198,12 +208,18 @@ def check_same_run(log: Log, workload: Workload, strategy: Strategy, flags: Flag
         planned["recompute-granularity"] = "selective"
     # MindSpeed sets some flags itself before it prints them: under context parallelism, and for Muon and others.
     unknown = _SAME_FLAGS if flags.with_cost("large") else ["use-flash-attn"] * (strategy.cp > 1)
-    for name, logged in log["arguments"].items():
-        counts_noop_layers = name == "num-layers" and logged == str(sum(strategy.layers))
-        if logged != str(planned[name]) and not counts_noop_layers and name not in unknown:
-            raise Error(
-                f"{log['name']} is of another run: its {name} is {logged}, and the plan's {planned[name]}."
-            )
+    if log["arguments"].get("num-layers") == str(sum(strategy.layers)):  # it counts no-op layers
+        del planned["num-layers"]
+    check_arguments(log, {"backend": "megatron"} | {k: v for k, v in planned.items() if k not in unknown})
+
+
+def check_arguments(log: Log, planned: Mapping[str, object]) -> None:
+    """Refuses a log that has another value for one of these arguments."""
+    is_megatron = log["held_bytes"] or "hidden-size" in log["arguments"]
+    arguments = ({"backend": "megatron"} if is_megatron else {}) | log["arguments"]
+    for name, value in planned.items():
+        if (logged := arguments.get(name.rpartition(".")[2], str(value))) != str(value):
+            raise Error(f"{log['name']} is of another run: its {name} is {logged}, and the plan's {value}.")
 
 
 def _ending(text: bytes, run: _Reports) -> tuple[bool, str]:
@@ -234,6 +250,8 @@ def _last_run(text: bytes) -> _Reports:
     for found in _MEMORY.finditer(text):
         held, peak = (round(float(mib) * 2**20) for mib in found.group(3, 4))
         reports[found.start()] = _Memory(int(found[1]), int(found[2]), held, peak)
+    for found in _FSDP_MEMORY.finditer(text):
+        reports[found.start(2)] = _Memory(0, int(found[1]), 0, round(float(found[2]) * 2**30))
     for found in _TIME.finditer(text):
         batch = int(found[3]) if found[3] else None
         reports[found.start()] = _Time(int(found[1]), float(found[2]), batch, int(found[4] or 0))

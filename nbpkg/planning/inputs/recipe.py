@@ -3,10 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbpkg.errors import Error, check_count, describe, require
 from nbpkg.planning.inputs.flags import Flags
@@ -18,8 +19,15 @@ from nbpkg.planning.workload import Workload
 from nbpkg.runtime.files import as_path, decode_text, read_text
 
 _MAX_HUB_BYTES = 2**20
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _MODELLED_RECOMPUTE = {"core_attn", "layernorm", "mlp", "moe", "moe_act"}
+
+
+class Config(NamedTuple):
+    """A Hugging Face config."""
+
+    name: str
+    text: str  # JSON
 
 
 @dataclass
@@ -64,17 +72,32 @@ def read_recipe(
     for name, value in {"seq_length": seq_length, "vocab_size": vocab_size}.items():
         if value is not None:
             check_count(name, value)
-    if not (config := _config_json(source)):
-        file = as_path(source)
-        script = Script.open(file / "config.json" if file.is_dir() else file, env, args)
-        if script.path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', script.code):
-            config = script.path.name, decode_text(script.content, script.path.name).replace("\xa0", " ")
-    name = config[0] if config else script.path.name
+    source = source if isinstance(source, Script | Config) else open_source(source, env, args)
+    with planning(source.name):
+        if isinstance(source, Script):
+            return script_recipe(source, seq_length, vocab_size, old, defaults)
+        workload, assumptions, undecided, exact = read_config(source.text, seq_length)
+        return Recipe(workload, source.name, assumptions=assumptions, undecided=undecided, params_exact=exact)
+
+
+def open_source(
+    source: Any, env: Environment | None = None, args: Arguments | None = None
+) -> Script | Config:
+    """Returns a config, however it is given, and any other file as a Script."""
+    if config := _config_json(source):
+        return Config(*config)
+    file = as_path(source)
+    script = Script.open(file / "config.json" if file.is_dir() else file, env, args)
+    if script.path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', script.code):
+        return Config(script.name, decode_text(script.content, script.name).replace("\xa0", " "))
+    return script
+
+
+@contextmanager
+def planning(name: str) -> Iterator[None]:
+    """Turns what goes wrong in reading a recipe into an Error that names it."""
     try:
-        if not config:
-            return script_recipe(script, seq_length, vocab_size, old, defaults)
-        workload, assumptions, undecided, exact = read_config(config[1], seq_length)
-        return Recipe(workload, name, assumptions=assumptions, undecided=undecided, params_exact=exact)
+        yield
     except (Error, TypeError, ValueError) as error:
         raise Error(f"Cannot plan {name}. {error}") from None
     except RecursionError:
@@ -123,8 +146,8 @@ def script_recipe(
 def _config_json(source: object) -> tuple[str, str] | None:
     """Returns the name and the JSON text of a config object, a dict or a hub name, and None for anything else."""
     if isinstance(source, str):
-        is_file = source.lower().endswith((".sh", ".json")) or os.path.lexists(source)
-        return (source, _download(source)) if _HUB_NAME.fullmatch(source) and not is_file else None
+        is_file = source.lower().endswith((".sh", ".json", ".yaml", ".yml")) or os.path.lexists(source)
+        return (source, _download(source)) if HUB_NAME.fullmatch(source) and not is_file else None
     config = source.to_dict() if hasattr(source, "to_dict") else source
     if not isinstance(config, dict):
         return None

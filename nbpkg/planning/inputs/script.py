@@ -40,6 +40,10 @@ class Script:
         return cls(as_path(path).absolute(), body, bom, _checked_environment(env), _checked_arguments(args))
 
     @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
     def content(self) -> bytes:
         """The bytes of its file."""
         body = self.body.decode().encode(_UTF_16[self.bom]) if self.bom in _UTF_16 else self.body

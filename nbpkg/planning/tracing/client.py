@@ -6,10 +6,10 @@ import sys
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
@@ -23,6 +23,8 @@ from nbpkg.runtime.processes import ChildProcess
 from nbpkg.runtime.tensor_store import DiskCache
 
 _OPTIONAL = ("transformer_engine", "apex", "mindspeed", "triton", "flash_attn")  # Megatron uses what it finds
+_SUBJECTS = {"tracing": "Megatron's blocks cannot be run", "fsdp": "The model cannot be run on fake tensors"}
+_WORKERS: dict[tuple[str, int], ChildProcess] = {}
 _WORKER_LOCK = threading.Lock()
 
 
@@ -30,50 +32,56 @@ def get_traces(
     workload: Workload, shapes: Iterable[LocalShape], on_cpu: bool, progress: bool
 ) -> dict[LocalShape, Trace]:
     """Returns the trace of each shape, with a card's fused kernels or, if `on_cpu`, with the CPU's."""
-    disk, fields = DiskCache(cache_folder("dry-runs"), ".trace"), asdict(workload)
-    keys = {each: json.dumps([_environment_digest(), fields, on_cpu, each]) for each in sorted(set(shapes))}
-    traces = {shape: Trace.from_json(entry[0]) for shape, key in keys.items() if (entry := disk.read(key))}
-    missing = [shape for shape in keys if shape not in traces]
-    # The bar opens even if none is missing, so that a cell's outputs, which nbval compares, do not depend on the cache.
-    with progress_bar(len(missing), "dry runs", "sharding", progress) as bar:
-        for shape in missing:
-            traces[shape] = dry_run(workload, on_cpu, shape)
-            with suppress(Error):  # the cache need not be writable
-                disk.write(keys[shape], json.dumps(asdict(traces[shape])))
+    traces = {}
+    with progress_bar(len(distinct := sorted(set(shapes))), "dry runs", "sharding", progress) as bar:
+        for shape in distinct:
+            traces[shape] = Trace.from_json(cached_dry_run("tracing", workload, on_cpu, shape))
             bar.update()
-    return {shape: traces[shape] for shape in keys}
+    return traces
 
 
-def dry_run(workload: Workload, on_cpu: bool, shape: LocalShape) -> Trace:
-    """Returns a new trace from the worker."""
+def cached_dry_run(package: str, job: Any, *rest: Any) -> str:
+    """Returns, as JSON, what the worker of one of planning's packages replies to a request."""
+    disk = DiskCache(cache_folder("dry-runs"), ".trace")
+    key = json.dumps([_environment_digest(), job, *rest], default=vars)
+    if entry := disk.read(key):
+        return entry[0]
+    text = json.dumps(dry_run(package, job, *rest), default=vars)
+    with suppress(Error):  # the cache need not be writable
+        disk.write(key, text)
+    return text
+
+
+def dry_run(package: str, *request: Any) -> Any:
+    """Returns the worker's reply."""
     with _WORKER_LOCK:
-        if _worker(os.getpid()).wait(0) is not None:
-            _stop_worker()
-        worker, reply = _worker(os.getpid()), None
+        if _worker(package, os.getpid()).wait(0) is not None:
+            _stop_worker(package)
+        worker, reply = _worker(package, os.getpid()), ""
         try:
-            worker.send((workload, on_cpu, shape))
+            worker.send(request)
             reply = worker.receive()
-        except EOFError as error:  # if Megatron cannot be imported, the traceback ends with the reason
+        except EOFError as error:  # if a library cannot be imported, the traceback ends with the reason
             last_line = worker.stderr().strip().rpartition("\n")[2].removeprefix("nbpkg.Error: ")
             reply = f"{last_line} (the dry run's process: {error})".lstrip()
         finally:
-            if not isinstance(reply, Trace):  # also after an interrupt, which leaves a reply unread
-                _stop_worker()
-    if not isinstance(reply, Trace):
-        raise Error(f"Megatron's blocks cannot be run: {reply}")
+            if isinstance(reply, str):  # also after an interrupt, which leaves a reply unread
+                _stop_worker(package)
+    if isinstance(reply, str):
+        raise Error(f"{_SUBJECTS[package]}: {reply}")
     return reply
 
 
-@cache
-def _worker(parent_pid: int) -> ChildProcess:
-    """Returns the worker. It lives as long as its parent, so that Megatron is imported once."""
-    program = "from nbpkg.planning.tracing.worker import serve; serve(parent)"
-    return ChildProcess(program, env={AUTOLOAD: "0"}, path=_search_path())
+def _worker(package: str, parent_pid: int) -> ChildProcess:
+    """Returns a worker. It lives as long as its parent, so that Megatron or transformers is imported once."""
+    if (package, parent_pid) not in _WORKERS:
+        program = f"from nbpkg.planning.{package}.worker import serve; serve(parent)"
+        _WORKERS[package, parent_pid] = ChildProcess(program, env={AUTOLOAD: "0"}, path=_search_path())
+    return _WORKERS[package, parent_pid]
 
 
-def _stop_worker() -> None:
-    _worker(os.getpid()).close()
-    _worker.cache_clear()
+def _stop_worker(package: str) -> None:
+    _WORKERS.pop((package, os.getpid())).close()
 
 
 @cache

@@ -114,8 +114,10 @@ class FlashAttention(torch.autograd.Function):
     """Saves its inputs, its output, and `stats` float32 softmax statistics for each query."""
 
     @staticmethod
-    def forward(ctx: Any, tracker: MetaTensorTracker, stats: int, sequence_first: bool, *qkv: Tensor) -> Tensor:
-        query, key, value = qkv
+    def forward(
+        ctx: Any, tracker: MetaTensorTracker, stats: int, sequence_first: bool, *qkv: Tensor
+    ) -> Tensor:
+        query, key, value, *_mask = qkv
         batch, heads, length, _ = query.shape
         if sequence_first:
             output = query.new_empty(length, batch, heads, value.shape[-1]).permute(1, 2, 0, 3)
@@ -130,7 +132,7 @@ class FlashAttention(torch.autograd.Function):
     def backward(ctx: Any, _: Tensor) -> Any:  # type: ignore[override]
         query, key, value, *_rest = ctx.saved_tensors
         ctx.tracker.count_kernel(attention_flops=attention_flops(query, key, value, backward=True))
-        return None, None, None, *map(torch.empty_like, (query, key, value))
+        return None, None, None, *map(torch.empty_like, (query, key, value)), None
 
 
 class _InPlaceCrossEntropy(torch.autograd.Function):
