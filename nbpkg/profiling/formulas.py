@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from nbpkg.runtime.private import FakeTensor
+
 from nbpkg.runtime.private import without_modes
 
 
@@ -79,7 +81,9 @@ def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor) -> Work:
     if left.ndim == right.ndim == 3:
         return _matmul(left, right)
     rows, inner, columns = left.shape[-2], left.shape[-1], right.shape[-1]
-    if right.ndim == 3:
+    if isinstance(offsets, FakeTensor):
+        pass  # every row is taken to be in a group
+    elif right.ndim == 3:
         rows = sum(lengths(offsets))
     elif left.ndim == 3:
         columns = sum(lengths(offsets))

@@ -15,7 +15,7 @@ from nbpkg.planning.tracing.meta_kernels import MetaTensorTracker
 from nbpkg.runtime import private
 
 _MAX_REAL = 2**23  # elements
-_MAX_OPERATORS = 150_000  # in one pass
+_MAX_OPERATORS = 60_000  # in one pass
 
 
 class FakeTensorTracker(MetaTensorTracker):

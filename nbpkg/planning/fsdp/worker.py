@@ -43,21 +43,33 @@ def serve(parent: Connection) -> None:
         parent.send(" ".join(describe(error).split())[:600])
 
 
-def build_model(job: Job) -> Any:
-    """Returns the model with random weights. No code but transformers' own is run."""
+def _build_model(job: Job) -> Any:
+    """Returns the model on the meta device. No code but transformers' own is run."""
     transformers, fields = require("transformers", "transformers"), json.loads(job.config)
     if (kind := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise Error(f"transformers has no model_type {kind!r}, and a model's own code is never run.")
     config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
     dtype = getattr(torch, job.dtype if job.lora else job.weights_dtype)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    if job.lora:
-        peft = require("peft", "peft")
-        peft.inject_adapter_in_model(peft.LoraConfig(r=job.lora, target_modules="all-linear"), model)
-        for parameter in model.parameters():
-            if parameter.requires_grad and torch.__version__ >= "2.8":  # before, FSDP takes only one dtype
-                parameter.data = parameter.data.float()
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        if job.lora:
+            peft = require("peft", "peft")
+            peft.inject_adapter_in_model(peft.LoraConfig(r=job.lora, target_modules="all-linear"), model)
+            for parameter in model.parameters():
+                if parameter.requires_grad and torch.__version__ >= "2.8":  # before, FSDP takes one dtype
+                    parameter.data = parameter.data.float()
     return model.train()
+
+
+def _make_fake(model: nn.Module) -> None:
+    """Replaces each meta tensor by an empty one on the CPU, which is fake in a fake mode. Tied weights stay tied."""
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    fakes: dict[Tensor, Tensor] = {}
+    for name, tensor in tensors:
+        fake = torch.empty(tensor.shape, dtype=tensor.dtype)
+        fake = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, fakes.setdefault(tensor, fake))
 
 
 def _matching(model: Any, patterns: tuple[str, ...]) -> list[nn.Module]:
@@ -90,9 +102,10 @@ class _Trainer:
     def __init__(self, job: Job, shard: int) -> None:
         self.job, self.tracker, self.recomputes = job, FakeTensorTracker(), False
         mesh = init_device_mesh("cpu", (shard,))
+        self.model = model = _build_model(job)
+        self.params = sum(map(Tensor.numel, model.parameters()))
         with self.tracker.fake_mode:
-            self.model = model = build_model(job)
-            self.params = sum(map(Tensor.numel, model.parameters()))
+            _make_fake(model)
             self._shard(mesh)
         for module in _matching(model, job.recompute_modules) or _layers(model):
             module.forward = partial(self._recomputed, module.forward)
