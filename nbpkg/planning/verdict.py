@@ -196,7 +196,9 @@ def _from_log(meta: PlanMeta, current: pd.Series | None, against_log: pd.DataFra
     for row in against_log.dropna().itertuples():
         predicted, logged = format_figure(row.figure, row.predicted), format_figure(row.figure, row.logged)
         text = f"{FIGURES[row.figure]}: {predicted} estimated, {logged} logged ({row.error:+.0%})."
-        is_upper_bound = meta["lengths_vary"] and row.figure != "held_bytes"
+        # Megatron's times are for samples of a typical length, and FSDP2's for the longest.
+        at_full_length = row.figure.endswith("peak_bytes") or meta["backend"] == "fsdp2"
+        is_upper_bound = meta["lengths_vary"] and at_full_length
         if abs(row.error) <= _LOG_TOLERANCE or (is_upper_bound and row.error > 0):
             yield Finding("log_agrees", "note", text)
         elif row.figure == "step_ms":

@@ -98,7 +98,7 @@ def plot(
     elif view == "memory":
         x = _draw_memory(ax, stages, meta["memory_gib"])
     else:
-        x = _draw_timeline(ax, stages, row)
+        x = _draw_timeline(ax, stages, row, "--schedules-method" in meta["options"])
     if meta["undecided"]:
         title += f", without {meta['undecided'][0]}"
     if meta["profiled"]:
@@ -138,10 +138,14 @@ def _draw_memory(ax: "Axes", stages: pd.DataFrame, limit_gib: float) -> str:
     return "memory of one card (GiB)"
 
 
-def _draw_timeline(ax: "Axes", stages: pd.DataFrame, row: pd.Series) -> str:
-    count = min(int(row.micro_batches), max(_MAX_DRAWN // row.vpp // row.pp, 1) * row.pp)
-    seconds = stages[["forward_ms", "backward_ms"]] / 1e3 / row.vpp  # a stage's chunks get equal times
-    slots = pd.DataFrame(timeline(seconds.to_numpy().tolist() * row.vpp, int(row.pp), int(count)))
+def _draw_timeline(ax: "Axes", stages: pd.DataFrame, row: pd.Series, has_dualpipe: bool) -> str:
+    dualpipe = has_dualpipe and row.pp > row.vpp == 1 and "--schedules-method" not in row.dropped
+    chunks = 2 if dualpipe else int(row.vpp)
+    count = min(int(row.micro_batches), max(_MAX_DRAWN // chunks // row.pp, 1) * row.pp)
+    seconds = stages[["forward_ms", "backward_ms"]] / 1e3 / chunks  # a stage's chunks get equal times
+    slots = pd.DataFrame(
+        timeline(seconds.to_numpy().tolist() * chunks, int(row.pp), int(count), bool(dualpipe))
+    )
     passes = {"forward": slots[~slots.backward], "backward": slots[slots.backward]}
     for index, (label, drawn) in enumerate(passes.items()):
         ax.barh(drawn.stage, drawn.end - drawn.start, 0.7, drawn.start, label=label, **plots.bar_style(index))

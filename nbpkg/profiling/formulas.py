@@ -13,9 +13,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from nbpkg.runtime.private import FakeTensor
-
-from nbpkg.runtime.private import without_modes
+from nbpkg.runtime.private import FakeTensor, without_modes
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from torch import distributed
@@ -27,7 +28,8 @@ def _train(config, row, length, lora):
             model, peft.LoraConfig(r=lora, target_modules="all-linear")
         ).base_model.model
     if row["recompute"] == "full":
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable()
     mesh = init_device_mesh("cpu", (2 // row["shard"], row["shard"]), mesh_dim_names=("replica", "shard"))
     mesh = mesh["shard"] if row["shard"] == 2 else mesh
     units = [each for each in model.modules() if isinstance(each, transformers.GradientCheckpointingLayer)]
@@ -62,10 +64,34 @@ def _peak(*arguments):
     return peak
 
 
+def _staged(tensor):
+    """Returns a copy outside torch's allocator, where NCCL and HCCL have their buffers. Gloo's would be counted."""
+    return torch.from_numpy(np.empty(tensor.nbytes, "uint8")).view(tensor.dtype).copy_(tensor.flatten())
+
+
+def _all_gather(output, shard, group, async_op=False):
+    for rank, part in enumerate(output.chunk(2)):
+        distributed.broadcast(staged := _staged(shard), rank)
+        part.copy_(staged)
+
+
+def _all_reduce(tensor, all_reduce=distributed.all_reduce, **options):
+    all_reduce(staged := _staged(tensor), **options)
+    tensor.copy_(staged.view_as(tensor))
+
+
+def _reduce_scatter(output, input, group, op, async_op=False):
+    distributed.all_reduce(staged := _staged(input))
+    output.copy_(staged.chunk(2)[distributed.get_rank()].div_(2 if op == distributed.ReduceOp.AVG else 1))
+
+
 def _rank(index, folder, cases):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=index, world_size=2)
+    distributed.all_gather_single = distributed.all_gather_into_tensor = _all_gather
+    distributed.reduce_scatter_single = distributed.reduce_scatter_tensor = _reduce_scatter
+    distributed.all_reduce = _all_reduce
     Path(folder, str(index)).write_text(json.dumps([_peak(*case) for case in cases]))
     distributed.barrier()
     distributed.destroy_process_group()

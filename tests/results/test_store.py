@@ -31,7 +31,9 @@ def test_a_saved_result_opens_whole(path, tmp_path):
         for column in columns:
             values = [None if pd.isna(value) else value for value in table[column["name"]].tolist()]
             assert values == [float(v) if v in ("inf", "-inf") else v for v in column["values"]]
-        assert table.drop(columns=[column["name"] for column in columns]).isna().all(axis=None)
+        added = table.drop(columns=[column["name"] for column in columns])
+        assert "shard" not in added or (added.pop("shard") == 1).all()  # as for every plan for Megatron
+        assert added.isna().all(axis=None)
     again = nbpkg.load(result.save(tmp_path / "again.json"))
     assert again == result
     pd.testing.assert_frame_equal(again.table, result.table)

@@ -37,6 +37,7 @@ class Setting(NamedTuple):
     """An FSDP2 strategy. Each group of `shard` cards holds one replica of the model."""
 
     shard: int
+    replicated: bool  # whether there are several such groups. Their number does not change the memory
     recompute: bool
     micro_batch: int
     accumulates: bool  # whether a step has several micro-batches
@@ -49,7 +50,6 @@ class DryRun(NamedTuple):
     update: PassTrace
     params: int
     layers: int
-    gradients_bytes: int  # of one shard
     eager_attention: bool  # whether transformers has no fused attention for the model
     has_experts: bool
 

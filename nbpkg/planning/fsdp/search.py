@@ -50,7 +50,7 @@ class Search:
         self._run = cache(self._dry_run)
 
     def _dry_run(self, shard: int, recompute: bool, micro_batch: int) -> DryRun:
-        setting = Setting(shard, recompute, micro_batch, accumulates=self.per_card > micro_batch)
+        setting = Setting(shard, shard < self.devices, recompute, micro_batch, self.per_card > micro_batch)
         with planning(self.request.source.name):
             return DryRun.from_json(cached_dry_run("fsdp", self.recipe.job, setting))
 
@@ -151,7 +151,7 @@ class Search:
         counts = (factor * self.devices for factor in factors)
         return next(count for count in counts if self._run(count, True, 1).memory.peak_bytes <= limit)
 
-    def _pass_ms(self, work: PassTrace, shard: int, all_reduced: int = 0) -> float:
+    def _pass_ms(self, work: PassTrace, shard: int) -> float:
         """Returns the time of a pass, in which prefetching overlaps the collectives with computation."""
         hardware, card = self.hardware, self.hardware.card
         tflops = card.tflops / (4 if self.recipe.job.dtype == "float32" else 1)
@@ -159,8 +159,11 @@ class Search:
         compute_ms = (
             flops / tflops / 1e9 + hardware.memory_ms(work.moved) + work.operators * card.launch_us / 1e3
         )
-        times = [hardware.duration(name, size, Group(shard)) for name, size in work.collectives]
-        times.append(hardware.duration("all_reduce", all_reduced, Group(self.devices // shard, shard)))
+        replicas = Group(self.devices // shard, stride=shard)
+        times = [
+            hardware.duration(name, size, replicas if name == "all_reduce" else Group(shard))
+            for name, size in work.collectives
+        ]
         return compute_ms + hardware.exposed_ms(sum(each.ms for each in times), compute_ms)
 
     def _evaluation(self, shard: int, recompute: bool, micro_batch: int, current: bool = False) -> Evaluation:
@@ -169,7 +172,7 @@ class Search:
             self.recipe.job,
             self.per_card // micro_batch,
         )
-        passes = self._pass_ms(run.forward, shard), self._pass_ms(run.backward, shard, run.gradients_bytes)
+        passes = self._pass_ms(run.forward, shard), self._pass_ms(run.backward, shard)
         step_ms = count * sum(passes) + self._pass_ms(run.update, shard)
         model_flops = count * (
             run.forward.flops * (2 if job.lora else 3) + run.forward.attention_flops * 3 / 2

@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, distributed, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -33,14 +33,19 @@ from nbpkg.runtime.garbage import collection_paused
 def serve(parent: Connection) -> None:
     """Replies to each (Job, Setting) with a DryRun. At the first error, it sends its text and exits."""
     try:
-        for (job, shard), group in groupby(iter(parent.recv, None), lambda each: (each[0], each[1].shard)):
-            distributed.init_process_group("fake", store=private.fake_store(), rank=0, world_size=shard)
-            trainer = _Trainer(job, shard)
+        for (job, *sizes), group in groupby(iter(parent.recv, None), lambda each: (each[0], *each[1][:2])):
+            trainer = _Trainer(job, _mesh(*sizes))
             for _, setting in group:
                 parent.send(trainer.dry_run(setting))
             distributed.destroy_process_group()
     except Exception as error:  # the client raises it
         parent.send(" ".join(describe(error).split())[:600])
+
+
+def _mesh(shard: int, replicated: bool) -> DeviceMesh:
+    shape = {"replica": 2, "shard": shard} if replicated else {"shard": shard}
+    distributed.init_process_group("fake", store=private.fake_store(), rank=0, world_size=shard * len(shape))
+    return init_device_mesh("cpu", tuple(shape.values()), mesh_dim_names=tuple(shape))
 
 
 def _build_model(job: Job) -> Any:
@@ -99,9 +104,8 @@ def _layers(model: Any) -> list[nn.Module]:
 class _Trainer:
     """A sharded model and its AdamW, after their first step."""
 
-    def __init__(self, job: Job, shard: int) -> None:
+    def __init__(self, job: Job, mesh: DeviceMesh) -> None:
         self.job, self.tracker, self.recomputes = job, FakeTensorTracker(), False
-        mesh = init_device_mesh("cpu", (shard,))
         self.model = model = _build_model(job)
         self.params = sum(map(Tensor.numel, model.parameters()))
         with self.tracker.fake_mode:
@@ -125,7 +129,7 @@ class _Trainer:
         self.optimizer, self.optimizer_bytes = optimizer, self.tracker.allocated - before
         self.update, self.update_peak = replace(self.tracker.passes["update"]), self.tracker.peak()[0]
 
-    def _shard(self, mesh: Any) -> None:
+    def _shard(self, mesh: DeviceMesh) -> None:
         job, model = self.job, self.model
         ends = [model.get_input_embeddings(), model.get_output_embeddings()]
         untied = ends if None not in ends and ends[0].weight is not ends[1].weight else []
@@ -212,4 +216,4 @@ class _Trainer:
         is_eager = private.attention_implementation(self.model.config) == "eager"
         has_experts = any("expert" in name for name, _ in self.model.named_parameters())
         layers = len(_layers(self.model))
-        return DryRun(memory, *passes, self.params, layers, sum(storages.values()), is_eager, has_experts)
+        return DryRun(memory, *passes, self.params, layers, is_eager, has_experts)

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, TypedDict
 
-from bs4 import UnicodeDammit
-
 from nbpkg.errors import Error
 from nbpkg.planning.inputs.flags import Flags, table
 from nbpkg.planning.strategy import Strategy
@@ -237,6 +235,8 @@ def _ending(text: bytes, run: _Reports) -> tuple[bool, str]:
 
 def _since_last_dump(path: PathLike) -> bytes:
     """Returns the log from its last argument dump on, as bytes: everything that is read is ASCII."""
+    from bs4 import UnicodeDammit
+
     # Latin-1 keeps every byte, even of a character that another rank cut in two. A byte-order mark overrides it.
     whole = UnicodeDammit(read_bytes(path, MAX_BYTES), user_encodings=["latin-1"]).unicode_markup or ""
     text = whole.replace("\xc2\xa0", " ").replace("\xa0", " ").encode("ascii", "replace")

@@ -52,7 +52,8 @@ class Recipe:
     def options(self) -> list[str]:
         """The script's switches that change what a run costs."""
         given = self.flags.with_cost("modelled", "small", "large", "parameters") if self.flags else []
-        return [each for each in given if self.flags and not self.flags.given.get(each[2:])]
+        values = self.flags.given if self.flags else {}
+        return [each for each in given if not values.get(each[2:]) or each == "--schedules-method"]
 
 
 def read_recipe(
@@ -122,8 +123,6 @@ def script_recipe(
     workload = script_workload(flags, seq_length, vocab_size)
     if flags.on("lora-r") and not workload.lora:
         assumptions.append("no LoRA, since --lora-r does nothing without --lora-target-modules")
-    if flags.on("reset-position-ids", "reset-attention-mask"):
-        assumptions.append("each sequence is one document, for which attention is slowest")
     modules = sorted(set(flags.words("recompute-modules")) - _MODELLED_RECOMPUTE)
     recomputed = [f"--recompute-modules {each}" for each in modules]
     return Recipe(

@@ -170,9 +170,11 @@ def test_other_bad_endings(read, ending, words):
         assert words in read(text)["error"] and not read(text)["out_of_memory"]
 
 
-def test_an_fsdp2_log_is_named(read):
-    with pytest.raises(nbpkg.Error, match="FSDP2 backend"):
-        read(step(1, 9) + " max_memory_allocated(GB): 19.07 | max_memory_reserved(GB): 20.87 |")
+def test_an_fsdp2_log_has_the_highest_peak_so_far(read):
+    lines = [f"{step(n, 9).rstrip()} max_memory_allocated(GB): {gib} |\n" for n, gib in [(1, 19), (2, 19.5)]]
+    found = read("".join(lines))
+    assert (found["first_step_peak_bytes"], found["peak_bytes"]) == (19 * 2**30, 19.5 * 2**30)
+    assert found["held_bytes"] is None and found["arguments"]["backend"] == "fsdp2"
 
 
 @pytest.mark.parametrize(
