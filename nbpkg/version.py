@@ -1,3 +1,3 @@
 """The version, where any file can import it."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

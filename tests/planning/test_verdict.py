@@ -89,7 +89,7 @@ def test_sequences_of_unknown_length(tmp_path):
 
 def test_every_flag_that_is_called_modelled_is_read():
     package = Path(nbpkg.__file__).parent / "planning"
-    source = "".join(path.read_text() for path in [package / "plan.py", *package.glob("*/*.py")])
+    source = "".join(path.read_text() for path in [package / "megatron.py", *package.glob("*/*.py")])
     names = {row.name.partition("=")[0] for row in table().values() if row.cost == "modelled"}
     unread = {
         name
