@@ -1,6 +1,7 @@
 """The style that every plot shares."""
 
 import textwrap
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nbpkg.errors import Error
@@ -53,7 +54,7 @@ def canvas(ax: "Axes | None", height: float = 3.6) -> "Axes":
 
 
 def finish(ax: "Axes", title: str, x: str, y: str, meta: Origin, how: str = "measured on") -> "Axes":
-    """Labels the plot, and names the device in a way that keeps the Axes' repr the same on every machine."""
+    """Labels the plot and names the device. A notebook shows the plot alone, without the Axes' repr."""
     from nbpkg.results.fonts import cover_cjk  # it imports matplotlib
 
     ax.set_title(literal(title), loc="left", fontweight="bold", fontsize=11, pad=18)
@@ -66,4 +67,14 @@ def finish(ax: "Axes", title: str, x: str, y: str, meta: Origin, how: str = "mea
     if ax.get_legend_handles_labels()[0]:
         ax.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
     cover_cjk(ax)
+    vars(ax)["_ipython_display_"] = partial(_show, ax)
     return ax
+
+
+def _show(ax: "Axes") -> None:
+    """Displays the figure, unless pyplot still holds it and so will show it at the end of the cell."""
+    from IPython.display import display
+    from matplotlib import pyplot
+
+    if ax.figure.figure not in map(pyplot.figure, pyplot.get_fignums()):
+        display(ax.figure.figure)

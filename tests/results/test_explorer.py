@@ -7,6 +7,8 @@ import ipywidgets
 import numpy as np
 import pytest
 import torch
+from IPython.core.formatters import DisplayFormatter
+from matplotlib import pyplot
 
 import nbpkg
 from nbpkg.results.explorer import Explorer
@@ -164,6 +166,19 @@ def test_an_interrupt_is_reported_and_a_static_view_states_its_settings():
 def test_a_name_in_place_of_the_axes_gets_a_hint(kind):
     with pytest.raises(nbpkg.Error, match="by keyword"):
         nbpkg.load(SAMPLES / "v3" / f"{kind}.json").plot("activation_bytes")
+
+
+@pytest.mark.parametrize("sample", sorted((SAMPLES / "v4").glob("*.json")), ids=lambda path: path.stem)
+def test_a_notebook_shows_a_plot_once_and_without_text(sample, monkeypatch):
+    displayed = []
+    monkeypatch.setattr("IPython.display.display", displayed.append)
+    formatter = DisplayFormatter()
+    ax = nbpkg.load(sample).plot()
+    assert type(ax) is pyplot.Axes
+    assert formatter.format(ax) == ({}, {}) and displayed == []  # pyplot shows it at the end of the cell
+    pyplot.close("all")
+    pyplot.figure()  # in a later cell, another figure has its number
+    assert formatter.format(ax) == ({}, {}) and displayed == [ax.figure]
 
 
 def test_a_result_under_a_spreadsheets_name(wide, tmp_path):
