@@ -37,7 +37,7 @@ def example(name: str, **options: Any) -> tuple[Any, ...]:
     Args:
         name: "megatron-gpt", "llama", "qwen3-moe", "gpt2", "bert", "t5", "vit", "hiera" or "distilgpt2".
         options: Sizes such as `micro_batch` and `seq_length`, and those of the model's own config.
-            docs/api.md lists them.
+            docs/results.md lists them.
 
     Returns:
         `(model, inputs)`. With `wrapped=True`, "megatron-gpt" gives `(chunks, inputs, optimizer)` as Megatron

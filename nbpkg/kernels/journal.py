@@ -1,6 +1,7 @@
 """The output file of a running sweep: one line of JSON for its `meta`, then one for each finished case.
 
 Each row is appended at once, so no signal handler is needed, and the cost per case does not grow with the sweep.
+Every rank that can see the file appends to it. The rows of any other rank arrive only at the end.
 """
 
 import fcntl

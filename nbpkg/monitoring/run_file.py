@@ -1,4 +1,4 @@
-"""The files of a watched run: one for each rank, appended to at each step. docs/watching.md describes the format."""
+"""The files of a watched run: one for each rank, appended to at each step. docs/development.md has the format."""
 
 import json
 import re

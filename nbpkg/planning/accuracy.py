@@ -1,4 +1,4 @@
-"""How far a plan's figures can be trusted. docs/plan-costs.md has the published runs behind each error."""
+"""How far a plan's figures can be trusted. docs/accuracy.md has the published runs behind each error."""
 
 from collections.abc import Iterator
 from dataclasses import replace

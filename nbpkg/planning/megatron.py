@@ -112,7 +112,7 @@ def plan_megatron(
         "no_current": no_current if recipe.script else "",
         "shape": workload.shape,
         "options": recipe.options,
-        "unexplained_bytes": 4 * workload.seq_length**2 if recipe.old else 0,  # see docs/plan-costs.md
+        "unexplained_bytes": 4 * workload.seq_length**2 if recipe.old else 0,  # see docs/accuracy.md
         "memory_error": memory_error,
         "time_error": time_error,
         "reversed": reversed_peaks(evaluator, found, limit, release_is_open, on_cpu),

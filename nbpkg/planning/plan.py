@@ -73,7 +73,7 @@ def plan(
         vocab_size: For a script that leaves it to the tokenizer.
         lora: For a config, the rank of LoRA adapters on attention's and the MLP's projections. The rest is frozen.
         megatron: The version under MindSpeed-LLM, such as "0.8" or "0.12". By default it is inferred from the flags.
-        hardware: Changes to the card's specification. docs/plan-costs.md lists its keys.
+        hardware: Changes to the card's specification, by the fields of `nbpkg.planning.costs.hardware.Card`.
         progress: Whether to show a progress bar.
 
     Returns:

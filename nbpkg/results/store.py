@@ -1,4 +1,4 @@
-"""Read and write saved results, one JSON file each. docs/results.md describes the format."""
+"""Read and write saved results, one JSON file each. docs/development.md describes the format."""
 
 import json
 import math

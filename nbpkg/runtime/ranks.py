@@ -129,7 +129,8 @@ class _RankGroup:
     """All-gather over the job's key-value store; a rank sends a value or its error.
 
     Unlike a collective, this needs no new process group and no device, cannot be confused with the user's own
-    collectives, and can time out on a rank that never arrives.
+    collectives, and can time out on a rank that never arrives. HCCL also reduces no float64, has no bitwise
+    reductions, and by default has no `gather`.
     """
 
     def __init__(self, members: list[int]) -> None:

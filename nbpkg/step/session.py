@@ -1,7 +1,7 @@
 """A session: put a model in a state to run training steps, and restore it exactly afterwards.
 
 A session first takes a snapshot of everything that a step could change, and itself changes only attributes. On exit
-it restores whatever differs. docs/wrappers.md says what that covers.
+it restores whatever differs. `reachable` finds that state, and docs/models.md says what is left out.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,10 @@
-"""group_points' cpu back end, checks included, against torch and one plain pass over the same bytes."""
+"""group_points' cpu backend, checks included, against torch and one plain pass over the same bytes.
+
+The backend puts large outputs on huge pages, so the fair peer is `gather` into the same kind of pages. The ratio to
+`gather` on ordinary pages mostly measures how fast the machine maps memory. To hold an x86-64 processor to AVX2:
+
+    ATEN_CPU_CAPABILITY=avx2 NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c make bench ARGS=group_points
+"""
 
 import random
 import statistics
@@ -53,18 +59,18 @@ def ratios(shape):
     }
     forward_s, backward_s = race(forward, rounds), race(backward, rounds)
     return {
-        "forward ms": forward_s["ours"] * 1e3,
-        "gather/ours": forward_s["gather"] / forward_s["ours"],
-        "gather on huge pages/ours": forward_s["huge"] / forward_s["ours"],
         "forward/plain": forward_s["ours"] / forward_s["plain"],
-        "backward ms": backward_s["ours"] * 1e3,
-        "scatter_add_/ours": backward_s["scatter"] / backward_s["ours"],
         "backward/plain": backward_s["ours"] / backward_s["plain"],
+        "gather on the same pages/forward": forward_s["huge"] / forward_s["ours"],
+        "scatter_add_/backward": backward_s["scatter"] / backward_s["ours"],
+        "gather on ordinary pages/forward": forward_s["gather"] / forward_s["ours"],
+        "forward ms": forward_s["ours"] * 1e3,
+        "backward ms": backward_s["ours"] * 1e3,
     }
 
 
 def drawn_calls(seed):
-    """Yields calls of many shapes, dtypes and layouts, each with its twin in torch, which also sums in float32."""
+    """Yields calls of many shapes, dtypes and layouts, each with torch's equivalent, which also sums in float32."""
     choose = random.Random(seed).choice
     B, C = choose([1, 1, 2, 3, 8, 32]), choose([1, 2, 3, 3, 3, 4, 5, 6, 9, 16, 31, 64, 131])
     N = choose([16, 64, 1000, 4096, 16384, 10**5, 10**6])

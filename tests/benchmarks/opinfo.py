@@ -1,4 +1,8 @@
-"""The pass rule on a suite that we did not write: PyTorch's OpInfo. docs/pass-rule.md says how it counts.
+"""The pass rule on a suite that we did not write: PyTorch's OpInfo.
+
+An operator is an entry of `op_db` that has a gradient and takes float32. In each of its dtypes, three samples are
+checked, forward and backward: the largest of its first 40, and two at random. It passes if no case fails or raises,
+and each direction has a pass. Each case with 16 or more elements, not all zero, is checked again times 1.02.
 
 `python -m tests.benchmarks.opinfo [NAME ...]` checks every differentiable operator, or those named.
 `--keep FILE` appends each operator's cases to a file as it goes, and takes those not named from there.

@@ -1,4 +1,8 @@
-"""Emulates a correct kernel: runs the reference in a case's dtypes, with randomised rounding."""
+"""Emulates a correct kernel: runs the reference in a case's dtypes, with randomised rounding.
+
+A worst-case bound for attention is larger than its result, so the error is measured instead. Rounding the operands of
+an operator over many elements means that fused attention, pooling, sampling and FFTs need no rule of their own.
+"""
 
 import math
 import random

@@ -40,6 +40,11 @@ def golden_data_cache(
     uses. A hit leaves those RNGs, and any array that the call writes to, as the call would have. A call that
     reads a file, a clock or the like, or has any other side effect, runs uncached with a warning that says why.
 
+    It is enough that the code can reach such a thing. They include `globals()`, `eval`, `torch.ops`, `logging`, a lock,
+    a generator, an `lru_cache`, an RNG with no seed, the import of a module that is not loaded yet, an active torch
+    mode, and a result that only pickle could store. A counter that the call never reads, as in `calls.append(x)`, is
+    ignored. A hit prints nothing, and returns a copy.
+
     Args:
         ut_name: The test's file, which separates its entries from those of other files.
         save_path: The folder for entries. By default, `golden` under `NBPKG_CACHE`.

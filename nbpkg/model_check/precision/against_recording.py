@@ -1,6 +1,9 @@
-"""Judges a step on this device against a recording from another machine. docs/recordings.md has the method.
+"""Judges a step on this device against a recording from another machine. docs/accuracy.md has the method.
 
 `here` is the step on this device, which was fed the recorded values, and `there` is the recorded step.
+A module whose RNG calls are not the recorded ones, or that was not deterministic when recorded, is inconclusive if
+it differs. If the model cannot run in float64 on the CPU, a pass is within a few roundings, a failure is larger than
+what perturbed inputs cause on this device, and anything in between is inconclusive.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`nbpkg.precision` and `nbpkg.record`. docs/precision.md and docs/recordings.md explain the method."""
+"""`nbpkg.precision` and `nbpkg.record`. docs/accuracy.md explains the method."""
 
 import math
 import os

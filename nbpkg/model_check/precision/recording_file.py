@@ -1,4 +1,14 @@
-"""A recording as a safetensors file. docs/recordings.md describes the format."""
+"""A recording as a safetensors file. docs/development.md describes the format.
+
+Its JSON `step` has `origin` (device, versions, dtypes, TF32 and HF32 settings), `fingerprints`, and `values`, which
+lists each site of the step in order, with its tensor's name and layout. The rest are RNG outputs (`draws`), near-tie
+indices (`picks`), each module's dtype, `dropout` probabilities, gradient sketches that ignore how weights are arranged
+(`by_value`), `findings`, and the same again for the `second_step`. A weight's gradient takes at most 20 KiB.
+
+Version 2 lacks the second step, buffers and dropout, so those are not compared, and a weight matrix of zeros makes
+the verdict inconclusive. Version 1 also has sentences in place of `findings`, and lacks the TF32 and HF32 settings,
+so a card's float32 convolutions in such a file are judged in float32.
+"""
 
 import json
 from collections.abc import Iterator, MutableMapping

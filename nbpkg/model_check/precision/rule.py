@@ -1,4 +1,10 @@
-"""Gives each recorded tensor a status, by the pass rule of docs/precision.md."""
+"""Gives each recorded tensor a status, by the rule under "Model checks" in docs/accuracy.md.
+
+The rest of the step fails if a buffer's change is wrong by more than rounding and its dtype explain, if a recomputed
+tensor differs from forward's by more than √u or has another dropout mask, or if a choice of `topk` or `argmax` differs
+and is no near tie. If rounding decides over 1 in 16 choices, that is a warning, or a failure where a half-precision
+buffer causes it.
+"""
 
 import math
 from collections import defaultdict

@@ -1,7 +1,7 @@
 """Checks what every call returned in the step itself, where a kernel may go wrong only once.
 
 Each result is compared with one float64 run. Only one that is far from it pays for the pass rule, and only one
-that fails is kept.
+that fails is kept. Attention with dropout, and a custom operator with no reference, are only checked for NaN here.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""`nbpkg.sweep_model`. docs/model-sweep.md explains the method."""
+"""`nbpkg.sweep_model`. docs/accuracy.md explains the method."""
 
 from collections.abc import Mapping
 from contextlib import suppress

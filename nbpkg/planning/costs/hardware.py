@@ -23,7 +23,8 @@ class Card:
     """A vendor's figures for one card, and the fractions of them that training reaches.
 
     Bandwidths are in GB/s, one way. The default fractions are fitted to runs on the Atlas 900 A2. The H100's are
-    guesses.
+    guesses, and so are `host_gbps`, `latency_us` and `launch_us`. An A2's node is a full mesh, so a group of 2 has a
+    seventh of the bandwidth of a group of 8.
     """
 
     memory_gib: float  # available to tensors
