@@ -16,7 +16,9 @@ pages = pytest.mark.parametrize("page_path", PAGES, ids=lambda path: path.name)
 
 def anchors(page_path):
     prose = re.sub(r"(?s)```.*?```", "", page_path.read_text())
-    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in re.findall(r"(?m)^#+ (.+)", prose)}
+    return {
+        re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in re.findall(r"(?m)^#+ (.+)", prose)
+    }
 
 
 def test_the_manual_is_short():
