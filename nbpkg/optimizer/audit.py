@@ -1,23 +1,37 @@
 """`nbpkg.audit`: each parameter's learning rate and weight decay under any optimizer, and what looks wrong."""
 
-from collections import defaultdict
 from dataclasses import asdict, dataclass, field
-from typing import Any, cast
+from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbpkg.errors import Error, check_count
 from nbpkg.optimizer.depth import Depths, find_depths
 from nbpkg.optimizer.layers import LayerSpec, with_lists
+from nbpkg.optimizer.master_weights import HALF, group_indices, is_copy, rounding_finding, wrapped_groups
 from nbpkg.optimizer.param_groups import SETTINGS_OF, OptimizerSettings
+from nbpkg.optimizer.preview import Preview, real_lr
 from nbpkg.optimizer.result import FINDINGS, Audit, AuditMeta
-from nbpkg.optimizer.schedule import curve_of, preview
+from nbpkg.optimizer.schedule import curve_of
 from nbpkg.results.provenance import provenance
 from nbpkg.runtime.devices import CPU
 
 _ROUNDING = 1 + 1e-6
+# These have their own column, or do not change the update.
+_NOT_SETTINGS = {
+    "params",
+    "lr",
+    "initial_lr",
+    "weight_decay",
+    "foreach",
+    "fused",
+    "capturable",
+    "step",
+    "param_names",
+}
 
 
 @dataclass
@@ -25,6 +39,7 @@ class _Row:
     """One tensor. It has no depth if the model lacks it, and no group or learning rate if the optimizer does."""
 
     parameter: str
+    tensor: torch.Tensor
     size: int
     depth: int | None = None
     layer: str = ""
@@ -33,11 +48,12 @@ class _Row:
     group: str = ""
     lr: float | None = None
     weight_decay: float | None = None
+    settings: str = ""
     flags: dict[str, bool] = field(default_factory=dict)  # by the name of a finding
 
     def findings(self) -> list[str]:
         """Returns the findings that hold, the most severe first."""
-        if self.flags["frozen"] and not self.flags["not in the model"]:
+        if self.flags["frozen"] and not self.flags.get("not in the model"):
             return ["frozen"]
         return [name for name in FINDINGS if self.flags.get(name)]
 
@@ -55,11 +71,11 @@ def audit(
 
     Args:
         model: The model that it trains.
-        optimizer: Any optimizer. Under a scheduler, `lr` is not the current learning rate, but the one that
-            the schedule scales, or the highest that it reaches if that is more. Accelerate's wrappers are unwrapped.
-        scheduler: Lets the result plot each layer's learning rate by step.
+        optimizer: Any optimizer, also in Accelerate's, Megatron's or DeepSpeed's wrapper.
+        scheduler: A copy of it is stepped to the end of the run, and `lr` is then the peak learning rate.
         min_lr: Learning rates below it are a finding. By default, the config's.
-        steps: How far to follow a scheduler that does not tell its length. By default 1000.
+        steps: The length of the run, in calls of `scheduler.step()`. By default, the scheduler's own.
+            Your own lambda or class does not tell one, so without this its audit is inconclusive.
         layers: As in `create_optimizer`.
 
     Returns:
@@ -74,20 +90,20 @@ def audit(
     if not hasattr(optimizer, "param_groups"):
         raise Error(f"The optimizer must have `param_groups`, and a {type(optimizer).__name__} has none.")
     optimizer = _unwrap(optimizer)
-    while not hasattr(scheduler, "optimizer") and hasattr(scheduler, "scheduler"):
-        scheduler = cast(Any, scheduler).scheduler
-    if scheduler is not None and _unwrap(getattr(scheduler, "optimizer", None)) is not optimizer:
-        raise Error("The scheduler does not drive this optimizer.")
     if steps is not None:
         check_count("steps", steps)
+    preview = Preview(scheduler, steps)
+    if (scheduler := preview.scheduler) is not None:
+        driven = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
+        if list(map(id, driven)) != list(map(id, optimizer.param_groups)):
+            raise Error("The scheduler does not drive this optimizer.")
+        preview.run()
     created, curve = SETTINGS_OF.get(optimizer, OptimizerSettings()), curve_of(scheduler)
     depths = find_depths(model, created.layers if layers is None else with_lists(layers))
     min_lr = created.min_lr if min_lr is None else min_lr
     if min_lr is None:  # where the scheduler ends, if it tells
         min_lr = curve.floor * optimizer.defaults["lr"] if curve else getattr(scheduler, "eta_min", 0.0)
-    rows = _rows(model, optimizer.param_groups, depths)
-    lrs = {} if scheduler is None else preview(scheduler, steps)
-    _follow_schedule(rows, optimizer.param_groups, lrs)
+    rows = _rows(model, optimizer, depths, preview)
     _check_lrs(rows, depths, min_lr)
     device = next((p.device for p in model.parameters() if not p.is_meta), CPU)
     meta: AuditMeta = {
@@ -103,27 +119,26 @@ def audit(
         "min_lr": float(min_lr),
         "curve": asdict(curve) if curve else None,
     }
-    return Audit._from_rows(_table(rows), _schedule(rows, lrs), meta)
+    return Audit._from_rows(_table(rows), _schedule(rows, preview), meta, preview.findings)
 
 
 def _unwrap(optimizer: Any) -> Any:
     """Returns the optimizer without the wrappers that share its groups, such as Accelerate's."""
-    inner = getattr(optimizer, "optimizer", None)
-    if hasattr(inner, "param_groups") and cast(Any, inner).param_groups is optimizer.param_groups:
-        return _unwrap(inner)
-    return optimizer
+    inner: Any = vars(optimizer).get("optimizer")
+    shares = getattr(inner, "param_groups", None) is optimizer.param_groups
+    return _unwrap(inner) if shares and not wrapped_groups(optimizer) else optimizer
 
 
-def _schedule(rows: list[_Row], lrs: dict[int, list[float]]) -> list[dict[str, Any]]:
+def _schedule(rows: list[_Row], preview: Preview) -> list[dict[str, Any]]:
     layers = {
         (row.depth, row.group_index, row.layer)
         for row in rows
-        if row.depth is not None and row.group_index is not None
+        if row.depth is not None and row.group_index is not None and row.group_index < preview.driven
     }
     return [
         {"layer": layer, "depth": depth, "step": step, "lr": by_group[index]}
         for depth, index, layer in sorted(layers)
-        for step, by_group in lrs.items()
+        for step, by_group in preview.lrs.items()
     ]
 
 
@@ -138,59 +153,68 @@ def _table(rows: list[_Row]) -> list[dict[str, Any]]:
     return sorted(table, key=lambda cells: order.index(cells["status"]))
 
 
-def _rows(model: nn.Module, groups: list[dict[str, Any]], depths: Depths) -> list[_Row]:
+def _rows(model: nn.Module, optimizer: Any, depths: Depths, preview: Preview) -> list[_Row]:
     """Returns a row for each parameter of the model, and then for each other tensor of the optimizer."""
-    tensors: dict[int, tuple[str, Tensor]] = {id(p): (name, p) for name, p in model.named_parameters()}
-    in_model = set(tensors)
-    group_indices = defaultdict(list)
-    for index, group in enumerate(groups):
-        for position, tensor in enumerate(group["params"]):
-            group_indices[id(tensor)].append(index)
-            if id(tensor) not in in_model:
-                tensors[id(tensor)] = f"param_groups[{index}][{position}]", tensor
-    rows = []
-    for key, (name, tensor) in tensors.items():
-        row, indices = _Row(name, tensor.numel()), group_indices[key]
-        if key in in_model:
-            layer = depths.of[key]
-            row.depth, row.layer, row.tower = layer.depth, layer.name, layer.tower
-        if indices:
-            group = groups[indices[0]]
-            row.group_index = indices[0]
-            row.group = str(group.get("name", indices[0]))
-            peaks = (group[key] for key in ("max_lr", "initial_lr", "lr") if group.get(key) is not None)
-            row.lr = float(next(peaks, "nan"))
-            row.weight_decay = float(group.get("weight_decay", 0))
-        row.flags = {
-            "left out": tensor.requires_grad and not indices,
-            "not in the model": key not in in_model,
-            "duplicated": len(indices) > 1,
-            "frozen": not tensor.requires_grad,
-            "decayed norm": key in depths.norms and (row.weight_decay or 0) > 0,
-            "unapplied lr_scale": bool(indices) and _ignores_scale(groups, indices[0]),
-        }
-        rows.append(row)
-    return rows
-
-
-def _ignores_scale(groups: list[dict[str, Any]], index: int) -> bool:
-    return groups[index].get("lr_scale", 1) != 1 and len({float(group["lr"]) for group in groups}) == 1
-
-
-def _follow_schedule(rows: list[_Row], groups: list[dict[str, Any]], lrs: dict[int, list[float]]) -> None:
-    """Corrects the learning rate of each row that a scheduler lifts above its group's own, or holds at 0."""
-    highest = [
-        max([float(group.get("lr") or 0), *(by_group[index] for by_group in lrs.values())])
+    groups, named = optimizer.param_groups, dict(model.named_parameters())
+    indices, copied = group_indices(list(named.values()), optimizer)
+    others = {
+        id(tensor): (f"param_groups[{index}][{position}]", tensor)
         for index, group in enumerate(groups)
-    ]
-    for row in rows:
-        if row.group_index is None or row.lr is None:
-            continue
-        reached = highest[row.group_index]
-        if reached > row.lr * _ROUNDING:
-            row.lr, row.flags["raised by the scheduler"] = reached, True
-        elif reached == 0 and 0 in lrs:
-            row.lr = 0.0
+        for position, tensor in enumerate(group["params"])
+        if id(tensor) in indices and id(tensor) not in depths.of
+    }
+    rows = []
+    for name, tensor in named.items():
+        key, layer = id(tensor), depths.of[id(tensor)]
+        row = _Row(name, tensor, tensor.numel(), layer.depth, layer.name, layer.tower)
+        missing = tensor.requires_grad and key not in indices and key not in copied
+        if missing and (match := next((k for k, (_, t) in others.items() if is_copy(t, tensor)), None)):
+            del others[match]
+            indices[key], missing, row.flags["float32 copy"] = indices[match], False, True
+            copied.add(key)
+        row.flags |= {"left out": missing, "on another rank": key in copied and key not in indices}
+        rows.append(row)
+    strays = [_Row(name, t, t.numel(), flags={"not in the model": True}) for name, t in others.values()]
+    # Flat or sharded float32 copies cannot be matched with their parameters.
+    halves = [row for row in rows if row.flags["left out"] and row.tensor.dtype in HALF]
+    if halves and (copies := [row for row in strays if row.tensor.dtype == torch.float32]):
+        for row in halves + copies:
+            row.flags = {"unmatched copy": True}
+    for row in rows + strays:
+        key = id(row.tensor)
+        row.flags |= {"frozen": not row.tensor.requires_grad, "duplicated": len(indices.get(key, [])) > 1}
+        if key in indices:
+            _read_group(row, groups, indices[key][0], preview)
+            row.flags["decayed norm"] = key in depths.norms and bool(row.weight_decay)
+            if row.tensor.dtype in HALF and key not in copied and row.lr != 0:
+                row.flags[rounding_finding(row.tensor, row.lr, groups[indices[key][0]], optimizer)] = True
+    return rows + strays
+
+
+def _read_group(row: _Row, groups: list[dict[str, Any]], index: int, preview: Preview) -> None:
+    """Fills in the row's settings. Its learning rate is the group's own, unless the schedule peaks elsewhere."""
+    group = groups[index]
+    row.group_index, row.group = index, str(group.get("name", index))
+    row.weight_decay = float(group.get("weight_decay") or 0)
+    row.settings = ", ".join(
+        f"{key}={list(value) if isinstance(value, tuple) else value!s:.40}"
+        for key, value in sorted(group.items())
+        if key not in _NOT_SETTINGS and isinstance(value, int | float | tuple | list) and value is not False
+    )
+    if group.get("lr") is None or group.get("relative_step"):  # Adafactor computes its own
+        return
+    row.flags["not scheduled"] = index >= preview.driven
+    row.flags["unapplied lr_scale"] = group.get("lr_scale", 1) != 1 and all(
+        each["lr"] == group["lr"] for each in groups
+    )
+    now = real_lr(group["lr"])
+    row.flags["bad learning rate"] = not now >= 0
+    row.lr = real_lr(next(group[key] for key in ("max_lr", "initial_lr", "lr") if group.get(key) is not None))
+    peak = max([now, *(lrs[index] for lrs in preview.lrs.values() if index < len(lrs))])
+    if peak > row.lr * _ROUNDING:  # which a CyclicLR is meant to do
+        row.lr, row.flags["raised by the scheduler"] = peak, not hasattr(preview.scheduler, "max_lrs")
+    elif preview.whole and peak < 0.99 * row.lr:
+        row.lr = peak
 
 
 def _check_lrs(rows: list[_Row], depths: Depths, min_lr: float) -> None:

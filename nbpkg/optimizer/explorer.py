@@ -10,10 +10,10 @@ import pandas as pd
 
 from nbpkg.errors import Error
 from nbpkg.optimizer.curves import Curve
-from nbpkg.results import display
+from nbpkg.results import display, plots
 from nbpkg.results.explorer import Explorer, Field
 
-_MAX_LINES = 24
+_MAX_LINES = len(plots.PALETTE)
 
 
 def explore(trained: pd.DataFrame, schedule: pd.DataFrame, meta: Mapping[str, Any]) -> Explorer:
@@ -35,12 +35,12 @@ def explore(trained: pd.DataFrame, schedule: pd.DataFrame, meta: Mapping[str, An
         if now.empty:
             return [display.note("The optimizer trains no parameter of the model.")]
         rows = now.assign(new=_decayed_lrs(now, base, layer_decay))
-        drawn = rows.iloc[:: -1 - len(rows) // _MAX_LINES]
+        drawn = rows.iloc[np.unique(np.linspace(0, len(rows) - 1, _MAX_LINES).round().astype(int))[::-1]]
         about = f"What a layer decay of {layer_decay:g} would give, at the peak learning rates. "
         about += f"The optimizer is not changed. {caveat}"
         if curve:
             chart = _nbpkg_schedule(drawn, replace(curve, warmup=warmup))
-        elif len(schedule):
+        elif schedule.step.nunique() > 1:
             chart = _other_schedule(drawn, trained, schedule, meta["scheduler"])
         else:
             chart = [display.note("The audit followed no scheduler, so there is no chart by step.")]
@@ -99,21 +99,38 @@ def _nbpkg_schedule(rows: pd.DataFrame, curve: Curve) -> list[str]:
     about = (
         f"Under your {curve.shape} schedule of {curve.total:,.0f} steps, with {curve.warmup:g} of warm-up."
     )
-    return [display.note(about), display.line_chart(steps, lines, "step", "learning rate")]
+    return [display.note(about), _line_chart(steps, lines, rows.layer)]
 
 
 def _other_schedule(
     rows: pd.DataFrame, trained: pd.DataFrame, schedule: pd.DataFrame, name: str | None
 ) -> list[str]:
-    followed = schedule.groupby(["layer", "step"]).lr.max().unstack()
-    peaks = trained.groupby("layer").lr.max()
-    lines = [
-        followed.loc[layer].to_numpy() * (new / peaks[layer] if peaks[layer] else 0)
-        for layer, new in zip(rows.layer, rows.new, strict=True)
-    ]
+    followed = schedule.groupby(["layer", "step"]).lr.max().unstack().dropna(axis="columns")
+    rows = rows[rows.layer.isin(followed.index)]
+    scales = rows.new.to_numpy() / trained.groupby("layer").lr.max().replace(0, np.inf)[rows.layer].to_numpy()
+    lines = followed.loc[rows.layer].to_numpy() * scales[:, None]
     steps = [int(step) for step in followed.columns]
     about = (
         f"Under your {name or 'scheduler'}, followed to step {steps[-1]:,}. Each layer's "
         "curve is scaled with its learning rate, so a floor that your scheduler keeps fixed moves here."
     )
-    return [display.note(escape(about)), display.line_chart(steps, lines, "step", "learning rate")]
+    return [display.note(escape(about)), _line_chart(steps, lines, rows.layer)]
+
+
+def _line_chart(steps: list[int], lines: np.ndarray, names: pd.Series) -> str:
+    """Returns an SVG with a labelled line per row. Unlike matplotlib, it keeps up with typing and follows the theme."""
+    top = lines.max(initial=0) or 1
+    xs = 60 + 400 * (np.array(steps) - steps[0]) / max(steps[-1] - steps[0], 1)
+    parts = ['<path d="M60 20V150H460" fill="none" stroke="#888"/>']
+    labels = [(55, 24, "end", f"{top:.2g}"), (55, 154, "end", "0"), (60, 12, "start", "learning rate")]
+    labels += [(60, 166, "start", f"step {steps[0]:,}"), (460, 166, "end", f"{steps[-1]:,}")]
+    for index, (name, line, color) in enumerate(zip(names, lines, plots.PALETTE, strict=False)):
+        points = " ".join(f"{x:.0f},{150 - 130 * lr / top:.1f}" for x, lr in zip(xs, line, strict=True))
+        parts.append(f'<polyline points="{points}" fill="none" stroke="{color}" stroke-width="2"/>')
+        parts.append(f'<path d="M472 {24 + 17 * index}h16" stroke="{color}" stroke-width="3"/>')
+        labels.append((493, 28 + 17 * index, "start", name if len(name) < 27 else f"…{name[-25:]}"))
+    parts += [
+        f'<text x="{x}" y="{y}" text-anchor="{side}">{escape(text)}</text>' for x, y, side, text in labels
+    ]
+    box = 'viewBox="0 0 680 172" width="680" style="max-width:100%"'
+    return f'<svg {box} font-size="12" fill="currentColor">{"".join(parts)}</svg>'

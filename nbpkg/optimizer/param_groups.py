@@ -14,6 +14,7 @@ from nbpkg.errors import Error
 from nbpkg.optimizer.config import Config, ConfigError, Settings, optimizer_settings
 from nbpkg.optimizer.depth import Depths, Layer, find_depths, path_prefixes
 from nbpkg.optimizer.layers import LayerSpec, with_lists
+from nbpkg.results.verdict import listed
 from nbpkg.runtime import private
 
 _LAYER_DECAY = 0.8
@@ -76,10 +77,30 @@ def create_optimizer(model: nn.Module, config: Config, *, layers: LayerSpec | No
     optimizer: Optimizer = kind(groups[:1], **options)
     # torch checks each group that it is given against all before it. Ours share no parameter.
     optimizer.param_groups += [optimizer.defaults | group for group in groups[1:]]
+    if not values.get("include_frozen"):
+        _warn_when_unfrozen(
+            optimizer, {name: p for name, p in model.named_parameters() if not p.requires_grad}
+        )
     SETTINGS_OF[optimizer] = OptimizerSettings(
         layers, values.get("min_lr"), values["learning_rate"], values.get("layer_decay", _LAYER_DECAY)
     )
     return optimizer
+
+
+def _warn_when_unfrozen(optimizer: Optimizer, frozen: dict[str, nn.Parameter]) -> None:
+    """Has the first step at which a frozen parameter has a gradient say that it is in no group."""
+
+    def check(stepped: Optimizer, *_: Any) -> None:
+        if thawed := [name for name, p in frozen.items() if p.requires_grad and p.grad is not None]:
+            held = {id(p) for group in stepped.param_groups for p in group["params"]}
+            if names := [name for name in thawed if id(frozen.pop(name)) not in held]:
+                text = (
+                    f"Unfrozen after the optimizer was created, so it does not train them: {listed(names)}."
+                )
+                warnings.warn(f"{text} Create it with `include_frozen: true`.", stacklevel=3)
+
+    if frozen:
+        optimizer.register_step_post_hook(check)
 
 
 def _options(values: Settings) -> dict[str, Any]:

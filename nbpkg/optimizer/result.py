@@ -1,5 +1,6 @@
 """`Audit`, the result of `nbpkg.audit`, with its verdict and plots."""
 
+from html import escape
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
 import numpy as np
@@ -10,7 +11,7 @@ from nbpkg.results import display, plots
 from nbpkg.results.base import Result
 from nbpkg.results.provenance import Provenance
 from nbpkg.results.tables import CODE_COLUMNS, codes_table, columns_of, has_code, typed_table
-from nbpkg.results.verdict import Finding, Level, Verdict, listed
+from nbpkg.results.verdict import Finding, Level, Verdict, listed, status_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,6 +31,28 @@ FINDINGS: dict[str, tuple[Level, str, str]] = {
         "Create the optimizer after any module is replaced.",
     ),
     "duplicated": ("fail", "Listed twice, so updated twice in each step", "List each only once."),
+    "bad learning rate": ("fail", "The learning rate is negative, NaN or complex", "Check what sets it."),
+    "not scheduled": (
+        "fail",
+        "In a group that was added after the scheduler was made, so it cannot drive them",
+        "Create the scheduler after the last `add_param_group`.",
+    ),
+    "lost updates": (
+        "fail",
+        "In half precision with no float32 copy, so most elements round back even at the peak learning rate",
+        "Keep float32 weights and use autocast. If a wrapper adds float32 copies later, audit that wrapper.",
+    ),
+    "zero eps": ("fail", "`eps` is 0 in their dtype, so a small gradient gives NaN", "Keep float32 weights."),
+    "updates may be lost": (
+        "inconclusive",
+        "In half precision with no sign of a float32 copy, so updates may round away",
+        "Keep float32 weights, unless this optimizer compensates for rounding.",
+    ),
+    "unmatched copy": (
+        "inconclusive",
+        "The optimizer may hold float32 copies of these, but they could not be matched",
+        "Audit the wrapper that made the copies.",
+    ),
     "frozen": ("note", "Frozen, with `requires_grad=False`", ""),
     "zero rate": ("warning", "Learning rate 0", "Set one, unless a scheduler raises it later."),
     "raised by the scheduler": (
@@ -45,6 +68,12 @@ FINDINGS: dict[str, tuple[Level, str, str]] = {
     "unapplied lr_scale": ("warning", "torch's schedulers ignore the `lr_scale`", "Multiply `lr` by it."),
     "below min_lr": ("warning", "Even the peak learning rate is below `min_lr`", "Lower `min_lr`."),
     "decayed norm": ("warning", "Weight decay pulls norms towards 0", "Give them `weight_decay=0`."),
+    "float32 copy": (
+        "warning",
+        "Updated only through a float32 tensor of equal values",
+        "Copy it back each step.",
+    ),
+    "on another rank": ("note", "Updated by another rank, so their settings were not checked", ""),
 }
 
 
@@ -58,6 +87,7 @@ class _ParameterRow(TypedDict):
     depth: int
     group: str
     size: int
+    settings: str
 
 
 class AuditMeta(Provenance):
@@ -96,15 +126,19 @@ class Audit(Result):
         "codes": CODE_COLUMNS,
     }
     _key_columns = ("parameter",)
-    _compared = ("lr", "weight_decay", "status")
+    _compared = ("lr", "weight_decay", "settings", "status")
     meta: AuditMeta
 
     @classmethod
-    def _from_rows(cls, rows: list[dict[str, Any]], lrs: list[dict[str, Any]], meta: AuditMeta) -> "Audit":
+    def _from_rows(
+        cls, rows: list[dict[str, Any]], lrs: list[dict[str, Any]], meta: AuditMeta, findings: list[Finding]
+    ) -> "Audit":
         table = typed_table(rows, cls._columns["table"])
         schedule = typed_table(lrs, cls._columns["schedule"]).drop_duplicates(ignore_index=True)
         codes = codes_table(map(_code, row["found"]) for row in rows)
-        return cls({"table": table, "schedule": schedule, "codes": codes}, meta)
+        result = cls({"table": table, "schedule": schedule, "codes": codes}, meta)
+        result._add_findings(findings)
+        return result
 
     @property
     def schedule(self) -> pd.DataFrame:
@@ -115,8 +149,9 @@ class Audit(Result):
         """Draws the learning rate by "depth", or for each layer by "step"."""
         if by not in ("depth", "step"):
             raise Error(f"An audit plots by 'depth' or by 'step', not by {by!r}.")
-        if by == "step" and self.schedule.empty:
-            raise Error("To plot by step, pass the scheduler: audit(model, optimizer, scheduler).")
+        if by == "step" and self.schedule.step.nunique() < 2:
+            why = " ".join(map(str, self._run_findings()))
+            raise Error(why or "To plot by step, pass the scheduler: audit(model, optimizer, scheduler).")
         ax = plots.canvas(ax)
         if by == "depth":
             _draw_by_depth(ax, self.table, self.meta)
@@ -134,23 +169,29 @@ class Audit(Result):
         return explore(_trained(self.table), self.schedule, self.meta)
 
     def _judge(self, findings: list[Finding]) -> Verdict:
-        codes, table, faulty = self._tables["codes"], self.table, set()
+        codes, table = self._tables["codes"], self.table
         for name, (level, text, advice) in FINDINGS.items():
             if len(rows := table[has_code(table, codes, _code(name))]):
                 findings.append(Finding(_code(name), level, f"{text}: {listed(rows.parameter)}.", advice))
-                faulty |= set(rows.index if level == "fail" else ())
         if len(bad := self.schedule[~(self.schedule.lr >= 0)]):
-            text = f"The schedule's learning rate is negative or NaN from about step {bad.step.min():,}."
-            findings.append(Finding("bad_learning_rate", "warning", text, "Stop before that, or clamp it."))
+            text = f"The schedule's learning rate is negative, NaN or complex at step {bad.step.min():,}."
+            findings.append(Finding("bad_learning_rate", "fail", text, "Stop before that, or clamp it."))
         # With one learning rate, depths change nothing.
         level = "warning" if table.lr.nunique() > 1 else "note"
         for guess in self.meta["guesses"]:
             text = f"The order of the layers is a guess. {guess}"
             findings.append(Finding("layers_guessed", level, text, "If that is wrong, pass `layers=`."))
         optimizer, model = self.meta["optimizer"], self.meta["model"]
-        if faulty:
-            count = display.plural(len(faulty), "parameter")
+        if faulty := codes.row[codes.code.isin(["left_out", "not_in_the_model", "duplicated"])].nunique():
+            count = display.plural(faulty, "parameter")
             return Verdict(f"{optimizer} does not match {model}, in {count}.", findings)
+        if (status := status_of(findings)) != "pass":
+            start = (
+                f"{optimizer} will not train"
+                if status == "fail"
+                else f"Cannot tell whether {optimizer} trains"
+            )
+            return Verdict(f"{start} {model} as intended.", findings)
         if (codes.code == "frozen").sum() == len(table):
             text, advice = "No parameter has `requires_grad=True`.", "Unfreeze what should train."
             findings.append(Finding("nothing_trainable", "inconclusive", text, advice))
@@ -161,7 +202,9 @@ class Audit(Result):
         groups = _trained(self.table).groupby(["depth", "layer", "lr"], as_index=False)
         sizes = {"tensors": ("size", "size"), "params": ("size", "sum")}
         rows = groups.agg(**sizes, weight_decay=("weight_decay", "max"))
-        return [display.table(rows[["layer", *sizes, "weight_decay", "lr"]], bars=["lr"], limit=60)]
+        settings = listed(filter(None, self.table.settings.dropna()), between="; ")
+        table = display.table(rows[["layer", *sizes, "weight_decay", "lr"]], bars=["lr"], limit=60)
+        return [table, display.note(escape(settings))] if settings else [table]
 
 
 def _trained(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,21 +1,16 @@
-"""`nbpkg.create_lr_scheduler`, and a preview of the learning rates of any scheduler."""
+"""`nbpkg.create_lr_scheduler`: a warm-up and a decay from a config."""
 
-import copy
 import math
 import warnings
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from nbpkg.errors import Error, check_count, describe
+from nbpkg.errors import Error, check_count
 from nbpkg.optimizer.config import Config, ConfigError, Settings, schedule_settings
 from nbpkg.optimizer.curves import Curve
-
-_POINTS, _MAX_STEPS = 200, 200_000
 
 
 class Schedule(LambdaLR):
@@ -110,53 +105,3 @@ def _in_steps(values: Settings, units: dict[str, float | None]) -> float:
 def curve_of(scheduler: Any) -> Curve | None:
     first = next(iter(getattr(scheduler, "lr_lambdas", [])), None)
     return first if isinstance(first, Curve) else None
-
-
-def preview(scheduler: Any, steps: int | None) -> dict[int, list[float]]:
-    """Returns each group's learning rate at some of the steps. The scheduler and its optimizer are not touched."""
-    curve = curve_of(scheduler)
-    steps = steps or int(curve.total if curve else _length(scheduler) or 1000)
-    wanted = {*np.linspace(0, steps, _POINTS + 1).astype(int).tolist(), int(curve.warmup) if curve else 0}
-    if isinstance(scheduler, LambdaLR):
-        pairs = list(zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True))
-        return {step: [float(lr * factor(step)) for lr, factor in pairs] for step in sorted(wanted)}
-    if steps > _MAX_STEPS:
-        raise Error(
-            f"This scheduler can only be previewed step by step. Pass `steps=`, at most {_MAX_STEPS:,}."
-        )
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return _stepped(scheduler, wanted)
-    except Exception as error:  # a scheduler may be the user's own code
-        raise Error(
-            f"Cannot preview this {type(scheduler).__name__}: {describe(error)}. Audit without it."
-        ) from error
-
-
-def _length(scheduler: Any) -> int:
-    """Returns the steps that another library's scheduler was made for, or 0 if it does not say."""
-    if parts := getattr(scheduler, "_schedulers", None):  # a SequentialLR or a ChainedScheduler
-        if milestones := getattr(scheduler, "_milestones", None):
-            return _length(parts[-1]) and milestones[-1] + _length(parts[-1])
-        return max(map(_length, parts)) if all(map(_length, parts)) else 0
-    lengths = [getattr(scheduler, name, None) for name in ("total_steps", "T_max", "total_iters")]
-    for factor in getattr(scheduler, "lr_lambdas", [])[:1]:  # transformers keeps the length in a partial
-        lengths.append(getattr(factor, "keywords", {}).get("num_training_steps"))
-    return int(next(filter(None, lengths), 0))
-
-
-def _stepped(scheduler: Any, wanted: set[int]) -> dict[int, list[float]]:
-    """Steps a copy of the scheduler on a stub optimizer, from its current step, and returns the learning rates."""
-    groups = [
-        copy.deepcopy(group | {"params": [torch.zeros(())]}) for group in scheduler.optimizer.param_groups
-    ]
-    stub = torch.optim.SGD(groups)
-    clone = copy.deepcopy(scheduler, {id(scheduler.optimizer): stub})
-    lrs = {}
-    for step in range(max(clone.last_epoch, 0), max(wanted) + 1):
-        if step in wanted:
-            lrs[step] = [float(group["lr"]) for group in stub.param_groups]
-        if step < max(wanted):
-            clone.step()
-    return lrs

@@ -71,6 +71,8 @@ def migrate(saved: Saved, columns: dict[str, Columns]) -> None:
             tables["codes"] = codes_table(_codes_in(kind, tables["table"]))
     if kind == "plan" and "shard" not in tables["table"]:
         tables["table"]["shard"] = 1
+    if kind == "audit" and "settings" not in tables["table"]:
+        tables["table"]["settings"] = pd.Series(dtype="str")
     if kind == "precision":
         tables.setdefault("codes", codes_table([]))
         findings += [] if "never_called" in meta else [EARLIER_RELEASE]

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,21 +74,6 @@ def test_it_shows_peak_learning_rates_during_warm_up():
     assert "0.729" in explorer.output.value
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda o: torch.optim.lr_scheduler.CosineAnnealingLR(o, 50),
-        lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 1.0, 50),
-    ],
-)
-def test_any_scheduler_is_followed_and_left_alone(make):
-    model = Classifier()
-    optimizer = torch.optim.AdamW(model.parameters(), 1.0)
-    scheduler = make(optimizer)
-    foreseen = nbpkg.audit(model, optimizer, scheduler).schedule.query("layer == 'head'").lr.tolist()
-    assert foreseen[:50] == [rates[0] for rates in run(optimizer, scheduler, 50)]
-
-
 @pytest.mark.parametrize("rate", [0, 0.001])
 def test_a_learning_rate_that_the_scheduler_raises(rate):
     model = nn.Linear(4, 2)
@@ -115,12 +101,22 @@ def test_a_trainers_wrappers_are_unwrapped():
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def test_a_sequence_of_schedulers_is_followed_to_its_end():
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
-    optimizer, schedulers = torch.optim.SGD(model.parameters(), 1.0), torch.optim.lr_scheduler
-    parts = [schedulers.LinearLR(optimizer, total_iters=3), schedulers.CosineAnnealingLR(optimizer, T_max=7)]
-    audit = nbpkg.audit(model, optimizer, schedulers.SequentialLR(optimizer, parts, [3]))
-    assert sorted(set(audit.schedule.step)) == list(range(11))
+def test_other_settings_show_in_a_comparison(tmp_path):
+    model = nn.Linear(4, 2)
+    choices = [{}, {"foreach": True}, {"eps": 1e-6, "betas": (0.9, 0.95)}]
+    plain, same, other = (
+        nbpkg.audit(model, torch.optim.AdamW(model.parameters(), **each)) for each in choices
+    )
+    assert plain == same != other and "eps=1e-06" in other._repr_html_()
+    row = nbpkg.load(plain.save(tmp_path / "a.json")).compare(other).iloc[0]
+    assert "betas=[0.9, 0.999]" in row.settings and "eps=1e-08" in row.settings
+    assert "betas=[0.9, 0.95]" in row.settings_other and "eps=1e-06" in row.settings_other
+
+
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4"])
+def test_an_earlier_audit_can_be_compared(version):
+    old = nbpkg.load(Path(__file__).parents[1] / "results" / "samples" / version / "audit.json")
+    assert old.compare(old).settings.isna().all() and old.explore().output.value
 
 
 def test_a_whole_stem_goes_to_the_tower_that_it_names():

@@ -47,3 +47,15 @@ def test_learning_rates_that_fit_no_decay_get_a_caveat():
     model = Classifier(3)
     groups = [{"params": b.parameters(), "lr": lr} for b, lr in zip(model.blocks, (1, 5, 4), strict=True)]
     assert "no single decay" in nbpkg.audit(model, torch.optim.SGD(groups)).explore().output.value
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_each_line_has_its_own_color_and_a_label(ours):
+    model = Classifier(30)
+    optimizer = nbpkg.create_optimizer(model, config())
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR
+    scheduler = nbpkg.create_lr_scheduler(optimizer, config(), 2) if ours else cosine(optimizer, 9)
+    chart = re.search("<svg.*</svg>", nbpkg.audit(model, optimizer, scheduler).explore().output.value)[0]
+    colors = re.findall(r'<polyline [^>]*stroke="(.*?)"', chart)
+    labels = re.findall(r">(head|stem|blocks\.\d+)</text>", chart)
+    assert len(colors) == len(set(colors)) == len(labels) == 8 and (labels[0], labels[-1]) == ("head", "stem")

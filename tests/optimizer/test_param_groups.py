@@ -125,3 +125,19 @@ def test_a_guess_is_reported_and_can_be_overridden():
     assert "guess" not in repr(nbpkg.audit(t5, stated))
     with pytest.raises(nbpkg.Error, match=r"Did you mean 'encoder\.block'"):
         learning_rates(t5, "encoder.blocks")
+
+
+@pytest.mark.parametrize("remedy", [None, "include_frozen", "add_param_group"])
+def test_a_layer_that_is_unfrozen_later_trains_or_is_named(remedy, recwarn):
+    model = Classifier()
+    layer = model.blocks[0].multihead_attn.requires_grad_(False)
+    optimizer = create_optimizer(model, config(include_frozen=remedy == "include_frozen"))
+    optimizer.step()
+    before = layer.requires_grad_(True).weight.clone()
+    if remedy == "add_param_group":
+        optimizer.add_param_group({"params": layer.parameters()})
+    for _ in range(2):
+        layer(torch.ones(4)).sum().backward()
+        optimizer.step()
+    said = [each for each in recwarn if "blocks.0.multihead_attn.weight" in str(each.message)]
+    assert (len(said), torch.equal(layer.weight, before)) == ((0, False) if remedy else (1, True))
