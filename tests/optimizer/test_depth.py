@@ -1,4 +1,7 @@
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -89,6 +92,18 @@ def test_a_group_matcher_gives_timms_learning_rates():
     assert (headless["conv_stem"], headless["conv_head"]) == (0.5**16, 1)
     with pytest.raises(nbpkg.Error, match="without calling it"):
         learning_rates(model, model.group_matcher())
+
+
+@pytest.mark.slow
+def test_the_real_timm_gives_the_same_learning_rates():
+    root = Path(__file__).parents[2]
+    if not (root / "build/timm").is_dir():
+        pytest.skip("`make build/timm` installs timm")
+    names = "vit_tiny_patch16_224 efficientnet_b0 resnet18 convnext_atto swin_tiny_patch4_window7_224 hiera_tiny_224"
+    command = [sys.executable, "-m", "tests.optimizer.timm_peer", *names.split()]
+    path = os.pathsep.join(["build/timm", os.environ.get("PYTHONPATH", "")])
+    output = subprocess.check_output(command, cwd=root, env=os.environ | {"PYTHONPATH": path}, text=True)
+    assert "6 models" in output and "Differing: none" in output
 
 
 def test_blocks_that_are_stages_get_a_warning():
