@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import partial
 from importlib import import_module
 from numbers import Integral
 from types import ModuleType
@@ -36,6 +37,13 @@ def describe(error: BaseException) -> str:
     """Returns an exception as text, with its type unless it is ours."""
     text = str(error).strip()
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+def function_name(function: object) -> str:
+    """Returns what to call a user's function. A `functools.partial` has the name of the one that it wraps."""
+    if isinstance(function, partial) and not hasattr(function, "__name__"):
+        return function_name(function.func)
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def require(module: str, package: str) -> ModuleType:

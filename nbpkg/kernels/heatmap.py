@@ -20,6 +20,7 @@ _METRICS = {  # the label of each, and how the cases of one cell are combined
     "time_ms": ("median time (ms)", "median"),
 }
 _MAX_ACROSS, _MAX_DOWN = 40, 64  # with more values than this, neighbours share a cell
+_LINE_LENGTH = 120  # the characters that fit across a notebook on a laptop
 _BANDS = {  # of a cell's failure rate: the upper limit of each, and its colour
     "none": (0, "#d5e9f5"),
     "up to 25%": (0.25, "#fbd9a5"),
@@ -144,15 +145,26 @@ def plot(
 
 
 def html(rows: pd.DataFrame, x: str, y: str) -> str:
-    """Returns how many of these cases fail in each cell, as HTML."""
+    """Returns how many of these cases fail in each cell, as HTML. A wide map continues in further tables."""
     if rows.empty:
         return ""
     failed, counts = (_cells(rows, x, y, "status", aggregate) for aggregate in ("sum", "size"))
-    headings = "".join(f"<th>{escape(label)}</th>" for label in failed.columns)
-    body = f"<tr><th>{escape(y)} ╲ {escape(x)}</th>{headings}</tr>"
-    for label, failures, totals in zip(failed.index, failed.to_numpy(), counts.to_numpy(), strict=True):
-        body += f"<tr><th>{escape(label)}</th>{''.join(map(_cell, failures, totals))}</tr>"
-    return f'<div class="scroll"><table>{body}</table></div>'
+    widest_cell = f"{counts.max(axis=None):.0f}/{counts.max(axis=None):.0f}"
+    room = _LINE_LENGTH - _width([x, y, *failed.index])
+    across, tables = max(room // _width([widest_cell, *failed.columns]), 1), ""
+    for start in range(0, failed.shape[1], across):
+        part = slice(start, start + across)
+        headings = "".join(f"<th>{escape(label)}</th>" for label in failed.columns[part])
+        body = f"<tr><th>{escape(y)} ╲ {escape(x)}</th>{headings}</tr>"
+        for label, failures, totals in zip(failed.index, failed.to_numpy(), counts.to_numpy(), strict=True):
+            body += f"<tr><th>{escape(label)}</th>{''.join(map(_cell, failures[part], totals[part]))}</tr>"
+        tables += f"<table>{body}</table>"
+    return f'<div class="scroll">{tables}</div>'
+
+
+def _width(texts: list[str]) -> int:
+    """Returns a column's least width in characters: its longest word, and the padding."""
+    return max(map(len, " ".join(texts).split())) + 3
 
 
 def _cell(failed: float, total: float) -> str:

@@ -212,11 +212,13 @@ class Sweep(Result):
         axes, failing = self._ranked_axes(), "fail or error"
         status = choice("List", [ANY, failing, *STATUSES], value=failing if len(self.failures) else ANY)
         menus = filters(self.table, self._filter_columns())
-        pager = Pager(status, *menus.values())
+        pager, case = Pager(status, *menus.values()), Field("Case", "")
 
         def view(x: str, y: str, status: str, page: str, **chosen: Any) -> list[str]:
             rows = filtered(self.table, chosen)
             shown, count = pager.page(rows if status == ANY else rows[rows.status.isin(status.split(" or "))])
+            if case.value not in map(str, shown.index):
+                case.value = next(iter(shown.index), "")
             cases = self._case_table(shown, ["status", "max_abs_err", "time_ms", "message"], len(shown))
             return [display.note("Failing cases, of those judged:"), heatmap.html(rows, x, y), cases, count]
 
@@ -227,7 +229,6 @@ class Sweep(Result):
         x, y = choice("Across", self._keys(), value=axes[0]), choice("Down", self._keys(), value=axes[1])
         title = f"Explorer of {self.meta['kernel']}'s sweep"
         explorer = Explorer(title, view, self.meta, x=x, y=y, status=status, **menus, page=pager)
-        case = Field("Case", next(iter(self.failures.index), 0))
         explorer.add_action("Replay", replay, case)
         return explorer
 

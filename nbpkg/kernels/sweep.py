@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from nbpkg.errors import Error
+from nbpkg.errors import Error, function_name
 from nbpkg.kernels import journal
 from nbpkg.kernels.cases import Case, Grid, axes_of, case_cells, cases_of, identity
 from nbpkg.kernels.checking.checker import Checker, make_checker
@@ -142,10 +142,6 @@ def _resumed(resume: Sweep | PathLike, meta: SweepMeta, cases: list[Case]) -> di
     with suppress(Error):  # an interrupted later run may have left its rows beside a finished sweep
         return _finished_rows(Sweep._open(store.unfinished_path(resume)), meta, cases)
     return _finished_rows(Sweep._open(resume), meta, cases)
-
-
-def function_name(function: Function) -> str:
-    return getattr(function, "__name__", type(function).__name__)
 
 
 def meta_for(checker: Checker, cases: list[Case]) -> SweepMeta:

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from nbpkg.errors import Error, check_count
+from nbpkg.errors import Error, check_count, function_name
 from nbpkg.kernels.cases import Case, Grid, axes_of, case_cells, cases_of
 from nbpkg.kernels.checking.checker import Checker, error_message, make_checker
 from nbpkg.kernels.checking.row import Row
 from nbpkg.kernels.columns import FAILED, Code
 from nbpkg.kernels.kernel import Function, Kernel, find_kernel
-from nbpkg.kernels.sweep import function_name
 from nbpkg.kernels.timing_result import COLUMNS, SAMPLE_COLUMNS, Timing, TimingMeta
+from nbpkg.results.grid import point_name
 from nbpkg.results.progress import progress_bar
 from nbpkg.results.provenance import provenance
 from nbpkg.results.tables import typed_table
@@ -111,6 +112,8 @@ def _named(kernel: Kernel, given: Implementations | None) -> dict[str, str | Fun
         pairs = [(name, name) for name in kernel.backends]
     elif isinstance(given, list | tuple):
         pairs = [(each if isinstance(each, str) else function_name(each), each) for each in given]
+        if len(dict(pairs)) < len(pairs):  # partials of one function differ in their arguments
+            pairs = [(name + _bound_arguments(each), each) for name, each in pairs]
     else:
         raise Error(f"`implementations` must be a list or a dict, not a {type(given).__name__}.")
     if not pairs:
@@ -118,6 +121,10 @@ def _named(kernel: Kernel, given: Implementations | None) -> dict[str, str | Fun
     if len(dict(pairs)) < len(pairs):
         raise Error("Two implementations have the same name. Pass a dict, whose keys name them.")
     return dict(pairs)
+
+
+def _bound_arguments(function: object) -> str:
+    return f"({point_name(function.keywords):.60})" if isinstance(function, partial) else ""
 
 
 def _time_case(checkers: dict[str, Checker], case: Case, warmup: int, repeats: int) -> _TimedCase:

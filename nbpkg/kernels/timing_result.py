@@ -119,15 +119,12 @@ class Timing(Result):
             ax.annotate(row.status, (high, y), (6, 0), textcoords="offset points", size=8, va="center")
 
     def explore(self) -> "Explorer":
-        """Returns a widget that lists the times of one implementation, or of all."""
-        from nbpkg.results.explorer import choice, table_explorer
+        """Returns a widget that lists the times, with filters for the implementation and the axes."""
+        from nbpkg.results.explorer import filtered, filters, table_explorer
 
-        def rows(name: str | None) -> pd.DataFrame:
-            return self._shown() if name is None else self._shown()[self.table.implementation == name]
-
-        names = [("all", None), *((name, name) for name in self.meta["implementations"])]
-        title = f"Explorer of {self.meta['kernel']}'s timing"
-        return table_explorer(title, rows, self.meta, "relative", name=choice("Implementation", names))
+        title, table = f"Explorer of {self.meta['kernel']}'s timing", self._shown()
+        menus = filters(table, ["implementation", *varied(self.table, self.meta["axes"])])
+        return table_explorer(title, lambda **only: filtered(table, only), self.meta, "relative", **menus)
 
     def _cases(self) -> list[pd.DataFrame]:
         """Returns the rows of each case."""

@@ -117,12 +117,15 @@ class Profile(Result):
 
         Unless they were recorded already, the model runs once more, under the device's profiler.
         """
-        axes, point = self.meta["axes"], self._measured_point(point)
+        axes, known = self.meta["axes"], self._tables["operators"]
+        if not (point or self._request or known.empty):  # a loaded profile has them only at some points
+            point = known[axes].astype(object).iloc[-1].to_dict()
+        point = self._measured_point(point)
         rows = self.table[at(self.table, point)].set_index("block")
         block = block or (rows.forward_ms + rows.backward_ms).idxmax()
         if block not in rows.index:
             raise Error(f"There is no block {block!r}. {suggest(block, rows.index)}")
-        if not at(known := self._tables["operators"], point).any():
+        if not at(known, point).any():
             new = [{**point, **row} for row in self._profiler().operators_at(point)]
             known = self._tables["operators"] = _joined(known, typed_table(new, COLUMNS["operators"], axes))
         table = known[at(known, point) & (known.block == block)][list(Operators._columns["table"])]
@@ -186,8 +189,8 @@ class Profile(Result):
         new = self._profiler().run([{axis: point[axis] for axis in axes}], progress=False)
         cells = new.totals.iloc[0][axes].to_dict()
         for name in COLUMNS:
-            rest = self._tables[name][~at(self._tables[name], cells)]
-            new._tables[name] = _joined(rest, new._tables[name])
+            old, is_kept = self._tables[name], name == "operators" and new._tables[name].empty
+            new._tables[name] = _joined(old[~at(old, cells) | is_kept], new._tables[name])
         new.meta["interrupted"] = self.meta["interrupted"]
         new.meta["sources"] = self.meta["sources"] | new.meta["sources"]
         new._add_findings(self._run_findings())
@@ -246,12 +249,14 @@ class Profile(Result):
         def points() -> dict[str, Point]:
             return views.points_by_name(self.totals, self.meta["axes"])
 
-        def view(metric: str, point: str, block: str | None) -> list[str]:
+        def view(metric: str, point: str, block: str) -> list[str]:
             rows = views.blocks_at(self.table, points()[point]).rename(columns={"time": "time_ms"})
             column = "time_ms" if metric == "time" else metric
             status = ["status"] if (rows.status != "ok").any() else []
             table = display.table(rows[["block", "count", column, *status]], [column], [column], limit=200)
-            return [table, display.code(self.meta["sources"][block]) if block else ""]
+            has_grown = self.totals is not first_totals
+            plot = views.bars_html(metric, self.table, self.totals, self.meta) if has_grown else ""
+            return [table, display.code(self.meta["sources"][block]) if block else "", plot]
 
         def measure() -> list[str]:
             given = self._profiler().points.values()
@@ -261,15 +266,16 @@ class Profile(Result):
             point.options = list(points())
             point.value = point.options[-1]
             explorer.refresh()
-            text = "Measured. The profile now has this point: plot it or save it again to include it."
-            return [display.note(text), views.bars_html(metric.value, self.table, self.totals, self.meta)]
+            if (last := self.totals.iloc[-1]).status != "ok":
+                raise Error(f"Out of memory at {point.value}. {last.message}")
+            return [display.note("Measured. To include this point, plot or save the profile again.")]
 
+        first_totals = self.totals
         metric = choice("Metric", [(label, name) for name, label in views.METRICS.items()])
         point = choice("Grid point", list(points()))
-        block = choice("Source of", [("(no block)", None), *((name, name) for name in self.meta["sources"])])
+        block = choice("Source of", [("(no block)", ""), *((name, name) for name in self.meta["sources"])])
         title = f"Explorer of {self.meta['model']}'s profile"
         explorer = Explorer(title, view, self.meta, metric=metric, point=point, block=block)
-        explorer.result = self
         fields = {axis: Field(axis, value) for axis, value in list(points().values())[-1].items()}
         if self._request:
             explorer.add_action("Measure", measure, *fields.values())

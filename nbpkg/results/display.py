@@ -30,7 +30,8 @@ _STYLE = """
 .nbpkg.nbpkg th, .nbpkg.nbpkg td {padding: .25em .6em; text-align: right; white-space: nowrap}
 .nbpkg.nbpkg th {border-bottom: 1px solid #8888; white-space: normal; vertical-align: bottom}
 .nbpkg.nbpkg .text {text-align: left}
-.nbpkg.nbpkg td.long {white-space: normal; min-width: 22em}
+.nbpkg.nbpkg td.long {white-space: normal; overflow-wrap: anywhere; min-width: 10em}
+.nbpkg.nbpkg td[colspan] {padding: 0 .6em 0 2em; font-style: italic}
 .nbpkg i {display: inline-block; height: .8em; margin-right: .4em; background: #56b4e9}
 .nbpkg summary {cursor: pointer; display: list-item}
 .nbpkg.nbpkg pre {margin: .4em 0; padding: .6em; background: #8881; overflow-x: auto; white-space: pre}
@@ -183,22 +184,30 @@ def table(
     """Returns a table of at most `limit` rows. `varying` columns are masked, and `bars` columns get bars.
 
     If `frame` is one page of a longer table, pass that as `whole` to scale the bars.
+    In a wide table, a message or a reason goes below its row, to stay on the screen.
     """
     shown, whole = frame.head(limit), frame if whole is None else whole
-    heads, columns = [], []
+    columns: list[list[str]] = []
+    heads, below = [], [""] * len(shown)
     for name in frame.columns:
         texts = [_cell_text(name, value) for value in shown[name].tolist()]
         is_text = not pd.api.types.is_numeric_dtype(frame[name])
-        long = is_text and (name in ("message", "reason", "findings") or max(map(len, texts), default=0) > 60)
+        is_prose = is_text and name in ("message", "reason", "findings")
+        long = is_prose or (is_text and max(map(len, texts), default=0) > 20)
         head_style = ' class="text"' if is_text or name in bars else ""
         style = ' class="text long"' if long else head_style
         cells = [escape(" ".join(text.split())) for text in texts]
         if name in bars:
             widths = (shown[name].astype(float) / whole[name].astype(float).max()).fillna(0) * 9
             cells = [f'<i style="width:{w:.2f}em"></i>{cell}' for w, cell in zip(widths, cells, strict=True)]
-        heads.append(f"<th{head_style}>{escape(_heading(name))}</th>")
-        columns.append([f"<td{style}>{_masked(cell) if name in varying else cell}</td>" for cell in cells])
-    body = "".join(f"<tr>{''.join(row)}</tr>" for row in zip(*columns, strict=True))
+        mask = _masked if name in varying else str
+        if is_prose and name == frame.columns[-1] and len(columns) >= 8:
+            start = f'<tr><td class="text long" colspan="{len(columns)}">'
+            below = [f"{start}{mask(cell.removeprefix('–'))}</td></tr>" for cell in cells]
+        else:
+            heads.append(f"<th{head_style}>{escape(_heading(name))}</th>")
+            columns.append([f"<td{style}>{mask(cell)}</td>" for cell in cells])
+    body = "".join(f"<tr>{''.join(row)}</tr>{text}" for text, *row in zip(below, *columns, strict=True))
     rest = note(f"… and {plural(len(frame) - limit, 'more row')}.") if len(frame) > limit else ""
     head = f"<thead><tr>{''.join(heads)}</tr></thead>"
     return f'<div class="scroll"><table>{head}<tbody>{body}</tbody></table></div>{rest}'

@@ -67,9 +67,9 @@ class Explorer(widgets.VBox):
     def _static_view(self) -> str:
         """Returns the view and its settings, to show in place of the widget where there is no kernel."""
         settings = "; ".join(
-            f"{control.description}: {value}"
+            f"{control.description}: {getattr(control, 'label', control.value)}"
             for control in self.controls.values()
-            if control.value is not None and (value := str(getattr(control, "label", control.value)))
+            if control.value not in ("", ())
         )
         text = f"In JupyterLab, this view has controls. {display.measured(settings)}"
         return display.panel([display.note(text)]) + self.output.value
@@ -173,14 +173,14 @@ def filters(table: pd.DataFrame, columns: Iterable[str]) -> dict[str, widgets.Dr
         if pd.api.types.is_numeric_dtype(values):
             values = values.sort_values()
         if len(values) > 1:
-            menus[f"only {column}"] = choice(column, [(ANY, None), *((str(v), (v,)) for v in values)])
+            menus[f"only {column}"] = choice(column, [(ANY, ()), *((str(v), (v,)) for v in values)])
     return menus
 
 
 def filtered(table: pd.DataFrame, chosen: Mapping[str, Any]) -> pd.DataFrame:
     """Returns the rows that match the values of the dropdowns from `filters`."""
     for name, value in chosen.items():
-        if value is not None:
+        if value:
             table = table[table[name.removeprefix("only ")].isin(value)]
     return table
 
@@ -190,6 +190,7 @@ def search(label: str) -> widgets.Text:
 
 
 def choice(label: str, options: Any, **more: Any) -> widgets.Dropdown:
+    """Returns a dropdown. No option's value may be None, which ipywidgets shows as a blank menu."""
     return widgets.Dropdown(description=label, options=options, layout={"width": "auto"}, **more)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbpkg.errors import Error
+from nbpkg.errors import Error, function_name
 from nbpkg.runtime.dispatch import tensors_in
 
 Loss = Callable[..., Any]  # `loss(output)`, or a criterion: `loss(output, target)`
@@ -45,8 +45,7 @@ class Objective:
             total, self.name = _default_loss(output)
             return total
         total = self.loss(output, *targets)
-        name = getattr(self.loss, "__name__", type(self.loss).__name__)
-        self.name = name.replace("<lambda>", "the one given")
+        self.name = function_name(self.loss).replace("<lambda>", "the one given")
         if isinstance(total, Mapping) and (terms := _terms(total)):
             total, self.name = _summed(terms)
         rule = "The loss must be a tensor with one element"

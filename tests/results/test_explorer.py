@@ -1,6 +1,7 @@
 """Explorers and heat maps, on data that is not a notebook's."""
 
 import re
+from functools import partial
 from html import unescape
 
 import ipywidgets
@@ -12,6 +13,8 @@ from matplotlib import pyplot
 
 import nbpkg
 from nbpkg.results.explorer import Explorer
+from tests.model_check.precision.models import Does
+from tests.model_check.sweep.test_npu_support import wheel
 from tests.results.test_store import SAMPLES
 
 DOUBLE = nbpkg.Kernel(
@@ -25,6 +28,10 @@ def wrong_from_48(x):
 
 @pytest.fixture(scope="module")
 def wide():
+    return wide_sweep()
+
+
+def wide_sweep():
     grid = {"C": list(range(1, 65)), "N": [2], "dtype": ["float32"], "direction": ["forward"]}
     return nbpkg.sweep(DOUBLE, implementation=wrong_from_48, grid=grid, progress=False)
 
@@ -53,7 +60,7 @@ def test_a_heat_map_holds_every_case(wide):
     cells = [label.get_text() for label in ax.texts if re.fullmatch(r"\d+/\d+", label.get_text())]
     assert cells == ["0/2"] * 23 + ["1/2"] + ["2/2"] * 8
     assert ax.get_xticklabels()[23].get_text() == "47 to 48"
-    assert " ".join(cells) in shown(wide.explore(), x="C", y="N")
+    assert re.findall(r"\d+/\d+", shown(wide.explore(), x="C", y="N")) == cells
 
 
 def test_a_cell_has_the_colour_that_the_bar_gives_its_share(wide):
@@ -88,6 +95,55 @@ def test_a_loaded_sweep_replays_any_case_when_given_its_kernel(wide, tmp_path):
     assert "Case: 1.5 is not an integer" in click(explorer, "1.5")
 
 
+def test_the_case_to_replay_is_one_of_those_listed(wide):
+    explorer = wide.explore()
+    case = explorer.children[-2].children[0]
+    assert case.value == "47"
+    for change, listed in [({"page": 2}, "57"), ({"only C": (60,)}, "59"), ({"only C": (3,)}, "")]:
+        shown(explorer, **change)
+        assert case.value == listed
+
+
+@pytest.mark.parametrize("sample", sorted((SAMPLES / "v4").glob("*.json")), ids=lambda path: path.stem)
+def test_no_menu_goes_blank(sample):
+    for menu in nbpkg.load(sample).explore().controls.values():
+        if isinstance(menu, ipywidgets.Dropdown):
+            menu.index = len(menu.options) - 1
+            menu.set_state({"index": 0})  # as the browser does
+            assert menu.index == 0 and menu.label
+
+
+def test_a_model_sweep_is_filtered_by_where_an_npu_would_run_each_call(tmp_path):
+    model = Does(lambda _, x: x.sin().tan())
+    sweep = nbpkg.sweep_model(model, torch.rand(3), torch_npu=wheel(tmp_path), progress=False)
+    listed = shown(sweep.explore(), **{"only npu": ("cpu fallback",)})
+    assert "aten.tan" in listed and "aten.sin" not in listed
+
+
+def test_a_partial_has_the_name_of_its_function():
+    def scaled(x, by=2):
+        return by * x
+
+    sweep = nbpkg.sweep(DOUBLE, implementation=partial(scaled, by=2), grid={"C": [1]}, progress=False)
+    assert "double (scaled) is right" in sweep.verdict.headline
+    timing = nbpkg.time_kernel(DOUBLE, [scaled, partial(scaled, by=2.0)], repeats=3, progress=False)
+    assert timing.meta["implementations"] == ["scaled", "scaled(by=2.0)"]
+    result = nbpkg.precision(torch.nn.Linear(2, 2), torch.ones(2), loss=partial(torch.sum, dim=0))
+    assert result.meta["loss"] == "sum"
+
+
+def test_measuring_keeps_the_operators_and_reports_an_oom(tmp_path):
+    model = Does(lambda _, x: torch.empty(2**50) if len(x) == 9 else x.exp())
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), model)
+    options = {"loss": torch.sum, "grid": {"batch": [2]}, "repeats": 1, "progress": False}
+    profile = nbpkg.profile(model, lambda batch: torch.randn(batch, 8), **options)
+    operators, explorer = profile.operators("Linear 0").table, profile.explore()
+    assert "Measured" in click(explorer, "2") and "Measured" in click(explorer, "3")
+    assert click(explorer, "9").startswith("Out of memory at batch=9. ")
+    assert "out of memory" in shown(explorer) and "<img" in explorer.output.value
+    assert nbpkg.load(profile.save(tmp_path / "profile.json")).operators("Linear 0").table.equals(operators)
+
+
 def test_a_point_measured_in_the_explorer_is_in_the_profile_its_plot_and_its_file(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
     profile = nbpkg.profile(
@@ -100,7 +156,9 @@ def test_a_point_measured_in_the_explorer_is_in_the_profile_its_plot_and_its_fil
     )
     explorer = profile.explore()
     assert "batch: '1,500' is not a number" in click(explorer, "1,500")
-    assert "Measured" in click(explorer, "5") and "<img" in explorer.children[-1].value
+    assert "Measured" in click(explorer, "5") and 'alt="time by block"' in explorer.output.value
+    shown(explorer, metric="flops")
+    assert re.findall('<img alt="(.*?)"', "".join(map(str, explorer.children))) == ["FLOPs by block"]
     assert [label.get_text() for label in profile.plot().get_yticklabels()] == ["2", "5"]
     assert nbpkg.load(profile.save(tmp_path / "profile.json")).totals.batch.tolist() == [2, 5]
 

@@ -5,7 +5,7 @@ Saved recordings hold them, so their keys and values must never change.
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from numbers import Number
@@ -89,6 +89,15 @@ def check_fingerprints(here: Fingerprints, there: Fingerprints) -> None:
     ]:
         advice = "Nothing was compared. Copy them between the machines: a seed may not give the same values."
         raise Error(" ".join([*problems, advice]))
+
+
+def find_tensor(wanted: Fingerprint, tensors: Iterable[Tensor]) -> Tensor | None:
+    """Returns the first of `tensors` that has this fingerprint."""
+    for tensor in tensors:
+        is_alike = list(tensor.shape) == wanted["shape"] and dtype_name(tensor.dtype) == wanted["dtype"]
+        if is_alike and _same_values(_fingerprint(tensor), wanted):
+            return tensor.requires_grad_(wanted["trained"])
+    return None
 
 
 def _without_rearranged(*sides: dict[str, Fingerprint]) -> tuple[dict[str, Fingerprint], ...]:

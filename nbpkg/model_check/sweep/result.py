@@ -80,7 +80,7 @@ class ModelSweep(Sweep):
         return ["direction", "operator", "dtype", "shapes", "arguments"]
 
     def _filter_columns(self) -> list[str]:
-        return ["operator", "dtype", "direction"]
+        return ["operator", "dtype", "direction", "npu"]
 
     def _describe_cases(self, rows: pd.DataFrame) -> tuple[list[str], dict[str, Any]]:
         return ["operator", "module", "shapes", "dtype", "direction"], {}

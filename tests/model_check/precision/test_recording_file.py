@@ -50,6 +50,49 @@ def test_a_recording_in_the_third_format_has_buffers_and_random_weights():
     assert nbpkg.precision(model, inputs, reference=THIRD_SAMPLE).first_failure.tensor.startswith("running_")
 
 
+@pytest.mark.parametrize(("version", "shape"), [(1, [2, 5]), (2, [2, 2, 6, 6]), (3, [6, 4])])
+def test_load_shows_a_recording_in_any_format(version, shape):
+    loaded = nbpkg.load(Path(__file__).with_name("samples") / f"recording-{version}.safetensors")
+    assert [list(each.shape) for each in loaded.batch] == [shape]
+    for shown in (repr(loaded), loaded._repr_html_()):
+        assert "A recording of Sequential in float32" in shown and str(shape) in shown
+
+
+class Gated(nn.Linear):
+    def forward(self, x, gate=None, scale=1):
+        return super().forward(x if gate is None else x * gate) * scale
+
+
+X, Y, Z = torch.rand(3, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "loss"),
+    [
+        ({"gate": Y, "x": X, "scale": 2}, None),
+        ({"x": X, "gate": X}, None),
+        ((X, None, 3), None),
+        ((X, Y, Z), nn.MSELoss()),
+        (({"x": X}, Z), nn.MSELoss()),
+    ],
+)
+def test_a_loaded_recording_gives_its_batch_back(inputs, loss, tmp_path):
+    model = Gated(4, 4)
+    path = nbpkg.record(model, inputs, tmp_path / "step.safetensors", loss=loss)
+    loaded = nbpkg.load(path).batch
+    assert type(loaded) is type(inputs) and len(loaded) == len(inputs)
+    assert nbpkg.precision(model, loaded, reference=path, loss=loss).ok  # another batch would be an error
+
+
+def test_load_says_what_a_safetensors_file_lacks(tmp_path):
+    model, path = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), tmp_path / "step.safetensors"
+    with pytest.raises(nbpkg.Error, match=r"does not hold inputs\[0\]"):
+        nbpkg.load(nbpkg.record(model, X, path, modules="1")).batch  # noqa: B018
+    save_file(model.state_dict(), path)
+    with pytest.raises(nbpkg.Error, match="a safetensors file, but not a recording"):
+        nbpkg.load(path)
+
+
 def test_the_safetensors_library_reads_it(tmp_path):
     model, x = nn.Linear(16, 4), batch()
     path = nbpkg.record(model, x, tmp_path / "step.safetensors")
