@@ -34,11 +34,11 @@ _STAGE_COLUMNS = {
 }
 
 
-def _why_not(evaluation: Evaluation, limit: float, undecided: list[str]) -> str:
+def _why_not(evaluation: Evaluation, limit: float, meta: PlanMeta) -> str:
     """Returns why a strategy is not known to fit, or "" if it is."""
     if evaluation.broken:
         return f"cannot start: {'; '.join(rule.rstrip('.') for rule in evaluation.broken)}"
-    if undecided:
+    if (undecided := meta["undecided"]) and not verdict.settled_by_log(evaluation.row, meta):
         return f"cannot tell: {undecided[0]} is not modelled"
     if evaluation.row["peak_bytes"] <= limit:
         return ""
@@ -99,7 +99,7 @@ class Plan(Result):
             return 0, row["step_ms"], not row["current"], row["peak_bytes"]
 
         ranked = sorted(distinct.values(), key=rank)
-        reasons = [_why_not(each, limit, meta["undecided"]) for each in ranked]
+        reasons = [_why_not(each, limit, meta) for each in ranked]
         rows = [
             {"shard": 1, **each.row, "fits": not reason, "reason": reason}
             for each, reason in zip(ranked, reasons, strict=True)

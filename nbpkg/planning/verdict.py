@@ -59,6 +59,11 @@ def is_fsdp(row: pd.Series) -> bool:
     return "--parallel.fsdp_size" in row.strategy_flags
 
 
+def settled_by_log(row: Any, meta: PlanMeta) -> bool:
+    """Returns whether a row's peak is from an FSDP2 log whose arguments, modelled or not, are the recipe's."""
+    return row["memory_source"] == FROM_LOG and bool(meta["log"] and "fsdp_size" in meta["log"]["arguments"])
+
+
 def strategy_name(row: pd.Series) -> str:
     """Returns a strategy in a few words."""
     plain = {"cp": 1, "vpp": 1, "ep": 1, "recompute": "none"}
@@ -203,8 +208,10 @@ def _from_log(meta: PlanMeta, current: pd.Series | None, against_log: pd.DataFra
             yield Finding("log_agrees", "note", text)
         elif row.figure == "step_ms":
             yield Finding("log_time_differs", "warning", text, _time_advice(meta))
-        elif row.error > 0 and current.memory_source == FROM_LOG and "hidden-size" in log["arguments"]:
-            yield Finding("log_differs", "warning", text, "Other rows may need less than estimated too.")
+        elif settled_by_log(current, meta) or (
+            row.error > 0 and current.memory_source == FROM_LOG and "hidden-size" in log["arguments"]
+        ):
+            yield Finding("log_differs", "warning", text, "Other rows' estimates may be as far off.")
         else:
             advice = "Check that the log is of this exact script. If it is, trust the log."
             yield Finding("log_differs", "inconclusive", text, advice)
@@ -268,7 +275,8 @@ def _routing(meta: PlanMeta) -> Iterator[Finding]:
 def _left_out(row: pd.Series, meta: PlanMeta) -> Iterator[Finding]:
     if large := meta["undecided"]:
         text = f"The figures leave out {', '.join(large)}, which could change them a lot."
-        yield Finding("not_modelled", "inconclusive", text, "Try a few steps on the cards.")
+        level: Level = "note" if settled_by_log(row, meta) else "inconclusive"
+        yield Finding("not_modelled", level, text, "Try a few steps on the cards." * (level != "note"))
     if small := [each for each in meta["unmodelled"] if each not in large]:
         text = f"The figures leave out {', '.join(small)}, whose cost is only guessed to be small."
         matters = 0 <= _safe_bytes(meta) - row.peak_bytes < _SMALL_COSTS * meta["memory_gib"] * 2**30

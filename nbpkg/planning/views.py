@@ -110,6 +110,10 @@ def _draw_strategies(ax: "Axes", table: pd.DataFrame, row: pd.Series, limit_gib:
     """Like the other views, this returns the label of its x axis."""
     from matplotlib.ticker import LogFormatter
 
+    class PlainLogFormatter(LogFormatter):
+        def __call__(self, x: float, pos: int | None = None) -> str:
+            return super().__call__(x, pos) and f"{x:g}"
+
     table = table.assign(x=table.peak_bytes / _GIB, y=table.step_ms / 1e3)
     within = usable(table, limit_gib)
     ax.plot("x", "y", ".", data=table[~within], color="#bbbbbb", label="too large, or cannot start")
@@ -123,7 +127,7 @@ def _draw_strategies(ax: "Axes", table: pd.DataFrame, row: pd.Series, limit_gib:
     ax.set(xscale="log", yscale="log")
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
+        axis.set_minor_formatter(PlainLogFormatter(minor_thresholds=(2, 0.5)))
     return "highest peak memory of any card (GiB)"
 
 

@@ -43,6 +43,7 @@ training:
   stage: pt
   per_device_train_batch_size: 1
   lr: 1e-05
+  output_dir: out
 """
 LAUNCH = "torchrun --nproc_per_node 8 train_fsdp2.py recipes/run.yaml"
 
@@ -187,13 +188,15 @@ def test_fsdp_size_must_be_the_number_of_cards(write):
     ("old", "new", "options", "message"),
     [
         ("True", "ture", {}, "must be True or False"),
+        ("1e-05", "1e-O5", {}, "must be a number"),
+        ("lr: 1e-05", "optimizer: adamW", {}, "Did you mean 'adamw'"),
+        ("fsdp_size: 8", "fsdp_modules: []", {}, "cannot be empty"),
         ("128", "4k", {}, "must be an integer"),
         (": pt", ": pretrain", {}, "Choose from: pt, sft"),
         ("", "", {"model": None}, "/not/here/, is not on this machine. Pass `model=`"),
         ("", "", {"backend": "megatron"}, "not for the backend"),
         ("", "", {"lora": 8}, "has no LoRA"),
         ("", "", {"vocab_size": 8}, "is for Megatron's backend"),
-        ("", "", {"model": {"model_type": "mine"}}, "own code is never run"),
         ("  fsdp_size: 8\n", "", {}, "Pass `devices=`"),
     ],
 )
@@ -208,11 +211,54 @@ def test_a_log_outranks_the_simulation(write):
     assert "log_over_limit" in codes(result, "fail") and result.table.peak_bytes[0] == round(19.65 * 2**30)
     assert result.against_log.logged.dropna().tolist() == pytest.approx([19.07 * 2**30, 19.65 * 2**30, 1770])
     dump = "\n ModelArguments\n------\n  recompute                       False\n"
-    for text in (log_text((1, 1), batch=16), dump + log_text((1, 1))):
+    others = [
+        "stage      sft",
+        "cp_size      2",
+        "chunk_loss_size     1024",
+        "model_name_or_path     /a/Qwen3-4B/",
+    ]
+    texts = [dump, *(dump.replace("recompute                       False", each) for each in others)]
+    short = log_text((1, 1)).replace("| elapsed", "| consumed tokens: 800 | elapsed")
+    for text in (log_text((1, 1), batch=16), short, *(each + log_text((1, 1)) for each in texts)):
         with pytest.raises(nbpkg.Error, match="is of another run"):
             plan(path, log=write(text, "a.log"))
     with pytest.raises(nbpkg.Error, match="its backend is fsdp2"):
         nbpkg.plan(TINY, search=False, log=write(log_text((1, 1)), "a.log"))
+
+
+def test_a_log_with_its_arguments_settles_what_is_not_modelled(write):
+    path = write(RECIPE + "optimization:\n  chunk_loss_size: 64\n")
+    steps = log_text((9000, 6), (1900, 6), (1770, 6))
+    dump = " ModelArguments\n  model_name_or_path   /not/here/\n  fsdp_size   8\n  chunk_loss_size   64\n"
+    assert plan(path, log=write(steps, "a.log")).verdict.status == "inconclusive"
+    result = plan(path, log=write(dump + steps, "a.log"))
+    assert result.ok and result.table.fits.all()
+
+
+def test_huaweis_recipes_with_fused_kernels_and_a_tied_model(write):
+    write(RECIPE)
+    fused = (
+        "--model.model_id qwen3 --optimization.use_fused_rmsnorm True --optimization.use_fused_rotary_pos_emb"
+    )
+    tied = plan(write(f"{LAUNCH} {fused}", "run.sh"), model={**QWEN3, "tie_word_embeddings": True})
+    assert tied.ok and tied.table.peak_bytes[0] == plan(write(RECIPE)).table.peak_bytes[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (
+            {"model_type": "gpt2", "n_layer": 1, "n_embd": 48, "n_positions": 64},
+            "64 rows is asked for row 64",
+        ),
+        ({**QWEN3, "num_key_value_heads": 3}, "heads"),
+        ({"model_type": "mine"}, "own code is never run"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused(config, message):
+    with pytest.raises(nbpkg.Error, match=message):
+        nbpkg.plan(config, backend="fsdp2", devices=1, seq_length=65, progress=False)
 
 
 @pytest.mark.parametrize(

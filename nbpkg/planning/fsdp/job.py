@@ -27,8 +27,6 @@ class Job:
     padded: bool = False  # whether samples vary in length, so that a batch of several has a mask
     own_loss: bool = True  # whether the model computes the loss. Otherwise the trainer does, from its logits
     kv_cache: bool = False  # whether the trainer leaves it as the config has it
-    fused_norm: bool = False
-    fused_rotary: bool = False
     fused_optimizer: bool = False
     on_ascend: bool = True
 
@@ -50,8 +48,8 @@ class DryRun(NamedTuple):
     update: PassTrace
     params: int
     layers: int
-    eager_attention: bool  # whether transformers has no fused attention for the model
     has_experts: bool
+    assumptions: list[str]
 
     @classmethod
     def from_json(cls, text: str) -> "DryRun":

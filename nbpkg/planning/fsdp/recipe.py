@@ -6,7 +6,7 @@ from typing import Any
 
 from nbpkg.errors import Error, check_count, suggest
 from nbpkg.planning.fsdp.job import Job
-from nbpkg.planning.fsdp.settings import DTYPE, DTYPES, LENGTH, Settings, read_settings
+from nbpkg.planning.fsdp.settings import DTYPE, DTYPES, LENGTH, MICRO_BATCH, Settings, read_settings
 from nbpkg.planning.inputs.recipe import HUB_NAME, Config, open_source
 from nbpkg.planning.inputs.script import Script
 from nbpkg.planning.request import Request
@@ -44,6 +44,7 @@ def read_recipe(request: Request) -> Recipe:
         recipe.undecided += [f"every setting in {source.name}, which is not MindSpeed-LLM's format"] * bool(
             settings
         )
+        recipe.assumptions += ["transformers' code for the model, not its own"] * bool(fields.get("auto_map"))
         frozen = ", and frozen weights in the compute dtype" * bool(request.lora)
         recipe.assumptions.append(f"FSDP2 on each layer, with float32 weights, gradients and AdamW{frozen}")
         recipe.assumptions += [f"sequences of {length:,}"] * (request.seq_length is None)
@@ -94,12 +95,11 @@ def _from_settings(job: Job, settings: Settings, config: dict[str, Any]) -> Reci
         settings["training.optimizer"],
         settings.unmodelled,
     )
-    is_qwen3 = model_id == config["model_type"] == "qwen3"
-    if model_id and not is_qwen3:
+    if model_id and not model_id == config["model_type"] == "qwen3":
         undecided.append(f"MindSpeed-LLM's own code for model_id {model_id}")
     elif not model_id and settings["model.trust_remote_code"] and config.get("auto_map"):
         undecided.append("the model's own code (trust_remote_code)")
-    if optimizer not in ("adamw", "fused_adamw"):
+    if optimizer == "muon":
         undecided.append(f"training.optimizer {optimizer}")
     saved_dtype = config.get("dtype") or config.get("torch_dtype")
     keeps_dtype = (
@@ -119,8 +119,13 @@ def _from_settings(job: Job, settings: Settings, config: dict[str, Any]) -> Reci
         padded=settings["data.data_manager_type"] == "lf" and not settings["data.packing"],
         own_loss=settings["training.stage"] != "pt",
         kv_cache=True,
-        fused_norm=is_qwen3 and settings["optimization.use_fused_rmsnorm"],
-        fused_rotary=is_qwen3 and settings["optimization.use_fused_rotary_pos_emb"],
         fused_optimizer=optimizer == "fused_adamw",
     )
-    return Recipe(job, settings, undecided, list(settings.launch.assumptions) if settings.launch else [])
+    assumptions = list(settings.launch.assumptions) if settings.launch else []
+    if defaults := [
+        f"{name} {settings[name]}" for name in (LENGTH, MICRO_BATCH) if name not in settings.given
+    ]:
+        assumptions.append(f"MindSpeed-LLM's default {' and '.join(defaults)}, unless a script overrides it")
+    if job.padded:
+        assumptions.append(f"every sample has the full {job.seq_length:,} tokens")
+    return Recipe(job, settings, undecided, assumptions)

@@ -8,9 +8,18 @@ from nbpkg.planning import against_log
 from nbpkg.planning.costs.hardware import Hardware
 from nbpkg.planning.fsdp.job import DryRun, Setting
 from nbpkg.planning.fsdp.recipe import read_recipe
-from nbpkg.planning.fsdp.settings import DTYPE, DTYPES, LENGTH, MICRO_BATCH, MICRO_BATCHES, RECOMPUTE, SHARD
+from nbpkg.planning.fsdp.settings import (
+    DTYPE,
+    DTYPES,
+    LENGTH,
+    MICRO_BATCH,
+    MICRO_BATCHES,
+    RECOMPUTE,
+    SHARD,
+    Settings,
+)
 from nbpkg.planning.inputs.flags import format_flags
-from nbpkg.planning.inputs.log import check_arguments
+from nbpkg.planning.inputs.log import Log, check_arguments
 from nbpkg.planning.inputs.recipe import planning
 from nbpkg.planning.inputs.script import Script
 from nbpkg.planning.records import Evaluation, PlanMeta, StrategyRow
@@ -23,6 +32,7 @@ from nbpkg.results.progress import progress_bar
 
 _MICRO_BATCHES = (1, 2, 4, 8)
 _MEMORY_ERROR, _WITH_EXPERTS = 0.05, 0.12  # as for Megatron, of whose runs far more are published
+_SHORT_DTYPES = {name: short for short, name in DTYPES.items()}
 _NO_REPLICAS = "MindSpeed-LLM's FSDP2 backend has no replicas. Give `fully_shard` a mesh of shape {}."
 
 
@@ -58,14 +68,8 @@ class Search:
         request, job, log = self.request, self.recipe.job, self.request.log
         if (no_current := self._why_no_current()) and (log or not request.search):
             raise Error(f"{request.source.name} cannot be predicted as it stands. {no_current}")
-        if log and self.own:
-            planned = {
-                SHARD: self.devices,
-                RECOMPUTE: self.own[0],
-                MICRO_BATCH: self.own[1],
-                LENGTH: job.seq_length,
-            }
-            check_arguments(log, {"backend": "fsdp2", "global-batch-size": self.global_batch, **planned})
+        if log and self.settings:
+            self._check_log(log, self.settings)
         shards, found = self._shard_sizes(), []
         with progress_bar(
             len(shards) * 2 * len(_MICRO_BATCHES), "dry runs", "strategy", request.progress
@@ -83,8 +87,6 @@ class Search:
             ]
         row = found[0].row
         run = self._run(row["shard"], row["recompute"] == "full", row["micro_batch"])
-        assumptions = ["eager attention, as transformers has no other for this model"] * run.eager_attention
-        assumptions += ["transformers' grouped matmuls for the experts"] * run.has_experts
         fits = any(each.row["peak_bytes"] <= request.limit for each in found)
         meta: PlanMeta = {
             **request.meta(self.devices, self.global_batch, job.seq_length, job.dtype),
@@ -93,7 +95,7 @@ class Search:
             "mindspeed": bool(self.settings),
             "unmodelled": self.recipe.undecided,
             "undecided": self.recipe.undecided,
-            "assumptions": self.recipe.assumptions + assumptions,
+            "assumptions": self.recipe.assumptions + run.assumptions,
             "devices_needed": None
             if fits or self.recipe.undecided or not request.search
             else self._cards_needed(),
@@ -108,9 +110,18 @@ class Search:
         result._inputs = [self.settings.yaml] if self.settings and self.settings.yaml else []
         return result
 
+    def _check_log(self, log: Log, settings: Settings) -> None:
+        job = self.recipe.job
+        planned = settings.logged | {"backend": "fsdp2", "global-batch-size": self.global_batch}
+        planned |= {SHARD: self.devices, MICRO_BATCHES: self.per_card // settings[MICRO_BATCH]}
+        planned |= {LENGTH: job.seq_length - settings["data.packing"], DTYPE: _SHORT_DTYPES[job.dtype]}
+        if settings["data.data_manager_type"] == "mg" and not self.recipe.undecided:
+            planned["tokens-per-sample"] = job.seq_length
+        check_arguments(log, planned)
+
     def _why_no_current(self) -> str:
         if not (self.settings and self.own):
-            return "A config has no strategy of its own."
+            return "It has no strategy that can be read. Leave the search on."
         if self.own_devices not in (None, self.devices):
             return f"It is for {self.own_devices} cards."
         if self.per_card % self.own[1]:
@@ -178,8 +189,12 @@ class Search:
             run.forward.flops * (2 if job.lora else 3) + run.forward.attention_flops * 3 / 2
         )
         flags = {SHARD: shard, RECOMPUTE: recompute, MICRO_BATCH: micro_batch, MICRO_BATCHES: count}
-        dtype = next(short for short, name in DTYPES.items() if name == job.dtype)
-        words = format_flags({k: str(v) for k, v in (flags | {LENGTH: job.seq_length, DTYPE: dtype}).items()})
+        words = format_flags(
+            {
+                k: str(v)
+                for k, v in (flags | {LENGTH: job.seq_length, DTYPE: _SHORT_DTYPES[job.dtype]}).items()
+            }
+        )
         row: StrategyRow = {
             **dict.fromkeys(("tp", "pp", "ep", "cp", "vpp"), 1),  # type: ignore[typeddict-item]
             "sp": False,
@@ -204,7 +219,8 @@ class Search:
             "strategy_flags": " ".join(words),
             "warning": _NO_REPLICAS.format((self.devices // shard, shard)) * (shard < self.devices),
         }
-        broken = list(self.settings.launch.faults) if self.settings and self.settings.launch else []
-        if current and self.settings and self.settings[SHARD] != shard:
+        broken = self.settings.faults if self.settings else []
+        # A YAML file alone may leave it to a script.
+        if current and self.settings and self.own_devices and self.settings[SHARD] != shard:
             broken.append(f"{SHARD} is {self.settings[SHARD]}, and must equal the number of cards, {shard}")
         return Evaluation(Strategy((run.layers,)), row, [run.layers], [run.memory], [passes], broken, [])

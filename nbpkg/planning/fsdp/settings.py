@@ -45,15 +45,20 @@ MODELLED: dict[str, Any] = {
     "data.packing": False,
     "training.stage": "sft",
     "training.optimizer": "adamw",
-    "optimization.use_fused_rmsnorm": False,
-    "optimization.use_fused_rotary_pos_emb": False,
 }
 _CHOICES = {
     DTYPE: DTYPES,
     "parallel.reduce_dtype": DTYPES,
     "data.data_manager_type": ("lf", "mg"),
     "training.stage": ("pt", "sft"),
+    "training.optimizer": ("adamw", "fused_adamw", "muon"),
+    "training.lr_scheduler_type": ("cosine", "linear", "constant"),
+    "parallel.ep_dispatcher": ("eager", "fused", "mc2"),
+    "parallel.cp_type": ("ulysses", "ring", "kvallgather"),
 }
+_NUMBERS = re.compile(
+    r"training\.((min_)?lr|weight_decay|adam_\w+|max_\w+|warmup_ratio|\w+_(steps|epochs)|seed)"
+)
 # These cost nothing, or only refine another setting. Any that is in none of these lists is named, unless it is off.
 _FREE = re.compile(
     r"""model\.(train_from_scratch|(use_fast_)?tokenizer\w*|cache_dir|split_special_tokens|model_revision|\w+_hub_token
@@ -66,7 +71,7 @@ _FREE = re.compile(
     | training\.(output_dir|deterministic|(min_)?lr|lr_scheduler_type|weight_decay|adam_\w+|max_grad_norm|warmup_ratio
         |num_train_epochs|max_steps|disable_shuffling|seed|(save|log|logging|dataloader)_\w+|profile\w*
         |resume_from_checkpoint|calculate_per_token_loss|indexer_loss_coeff|mtp_loss_scaling_factor)
-    | optimization\.(use_flash_attn|(pre|next)_tokens|gdn_chunk_size)""",
+    | optimization\.(use_flash_attn|use_fused_(rmsnorm|rotary_pos_emb)|(pre|next)_tokens|gdn_chunk_size)""",
     re.VERBOSE,
 )
 _OFF_AT = {f"parallel.{name}_size": "1" for name in ("tp", "cp", "ep", "ep_fsdp")}
@@ -100,9 +105,38 @@ class Settings:
             if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < least:
                 raise Error(f"`{name}` must be an integer, {least} or more. Got {value!r:.60}.")
             return int(text)
-        if name in _CHOICES and text not in _CHOICES[name]:
-            raise Error(f"`{name}` cannot be {value!r:.60}. {suggest(text, _CHOICES[name])}")
         return text
+
+    def check(self) -> None:
+        """Refuses the values that MindSpeed-LLM's parser would."""
+        for name, value in self.given.items():
+            if UNKNOWN in (text := str(value)):
+                continue
+            if name in _CHOICES and text not in _CHOICES[name]:
+                raise Error(f"`{name}` cannot be {value!r:.60}. {suggest(text, _CHOICES[name])}")
+            if _NUMBERS.fullmatch(name) and not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
+                raise Error(f"`{name}` must be a number. Got {value!r:.60}.")
+            if name in MODELLED and self[name] == ():
+                raise Error(f"`{name}` cannot be empty.")
+
+    @property
+    def faults(self) -> list[str]:
+        """Why the script that launches it would stop at once, whatever the strategy."""
+        found = list(self.launch.faults) if self.launch else []
+        if self.launch and "training.output_dir" not in self.given:
+            found.append("training.output_dir is required")
+        if str(self.given.get("data.streaming")).lower() in _TRUE and "data.max_samples" in self.given:
+            found.append("data.streaming cannot go with data.max_samples")
+        return found
+
+    @property
+    def logged(self) -> dict[str, Any]:
+        """What a log of this run has among its arguments."""
+        values = {"optimization.chunk_loss_size": None, "model.quant_recipe_name": None, **_OFF_AT}
+        values |= {name: self.given[name] for name in values if name in self.given}
+        values |= {name: self[name] for name in MODELLED} | {"model.model_id": self["model.model_id"] or None}
+        path = Path(str(values.pop("model.model_name_or_path")))
+        return values | ({"model.model_name_or_path": path.name} if path.name else {})
 
     @property
     def is_mindspeed(self) -> bool:
@@ -116,8 +150,12 @@ class Settings:
         for name, value in self.given.items():
             off = [_OFF_AT[name]] if name in _OFF_AT else [*_FALSE, "0.0", "none", "[]"]
             is_known = name in MODELLED or _FREE.fullmatch(name)
-            if not is_known and (str(value).lower() not in off or _resembles_modelled(name)):
-                found.append(f"{name} {value!s:.40}".strip() if UNKNOWN not in str(value) else name)
+            keys = {each.partition(".")[2]: each for each in MODELLED}
+            close = [] if name in _OFF_AT else get_close_matches(name.rpartition(".")[2], keys, cutoff=0.85)
+            meant = [keys[key] for key in close]
+            if not is_known and (meant or str(value).lower() not in off):
+                shown = name if UNKNOWN in str(value) else f"{name} {value!s:.40}".strip()
+                found.append(f"{shown} (a typo for {meant[0]}?)" if meant else shown)
         return found
 
     @property
@@ -131,12 +169,6 @@ class Settings:
         """Returns a file or folder that a recipe names. It is run from a folder above it, usually."""
         places = [folder / path for folder in (*script.path.parents, Path.cwd())]
         return next(filter(os.path.exists, [*places, script.path.parent / Path(path).name]), None)
-
-
-def _resembles_modelled(name: str) -> bool:
-    """Returns whether a name is a modelled setting with a typo, or in the wrong section. It would be ignored."""
-    keys = [each.partition(".")[2] for each in MODELLED]
-    return bool(get_close_matches(name.rpartition(".")[2], keys, cutoff=0.88))
 
 
 def is_recipe(script: Script) -> bool:
@@ -166,4 +198,6 @@ def read_settings(script: Script) -> Settings:
         )
         settings.given |= {name: value for name, value in named.items() if value is not None}
     settings.given |= settings.launch.program if settings.launch else {}
+    if settings.is_mindspeed:
+        settings.check()
     return settings

@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 from weakref import WeakKeyDictionary, finalize
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
@@ -83,6 +84,11 @@ class FakeTensorTracker(MetaTensorTracker):
         return result
 
     def _run(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+        is_lookup = func is torch.ops.aten.embedding.default and not isinstance(args[1], private.FakeTensor)
+        if is_lookup and (index := int(args[1].max())) >= len(args[0]):
+            raise Error(
+                f"An embedding of {len(args[0]):,} rows is asked for row {index:,}. Shorten the sequences."
+            )
         if any(isinstance(each, private.FakeTensor) for each in inputs):
             return func(*args, **kwargs)
         if not (func.is_view or private.is_mutable(func)):

@@ -3,9 +3,6 @@
 import gc
 import json
 import re
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from fnmatch import translate
 from functools import partial
@@ -25,7 +22,7 @@ from nbpkg.errors import Error, describe, require
 from nbpkg.planning.fsdp.job import DryRun, Job, Setting
 from nbpkg.planning.fsdp.tracker import FakeTensorTracker
 from nbpkg.planning.records import StageMemory
-from nbpkg.planning.tracing.meta_kernels import FlashAttention, RowWise
+from nbpkg.planning.tracing.meta_kernels import FlashAttention
 from nbpkg.runtime import private
 from nbpkg.runtime.garbage import collection_paused
 
@@ -106,6 +103,7 @@ class _Trainer:
 
     def __init__(self, job: Job, mesh: DeviceMesh) -> None:
         self.job, self.tracker, self.recomputes = job, FakeTensorTracker(), False
+        self.assumptions: list[str] = []
         self.model = model = _build_model(job)
         self.params = sum(map(Tensor.numel, model.parameters()))
         with self.tracker.fake_mode:
@@ -134,6 +132,9 @@ class _Trainer:
         ends = [model.get_input_embeddings(), model.get_output_embeddings()]
         untied = ends if None not in ends and ends[0].weight is not ends[1].weight else []
         units: list[Any] = _matching(model, job.fsdp_modules) or [*_layers(model), *untied]
+        if not untied and all(end in units for end in ends):
+            ends[1].weight = nn.Parameter(torch.empty_like(ends[0].weight))
+            self.assumptions.append("a copy of the tied embedding for lm_head, as `fsdp_modules` shards each")
         policy = MixedPrecisionPolicy(getattr(torch, job.dtype), getattr(torch, job.reduce_dtype))
         for unit in reversed(units):  # children before their parents
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=job.reshard_after_forward)
@@ -147,34 +148,15 @@ class _Trainer:
             return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
         return forward(*args, **kwargs)
 
-    @contextmanager
-    def _kernels(self) -> Iterator[None]:
-        """Replaces attention, and what the job fuses, with stubs that allocate as a card's kernels do."""
-        job, tracker, source = self.job, self.tracker, sys.modules[type(_layers(self.model)[0]).__module__]
-
-        def attention(
-            query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **__: Any
-        ) -> Tensor:
-            masks = (
-                []
-                if attn_mask is None
-                else [attn_mask.clone() if job.on_ascend else attn_mask.to(query.dtype)]
-            )
-            return FlashAttention.apply(tracker, 16 if job.on_ascend else 1, False, query, key, value, *masks)
-
-        def norm(module: Any, hidden: Tensor) -> Tensor:
-            return RowWise.apply(tracker, hidden.shape[-1], True, hidden, module.weight)
-
-        def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *_: Any, **__: Any) -> list[Tensor]:
-            return [RowWise.apply(tracker, each.shape[-1], True, each, cos, sin) for each in (query, key)]
-
-        with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(functional, "scaled_dot_product_attention", attention))
-            if job.fused_norm:
-                stack.enter_context(mock.patch.object(type(self.model.model.norm), "forward", norm))
-            if job.fused_rotary:
-                stack.enter_context(mock.patch.object(source, "apply_rotary_pos_emb", rotary))
-            yield
+    def _attention(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **__: Any
+    ) -> Tensor:
+        """A stub for `scaled_dot_product_attention`, which allocates as a card's kernel does."""
+        if query.shape[1] % key.shape[1]:
+            raise Error(f"{query.shape[1]} attention heads cannot share {key.shape[1]} key-value heads.")
+        on_ascend = self.job.on_ascend
+        masks = [] if attn_mask is None else [attn_mask.clone() if on_ascend else attn_mask.to(query.dtype)]
+        return FlashAttention.apply(self.tracker, 16 if on_ascend else 1, False, query, key, value, *masks)
 
     def _loss(self, tokens: Tensor) -> Tensor:
         inputs: dict[str, Any] = {} if self.job.kv_cache and not self.recomputes else {"use_cache": False}
@@ -187,7 +169,8 @@ class _Trainer:
 
     def _micro_batch(self, size: int, length: int) -> None:
         gc.collect()
-        with collection_paused(), self._kernels(), self.tracker.running():
+        stub = mock.patch.object(functional, "scaled_dot_product_attention", self._attention)
+        with collection_paused(), stub, self.tracker.running():
             self.tracker.mark("forward")
             loss = self._loss(torch.full((size, length), 5))
             self.tracker.mark("backward")
@@ -213,7 +196,8 @@ class _Trainer:
         peak, first = (max(pass_peak - absent, self.update_peak) for absent in (0, self.optimizer_bytes))
         memory = StageMemory._make([*parts, peak - sum(parts), peak, held, first])
         passes = replace(tracker.passes["forward"]), replace(tracker.passes["backward"]), self.update
-        is_eager = private.attention_implementation(self.model.config) == "eager"
         has_experts = any("expert" in name for name, _ in self.model.named_parameters())
-        layers = len(_layers(self.model))
-        return DryRun(memory, *passes, self.params, layers, is_eager, has_experts)
+        assumptions = self.assumptions + ["transformers' grouped matmuls for the experts"] * has_experts
+        if private.attention_implementation(self.model.config) == "eager":
+            assumptions.append("eager attention, as transformers has no other for this model")
+        return DryRun(memory, *passes, self.params, len(_layers(self.model)), has_experts, assumptions)

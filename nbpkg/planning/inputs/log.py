@@ -61,9 +61,14 @@ _FIELDS = rb"(?: (?![^|]{0,80}? iteration \d) [^|]{0,80} \| ){0,30}?"  # of one 
 _FSDP_MEMORY = re.compile(  # the highest of all ranks, since the start
     rb"iteration (\d{1,12})/\d+ \| %b max_memory_allocated\(GB\): %b" % (_FIELDS, _NUMBER), re.VERBOSE
 )
-_FSDP_ARGUMENT = re.compile(
-    rb"(?m)\s(fsdp_size|recompute|cutoff_len|per_device_train_batch_size) {2,40}(\d{1,12}|True|False) *$"
+_FSDP_ARGUMENT = re.compile(  # of a path, only its last name
+    rb"""(?m)\s((?:fsdp|[tce]p|ep_fsdp|chunk_loss|per_device_train_batch)_size | (?:param|reduce)_dtype | recompute
+    | cutoff_len | gradient_accumulation_steps | reshard_after_forward | num_to_\w{7,8}_prefetch | stage | optimizer
+    | data_manager_type | model_id | model_name_or_path | quant_recipe_name | fsdp_implementation)
+    [ ]{2,40} (?:\S{0,999}/)? ([\w.-]{1,99}) /? [ ]*$""",
+    re.VERBOSE,
 )
+_CONSUMED = re.compile(rb"consumedsamples:([1-9]\d{0,14})\|consumedtokens:(\d{1,18})\|")
 _TIME = re.compile(
     rb"""iteration (\d{1,12})/\d+ \| %(fields)b elapsed time per iteration \(ms\): %(number)b
     (?: %(fields)b global batch size: (\d{1,12}) \| )?
@@ -164,6 +169,8 @@ def read_log(path: PathLike) -> Log:
         arguments |= {key.decode(): value.decode() for key, value in fsdp_pairs}
     if fsdp_pairs or _FSDP_MEMORY.search(packed, run.start):
         arguments["backend"] = "fsdp2"
+        if consumed := _CONSUMED.search(packed, run.start):
+            arguments["tokens-per-sample"] = str(round(int(consumed[2]) / int(consumed[1])))
     if run.times and run.times[-1].global_batch:
         arguments.setdefault("global-batch-size", str(run.times[-1].global_batch))
     loaded = int(found[-1]) if (found := _LOADED.findall(text)) else None

@@ -91,7 +91,7 @@ def _moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in inputs + outputs)
 
 
-class RowWise(torch.autograd.Function):
+class _RowWise(torch.autograd.Function):
     """A kernel that reads its inputs once, and returns `width` values for each row of the first."""
 
     @staticmethod
@@ -159,7 +159,7 @@ def meta_kernels(
 
     With `on_cpu`, there are only those of attention and the loss.
     """
-    on_ascend, row_wise = workload.kernels == "mindspeed", partial(RowWise.apply, tracker)
+    on_ascend, row_wise = workload.kernels == "mindspeed", partial(_RowWise.apply, tracker)
 
     def attention(module: Any, *qkv: Tensor, scale: float) -> Tensor:
         output = FlashAttention.apply(tracker, 16 if on_ascend else 1, True, *map(module.to_bhsd, qkv))
