@@ -35,7 +35,8 @@ def explore(trained: pd.DataFrame, schedule: pd.DataFrame, meta: Mapping[str, An
         if now.empty:
             return [display.note("The optimizer trains no parameter of the model.")]
         rows = now.assign(new=_decayed_lrs(now, base, layer_decay))
-        drawn = rows.iloc[np.unique(np.linspace(0, len(rows) - 1, _MAX_LINES).round().astype(int))[::-1]]
+        drawn = rows.drop_duplicates("layer", keep="last")
+        drawn = drawn.iloc[np.unique(np.linspace(0, len(drawn) - 1, _MAX_LINES).round().astype(int))[::-1]]
         about = f"What a layer decay of {layer_decay:g} would give, at the peak learning rates. "
         about += f"The optimizer is not changed. {caveat}"
         if curve:

@@ -38,8 +38,9 @@ def group_indices(parameters: list[Tensor], optimizer: Any) -> tuple[dict[int, l
         for index, members in enumerate(groups, start):
             for tensor in members:
                 indices[id(owners.get(id(tensor), tensor))].append(index)
+            copied |= {id(owners[id(tensor)]) for tensor in members if id(tensor) in owners}
         start += len(groups)
-    return indices, copied | set(map(id, owners.values()))
+    return indices, copied
 
 
 def is_copy(tensor: Tensor, parameter: Tensor) -> bool:

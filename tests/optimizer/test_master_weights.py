@@ -5,6 +5,7 @@ from torch import nn
 
 import nbpkg
 from tests.optimizer.test_preview import levels
+from tests.step.training import two_rank_test
 
 
 def half_model(dtype=torch.bfloat16):
@@ -95,6 +96,14 @@ def test_copies_made_by_hand():
     assert not nbpkg.audit(model, torch.optim.Adam([each.detach() + 1 for each in copies])).ok
 
 
+def test_a_main_param_counts_only_if_the_optimizer_holds_it():
+    model = half_model()
+    for parameter in model.parameters():
+        parameter.main_param = parameter.detach().float()
+    assert statuses(model, torch.optim.Adam([p.main_param for p in model.parameters()], 3e-4)) == ["ok"] * 2
+    assert statuses(model, torch.optim.Adam(model[1].parameters(), 3e-4)) == ["left out", "lost updates"]
+
+
 class Zero:
     """As DeepSpeed's wrapper does, it puts one flat float32 tensor in place of each group's parameters."""
 
@@ -132,6 +141,19 @@ def test_megatrons_optimizers(bf16, sharded):
     for group in training.optimizer.param_groups:
         rows = audit.table[audit.table.settings.str.contains(f"wd_mult={group['wd_mult']}")]
         assert rows["size"].sum() == sum(tensor.numel() for tensor in group["params"])
+
+
+def each_parameter_is_on_some_rank():
+    from tests.step.test_megatron import gpt
+
+    for bf16 in (True, False):
+        training = gpt(bf16, use_distributed_optimizer=True)
+        audit, held = nbpkg.audit(training.model[0], training.optimizer), [None, None]
+        torch.distributed.all_gather_object(held, set(audit.table.dropna(subset="lr").parameter))
+        assert audit.ok and held[0] != held[1] and held[0] | held[1] == set(audit.table.parameter)
+
+
+test_on_two_ranks = two_rank_test("audit", {"sharded": each_parameter_is_on_some_rank})
 
 
 @pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, "ok"), (torch.bfloat16, "lost updates")])
