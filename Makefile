@@ -7,6 +7,7 @@ OLD_MEGATRON := build/megatron-core-0.12.1
 MEGATRON_TESTS := tests/extraction/test_megatron.py tests/step/test_megatron.py \
 	tests/step/test_mindspeed_patches.py tests/planning/test_models.py tests/planning/test_published.py
 PYTEST := pytest -q -n 2 --dist loadgroup
+TIMM := build/timm
 WHEELS := build/ascend-wheels
 # These are long, and owe little to torch's version.
 NOT_ON_OLD_TORCH := results test_docs.py test_help.py test_pinned_tables.py test_notebooks.py \
@@ -40,7 +41,7 @@ lint: $(READY)
 unit: $(READY) $(WHEELS)
 	$(PYTHON) -m $(PYTEST) -m "not slow" tests
 
-test-slow: $(READY) $(OLD_MEGATRON)  ## The NPU simulator, two ranks, JupyterLab, a wheel, and megatron-core 0.12.1
+test-slow: $(READY) $(OLD_MEGATRON) $(TIMM)  ## The NPU simulator, two ranks, JupyterLab, a wheel, and megatron-core 0.12.1
 	$(PYTHON) -m $(PYTEST) -m slow tests
 	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m $(PYTEST) $(MEGATRON_TESTS)
 
@@ -81,6 +82,10 @@ $(VENV)/ready: pyproject.toml constraints.txt
 
 $(OLD_MEGATRON): | $(READY)
 	$(PYTHON) -m pip install -q --no-deps --target $@ megatron-core==0.12.1
+
+# Without its dependencies, since torchvision would break transformers. The test that imports it has a stub for that.
+$(TIMM): | $(READY)
+	$(PYTHON) -m pip $(INSTALL) --no-deps --target $@ timm==1.0.32
 
 # These are only read. Without a network, the tests that read them are skipped.
 $(WHEELS): | $(READY)

@@ -4,7 +4,7 @@ Text that varies from run to run goes through `measured`, so that notebook tests
 """
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from html import escape
 from typing import Any
 
@@ -211,31 +211,6 @@ def table(
     rest = note(f"… and {plural(len(frame) - limit, 'more row')}.") if len(frame) > limit else ""
     head = f"<thead><tr>{''.join(heads)}</tr></thead>"
     return f'<div class="scroll"><table>{head}<tbody>{body}</tbody></table></div>{rest}'
-
-
-def line_chart(steps: Sequence[int], rows: Collection[Any], x_label: str, y_label: str) -> str:
-    """Returns an SVG with a line per row. Unlike matplotlib, it keeps up with typing and follows the theme."""
-    right = max(steps[-1], 1)
-    top = max((max(row) for row in rows), default=0) or 1
-
-    def point(step: int, value: float) -> str:
-        return f"{60 + 460 * step / right:.0f},{150 - 130 * value / top:.1f}"
-
-    paths = [" ".join(map(point, steps, row)) for row in rows]
-    polylines = "".join(f'<polyline points="{path}" fill="none" stroke="#3a97cf"/>' for path in paths)
-    labels = [
-        (55, 24, "end", f"{top:.2g}"),
-        (55, 154, "end", "0"),
-        (520, 166, "end", f"{right:,}"),
-        (290, 166, "middle", x_label),
-        (60, 12, "start", y_label),
-    ]
-    texts = "".join(
-        f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(text)}</text>' for x, y, anchor, text in labels
-    )
-    frame = '<path d="M60 20V150H520" fill="none" stroke="#888"/>'
-    box = 'viewBox="0 0 530 172" width="530" style="max-width:100%"'
-    return f'<svg {box} font-size="12" fill="currentColor">{frame}{polylines}{texts}</svg>'
 
 
 def device_of(meta: Origin) -> str:

@@ -199,7 +199,7 @@ def test_a_negative_learning_rate_is_named():
     for steps, expected in [(5, []), (20, ["bad_learning_rate"])]:
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 5)
-        assert codes(nbpkg.audit(model, optimizer, scheduler, steps=steps), "warning") == expected
+        assert codes(nbpkg.audit(model, optimizer, scheduler, steps=steps), "fail") == expected
 
 
 def test_compiled_code_is_not_passed_on_its_eager_form():
