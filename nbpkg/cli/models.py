@@ -1,21 +1,16 @@
 """Loading the models, kernels and functions that are named on the command line."""
 
-import pkgutil
-import sys
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from nbpkg.errors import Error, describe
-from nbpkg.examples.catalog import NAMES, example
+from nbpkg.examples.catalog import NAMES, ModelAndInputs, example, open_named, resolve
 from nbpkg.kernels.kernel import BUILT_IN, Kernel
 from nbpkg.runtime.devices import CPU
 from nbpkg.runtime.rng import seed_everything
 
-ModelAndInputs = tuple[nn.Module, Any]  # the inputs are a batch, or a function from sizes to a batch
 _WEIGHT_SUFFIXES = {
     "safetensors",
     "bin",
@@ -31,42 +26,13 @@ _WEIGHT_SUFFIXES = {
 }
 
 
-def resolve(name: str | None) -> Any:
-    """Imports `module:name` or `folder/file.py:name`. As with `python -m`, the current folder is searched."""
-    if not name:
-        return None
-    module, _, attribute = name.rpartition(":")
-    if not module:
-        raise Error(f"Cannot load {name}: write MODULE:FUNCTION or FILE.py:FUNCTION.")
-    folder = Path()
-    if module.endswith(".py"):
-        folder, module = Path(module).parent, Path(module).stem
-    if str(folder.resolve()) not in sys.path:
-        sys.path.insert(0, str(folder.resolve()))
-    try:
-        return pkgutil.resolve_name(f"{module}:{attribute}")
-    except Exception as error:  # importing runs the user's code
-        raise Error(f"Cannot load {name}: {describe(error)}") from error
-
-
 def load(name: str, random_weights: bool) -> ModelAndInputs:
     """Builds a model from a fixed seed, so that its random weights and batch are the same on every machine."""
     seed_everything(0, CPU)
     if name in NAMES and not Path(name).is_dir():  # the other examples always have random weights
         options = {"random_weights": True} if random_weights and name == "distilgpt2" else {}
         return example(name, **options)[0], lambda **sizes: example(name, **options, **sizes)[1]
-    if ":" not in name or Path(name).is_dir():
-        from nbpkg.examples.pretrained import open_model  # which needs transformers
-
-        return open_model(name, random_weights=random_weights)
-    if random_weights:
-        raise Error(f"--random-weights is for a folder or a hub name, and {name} builds its own model.")
-    found = resolve(name)
-    if callable(found) and not isinstance(found, nn.Module):
-        found = found()
-    if not isinstance(found, tuple | list) or len(found) != 2:
-        raise Error(f"{name} must give (model, inputs), and gives a {type(found).__name__}.")
-    return found[0], found[1]
+    return open_named(name, random_weights)
 
 
 def load_kernel_or_model(name: str, random_weights: bool) -> Kernel | str | ModelAndInputs:

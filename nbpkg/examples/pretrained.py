@@ -64,7 +64,7 @@ def open_model(name: str, random_weights: bool = False) -> tuple[nn.Module, Batc
             batch = "sample English text" if has_text else "random values"
             findings.append(Finding("batch", "note", f"The default batch is {batch}."))
             vars(model)[ORIGIN_FINDINGS] = findings
-            return model, _batches(model, sample)
+            return model, _batches(model, sample, source)
     except Exception as error:  # transformers, the hub and safetensors share no base class
         cause = describe(error).splitlines()[0]
         raise Error(f"Cannot open {name!r} as a folder or on the hub: {cause}") from error
@@ -101,32 +101,47 @@ def _sample_tokens(source: str | Path) -> torch.Tensor | None:
     return None
 
 
-def _batches(model: Any, sample: torch.Tensor | None) -> Batches:
+def _batches(model: Any, sample: torch.Tensor | None, source: str | Path) -> Batches:
     config, main = model.config, model.main_input_name
     takes = inspect.signature(model.forward).parameters
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
 
-    def batch(micro_batch: int = 2, seq_length: int = 128) -> dict[str, Any]:
-        if main == "pixel_values":
-            side = getattr(config, "image_size", 224)
+    def batch(micro_batch: int = 2, seq_length: int = 128, image_size: int | None = None) -> dict[str, Any]:
+        inputs = {}
+        if main == "pixel_values" or "return_loss" in takes:  # as in CLIP, which takes images and text
+            side = image_size or getattr(vision, "image_size", None) or 224
             sides = side if isinstance(side, list | tuple) else (side, side)
-            return {main: torch.randn(micro_batch, getattr(config, "num_channels", 3), *sides)}
-        if main == "input_values":
-            return {main: torch.randn(micro_batch, 320 * seq_length)}
-        shape = (micro_batch, seq_length)
+            inputs["pixel_values"] = torch.randn(micro_batch, getattr(vision, "num_channels", 3), *sides)
+        elif main == "input_values" and not hasattr(config, "num_mel_bins"):
+            inputs[main] = torch.randn(micro_batch, 320 * seq_length)
+        elif main != "input_ids" and config.model_type != "whisper":  # other spectrograms have many layouts
+            inputs[main] = _spectrograms(source, torch.randn(micro_batch, 320 * seq_length))[main]
+        shape, words = (micro_batch, seq_length), getattr(config.get_text_config(), "vocab_size", None)
+        if main != "input_ids" and not ("decoder_input_ids" in takes and words):
+            return inputs
         if sample is None:
-            tokens = torch.randint(config.vocab_size, shape)
+            tokens = torch.randint(words or 0, shape)
         else:
             tokens = sample[torch.arange(micro_batch * seq_length) % len(sample)].view(shape)
-        inputs = {main: tokens}
-        if main == "input_features":
+        if main == "input_ids":
+            inputs[main] = tokens
+        elif main not in inputs:
             inputs[main] = torch.randn(micro_batch, config.num_mel_bins, 2 * config.max_source_positions)
         if "labels" in takes and model.get_output_embeddings() is not None:
             inputs["labels"] = tokens.clone()
-        elif "decoder_input_ids" in takes:
+        if "decoder_input_ids" in takes and ("labels" not in inputs or main == "pixel_values"):
             inputs["decoder_input_ids"] = tokens.clone()
         return inputs
 
     return batch
+
+
+def _spectrograms(source: str | Path, sounds: torch.Tensor) -> Any:
+    try:
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(source, trust_remote_code=False)
+        return extractor(list(sounds.numpy()), sampling_rate=extractor.sampling_rate, return_tensors="pt")
+    except Exception as error:
+        raise Error(f"This model's batch needs its feature extractor: {describe(error)}") from error
 
 
 def distilgpt2(*, micro_batch: int = 2, seq_length: int = 128, random_weights: bool = False) -> Example:
