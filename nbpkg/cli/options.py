@@ -152,7 +152,7 @@ def _sweep(parser: argparse.ArgumentParser) -> None:
     add("kernel", help=f"a built-in's name or MODULE:NAME of a Kernel; or a model: {_MODEL}")
     _output(parser, "sweep.json")
     _model_options(parser)
-    add("--torch-npu", metavar="WHEEL", help="for a model: where to read which operators an NPU has")
+    add("--torch-npu", metavar="WHEEL", help="for a model: lists an NPU's operators; auto downloads one")
     add("--seed", type=int, default=0)
     add("--accumulate", choices=["float32", "input"], default="float32", help="the least precision for sums")
     add("--isolate", action="store_true", help="survive crashes and hangs")

@@ -1,6 +1,10 @@
 """Where an NPU would run each call, according to torch_npu's list of operators. torch_npu is not imported."""
 
 import re
+import shutil
+import subprocess
+import sys
+import tempfile
 import zipfile
 import zlib
 from collections import Counter
@@ -17,6 +21,7 @@ import yaml
 
 from nbpkg.errors import Error, describe
 from nbpkg.model_check.sweep.call import OperatorCall, Signature
+from nbpkg.results.sharing import redact
 from nbpkg.runtime import private, ranks
 from nbpkg.runtime.deviations import (
     DEVIATIONS,
@@ -27,12 +32,14 @@ from nbpkg.runtime.deviations import (
     Deviation,
     deviation_of,
 )
-from nbpkg.runtime.files import PathLike, as_path
+from nbpkg.runtime.files import PathLike, as_path, atomic_write, cache_folder
 
 NATIVE, DECOMPOSED = "native", "decomposed"
 _ArgsAndKwargs = tuple[Sequence[Any], Mapping[str, Any]]
 
 _LIST, _VERSION = "csrc/aten/npu_native_functions_by_codegen.yaml", "version.py"
+_RELEASE = "2.13.0"  # the one to download
+_PIP = f"-m pip download torch-npu=={_RELEASE} --no-deps --python-version=3.11 --retries=1"
 _MAX_BYTES = 8 * 2**20
 _SECTIONS = {  # of the list: the namespace of their operators, and where those run
     "supported": ("aten", NATIVE),
@@ -219,15 +226,11 @@ def _delegates() -> dict[str, str]:
 
 
 def read_support(torch_npu: PathLike | None) -> Support | None:
-    """Reads a wheel or an unpacked folder. With None, reads the installed torch_npu, if there is one."""
+    """Reads a wheel or an unpacked folder. None is the installed torch_npu, which "auto" downloads if absent."""
+    if torch_npu in (None, "auto"):
+        torch_npu = _installed() or (_downloaded() if torch_npu else None)
     if torch_npu is None:
-        try:
-            spec = find_spec("torch_npu")
-        except ValueError:  # a stub in sys.modules
-            return None
-        if spec is None or spec.origin is None or not spec.submodule_search_locations:
-            return None
-        torch_npu = Path(spec.origin).parent
+        return None
     path = as_path(torch_npu)
     if not path.exists():
         raise Error(f"{path} does not exist. `torch_npu` is a wheel of torch_npu, or its unpacked folder.")
@@ -238,6 +241,33 @@ def read_support(torch_npu: PathLike | None) -> Support | None:
     here = ".".join(torch.__version__.split(".")[:2])
     caveat = f" (it is for torch {found[2]}, and torch {here} chose these operators)"
     return Support(f"torch_npu {found[1]}{caveat if found[2] != here else ''}", listed)
+
+
+def _installed() -> Path | None:
+    try:
+        spec = find_spec("torch_npu")
+    except ValueError:  # a stub in sys.modules
+        return None
+    return Path(spec.origin).parent if spec and spec.origin and spec.submodule_search_locations else None
+
+
+def _downloaded() -> Path:
+    """Returns a wheel in the cache, where pip puts it the first time. It is only read, so any platform's will do."""
+    wheel = cache_folder("wheels") / f"torch_npu-{_RELEASE}.whl"
+    if not zipfile.is_zipfile(wheel):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, *_PIP.split(), "--platform=manylinux_2_28_x86_64", "-d", folder]
+            pip = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+            if pip.returncode:  # pip's last line blames the version, even if the connection failed
+                broken = re.search(r"connection broken by '(\w+)", pip.stderr)
+                cause = f"it cannot reach the package index ({broken[1]})" if broken else pip.stderr.strip()
+                raise Error(
+                    f"pip cannot download torch_npu {_RELEASE}: {redact(cause)[-300:].rstrip('.')}. Pass a wheel of "
+                    "it as `torch_npu=`, or `torch_npu=None` to go without the `npu` column."
+                )
+            with atomic_write(wheel) as draft:
+                shutil.copyfile(next(Path(folder).glob("*.whl")), draft)
+    return wheel
 
 
 def _read_member(path: Path, name: str) -> str:

@@ -198,7 +198,7 @@ def _npu_findings(table: pd.DataFrame, info: ModelInfo) -> Iterator[Finding]:
         yield Finding("float64", "warning", text, "Check that float32 is enough, or move this to the CPU.")
     if info["torch_npu"] is None:
         text = "The `npu` column, which says what would fall back to the CPU, needs torch_npu's wheel."
-        advice = "Get it with `pip download --no-deps torch-npu`, and pass it as `torch_npu=`."
+        advice = 'Pass one as `torch_npu=`, or `torch_npu="auto"` to download it.'
         yield Finding("no_wheel", "note", text, advice)
         return
     if len(fallbacks := table.operator[table.npu == "cpu fallback"]):

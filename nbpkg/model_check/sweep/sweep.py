@@ -68,6 +68,7 @@ def sweep_model(
         dtype: What to cast the model to. By default it is run as it is.
         autocast: The dtype of an autocast around the step.
         torch_npu: A wheel of it, or an unpacked one, for the `npu` column. By default the one installed, if any.
+            With "auto", pip downloads one into the cache if none is installed.
         loss: From the model's output to its loss. By default the output's own.
         optimizer: One of torch's or Megatron's, which is left unchanged. With it, the calls of `clip_grad_norm_`
             and of its update are checked too.

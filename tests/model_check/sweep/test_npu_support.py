@@ -1,5 +1,7 @@
 """The expected answers were read in the wheels' lists, in op-plugin's source and in torch's."""
 
+import os
+import socket
 import sys
 import zipfile
 from functools import cache
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 from nbpkg.errors import Error
+from nbpkg.model_check.sweep import npu_support
 from nbpkg.model_check.sweep.npu_support import read_support
 
 WHEELS = Path(__file__).parents[3] / "build" / "ascend-wheels"
@@ -133,3 +136,38 @@ def test_what_is_not_torch_npu(tmp_path):
     for path, words in [(cut, "damaged"), (tmp_path, "it has no"), (tmp_path / "none", "does not exist")]:
         with pytest.raises(Error, match=words):
             read_support(path)
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    """Gives pip no source but what a test names, on a machine with no torch_npu and an empty cache."""
+    for name in [name for name in os.environ if name.startswith("PIP_") or name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_DISABLE_PIP_VERSION_CHECK", "1")
+    monkeypatch.setenv("NBPKG_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(npu_support, "_installed", lambda: None)
+
+
+def test_auto_downloads_a_wheel_once(tmp_path, monkeypatch, index):
+    path = wheel(tmp_path, version="2.13.0").rename(tmp_path / "torch_npu-2.13.0-py3-none-any.whl")
+    with zipfile.ZipFile(path, "a") as archive:
+        about = "torch_npu-2.13.0.dist-info"
+        archive.writestr(f"{about}/METADATA", "Metadata-Version: 2.1\nName: torch-npu\nVersion: 2.13.0\n")
+        archive.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    assert read_support(None) is None
+    assert (support := read_support("auto")) == read_support(path)
+    path.unlink()
+    assert read_support("auto") == support
+
+
+def test_with_no_network_auto_gives_the_reason_and_the_way_out(monkeypatch, index):
+    with socket.socket() as refusing:  # it is bound, and does not listen
+        refusing.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://127.0.0.1:{refusing.getsockname()[1]}/simple")
+        with pytest.raises(
+            Error, match=r"cannot reach the package index \(NewConnectionError\).*`torch_npu=`"
+        ):
+            read_support("auto")
