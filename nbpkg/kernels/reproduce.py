@@ -172,6 +172,13 @@ def judge(got: torch.Tensor, spec: dict[str, Any], saved: Tensors) -> tuple[int,
     return (CANNOT_TELL, spec["inconclusive"]) if spec["inconclusive"] else (CORRECT, "")
 
 
+def how_to_supply(case: dict[str, Any], saved: Tensors) -> str:
+    shapes: Any = {name: f"{saved[name].dtype}{spec['view'][0]}" for name, spec in case["tensors"].items()}
+    arguments, keywords = decoded([case["arguments"], case["keywords"]], shapes, {"npu": "cpu"})
+    call = ", ".join([*map(str, arguments), *(f"{name}={value}" for name, value in keywords.items())])
+    return f"Supply a function that takes ({call}):\n    python reproduce.py my_module:my_function"
+
+
 def main() -> int:
     folder = Path(__file__).parent
     case = json.loads((folder / "case.json").read_text(encoding="utf-8"))
@@ -179,17 +186,22 @@ def main() -> int:
     parser.add_argument("kernel", nargs="?", default=case["implementation"], help="MODULE:FUNCTION")
     parser.add_argument("--device", default=case["device"])
     args = parser.parse_args()
-    if not args.kernel:
-        parser.error("name your kernel, as in: python reproduce.py my_module:my_function")
     sys.path.append("")
     try:
         if args.device.startswith("npu"):
             import torch_npu  # noqa: F401
         torch.empty(0, device=args.device)
-        kernel = pkgutil.resolve_name(args.kernel)
         saved = load_file(folder / "case.safetensors")
     except Exception as error:
-        parser.error(f"cannot start {args.kernel} on {args.device}: {error!r}")
+        parser.error(f"cannot load the case on {args.device}: {error!r}")
+    try:
+        kernel = pkgutil.resolve_name(args.kernel)
+    except Exception as error:
+        cause = f"cannot be imported as {args.kernel} ({error!r})" if args.kernel else "is not in this folder"
+        print(
+            f"Case: {case['case']}\nFound: {case['found']}\nThe kernel {cause}. {how_to_supply(case, saved)}"
+        )
+        return CANNOT_TELL
     for name in case["complex"]:
         saved[name] = torch.view_as_complex(saved[name])
     try:  # twice, since a kernel may be broken by state that its first call left

@@ -226,3 +226,15 @@ def test_an_argument_arrives_as_it_was(value):
     assert repr(decoded(json.loads(json.dumps(_encoded(value, iter([])), allow_nan=False)), {}, {})) == repr(
         value
     )
+
+
+@pytest.mark.parametrize("words", [[], ["absent_module:kernel"]])
+def test_without_its_kernel_the_script_says_what_to_supply(tmp_path, monkeypatch, capsys, words):
+    kernel = nbpkg.Kernel("scale", inputs=lambda: (torch.randn(3, 5), 2.0), reference=torch.mul, axes={})
+    exported(kernel, lambda x, factor: x + factor, tmp_path)
+    monkeypatch.setattr(sys, "argv", ["reproduce.py", *words])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert runpy.run_path(str(tmp_path / "reproduce.py"))["main"]() == 2
+    said = capsys.readouterr().out
+    assert "Found: fail" in said and "Supply a function that takes (torch.float32[3, 5], 2.0)" in said
+    assert ("cannot be imported as absent_module:kernel" in said) == bool(words)
