@@ -20,6 +20,14 @@ def test_every_cell_was_run_and_is_checked(path):
     assert not [out for cell in cells for out in cell.outputs if out.get("name") == "stderr"]
 
 
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_opens_with_its_parameters_and_a_picture(path):
+    _, parameters, first, *_ = nbformat.read(path, 4).cells
+    assert parameters.metadata.tags == ["parameters"]
+    assert len([line for line in first.source.splitlines() if line]) <= 12
+    assert any("image/png" in output.get("data", {}) for output in first.outputs)
+
+
 @pytest.mark.parametrize(
     ("draw", "blank"),
     [

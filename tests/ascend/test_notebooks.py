@@ -1,6 +1,7 @@
 """Every notebook on the simulated NPU. What fails there must be planted by the notebook, or true of an A2."""
 
 import os
+import shutil
 
 import nbformat
 import pandas as pd
@@ -30,15 +31,16 @@ def _save(cell):
 
 get_ipython().events.register("post_run_cell", _save)
 """
+JOB = "../data/fine_tune.py gpt2"
 SMALLER = {
     "01": {
         "model_options": {"num_layers": 4, "hidden_size": 64},
         "grid": {"micro_batch": [1, 2], "seq_length": [32]},
     },
     "02": {"grid": {"B": [2, 4], "C": [8, 31], "N": [16], "direction": ["backward"]}},
-    "03": {"layer_decays": [0.6], "seeds": [0]},
-    "04": {"model_name": "gpt2", "seq_length": 16},
-    "07": {"model_name": "gpt2", "steps": 10},
+    "03": {"layer_decays": [0.6], "seeds": [0], "epochs": 2},
+    "04": {"model_name": "gpt2", "sizes": {"seq_length": 16}},
+    "07": {"trusted": JOB, "ported": f"{JOB} --port buggy", "fixed": f"{JOB} --port fixed"},
 }
 # These two are true: an A2 ignores `approximate`.
 TANH_GELU = ["operator == 'aten.gelu.default'", "operator == 'aten.gelu_backward.default'"]
@@ -47,15 +49,8 @@ EXPECTED = {
     "00": [
         ("Sweep", TANH_GELU),
         ("Precision", []),
-        ("Precision", ["module == 'encoder.layer.10.mlp.activation_fn' and direction == 'forward'"]),
-        # Its forward is planted. Its backward is the device's, with tanh.
-        (
-            "Sweep",
-            [
-                f"operator == 'vendor.gelu.default' and direction == '{way}'"
-                for way in ("forward", "backward")
-            ],
-        ),
+        ("Precision", ["module == 'encoder.layer.0.intermediate.dense' and direction == 'forward'"]),
+        ("Sweep", ["operator == 'vendor.store.default' and direction == 'forward'", *TANH_GELU]),
     ],
     "01": [("Profile", [])] * 3,
     "02": [
@@ -66,17 +61,17 @@ EXPECTED = {
         ("Sweep", ["head_dim == 124"]),
         ("Sweep", []),
     ],
-    "03": [("Audit", ["status == 'left out'"]), ("Audit", [])],
+    "03": [("Audit", []), ("Audit", ["status == 'left out'"])],
     "04": [("Profile", []), ("Operators", []), ("Profile", [])],
     "05": [
         ("Precision", []),
-        ("Precision", ["module == 'model.layers.2.mlp.act_fn' and direction == 'backward'"]),
+        ("Precision", ["module == 'model.layers.2.self_attn.q_proj' and direction == 'backward'"]),
         ("Precision", ["module == 'model.rotary_emb'"]),  # true: its buffer is cast to bfloat16
         ("Precision", []),
     ],
     "07": [
-        ("Run", []),
         ("RunComparison", ["step == 8 and name == 'transformer.h.2.mlp.act'"]),
+        ("Run", []),
         ("RunComparison", []),
     ],
 }
@@ -84,13 +79,13 @@ ON_A_DEVICE = [path for path in NOTEBOOKS if not path.name.startswith("06")]  # 
 
 
 def results_of(path, folder):
-    config = (ROOT / "data" / "finetune.yaml").read_text().replace("epochs: 12", "epochs: 2")
-    (folder / "finetune.yaml").write_text(config)
-    files = {"config_file": folder / "finetune.yaml", "torch_npu": next(WHEELS.glob("torch_npu-2.13*"), None)}
+    shutil.copytree(ROOT / "data", folder / "data")  # so that the notebook writes here
+    (folder / "notebooks").mkdir()
+    files = {"torch_npu": next(WHEELS.glob("torch_npu-2.13*"), "auto")}
     notebook = running.read_notebook(path)
     running.set_parameters(notebook, files | SMALLER.get(path.name[:2], {}))
     notebook.cells.insert(0, nbformat.v4.new_code_cell(f"_folder = {str(folder)!r}{FIRST_CELL}"))
-    running.execute(notebook, path, "npu", timeout=900)
+    running.execute(notebook, folder / "notebooks" / path.name, "npu", timeout=900)
     return [nbpkg.load(each) for each in sorted(folder.glob("*.json"))]
 
 
