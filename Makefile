@@ -10,11 +10,8 @@ PYTEST := pytest -q -n 2 --dist loadgroup
 TIMM := build/timm
 WHEELS := build/ascend-wheels
 # These are long, and owe little to torch's version.
-NOT_ON_OLD_TORCH := results test_docs.py test_help.py test_pinned_tables.py test_notebooks.py \
-	cli/test_outputs.py cli/test_overwriting.py cli/test_launch.py planning/inputs planning/test_caching.py planning/test_verdict.py \
-	kernels/checking/test_acceptance.py kernels/checking/test_opinfo.py kernels/ops/test_operators.py kernels/test_testing.py \
-	monitoring/test_compare.py monitoring/test_trainers.py model_check/test_planted_faults.py \
-	model_check/precision/test_other_implementations.py model_check/sweep/test_other_forms.py
+NOT_ON_OLD_TORCH := results test_docs.py test_help.py test_notebooks.py cli/test_outputs.py cli/test_overwriting.py \
+	planning/inputs planning/test_verdict.py kernels/test_testing.py
 OLD_TORCH := build/torch-2.7.1
 ASCEND_TRITON := build/triton-ascend
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
@@ -41,7 +38,7 @@ lint: $(READY)
 unit: $(READY) $(WHEELS)
 	$(PYTHON) -m $(PYTEST) -m "not slow" tests
 
-test-slow: $(READY) $(OLD_MEGATRON) $(TIMM)  ## The NPU simulator, two ranks, JupyterLab, a wheel, and megatron-core 0.12.1
+test-slow: $(READY) $(OLD_MEGATRON) $(TIMM)  ## Planted faults, the NPU simulator, two ranks, JupyterLab, a wheel, and megatron-core 0.12.1
 	$(PYTHON) -m $(PYTEST) -m slow tests
 	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m $(PYTEST) $(MEGATRON_TESTS)
 

@@ -20,6 +20,8 @@ import nbpkg
 from tests.model_check.precision.recorded_models import Skewed
 from tests.planning.files import DATA, LLAMA_7B, LLAMA_70B, TINY, b200_script, llama
 
+pytestmark = pytest.mark.slow
+
 PINNED = Path(__file__).with_name("pinned")
 # Wording is free to change. Times and rounding errors differ between machines.
 TEXT = ["message", "reason", "warning", "dropped", "findings"]

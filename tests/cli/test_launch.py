@@ -10,6 +10,8 @@ import nbpkg
 from nbpkg.kernels.ops.group_points.backends import gather
 from nbpkg.runtime.processes import LOOPBACK
 
+pytestmark = pytest.mark.slow
+
 
 def wrong_on_rank_1(features, indices):
     for connection in psutil.Process().net_connections() + psutil.Process().parent().net_connections():

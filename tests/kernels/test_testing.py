@@ -29,6 +29,7 @@ test_double = nbpkg.sweep_tests(kernel, implementation=mine, grid={"n": range(31
 """
 
 
+@pytest.mark.slow
 def test_each_case_is_a_test_that_runs_only_if_it_is_chosen(tmp_path):
     (tmp_path / "test_mine.py").write_text(MODULE)
     subprocess.run(

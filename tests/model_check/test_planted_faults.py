@@ -4,6 +4,8 @@ import pytest
 
 from tests.benchmarks import faults
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("dtype", faults.DTYPES)
 @pytest.mark.parametrize("check", faults.CHECKS)

@@ -8,6 +8,8 @@ import torch
 import nbpkg
 from tests.monitoring.jobs import Experts, Language, Recurrent, Vision, at, codes, train
 
+pytestmark = pytest.mark.slow
+
 
 def short_window(model):
     model.layers[1].attention.window = 16  # wider than all but the long batch

@@ -9,6 +9,8 @@ from torch.nn import functional
 import nbpkg
 from tests.monitoring.jobs import Language, codes
 
+pytestmark = pytest.mark.slow
+
 SIZES = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -97,7 +99,6 @@ def test_a_trainer_with_lora_accumulation_and_checkpointing(build, tmp_path):
         nbpkg.profile(trainer, {})
 
 
-@pytest.mark.slow
 def test_lightning(tmp_path):
     import lightning
 

@@ -11,6 +11,8 @@ from nbpkg.planning.tracing import client
 from nbpkg.runtime.processes import ChildProcess
 from tests.planning.files import LLAMA_7B, TINY, llama
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def dry_runs(tmp_path, monkeypatch):

@@ -173,6 +173,7 @@ def test_what_is_not_modelled_is_named(write, flags):
     assert verdict.status == "inconclusive" and flags.partition(".")[2] in verdict.findings[0].text
 
 
+@pytest.mark.slow
 def test_another_trainers_format_is_named(write):
     path = write("model_name_or_path: /not/here\nfinetuning_type: lora\n")
     result = plan(path, devices=8, global_batch=8, seq_length=128, search=True)

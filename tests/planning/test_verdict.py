@@ -126,6 +126,7 @@ def test_flags_that_do_not_go_together(tmp_path, flags, rule):
     assert rule in nbpkg.plan(llama(tmp_path, flags, tp=2), search=False).table.reason[0]
 
 
+@pytest.mark.slow
 def test_a_failed_dry_run_says_why_and_does_not_affect_the_next(tmp_path):
     with pytest.raises(nbpkg.Error, match="name none of the model's layers"):
         nbpkg.plan(llama(tmp_path, "--lora-target-modules q_proj"), search=False)

@@ -105,6 +105,7 @@ def test_windows_1252_is_named(tmp_path):
         load(tmp_path, TEXT.replace("(us)", "(µs)"), "cp1252")
 
 
+@pytest.mark.slow
 def test_a_million_rows(tmp_path):
     header, _, rows = TEXT.partition("\n")
     assert load(tmp_path, f"{header}\n{rows * 250_000}").calls.tolist() == [500_000, 250_000, 250_000]

@@ -77,6 +77,7 @@ sys.exit(" ".join(name for name in sys.modules if name.startswith(jupyter)) or N
 """
 
 
+@pytest.mark.slow
 def test_measuring_judging_and_saving_import_nothing_of_jupyter(tmp_path):
     subprocess.run([sys.executable, "-c", _WITHOUT_JUPYTER, *FILES], check=True, cwd=tmp_path)
 

@@ -11,6 +11,8 @@ from nbpkg.kernels.kernel import BUILT_IN
 from tests.kernels.ops.suspects import OPERATORS
 from tests.kernels.suspects import BROKEN, CORRECT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("fault", BROKEN)
 def test_a_broken_kernel_is_caught(fault):

@@ -6,6 +6,8 @@ import pytest
 
 from tests.benchmarks.opinfo import OPERATORS, outcomes_of
 
+pytestmark = pytest.mark.slow
+
 # Each of these has shown a bug in the rule.
 HARD = ["_native_batch_norm_legit", "native_layer_norm", "sgn", "nn.functional.interpolate.bicubic"]
 

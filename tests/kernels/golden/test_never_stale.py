@@ -284,6 +284,7 @@ def test_a_sweep_follows_a_class_attribute():
         sweep(2, resume=first)
 
 
+@pytest.mark.slow
 def test_another_process_hits(tmp_path):
     script = """
         import enum, unittest, numpy as np, torch, nbpkg

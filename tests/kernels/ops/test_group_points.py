@@ -228,6 +228,7 @@ assert (nbpkg.group_points(features, indices).numpy() == expected.numpy()).all()
     python(program, OMP_THREAD_LIMIT="1")
 
 
+@pytest.mark.slow
 def test_without_numba_the_cpu_uses_the_portable_backend():
     program = """
 import sys

@@ -14,6 +14,8 @@ from tests.kernels.ops.suspects import OPERATORS
 from tests.kernels.ops.suspects.parts import DTYPES
 from tests.kernels.ops.trials import acceptance_cases, first_failure, sweep
 
+pytestmark = pytest.mark.slow
+
 BOTH = {"dtype": DTYPES, "direction": ["forward", "backward"]}
 # For each operator an awkward small case, and one of a real length.
 SMALL_GRIDS = {

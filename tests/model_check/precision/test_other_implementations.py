@@ -13,6 +13,8 @@ import nbpkg
 from tests.model_check.precision.models import Does, around, batch, codes, squares, tiny, wrong
 from tests.model_check.precision.recorded_models import Skewed
 
+pytestmark = pytest.mark.slow
+
 
 def variable_length(module, query, key, value, mask, scaling, factor=1, **_):
     """Attends within each row's real tokens, and gives zeros at its padding, as flash attention does."""

@@ -14,6 +14,8 @@ import nbpkg
 from tests.model_check.sweep.other_forms import FORMS, Applying, OtherForm, aten
 from tests.model_check.sweep.test_sweep_model import Spoiling
 
+pytestmark = pytest.mark.slow
+
 X = torch.randn(4, 3, 12, 12, generator=torch.Generator().manual_seed(0))
 WEIGHTS = torch.randn(4000, generator=torch.Generator().manual_seed(1))
 

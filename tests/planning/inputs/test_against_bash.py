@@ -44,7 +44,7 @@ def has_modern_bash():
     return shutil.which("bash") and subprocess.run(["bash", "-c", "((BASH_VERSINFO >= 5))"]).returncode == 0
 
 
-pytestmark = pytest.mark.skipif(not has_modern_bash(), reason="needs bash 5")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_modern_bash(), reason="needs bash 5")]
 
 
 @dataclass
