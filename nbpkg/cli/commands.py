@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import os
 import sys
 import warnings
 from argparse import Namespace
@@ -218,3 +219,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        return 141

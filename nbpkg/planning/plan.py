@@ -119,7 +119,9 @@ def plan(
             raise Error(f"`{given[0]}` is for Megatron's backend, and not for FSDP2.")
         result = Search(request).plan()
     elif model is not None:
-        raise Error("`model` is for an FSDP2 recipe. A Megatron script or a config describes its own model.")
+        raise Error(
+            f"`model` is for a YAML file, or a script that starts train_fsdp2.py. {source.name} is neither."
+        )
     else:
         is_peak_given = bool(card) or "tflops" in (hardware or {})
         result = plan_megatron(

@@ -108,3 +108,15 @@ def test_an_unwritable_output_is_refused_before_any_work(words, out, tmp_path, m
     assert main([*words, out]) == 1
     assert capsys.readouterr().err.startswith(f"Cannot write {out}: ")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "pipe"]
+
+
+def test_a_closed_pipe_ends_a_command_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    program = (
+        "import sys, nbpkg; nbpkg.report = lambda *_: 'page'; from nbpkg.cli import main; sys.exit(main())"
+    )
+    command = [sys.executable, "-u", "-c", program, "report", "a.ipynb"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
