@@ -180,11 +180,11 @@ class MemoryTimeline(Meter, OperatorMode):
         for identity in [identity for identity, storage in self._gathered.items() if not storage.nbytes()]:
             del self._gathered[identity]
             self._free(identity)
-        inputs = {memory_of(tensor)[0]: tensor for tensor in _real_tensors([*args, *(kwargs or {}).values()])}
+        inputs = {memory_of(tensor)[0]: tensor for tensor in _real_tensors((args, kwargs))}
         for identity in self._resizable.intersection(inputs).difference(self._gathered):
             self._gathered[identity] = storage_of(inputs[identity])
             self._allocate(inputs[identity], "weight", "gathered by FSDP2")
-        for tensor in _real_tensors([result]):
+        for tensor in _real_tensors(result):
             identity = memory_of(tensor)[0]
             is_new = identity not in inputs and identity not in self._live
             if is_new and tensor.device.type == self._step.device.type:
@@ -256,12 +256,8 @@ def _name_pattern(name: str) -> str:
     return re.sub(r"\b\d+\b", "*", re.sub(r"^(module\.|_orig_mod\.)+", "", name))
 
 
-def _real_tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor) and not value.is_mkldnn and not isinstance(value, FakeTensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _real_tensors(value)
+def _real_tensors(value: Any) -> list[Tensor]:
+    return [each for each in tensors_in(value) if not each.is_mkldnn and not isinstance(each, FakeTensor)]
 
 
 class _Packed:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from nbpkg.errors import Error
 from nbpkg.planning.tracing.meta_kernels import MetaTensorTracker
 from nbpkg.runtime import private
+from nbpkg.runtime.dispatch import tensors_in
 
 _MAX_REAL = 2**23  # elements
 _MAX_OPERATORS = 60_000  # in one pass
@@ -72,10 +73,10 @@ class FakeTensorTracker(MetaTensorTracker):
             func.namespace == "prim" or private.active_fake_mode()
         ):  # DTensor infers shapes in a mode of its own
             return func(*args, **kwargs)
-        inputs = _tensors((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         result = self._run(func, args, kwargs, inputs)
         if not func.is_view:
-            outputs = _tensors(result)
+            outputs = tensors_in(result)
             for tensor in outputs:
                 self.number(tensor.untyped_storage())
             self.count_operator(func, args, kwargs, result, inputs, outputs)
@@ -95,11 +96,8 @@ class FakeTensorTracker(MetaTensorTracker):
             with suppress(RuntimeError), self.fake_mode:  # it raises if the output's shape depends on values
                 result = func(*args, **kwargs)
                 if any(
-                    each.numel() > (1 if each.is_floating_point() else _MAX_REAL) for each in _tensors(result)
+                    each.numel() > (1 if each.is_floating_point() else _MAX_REAL)
+                    for each in tensors_in(result)
                 ):
                     return result
         return func(*args, **kwargs)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in private.tree_leaves(tree) if isinstance(leaf, Tensor)]
