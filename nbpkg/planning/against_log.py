@@ -5,7 +5,7 @@ import math
 import pandas as pd
 
 from nbpkg.planning.inputs.log import Log
-from nbpkg.planning.records import FROM_LOG, Evaluation, StageMemory, StrategyRow
+from nbpkg.planning.records import FROM_LOG, Evaluation, StageMemory
 from nbpkg.results.tables import typed_table
 
 _MEMORY_FIGURES = ["held_bytes", "first_step_peak_bytes", "peak_bytes"]
@@ -41,8 +41,8 @@ def shortfall(log: Log, memory: list[StageMemory], devices: int, limit: float) -
     return math.ceil(max(gaps))
 
 
-def correct(found: Evaluation, log: Log, too_low_bytes: int, devices: int, lengths_vary: bool) -> StrategyRow:
-    """Returns a row with the peak that the log measured on every stage, or else with the estimate's shortfall."""
+def correct(found: Evaluation, log: Log, too_low_bytes: int, devices: int, lengths_vary: bool) -> Evaluation:
+    """Returns it with the peak that the log measured on every stage, or else with the estimate's shortfall."""
     row = found.row.copy()
     is_complete = len(_logged_stages(log, row["pp"], devices)) == row["pp"] and not lengths_vary
     is_steady = log["steps"] and not (log["out_of_memory"] or log["before_update"])
@@ -53,7 +53,7 @@ def correct(found: Evaluation, log: Log, too_low_bytes: int, devices: int, lengt
         row["peak_bytes"] += too_low_bytes
         row["first_step_peak_bytes"] += too_low_bytes
         row["memory_source"] = "simulated, and raised by the log"
-    return row
+    return found._replace(row=row)
 
 
 def _logged_stages(log: Log, pp: int, devices: int) -> list[int]:

@@ -93,9 +93,7 @@ def plan_megatron(
         raise Error(f"A global batch of {global_batch} cannot be split over {devices} cards. Use a multiple.")
     varies = flags.on("variable-seq-lengths", "no-pad-to-seq-lengths")
     if logged:
-        found = [
-            each._replace(row=against_log.correct(each, logged, too_low, devices, varies)) for each in found
-        ]
+        found = [against_log.correct(each, logged, too_low, devices, varies) for each in found]
     release_is_open = old is None and not (logged and logged["ranks"])  # else the logged memory settles it
     fits = any(each.row["peak_bytes"] <= limit and not each.broken for each in found)
     meta: PlanMeta = {

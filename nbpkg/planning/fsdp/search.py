@@ -81,10 +81,7 @@ class Search:
                 found += [each] if each else []
                 bar.update()
         if log:
-            found = [
-                each._replace(row=against_log.correct(each, log, too_low, self.devices, job.padded))
-                for each in found
-            ]
+            found = [against_log.correct(each, log, too_low, self.devices, job.padded) for each in found]
         row = found[0].row
         run = self._run(row["shard"], row["recompute"] == "full", row["micro_batch"])
         fits = any(each.row["peak_bytes"] <= request.limit for each in found)
@@ -189,12 +186,7 @@ class Search:
             run.forward.flops * (2 if job.lora else 3) + run.forward.attention_flops * 3 / 2
         )
         flags = {SHARD: shard, RECOMPUTE: recompute, MICRO_BATCH: micro_batch, MICRO_BATCHES: count}
-        words = format_flags(
-            {
-                k: str(v)
-                for k, v in (flags | {LENGTH: job.seq_length, DTYPE: _SHORT_DTYPES[job.dtype]}).items()
-            }
-        )
+        words = format_flags(flags | {LENGTH: job.seq_length, DTYPE: _SHORT_DTYPES[job.dtype]})
         row: StrategyRow = {
             **dict.fromkeys(("tp", "pp", "ep", "cp", "vpp"), 1),  # type: ignore[typeddict-item]
             "sp": False,

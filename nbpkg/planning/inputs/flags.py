@@ -227,7 +227,7 @@ class Flags:
         raise Error(f"--{self.typed[row.name]} must be {wanted}, and is {text!r:.60}.{hint}")
 
 
-def format_flags(flags: Mapping[str, str]) -> list[str]:
+def format_flags(flags: Mapping[str, object]) -> list[str]:
     """Returns each flag as `--name value`."""
     return [f"--{name} {value}".strip() for name, value in flags.items()]
 
