@@ -28,6 +28,9 @@ def verdict(table: pd.DataFrame, codes: pd.DataFrame, meta: SweepMeta, findings:
     if meta["interrupted"]:
         text = f"The sweep was interrupted, with {plural(meta['cases'] - len(table), 'case')} to go."
         findings.append(Finding("interrupted", "inconclusive", text, "Pass it, or its file, as `resume=`."))
+    if set(table.direction) == {"forward"}:
+        advice = 'If it has one, add "direction": ["forward", "backward"] to the grid.'
+        findings.append(Finding("forward_only", "note", "Backward was not checked.", advice))
     if meta["accumulate"] == "input":
         text = "Half-precision dtypes were allowed to accumulate in their own precision."
         findings.append(Finding(Code.HALF_SUMS, "note", text))

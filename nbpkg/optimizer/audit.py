@@ -1,5 +1,6 @@
 """`nbpkg.audit`: each parameter's learning rate and weight decay under any optimizer, and what looks wrong."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -54,13 +55,23 @@ class _Row:
     def findings(self) -> list[str]:
         """Returns the findings that hold, the most severe first."""
         if self.flags["frozen"] and not self.flags.get("not in the model"):
-            return ["frozen"]
+            return ["frozen with gradient"] * (
+                self.group_index is not None and self.tensor.grad is not None
+            ) + ["frozen"]
         return [name for name in FINDINGS if self.flags.get(name)]
+
+
+class _Several:
+    """Optimizers that train one model together, with the attributes of Megatron's ChainedOptimizer."""
+
+    def __init__(self, optimizers: Sequence[Any]) -> None:
+        self.chained_optimizers = list(map(_unwrap, optimizers))
+        self.param_groups = [group for each in self.chained_optimizers for group in each.param_groups]
 
 
 def audit(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     scheduler: LRScheduler | None = None,
     *,
     min_lr: float | None = None,
@@ -71,8 +82,9 @@ def audit(
 
     Args:
         model: The model that it trains.
-        optimizer: Any optimizer, also in Accelerate's, Megatron's or DeepSpeed's wrapper.
-        scheduler: A copy of it is stepped to the end of the run, and `lr` is then the peak learning rate.
+        optimizer: Any optimizer, also in Accelerate's, Megatron's or DeepSpeed's wrapper. Or a list of
+            several, such as Muon and AdamW, without a scheduler.
+        scheduler: A copy of it is stepped to the end of the run, and `lr` is then the whole run's peak.
         min_lr: Learning rates below it are a finding. By default, the config's.
         steps: The length of the run, in calls of `scheduler.step()`. By default, the scheduler's own.
             Your own lambda or class does not tell one, so without this its audit is inconclusive.
@@ -87,9 +99,20 @@ def audit(
         >>> result.ok, dict(zip(result.table.parameter, result.table.status))
         (False, {'bias': 'left out', 'weight': 'ok'})
     """
-    if not hasattr(optimizer, "param_groups"):
-        raise Error(f"The optimizer must have `param_groups`, and a {type(optimizer).__name__} has none.")
-    optimizer = _unwrap(optimizer)
+    chained: Any = _Several(optimizer) if isinstance(optimizer, list | tuple) else _unwrap(optimizer)
+    if isinstance(chained, _Several) and scheduler is not None:
+        raise Error("A scheduler drives one optimizer. Audit a list of several without it.")
+    return _audit(model, chained, scheduler, min_lr, steps, layers)
+
+
+def _audit(
+    model: nn.Module,
+    optimizer: Any,
+    scheduler: Any,
+    min_lr: float | None,
+    steps: int | None,
+    layers: LayerSpec | None,
+) -> Audit:
     if steps is not None:
         check_count("steps", steps)
     preview = Preview(scheduler, steps)
@@ -105,11 +128,15 @@ def audit(
         min_lr = curve.floor * optimizer.defaults["lr"] if curve else getattr(scheduler, "eta_min", 0.0)
     rows = _rows(model, optimizer, depths, preview)
     _check_lrs(rows, depths, min_lr)
+    below_head = [row for row in rows if row.lr and row.depth is not None and row.depth < depths.head.depth]
+    is_flat = len({row.lr for row in below_head}) == 1 < len({row.layer for row in below_head})
+    for row in below_head if is_flat and created.layer_decay not in (None, 1) and layers is None else []:
+        row.flags["layer decay lost"] = True
     device = next((p.device for p in model.parameters() if not p.is_meta), CPU)
     meta: AuditMeta = {
         **provenance(device, None),
         "model": type(model).__name__,
-        "optimizer": type(optimizer).__name__,
+        "optimizer": " + ".join(type(each).__name__ for each in _parts(optimizer)),
         "layers": depths.names(),
         "guesses": [*depths.guesses, depths.caveat] if depths.caveat else depths.guesses,
         "scheduler": None if scheduler is None else type(scheduler).__name__,
@@ -124,9 +151,22 @@ def audit(
 
 def _unwrap(optimizer: Any) -> Any:
     """Returns the optimizer without the wrappers that share its groups, such as Accelerate's."""
+    if not hasattr(optimizer, "param_groups"):
+        raise Error(f"The optimizer must have `param_groups`, and a {type(optimizer).__name__} has none.")
     inner: Any = vars(optimizer).get("optimizer")
     shares = getattr(inner, "param_groups", None) is optimizer.param_groups
     return _unwrap(inner) if shares and not wrapped_groups(optimizer) else optimizer
+
+
+def _parts(optimizer: Any) -> list[Any]:
+    return optimizer.chained_optimizers if isinstance(optimizer, _Several) else [optimizer]
+
+
+def _has_stale_state(tensor: torch.Tensor, optimizer: Any) -> bool:
+    """Returns whether one of torch's optimizers has moments that no longer match their parameter."""
+    state = optimizer.state.get(tensor, {}) if type(optimizer).__module__.startswith("torch.optim.") else {}
+    moments = [state[name] for name in ("exp_avg", "square_avg") if name in state]
+    return any((each.shape, each.dtype) != (tensor.shape, tensor.dtype) for each in moments)
 
 
 def _schedule(rows: list[_Row], preview: Preview) -> list[dict[str, Any]]:
@@ -186,8 +226,12 @@ def _rows(model: nn.Module, optimizer: Any, depths: Depths, preview: Preview) ->
         if key in indices:
             _read_group(row, groups, indices[key][0], preview)
             row.flags["decayed norm"] = key in depths.norms and bool(row.weight_decay)
-            if row.tensor.dtype in HALF and key not in copied and row.lr != 0:
-                row.flags[rounding_finding(row.tensor, row.lr, groups[indices[key][0]], optimizer)] = True
+            index = indices[key][0]
+            owner = [part for part in _parts(optimizer) for _ in part.param_groups][index]
+            row.flags["stale state"] = _has_stale_state(row.tensor, owner)
+            lr = row.lr and preview.peak_to_come(index, groups[index], row.lr)
+            if row.tensor.dtype in HALF and key not in copied and lr != 0:
+                row.flags[rounding_finding(row.tensor, lr, groups[index], owner)] = True
     return rows + strays
 
 

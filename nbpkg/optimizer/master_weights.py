@@ -60,8 +60,14 @@ def rounding_finding(parameter: Tensor, lr: float | None, group: dict[str, Any],
     if lr is None or parameter.is_meta or not re.search("Adam|Lion|RMSprop|Adagrad", names):
         return "updates may be lost"
     is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
-    if is_torchs and not group.get("fused") and torch.tensor(group.get("eps", 1), dtype=parameter.dtype) == 0:
-        return "zero eps"
+    # Below a gradient of about 0.005 the second moment is 0, and the step is the learning rate × gradient / eps.
+    if (
+        is_torchs
+        and parameter.dtype == torch.float16
+        and not group.get("fused")
+        and group.get("eps", 1) < 1e-3
+    ):
+        return "float16 moments"
     weights = _sample(parameter).abs()  # these optimizers move one by about the learning rate at most
     if ((weights.float() - lr).to(weights.dtype) == weights).float().mean() > 0.5:
         return "lost updates" if is_torchs else "updates may be lost"

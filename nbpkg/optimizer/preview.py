@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,6 +31,7 @@ class Preview:
         self.findings: list[Finding] = []
         self.whole = False  # whether `lrs` covers the run from its first step to its last
         self.driven = sys.maxsize  # how many groups it drives
+        self._now = 0
         self._ticks = 1  # Accelerate's wrapper steps its scheduler once for each process
         if getattr(scheduler, "step_with_optimizer", False) and not scheduler.split_batches:
             self._ticks = sys.modules["accelerate"].PartialState().num_processes
@@ -58,15 +60,46 @@ class Preview:
         if end - now > _MAX_STEPS and not _is_lambda(self.scheduler):
             text = f"is too long to follow, beyond step {(end := now + _MAX_STEPS):,}."
             self._add("schedule_not_followed", "inconclusive", text, "Pass fewer `steps=`.")
+        self._now = now
+        self._check_in_step()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 self._sample(now, end)
             self.whole = bool(self._steps or length) and 0 in self.lrs
+            if self._steps and end in self.lrs:
+                self._check_length(end)
         except Exception as error:  # the user's own code. At the first step, the copy may be to blame.
             level = "fail" if past_end or len(self.lrs) > 1 else "inconclusive"
             text = f"raises after step {max(self.lrs, default=now):,}: {describe(error).rstrip('.')}."
             self._add("scheduler_raises", level, text, "Check its length, or audit without it.")
+
+    def peak_to_come(self, index: int, group: dict[str, Any], peak: float) -> float:
+        """Returns a group's highest learning rate from now on, or else the run's `peak`, if that is not known."""
+        later = [lrs[index] for step, lrs in self.lrs.items() if step > self._now and index < len(lrs)]
+        return min(max([real_lr(group["lr"]), *later]), peak) if later else peak
+
+    def _check_in_step(self) -> None:
+        """Most of torch's schedulers multiply the group's `lr`, so they carry a wrong one through the whole run."""
+        last = getattr(self.scheduler, "_last_lr", []) if not _is_lambda(self.scheduler) else []
+        for was, group in zip(map(real_lr, last), self.scheduler.optimizer.param_groups, strict=False):
+            if abs(was - (lr := real_lr(group["lr"]))) > 1e-3 * was:
+                text = f"last set a learning rate of {was:.3g}, but the optimizer has {lr:.3g}."
+                advice = "To resume, create both, and only then load both their states."
+                self._add("out_of_step", "inconclusive", text, advice)
+                break
+
+    def _check_length(self, end: int) -> None:
+        """Finds a schedule that is over long before the run is, or still warming up when the run ends."""
+        curve = {step: max(lrs) for step, lrs in self.lrs.items()}
+        values, peak = list(curve.values()), max(curve.values(), default=0)
+        last = max((step for step, lr in curve.items() if not lr <= 1e-8 * peak), default=end)
+        if end - last > max(end / 10, 2):
+            level: Level = "fail" if last < end / 2 else "warning"
+            text = f"leaves the learning rate at about 0 after step {last:,}, of {end:,}."
+            self._add("ends_early", level, text, "Check its length, and how often it is stepped.")
+        elif len(values) > 2 and all(a < b for a, b in pairwise(values)):
+            self._add("still_warming_up", "warning", f"still rises at step {end:,}.", "Shorten the warm-up.")
 
     def _add(self, code: str, level: Level, text: str, advice: str = "") -> None:
         self.findings.append(Finding(code, level, f"{type(self.scheduler).__name__} {text}", advice))

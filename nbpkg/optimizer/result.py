@@ -39,10 +39,29 @@ FINDINGS: dict[str, tuple[Level, str, str]] = {
     ),
     "lost updates": (
         "fail",
-        "In half precision with no float32 copy, so most elements round back even at the peak learning rate",
+        "In half precision with no float32 copy, so most elements round back even at the highest learning rate to come",
         "Keep float32 weights and use autocast. If a wrapper adds float32 copies later, audit that wrapper.",
     ),
-    "zero eps": ("fail", "`eps` is 0 in their dtype, so a small gradient gives NaN", "Keep float32 weights."),
+    "float16 moments": (
+        "fail",
+        "In float16 the second moment underflows, so a small gradient gives a huge step or NaN",
+        "Keep float32 weights and use autocast.",
+    ),
+    "stale state": (
+        "fail",
+        "The optimizer's state has another shape or dtype, so its next step raises",
+        "Create the optimizer after the model is resized or cast.",
+    ),
+    "layer decay lost": (
+        "fail",
+        "Created with a layer decay, but every layer now has the same learning rate",
+        "Give the scheduler a learning rate for each group, as in OneCycleLR's `max_lr`.",
+    ),
+    "frozen with gradient": (
+        "inconclusive",
+        "Frozen, but still updated for as long as their `.grad` is not None",
+        "Call `zero_grad(set_to_none=True)`.",
+    ),
     "updates may be lost": (
         "inconclusive",
         "In half precision with no sign of a float32 copy, so updates may round away",

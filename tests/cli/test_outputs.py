@@ -116,7 +116,7 @@ def test_a_closed_pipe_ends_a_command_quietly():
     program = (
         "import sys, nbpkg; nbpkg.report = lambda *_: 'page'; from nbpkg.cli import main; sys.exit(main())"
     )
-    command = [sys.executable, "-u", "-c", program, "report", "a.ipynb"]
+    command = [sys.executable, "-u", "-c", program, "report", "a.ipynb", "-o", "a.html"]
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")

@@ -22,7 +22,7 @@ def statuses(model, optimizer, *rest, **options):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_lost_updates_are_those_of_weights_that_do_not_move(dtype, lr):
     model = half_model(dtype)
-    optimizer = torch.optim.AdamW(model.parameters(), lr, eps=1e-4, weight_decay=0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr, eps=1e-3, weight_decay=0)
     found, before = statuses(model, optimizer), [p.clone() for p in model.parameters()]
     for _ in range(20):
         for parameter in model.parameters():
@@ -77,14 +77,17 @@ def test_updates_of_an_unknown_size(kind):
     assert levels(nbpkg.audit(model, kind(model.parameters()))) == {"updates_may_be_lost": "inconclusive"}
 
 
-@pytest.mark.parametrize("options", [{}, {"eps": 1e-4}, {"fused": True}])
-def test_an_eps_that_float16_cannot_hold(options):
+@pytest.mark.parametrize(
+    ("options", "is_right"),
+    [({}, False), ({"eps": 1e-6}, False), ({"eps": 1e-3}, True), ({"fused": True}, True)],
+)
+def test_a_second_moment_that_float16_cannot_hold(options, is_right):
     model = half_model(torch.float16)
-    optimizer = torch.optim.Adam(model.parameters(), **options)
-    ok = nbpkg.audit(model, optimizer).ok
-    model[0].weight.grad = torch.zeros_like(model[0].weight)
+    optimizer, weight = torch.optim.Adam(model.parameters(), 1e-3, **options), model[0].weight
+    ok, before = nbpkg.audit(model, optimizer).ok, weight.clone()
+    weight.grad = torch.full_like(weight, 1e-3)
     optimizer.step()
-    assert ok == model[0].weight.isfinite().all() == bool(options)
+    assert ok == ((weight - before).abs().max() < 2e-3) == is_right
 
 
 def test_copies_made_by_hand():

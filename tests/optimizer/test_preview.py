@@ -110,7 +110,7 @@ def test_any_scheduler_at_any_step(name, at, kind):
         if not at:
             peaks = given.table.lr[given.table.layer == layer]
             assert peaks.tolist() == pytest.approx([max(each[group] for each in real)] * 2)
-    assert levels(given) == {}
+    assert levels(given) == ({"ends_early": "warning"} if max(real[-5]) < 1e-9 else {})
     if name in OWN_CODE:
         assert levels(unstated) == {"unknown_length": "inconclusive"} and max(curve(unstated)) == at
     elif name in ENDLESS:

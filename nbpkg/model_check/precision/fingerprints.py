@@ -88,7 +88,8 @@ def check_fingerprints(here: Fingerprints, there: Fingerprints) -> None:
         if found
     ]:
         advice = "Nothing was compared. Copy them between the machines: a seed may not give the same values."
-        raise Error(" ".join([*problems, advice]))
+        hint = ["A buffer that no checkpoint holds may be computed or cast differently."] * bool(weights)
+        raise Error(" ".join([*problems, advice, *hint]))
 
 
 def find_tensor(wanted: Fingerprint, tensors: Iterable[Tensor]) -> Tensor | None:
