@@ -46,7 +46,7 @@ notebooks: $(READY)
 	$(PYTHON) -m pytest -q --nbval -n 2 --dist loadscope notebooks
 
 test-torch-2.7: $(OLD_TORCH)/ready  ## The unit tests on mx_driving's torch, beside a torch_npu with no CANN
-	$(OLD_TORCH)/bin/python -m $(PYTEST) -m "not slow" tests $(addprefix --ignore=tests/,$(NOT_ON_OLD_TORCH))
+	$(OLD_TORCH)/bin/python -m $(PYTEST) -m "not slow or old_torch" tests $(addprefix --ignore=tests/,$(NOT_ON_OLD_TORCH))
 	$(OLD_TORCH)/bin/python -m pytest -q tests/step/test_two_ranks.py
 
 test-mindspeed: $(READY)  ## The real MindSpeed-LLM. MINDSPEED_LLM, MINDSPEED and MEGATRON_LM name checkouts. ARGS goes to pytest.

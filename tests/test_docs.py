@@ -40,6 +40,7 @@ def test_the_pages_that_the_code_names_exist():
     assert named and [page for page in named if not (ROOT / page).exists()] == []
 
 
+@pytest.mark.slow
 @pages
 def test_the_examples_of_a_page(page_path, tmp_path, monkeypatch):
     text = page_path.read_text()

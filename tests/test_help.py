@@ -37,6 +37,7 @@ def test_a_class_and_its_public_members_have_docstrings(name):
     assert [each.__name__ for each in [cls, *own] if not inspect.getdoc(each)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name in FUNCTIONS + CLASSES if ">>>" in getattr(nbpkg, name).__doc__]
 )

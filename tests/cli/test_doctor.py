@@ -70,6 +70,7 @@ def test_the_doctor_works_where_torch_does_not_import(python, tmp_path):
     assert "private APIs   Those of torch and megatron-core work." in done.stdout
 
 
+@pytest.mark.old_torch
 @pytest.mark.slow
 def test_the_doctor_reports_changed_private_names_and_an_unusable_device(python, tmp_path):
     fake_megatron(tmp_path, without="_GLOBAL_MEMORY_BUFFER")

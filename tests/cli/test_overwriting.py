@@ -142,6 +142,7 @@ def test_record_says_that_the_disk_is_full(monkeypatch, buffering):
     assert not Path("step.safetensors").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "code"),
     [
@@ -208,6 +209,6 @@ def test_a_closed_pipe_loses_no_result(monkeypatch):
         raise BrokenPipeError
 
     monkeypatch.setattr("builtins.print", closed)
-    with pytest.raises(BrokenPipeError):
-        main(["precision", f"{__name__}:build"])
+    monkeypatch.setattr("os.dup2", lambda *_: None)  # pytest's own output stays open
+    assert main(["precision", f"{__name__}:build"]) == 141
     assert nbpkg.load("precision.json").ok

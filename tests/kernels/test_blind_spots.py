@@ -22,7 +22,7 @@ def status(kernel, implementation):
 
 
 def levels(result):
-    return {each.code: each.level for each in result.verdict.findings}
+    return {each.code: each.level for each in result.verdict.findings if each.code != "forward_only"}
 
 
 def exit_code(folder, implementation, monkeypatch):
@@ -149,3 +149,9 @@ def test_a_fault_that_no_earlier_call_causes_is_blamed_on_its_axis(wrong_from):
 
     result = nbpkg.sweep(SCALED, implementation=stateless, grid=SCALES)
     assert levels(result) == {"wrong_result": "fail"} and "scale is 0.5" in repr(result)
+
+
+def test_a_sweep_says_if_it_left_out_backward():
+    for directions, is_noted in [("forward", True), (["forward", "backward"], False)]:
+        findings = nbpkg.sweep("swiglu", grid={"direction": directions}).verdict.findings
+        assert any(each.code == "forward_only" for each in findings) == is_noted

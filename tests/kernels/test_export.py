@@ -56,6 +56,8 @@ def exported(kernel, implementation, folder, grid=None, **options):
     return nbpkg.sweep(kernel, implementation=implementation, grid=grid or {}, **options).export(folder)
 
 
+@pytest.mark.slow
+@pytest.mark.old_torch
 def test_the_folder_reproduces_the_failure_without_nbpkg(tmp_path, monkeypatch):
     (tmp_path / "vendor_kernels.py").write_text(VENDOR)
     (tmp_path / "nbpkg.py").write_text("raise ImportError('there is no nbpkg here')")

@@ -124,6 +124,7 @@ def test_a_backward_with_no_gradient_to_check_does_not_pass():
     ]
 
 
+@pytest.mark.old_torch
 @pytest.mark.slow
 def test_a_crash_or_a_hang_is_a_row():
     def fragile(features, indices):  # local, so it is pickled by value as a notebook's function is

@@ -88,6 +88,8 @@ def test_every_scheduler_of_torch_is_listed():
     assert set(TORCH) == set(lrs.__all__) - {"LRScheduler"}
 
 
+@pytest.mark.slow
+@pytest.mark.old_torch
 @pytest.mark.parametrize(("at", "kind"), [(0, float), (13, torch.tensor)])
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_any_scheduler_at_any_step(name, at, kind):

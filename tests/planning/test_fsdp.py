@@ -262,6 +262,8 @@ def test_a_model_that_cannot_run_is_refused(config, message):
         nbpkg.plan(config, backend="fsdp2", devices=1, seq_length=65, progress=False)
 
 
+@pytest.mark.slow
+@pytest.mark.old_torch
 @pytest.mark.parametrize(
     "text",
     [RECIPE, RECIPE.replace("\n", "\r\n"), yaml.dump(yaml.safe_load(RECIPE), default_flow_style=None)],

@@ -28,6 +28,8 @@ def counted_by_transformers(config):
         return transformers.AutoModelForCausalLM.from_config(config)
 
 
+@pytest.mark.slow
+@pytest.mark.old_torch
 @pytest.mark.parametrize("family", CONFIGS)
 def test_the_parameters_are_those_of_transformers(family):
     config = transformers.AutoConfig.for_model(family, **CONFIGS[family])

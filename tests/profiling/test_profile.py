@@ -268,6 +268,8 @@ def test_the_command_saves_a_result_that_opens_anywhere(tmp_path):
         assert str(tmp_path) not in (tmp_path / "a.json").read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.old_torch
 def test_with_no_hub_the_example_has_random_weights_only_when_asked(monkeypatch):
     def unreachable(*_, **__):
         raise OSError("no route")

@@ -68,6 +68,8 @@ def compiled():
     return classifying(torch.compile(model, backend="aot_eager"), x, y)
 
 
+@pytest.mark.slow
+@pytest.mark.old_torch
 @pytest.mark.parametrize("build", [bare, lora, unet, accelerated, compiled])
 def test_training_goes_on_as_if_nothing_had_happened(build):
     assert_unharmed(build)

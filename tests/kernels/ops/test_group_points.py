@@ -321,6 +321,8 @@ def test_the_kernels_compile_to_vector_code_for_aarch64(tmp_path, monkeypatch):
         assert re.search(wanted, machine.emit_assembly(module))
 
 
+@pytest.mark.slow
+@pytest.mark.old_torch
 def test_triton_in_its_interpreter():
     pytest.importorskip("triton")
     program = """

@@ -24,6 +24,8 @@ def small(name):
     return nbpkg.example(name, micro_batch=2, **options | SHALLOW.get(name, {}))
 
 
+@pytest.mark.slow
+@pytest.mark.old_torch
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", [*FAMILIES, "megatron-gpt"])
 def test_no_false_alarm(name, dtype):

@@ -177,6 +177,8 @@ def test_a_weight_or_a_batch_is_blamed_for_its_nan():
     assert "mlp.up_proj.weight holds NaN" in result.verdict.headline and result.failures.empty
 
 
+@pytest.mark.slow
+@pytest.mark.old_torch
 def test_a_step_on_disk_gives_the_same_answer(monkeypatch):
     model, inputs = tiny(layers=2)
     skew(model.model.layers[0].mlp.act_fn, backward=1.5)

@@ -101,6 +101,7 @@ def test_an_interrupt_leaves_no_kernel_and_no_file(tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "message"),
     [
