@@ -121,7 +121,9 @@ def plot(
     label, aggregate = _METRICS[metric]
     cells = _cells(rows, x, y, metric, aggregate)
     crowded = cells.shape[1] > 12  # the texts are then rotated
-    ax = plots.canvas(ax, max(1.6 + (0.6 if crowded else 0.42) * len(cells), 2.8))
+    too_wide = sum(len(name) + 2 for name in cells.columns) > 80  # and so are the labels below
+    below = 0.08 * max(len(_tick(name)) for name in cells.columns) * too_wide  # in inches
+    ax = plots.canvas(ax, max(1.6 + (0.6 if crowded else 0.42) * len(cells), 2.8) + below)
     if metric == "status":
         mesh, counts = _draw_failure_rates(ax, cells, label), _cells(rows, x, y, metric, "size")
         texts = (cells * counts).map("{:.0f}".format) + "/" + counts.map("{:.0f}".format)
@@ -133,7 +135,6 @@ def plot(
     for row, column in zip(*cells.notna().to_numpy().nonzero(), strict=True):
         text = texts.iloc[row, column]
         ax.text(column + 0.5, row + 0.5, text, ha="center", va="center", size=size, rotation=angle)
-    too_wide = sum(len(name) + 2 for name in cells.columns) > 80
     centres = [n + 0.5 for n in range(cells.shape[1])]
     ax.set_xticks(centres, map(_tick, cells.columns), rotation=90 if too_wide else 0)
     ax.set_yticks([n + 0.5 for n in range(len(cells))], map(_tick, cells.index))

@@ -34,8 +34,8 @@ def compare_runs(a: PathLike | Run, b: PathLike | Run) -> RunComparison:
         ...     with nbpkg.watch(name):
         ...         model(torch.randn(8, 4)).square().mean().backward()
         ...         optimizer.step()
-        >>> nbpkg.compare_runs("a", "b").first_difference.reason
-        'momentum is 0.9 in a, and 0.8 in b'
+        >>> nbpkg.compare_runs("a", "b").verdict.headline
+        'The runs first differ at step 0, in the momentum (settings).'
     """
     readers = [JobReader(_folder_of(run)) for run in (a, b)]
     comparer, rows = _Comparer(), []

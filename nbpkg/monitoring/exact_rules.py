@@ -1,6 +1,7 @@
 """Differences between two runs that drift cannot hide: hyperparameters, batches, clipping and the updates' checks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,19 +32,30 @@ def _hyperparameters(a: JobStep, b: JobStep) -> Iterator[Difference]:
     if algorithms[0] != algorithms[1] and all("." not in each for each in algorithms):
         yield stage, "the optimizer", "it is {} in a, and {} in b".format(*algorithms)
     both = set(a["weights"].names) & set(b["weights"].names)
+    differing: dict[str, dict[str, str]] = defaultdict(dict)  # by hyperparameter and parameter
+    shared = set()  # the hyperparameters that some parameter has alike in both runs, and not as 0
     for name in (name for name in a["weights"].names if name in both):
         x, y = a.hyperparameters.get(name), b.hyperparameters.get(name)
         if x is None or y is None:
             if (x or y) and name in {*(a if x else b)["gradient"].names}:
                 yield stage, name, f"only the optimizer of {'a' if x else 'b'} holds it"
             continue
-        for key in (key for key in x if x[key] != y.get(key, x[key]) and None not in (x[key], y[key])):
-            if np.shape(x[key]) != np.shape(y[key]) or not np.allclose(x[key], y[key], rtol=1e-5, atol=0):
-                one, other = (
-                    f"{each[key]:.6g}" if isinstance(each[key], float) else each[key] for each in (x, y)
-                )
-                yield stage, name, f"{_NAMES.get(key, key)} is {one} in a, and {other} in b"
-                return
+        for key in (key for key in x if None not in (x[key], y.get(key))):
+            if not _is_close(x[key], y[key]):
+                shown = (f"{each[key]:.6g}" if isinstance(each[key], float) else each[key] for each in (x, y))
+                differing[key][name] = "is {} in a, and {} in b".format(*shown)
+            elif x[key]:
+                shared.add(key)
+    for key, by_name in differing.items():
+        label, (name, values) = _NAMES.get(key, key), next(iter(by_name.items()))
+        if key in shared:
+            yield stage, name, f"its {label} {values}"
+        else:
+            yield stage, f"the {label}", f"for {name}, it {values}"
+
+
+def _is_close(x: Any, y: Any) -> bool:
+    return x == y or (np.shape(x) == np.shape(y) and np.allclose(x, y, rtol=1e-5, atol=0))
 
 
 def _initial_weights(a: JobStep, b: JobStep) -> Iterator[Difference]:

@@ -195,6 +195,11 @@ class Audit(Result):
         if len(bad := self.schedule[~(self.schedule.lr >= 0)]):
             text = f"The schedule's learning rate is negative, NaN or complex at step {bad.step.min():,}."
             findings.append(Finding("bad_learning_rate", "fail", text, "Stop before that, or clamp it."))
+        if set(table.lr[table.status != "frozen"].fillna(1)) == {0}:
+            is_followed = self.schedule.step.nunique() > 1
+            text = "Every learning rate is 0, so nothing is trained."
+            advice = "Set one. If a scheduler raises it later, pass that and `steps=`."
+            findings.append(Finding("never_trains", "fail" if is_followed else "inconclusive", text, advice))
         # With one learning rate, depths change nothing.
         level = "warning" if table.lr.nunique() > 1 else "note"
         for guess in self.meta["guesses"]:

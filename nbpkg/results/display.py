@@ -57,11 +57,11 @@ def card(verdict: Verdict, html_parts: Iterable[str] = (), is_measured: bool = F
     Notebook tests compare the status, the codes that decide it, and the headline without its percentages.
     They skip the headline if it `is_measured`.
     """
-    headline = _code_spans(verdict.headline)
+    headline = code_spans(verdict.headline)
     headline = _masked(headline) if is_measured else _PERCENTAGE.sub(lambda x: _masked(x[0]), headline)
     items: dict[str, str] = dict.fromkeys(LEVELS, "")
     for each in verdict.findings:
-        text = f"{_code_spans(each.text)} <em>{_code_spans(each.advice)}</em>"
+        text = f"{code_spans(each.text)} <em>{code_spans(each.advice)}</em>"
         text = _masked(text) if each.level in ("fail", "inconclusive") else text
         items[each.level] += f'<li class="{each.level}" title="{escape(each.code)}">{text}</li>'
     count = sum(each.level == "note" for each in verdict.findings)
@@ -72,7 +72,7 @@ def card(verdict: Verdict, html_parts: Iterable[str] = (), is_measured: bool = F
     return panel([f'<div class="verdict {verdict.status}">{title}{deciding}{others}</div>', *html_parts])
 
 
-def _code_spans(text: str) -> str:
+def code_spans(text: str) -> str:
     """Returns text as HTML, with backticks turned into code spans."""
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(" ".join(text.split())))
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from html import escape
 from typing import Any
 
 import ipywidgets as widgets
@@ -203,4 +202,4 @@ def _panel_or_error(parts: Callable[[], list[str]]) -> str:
     try:
         return display.panel(parts())
     except Exception as error:
-        return display.panel([f'<div class="verdict fail">{escape(describe(error))}</div>'])
+        return display.panel([f'<div class="verdict fail">{display.code_spans(describe(error))}</div>'])

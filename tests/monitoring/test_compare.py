@@ -35,6 +35,11 @@ class Forgetful(torch.optim.AdamW):
             self.state.clear()
 
 
+def without_decay_for_the_last(parameters, **settings):
+    *others, last = parameters
+    return torch.optim.AdamW([{"params": others}, {"params": [last], "weight_decay": 0.0}], **settings)
+
+
 def double_the_heads_gradient(model, _):
     model.head.weight.grad *= 2
 
@@ -62,16 +67,17 @@ def scale_the_logits(model, _):
 
 # The options of run b, and the step, stage and name of the first difference.
 FAULTS = {
-    "eps": ({"settings": {"eps": 1e-6}}, 0, "settings", "embedding.weight"),
+    "eps": ({"settings": {"eps": 1e-6}}, 0, "settings", "the eps"),
     "hidden eps": ({"optimizer": HiddenEps}, 0, "update", None),
-    "weight decay": ({"settings": {"weight_decay": 0.1}}, 0, "settings", "embedding.weight"),
+    "weight decay": ({"settings": {"weight_decay": 0.1}}, 0, "settings", "the weight decay"),
+    "no weight decay for one parameter": ({"optimizer": without_decay_for_the_last}, 0, "settings", "head."),
     "Adam for AdamW": ({"optimizer": torch.optim.Adam}, 0, "settings", "the optimizer"),
     "clipping": ({"clip": 0.5}, 0, "update", "the gradients"),
     "schedule": (
         {"schedule": lambda step: min(1, (step + 1) / 5) * (1 if step < 12 else 0.99)},
         12,
         "update",
-        None,
+        "the learning rate",
     ),
     "data order": ({"data": lambda step: {9: 10, 10: 9}.get(step, step)}, 9, "batch", "tokens"),
     "a rare long batch": ({"prepare": short_window}, 23, "forward", "layers.1.attention"),

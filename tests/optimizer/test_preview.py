@@ -93,6 +93,8 @@ def test_every_scheduler_of_torch_is_listed():
 @pytest.mark.parametrize(("at", "kind"), [(0, float), (13, torch.tensor)])
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_any_scheduler_at_any_step(name, at, kind):
+    if name == "SequentialLR" and kind is torch.tensor and torch.__version__ < "2.8":
+        pytest.skip("this torch's SequentialLR overwrites a tensor's `initial_lr` with 0")
     model, optimizer, scheduler = build(SCHEDULERS[name], at, kind)
     before = repr([optimizer.state_dict(), scheduler.state_dict()])
     given, unstated = (nbpkg.audit(model, optimizer, scheduler, steps=steps) for steps in (STEPS, None))
@@ -181,13 +183,23 @@ def test_a_group_that_was_added_later(name):
     optimizer.add_param_group({"params": model["new"].parameters(), "lr": 0.1})
     audit = nbpkg.audit(model, optimizer, scheduler, steps=STEPS)
     try:
-        driven = len({each[2] for each in run(optimizer, scheduler, STEPS - 2)}) > 1
+        new = [each[2] for each in run(optimizer, scheduler, STEPS - 2)]
+        driven = len(set(new[:10] if name == "SequentialLR" else new)) > 1  # in its warm-up too
     except (ValueError, KeyError, IndexError):
         driven = False
     assert audit.ok == driven and audit.explore().output.value
     assert audit.table.parameter[audit.table.status == "not scheduled"].tolist() == ["new.weight"] * (
         not driven
     )
+
+
+def test_a_learning_rate_of_zero_everywhere_is_no_pass():
+    model, optimizer, scheduler = build(lambda o: lrs.LambdaLR(o, lambda step: step // STEPS // 2))
+    assert levels(nbpkg.audit(model, optimizer, scheduler, steps=STEPS))["never_trains"] == "fail"
+    unscheduled = torch.optim.SGD([{"params": each.parameters()} for each in model.values()], lr=0)
+    assert levels(nbpkg.audit(model, unscheduled))["never_trains"] == "inconclusive"
+    unscheduled.param_groups[1]["lr"] = 0.1
+    assert nbpkg.audit(model, unscheduled).ok
 
 
 @pytest.mark.parametrize("name", ["cosine", "CosineAnnealingLR"])

@@ -48,7 +48,7 @@ def match(outcomes: list[Outcome], here: Recording, there: Recording) -> list[Ou
     for each in kept:
         if each.status == "fail" and each.site.module in other_rng and each.site.is_boundary:
             each.mark("inconclusive", "its RNG calls are not those of the other side")
-    return [*_dropout(here, there, other_rng), *kept, *_rearranged_gradients(here, there)]
+    return [*_dropout(here, there, other_rng), *kept, *_rearranged_gradients(here, there, kept)]
 
 
 def with_other_arguments(outcomes: list[Outcome], here: Recording, there: Recording) -> set[str]:
@@ -77,13 +77,15 @@ def other_weights(model: nn.Module, reference: nn.Module) -> Iterator[Finding]:
         yield Finding("other_weights", "warning", text, "Copy the same weights into both.")
 
 
-def _rearranged_gradients(here: Recording, there: Recording) -> Iterator[Outcome]:
+def _rearranged_gradients(here: Recording, there: Recording, others: list[Outcome]) -> Iterator[Outcome]:
     """Compares the gradients of parameters that have other names, such as a fused QKV weight and its three parts."""
     sums: dict[str, list[Tensor]] = defaultdict(lambda: [torch.zeros(3, 1, dtype=torch.float64)] * 2)
+    parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for number, (side, other) in enumerate([(here, there), (there, here)]):
         for name in sorted(side.by_value.keys() - other.weight_dtypes.keys()):
             if (module := nearest_in(name, here.paths)) is not None:
                 sums[module][number] = sums[module][number] + side.by_value[name]
+                parts[module][name] = side.by_value[name]
     for module, (ours, theirs) in sums.items():
         inside = [
             x
@@ -96,20 +98,39 @@ def _rearranged_gradients(here: Recording, there: Recording) -> Iterator[Outcome
             reason = "its parameters have other names and values on the two sides, so their gradients were not compared"
             outcome.mark("unchecked", reason, "other_parameters")
         else:
-            plain, root = (
-                float(torch.dist(ours[n], theirs[n]) / (theirs[n].norm() + 1e-300)) for n in (0, 1)
-            )
-            rounding = rounding_error(outcome.dtype)
-            outcome.error, outcome.allowed = max(plain, root), math.sqrt(rounding)
-            if not outcome.error <= outcome.allowed:
-                outcome.mark("fail", "the gradients of its parameters differ from those of the other side")
-            elif plain > MARGIN**2 * rounding:
-                outcome.mark(
-                    "inconclusive",
-                    "its parameters' gradients differ a little more than rounding would",
-                    "unshared",
-                )
+            forward = [x.error for x in others if x.site[:2] == (module, "forward") and x.status == "pass"]
+            _judge_sums(outcome, ours, theirs, parts[module], max(forward, default=0))
         yield outcome
+
+
+def _judge_sums(
+    outcome: Outcome, ours: Tensor, theirs: Tensor, parts: dict[str, Tensor], forward: float
+) -> None:
+    """`forward` is the module's rounding error in forward. A large one, as of a sharp softmax, grows in backward."""
+    plain, root = (float(torch.dist(ours[n], theirs[n]) / (theirs[n].norm() + 1e-300)) for n in (0, 1))
+    rounding = rounding_error(outcome.dtype)
+    outcome.error, outcome.allowed = max(plain, root), math.sqrt(rounding)
+    if not outcome.error <= max(outcome.allowed, 3 * MARGIN * forward):
+        outcome.mark("fail", "the gradients of its parameters differ from those of the other side")
+    elif outcome.error > outcome.allowed or plain > MARGIN**2 * rounding:
+        outcome.mark(
+            "inconclusive", "its parameters' gradients differ a little more than rounding would", "unshared"
+        )
+    elif scaled := [name for name, part in parts.items() if _is_scaled(part, ours, theirs, rounding)]:
+        reason = f"the gradient of {listed(scaled)} seems to have another scale on the two sides"
+        outcome.mark("inconclusive", reason, "unshared")
+
+
+def _is_scaled(part: Tensor, ours: Tensor, theirs: Tensor, rounding: float) -> bool:
+    """Regresses the difference of two summed sketches on one part's, so that a small part's wrong scale stands out."""
+    x, difference = part[1].double(), ours[1] - theirs[1]
+    slope = x @ difference / (x @ x)
+    standard_error = (x * (difference - slope * x)).norm() / (x @ x)
+    has_enough_sums = x @ x > 5 * x.square().max()  # equal weights, as in a new bias, share one
+    is_above_noise = part[0].norm() > rounding * theirs[0].norm()  # a key's bias has only rounding error
+    return bool(
+        has_enough_sums and is_above_noise and slope.abs() > max(MARGIN * rounding, 6 * standard_error)
+    )
 
 
 def _dropout(here: Recording, there: Recording, other_rng: set[str]) -> Iterator[Outcome]:

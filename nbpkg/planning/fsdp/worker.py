@@ -170,7 +170,9 @@ class _Trainer:
     def _micro_batch(self, size: int, length: int) -> None:
         gc.collect()
         stub = mock.patch.object(functional, "scaled_dot_product_attention", self._attention)
-        with collection_paused(), stub, self.tracker.running():
+        # In torch 2.7, FSDP with replicas needs an event, and a CPU's stream records none.
+        events = mock.patch.object(torch.cpu.Stream, "record_event", lambda _: torch.cpu.Event())
+        with collection_paused(), stub, events, self.tracker.running():
             self.tracker.mark("forward")
             loss = self._loss(torch.full((size, length), 5))
             self.tracker.mark("backward")

@@ -118,6 +118,39 @@ def test_the_small_gradient_of_one_part_of_a_fused_weight(dtype, factor, compare
     assert wrong(compare(model, trusted, batch(), dtype=dtype, loss=squares)) == [["1", "backward", "fail"]]
 
 
+def attention(self, x):
+    parts = self.qkv(x).chunk(3, -1) if hasattr(self, "qkv") else (self.q(x), self.k(x), self.v(x))
+    return functional.scaled_dot_product_attention(*(each[None] for each in parts))[0]
+
+
+def fused_and_plain_attention(gain=1):
+    torch.manual_seed(0)
+    linears = {name: nn.Linear(16, 16) for name in "qkv"}
+    for name in "qk":
+        linears[name].weight.data *= gain
+    trusted, fused = around(Does(attention, **linears)), nn.Linear(16, 48)
+    fused.load_state_dict(
+        {x: torch.cat([getattr(y, x) for y in linears.values()]) for x in ("weight", "bias")}
+    )
+    model = copy.deepcopy(trusted)
+    model[1] = Does(attention, qkv=fused)
+    return model, trusted
+
+
+def test_a_sharp_softmax_in_a_fused_module_is_no_fault(compare):
+    result = compare(*fused_and_plain_attention(32), batch(), dtype="bfloat16", loss=squares)
+    assert result.first_failure is None and "unshared" in codes(result), result
+
+
+def test_a_tenth_too_much_in_the_keys_part_of_a_fused_weight_in_bfloat16(compare):
+    """The key's bias has a gradient that is all rounding error, and must raise no alarm."""
+    model, trusted = fused_and_plain_attention()
+    check = partial(compare, model, trusted, batch(), dtype="bfloat16", loss=squares)
+    assert check().ok
+    model[1].qkv.weight.register_hook(lambda x: torch.cat([x[:16], 1.1 * x[16:32], x[32:]]))
+    assert "1.k.weight" in str(result := check()) and not result.ok, result
+
+
 def test_a_renamed_weight_of_ones_that_is_ignored(compare):
     trusted = around(Does(lambda self, x: x * self.weight, weight=nn.Parameter(torch.ones(16))))
     model = copy.deepcopy(trusted)
