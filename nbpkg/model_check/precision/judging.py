@@ -82,7 +82,8 @@ def _untried(constants: dict[str, nn.Parameter]) -> Iterator[Finding]:
 def _merge(first: Judged, second: Judged) -> None:
     """Takes the second step's failures, and its outcomes wherever the first had only zeros or rounding errors."""
     unclear = first.zeros | {x.site for x in first.outcomes if x.status == "inconclusive" and not x.code}
-    taken = {x.site: x for x in second.outcomes if x.status == "fail" or x.code == "nan" or x.site in unclear}
+    signs = ("nan", "scaled_part")
+    taken = {x.site: x for x in second.outcomes if x.status == "fail" or x.code in signs or x.site in unclear}
     if any(each.status in ("fail", "nan") for each in taken.values()):
         text = "This shows only once the model's initial zeros, ones and tiny weights have changed, as in training."
         first.recording.findings.append(Finding("new_weights", "note", text))

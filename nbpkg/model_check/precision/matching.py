@@ -118,7 +118,7 @@ def _judge_sums(
         )
     elif scaled := [name for name, part in parts.items() if _is_scaled(part, ours, theirs, rounding)]:
         reason = f"the gradient of {listed(scaled)} seems to have another scale on the two sides"
-        outcome.mark("inconclusive", reason, "unshared")
+        outcome.mark("inconclusive", reason, "scaled_part")
 
 
 def _is_scaled(part: Tensor, ours: Tensor, theirs: Tensor, rounding: float) -> bool:
