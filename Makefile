@@ -38,8 +38,9 @@ lint: $(READY)
 unit: $(READY) $(WHEELS)
 	$(PYTHON) -m $(PYTEST) -m "not slow" tests
 
+# MindSpeed is built on the older Megatron, so its patches run on two ranks only there.
 test-slow: $(READY) $(OLD_MEGATRON) $(TIMM)  ## Planted faults, the NPU simulator, two ranks, JupyterLab, a wheel, and megatron-core 0.12.1
-	$(PYTHON) -m $(PYTEST) -m slow tests
+	$(PYTHON) -m $(PYTEST) -m slow tests --deselect tests/step/test_mindspeed_patches.py::test_on_both_ranks
 	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m $(PYTEST) $(MEGATRON_TESTS)
 
 notebooks: $(READY)
@@ -47,7 +48,6 @@ notebooks: $(READY)
 
 test-torch-2.7: $(OLD_TORCH)/ready  ## The unit tests on mx_driving's torch, beside a torch_npu with no CANN
 	$(OLD_TORCH)/bin/python -m $(PYTEST) -m "not slow or old_torch" tests $(addprefix --ignore=tests/,$(NOT_ON_OLD_TORCH))
-	$(OLD_TORCH)/bin/python -m pytest -q tests/step/test_two_ranks.py
 
 test-mindspeed: $(READY)  ## The real MindSpeed-LLM. MINDSPEED_LLM, MINDSPEED and MEGATRON_LM name checkouts. ARGS goes to pytest.
 	$(foreach name,MINDSPEED_LLM MINDSPEED MEGATRON_LM,$(if $($(name)),,$(error $(name) is not set. Name three checkouts: \

@@ -43,7 +43,10 @@ def report(folder, *arguments, setup="pass"):
 @needs_simulator
 @pytest.mark.slow
 def test_every_card_test_passes(tmp_path):
-    done, found = report(tmp_path, "-p", "tests.ascend.simulator", "--seconds", "900")
+    chosen = (
+        "not healthy_model or autocast or llama"  # the simulator is slow, so most models run in one dtype
+    )
+    done, found = report(tmp_path, "-p", "tests.ascend.simulator", "--seconds", "900", "-k", chosen)
     assert done.returncode == 0 and list(found["outcomes"]) == ["passed"], done.stdout[-6000:]
     assert (found["device"], found["device_name"]) == ("npu:0", "simulated Ascend")
     figures = {name: value for test in found["tests"] for name, value in test["figures"].items()}

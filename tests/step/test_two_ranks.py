@@ -182,4 +182,4 @@ CHECKS = {f"{name} is unharmed": partial(assert_unharmed, build) for name, build
     ]
 }
 
-test_on_both_ranks = two_rank_test("torch's wrappers", CHECKS)
+test_on_both_ranks = pytest.mark.old_torch(two_rank_test("torch's wrappers", CHECKS))
