@@ -24,8 +24,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: report test test-slow test-mindspeed test-card lint unit notebooks test-torch-2.7 compile-ascend lab bench refresh
 
+# Page faults are a large part of a CPU run, and huge pages have fewer.
 report: $(READY)  ## Run the notebooks and write reports/*.html
-	$(PYTHON) -m nbpkg report notebooks -o reports $(ARGS)
+	GLIBC_TUNABLES=$${GLIBC_TUNABLES-glibc.malloc.hugetlb=1} $(PYTHON) -m nbpkg report notebooks -o reports $(ARGS)
 
 test: lint unit notebooks  ## All but the slow tests
 
