@@ -121,7 +121,7 @@ def test_01(run):
     options = {"num_layers": 2, "hidden_size": 32, "vocab_size": 64, "normalization": "RMSNorm"}
     verdicts, printed = run(1, model_options=options, grid={"seq_length": [16]})
     assert len(verdicts) == 3 and "fail" not in statuses(verdicts)
-    assert int(re.search(r"now save (\d+)%", printed)[1]) < 50
+    assert int(re.search(r"now keep only (\d+)%", printed)[1]) < 50
 
 
 def test_02(run):

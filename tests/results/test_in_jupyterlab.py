@@ -109,7 +109,7 @@ def test_controls_change_the_output_and_a_static_view_outlives_the_kernel(lab):
         profile, "self.self_attn", lambda: profile.get_by_label("Source of").select_option("model.layers")
     )
     shows_after(sweep, "╲ B", lambda: sweep.get_by_label("Across").select_option("B"))
-    shows_after(sweep, "Pass `implementation=`", sweep.get_by_text("Replay").click)
+    shows_after(sweep, "Pass implementation=", sweep.get_by_text("Replay").click)
     shows_after(audit, "1.56e-05", lambda: enter(audit.get_by_label("Layer decay"), "0.5"))
     shows_after(precision, "embed_tokens", lambda: precision.get_by_label("Module").fill("embed"))
     shows_after(operators, "aten::as_strided", lambda: operators.get_by_label("Operator").fill("::as_s"))

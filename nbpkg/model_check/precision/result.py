@@ -33,7 +33,7 @@ _ADVICE = {
     "buffer_update": "Check that module's momentum, and the code that updates its buffers.",
     "wrong_row": "Check it in float32, or with a shorter batch.",
     "stuck_buffer": "Keep that buffer in float32.",
-    "scaled_part": "Compare that part of the fused gradient with its plain counterpart.",
+    "scaled_part": "Check it in float32, or compare that part of the fused gradient with its plain counterpart.",
     "unshared": "Compare each part of the fused gradient with its plain counterpart.",
     "other_parameters": "Copy the same weights into both.",
     "inconclusive": "Check it in float32.",

@@ -172,7 +172,9 @@ class _Trainer:
         stub = mock.patch.object(functional, "scaled_dot_product_attention", self._attention)
         # In torch 2.7, FSDP with replicas needs an event, and a CPU's stream records none.
         events = mock.patch.object(torch.cpu.Stream, "record_event", lambda _: torch.cpu.Event())
-        with collection_paused(), stub, events, self.tracker.running():
+        # With frozen weights, later releases wait for such events on the accelerator's stream.
+        stream = mock.patch.object(torch.accelerator, "current_stream", torch.cpu.current_stream)
+        with collection_paused(), stub, events, stream, self.tracker.running():
             self.tracker.mark("forward")
             loss = self._loss(torch.full((size, length), 5))
             self.tracker.mark("backward")

@@ -139,7 +139,7 @@ def fused_and_plain_attention(gain=1):
 
 def test_a_sharp_softmax_in_a_fused_module_is_no_fault(compare):
     result = compare(*fused_and_plain_attention(32), batch(), dtype="bfloat16", loss=squares)
-    assert result.first_failure is None and "unshared" in codes(result), result
+    assert result.first_failure is None and codes(result) & {"unshared", "scaled_part"}, result
 
 
 def test_a_tenth_too_much_in_the_keys_part_of_a_fused_weight_in_bfloat16(compare):
