@@ -4,6 +4,7 @@ import json
 import warnings
 
 import pytest
+import torch
 import yaml
 
 import nbpkg
@@ -94,6 +95,17 @@ def test_peaks_are_those_of_real_training_on_two_processes():
         rows = [rows, table.query("shard == 1 and micro_batch == 1 and recompute == 'none'")]
         cases += [(config, row, 192, lora) for each in rows for row in each.to_dict("records")]
     assert [case[1]["peak_bytes"] for case in cases] == pytest.approx(real_peaks(cases), rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.old_torch
+def test_lora_has_optimizer_state_only_for_its_adapters():
+    options = {"devices": 2, "seq_length": 192, "global_batch": 2, "card": "H100", "progress": False}
+    result = nbpkg.plan({**SMALL, "model_type": "llama"}, backend="fsdp2", lora=8, **options)
+    adapters = 2 * 8 * (2 * (128 + 128) + 2 * (128 + 64) + 3 * (128 + 256))  # q and o, k and v, the MLP
+    moments = 2 * adapters * (4 if torch.__version__ >= "2.8" else 2)
+    assert set(result.table.shard) == {1, 2}
+    assert list(result.stages.optimizer_bytes) == list(moments // result.table.shard)
 
 
 @pytest.mark.slow

@@ -26,6 +26,8 @@ from nbpkg.planning.tracing.meta_kernels import FlashAttention
 from nbpkg.runtime import private
 from nbpkg.runtime.garbage import collection_paused
 
+_CAN_MIX_DTYPES = torch.__version__ >= "2.8"  # whether FSDP lets frozen and trainable weights differ in dtype
+
 
 def serve(parent: Connection) -> None:
     """Replies to each (Job, Setting) with a DryRun. At the first error, it sends its text and exits."""
@@ -58,8 +60,8 @@ def _build_model(job: Job) -> Any:
             peft = require("peft", "peft")
             peft.inject_adapter_in_model(peft.LoraConfig(r=job.lora, target_modules="all-linear"), model)
             for parameter in model.parameters():
-                if parameter.requires_grad and torch.__version__ >= "2.8":  # before, FSDP takes one dtype
-                    parameter.data = parameter.data.float()
+                if parameter.requires_grad:
+                    parameter.data = parameter.data.to(torch.float32 if _CAN_MIX_DTYPES else dtype)
     return model.train()
 
 
@@ -104,6 +106,8 @@ class _Trainer:
     def __init__(self, job: Job, mesh: DeviceMesh) -> None:
         self.job, self.tracker, self.recomputes = job, FakeTensorTracker(), False
         self.assumptions: list[str] = []
+        if job.lora and not _CAN_MIX_DTYPES:
+            self.assumptions.append("LoRA's adapters in the compute dtype too, as torch 2.7's FSDP requires")
         self.model = model = _build_model(job)
         self.params = sum(map(Tensor.numel, model.parameters()))
         with self.tracker.fake_mode:
