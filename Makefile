@@ -16,6 +16,7 @@ OLD_TORCH := build/torch-2.7.1
 ASCEND_TRITON := build/triton-ascend
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 EXTRAS := cpu,plan,transformers,test,triton
+SLOW := slow
 ARGS ?=
 # Most of what pip would compile is never imported.
 INSTALL := install -q --no-compile
@@ -41,7 +42,7 @@ unit: $(READY) $(WHEELS)
 
 # MindSpeed is built on the older Megatron, so its patches run on two ranks only there.
 test-slow: $(READY) $(OLD_MEGATRON) $(TIMM)  ## Planted faults, the NPU simulator, two ranks, JupyterLab, a wheel, and megatron-core 0.12.1
-	$(PYTHON) -m $(PYTEST) -m slow tests --deselect tests/step/test_mindspeed_patches.py::test_on_both_ranks
+	$(PYTHON) -m $(PYTEST) -m "$(SLOW)" tests --deselect tests/step/test_mindspeed_patches.py::test_on_both_ranks
 	EXPECTED_MEGATRON=0.12.1 PYTHONPATH=$(OLD_MEGATRON):$$PYTHONPATH $(PYTHON) -m $(PYTEST) $(MEGATRON_TESTS)
 
 notebooks: $(READY)

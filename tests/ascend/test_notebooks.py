@@ -75,7 +75,11 @@ EXPECTED = {
         ("RunComparison", []),
     ],
 }
-ON_A_DEVICE = [path for path in NOTEBOOKS if not path.name.startswith("06")]  # a plan runs nothing there
+ON_A_DEVICE = [
+    pytest.param(path, marks=() if path.name.startswith(("00", "05", "07")) else pytest.mark.outside_ci)
+    for path in NOTEBOOKS
+    if not path.name.startswith("06")  # a plan runs nothing there
+]
 
 
 def results_of(path, folder):

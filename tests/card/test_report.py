@@ -42,6 +42,7 @@ def report(folder, *arguments, setup="pass"):
 
 @needs_simulator
 @pytest.mark.slow
+@pytest.mark.outside_ci
 def test_every_card_test_passes(tmp_path):
     chosen = (
         "not healthy_model or autocast or llama"  # the simulator is slow, so most models run in one dtype
