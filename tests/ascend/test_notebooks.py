@@ -76,7 +76,7 @@ EXPECTED = {
     ],
 }
 ON_A_DEVICE = [
-    pytest.param(path, marks=() if path.name.startswith(("00", "05", "07")) else pytest.mark.outside_ci)
+    pytest.param(path, marks=() if path.name.startswith("00") else pytest.mark.outside_ci)
     for path in NOTEBOOKS
     if not path.name.startswith("06")  # a plan runs nothing there
 ]

@@ -77,6 +77,7 @@ def codes(result, level=None):
 
 
 @pytest.mark.slow
+@pytest.mark.outside_ci
 def test_peaks_are_those_of_real_training_on_two_processes():
     gpt2 = {"model_type": "gpt2", "n_embd": 128, "n_layer": 2, "n_head": 4, "vocab_size": 2048}
     gpt2 |= {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}  # the CPU's attention has no dropout

@@ -139,6 +139,7 @@ def test_any_profile_at_the_real_width_gives_the_times(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.outside_ci
 def test_real_training_on_two_processes_confirms_the_planned_memory():
     profile = nbpkg.launch(
         "profile", TINY, "--grid", "micro_batch=2", "--repeats", 1, "--no-operators", processes=2
