@@ -170,6 +170,22 @@ def test_an_output_that_compiled_code_allocates_does_not_hold_the_reference():
     assert set(result.table.status) == {"fail"}
 
 
+def test_the_second_call_does_not_find_a_right_result_in_freed_memory():
+    seen = set()
+
+    def writes_only_once(x):
+        if x.shape in seen:
+            return torch.ops.aten.empty_like(x)
+        seen.add(x.shape)
+        return [x.softmax(-1) for _ in range(30)].pop()
+
+    own = nbpkg.Kernel(
+        "softmax", inputs=lambda n: torch.randn(1, n), reference=lambda x: x.softmax(-1), axes={"n": [8]}
+    )
+    result = nbpkg.sweep(own, implementation=writes_only_once, grid={"n": list(range(8, 200, 8))})
+    assert set(result.table.status) == {"fail"}
+
+
 def test_a_row_that_is_never_written_fails_whatever_the_memory_held():
     def short(x):
         result = torch.empty_like(x)

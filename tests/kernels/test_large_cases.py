@@ -66,6 +66,6 @@ def test_memory_is_reused_only_once_its_tensor_is_freed():
         view = allocate().fill_(1)[5:]
         allocate().fill_(2)
         assert (view == 1).all() and (allocate() == 2).all()
-        with execution.fill_uninitialized_memory([], torch.device("cpu")):
+        with execution.fill_uninitialized_memory():
             assert allocate().isnan().all()
     assert (view == 1).all()

@@ -16,6 +16,7 @@ from nbpkg.kernels.checking.execution import (
     DeviceInputs,
     Execution,
     OutputMismatch,
+    fill_free_blocks,
     fill_uninitialized_memory,
 )
 from nbpkg.kernels.checking.reference import Reference
@@ -123,11 +124,12 @@ class Checker:
             inputs = self.on_device(case, sample)
             before = inputs.checksums()
             for _ in range(calls if inputs.has_large_gradient else 0):
-                with fill_uninitialized_memory([], self.device):
+                with fill_uninitialized_memory():
                     inputs.run_forward_ahead(self.implementation)
             for _ in range(calls):
                 is_first = not runs
-                with fill_uninitialized_memory(sizes, self.device) if is_first else nullcontext():
+                with fill_uninitialized_memory() if is_first else nullcontext():
+                    fill_free_blocks(sizes, self.device)  # each time, as one fill can miss
                     execution = inputs.run(self.implementation)
                 runs.append(execution.results_on_cpu(copy=is_first))  # a kernel may reuse its output buffer
                 if is_first:  # a backward case's outputs are not compared, and may be large

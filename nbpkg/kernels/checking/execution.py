@@ -154,12 +154,19 @@ class DeviceInputs:
         return dict(checksums)
 
 
+def fill_free_blocks(result_bytes: list[int], device: torch.device) -> None:
+    """Fills the allocator's next free blocks of these sizes with NaN, for code that allocates its own results."""
+    sizes = [size for size in result_bytes if size for _ in range(min(256, _FREE_BYTES // size))]
+    blocks = [torch.full([size], 0xFF, dtype=torch.uint8, device=device) for size in sizes]
+    blocks.clear()
+
+
 @contextmanager
-def fill_uninitialized_memory(result_bytes: list[int], device: torch.device) -> Iterator[None]:
+def fill_uninitialized_memory() -> Iterator[None]:
     """Makes `torch.empty` and its variants return NaN. Freed memory may well hold the reference's results.
 
-    The functions are patched, since a torch mode would change which code paths the implementation takes. For
-    compiled code, and names imported before the patch, the allocator's free blocks of the results' sizes are filled.
+    The functions are patched, since a torch mode would change which code paths the implementation takes.
+    Compiled code, and names imported before the patch, need `fill_free_blocks`.
     """
 
     def filling(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -176,11 +183,6 @@ def fill_uninitialized_memory(result_bytes: list[int], device: torch.device) -> 
     with ExitStack() as stack:
         for owner, name in _ALLOCATORS:
             stack.enter_context(mock.patch.object(owner, name, filling(getattr(owner, name))))
-        sizes = [size for size in result_bytes if size for _ in range(min(256, _FREE_BYTES // size))]
-        blocks = [
-            torch.full([size], 0xFF, dtype=torch.uint8, device=device) for size in sizes
-        ]  # NaN in any dtype
-        blocks.clear()
         yield
 
 
