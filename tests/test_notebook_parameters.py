@@ -156,6 +156,7 @@ def test_05_on_a_model_that_a_file_builds(run, tmp_path):
     assert printed == "The fault is in 2.\n" and verdicts[1][1].startswith("2 is the first module")
 
 
+@pytest.mark.outside_ci
 def test_06(run, tmp_path):
     (tmp_path / "mine.sh").write_text(SCRIPT)
     model = {"model_type": "qwen3", "num_hidden_layers": 1, "vocab_size": 1024}

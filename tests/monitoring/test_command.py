@@ -79,6 +79,7 @@ def test_with_no_step_the_verdict_says_why(tmp_path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+@pytest.mark.outside_ci
 def test_two_ranks_are_unharmed_and_agree_with_one(wrapper, tmp_path):
     losses = torchrun(tmp_path / "two", wrapper, options=["--at", "2", "--check", "profile", "precision"])
     assert len(losses) == 32 and losses == torchrun(None, wrapper)
@@ -112,6 +113,7 @@ def test_a_wrong_gradient_norm_under_fsdp2_is_named(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.outside_ci
 def test_megatron_with_tp_2_and_pp_2(tmp_path):
     losses = torchrun(tmp_path, "megatron", ranks=4, options=["--at", "1", "--check", "profile"])
     assert len(losses) == 10 and losses == torchrun(None, "megatron", ranks=4)

@@ -182,4 +182,5 @@ CHECKS = {f"{name} is unharmed": partial(assert_unharmed, build) for name, build
     ]
 }
 
-test_on_both_ranks = pytest.mark.old_torch(two_rank_test("torch's wrappers", CHECKS))
+# CI still runs this on torch 2.7.
+test_on_both_ranks = pytest.mark.outside_ci(pytest.mark.old_torch(two_rank_test("torch's wrappers", CHECKS)))
